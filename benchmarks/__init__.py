@@ -1,0 +1,1 @@
+"""Speed, memory and learning benchmarks. docs/benchmarks.md has the commands and the figures."""

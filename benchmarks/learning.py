@@ -1,0 +1,133 @@
+"""Runs MB-MPO and its peers on the same tasks, seeds, evaluation and cores.
+
+    python -m benchmarks.learning pendulum --methods mbmpo,sbx-sac
+
+Each run's curve goes to benchmarks/results/TASK/METHOD-SEED.csv. Finished runs are skipped, so the
+same command resumes. Time leaves out start-up and evaluation.
+"""
+
+import argparse
+import csv
+import os
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.peers import PEERS, Progress
+from benchmarks.tasks import TASKS, judge
+
+ROOT = Path(__file__).parent
+SEEDS = "0,1,2,3,4"
+# "mbmpo" is pure defaults and the plain env. "mbmpo-tuned" reads the task's tuned example.
+VARIANTS: dict[str, dict[str, Any]] = {
+    "mbmpo": {},
+    "mbmpo-tuned": {},
+    "mbmpo-no-adaptation": {"inner_adaptation_steps": 0},
+    "mbmpo-history": {"history_length": 4},
+    "mbmpo-lstm": {"model": {"use_lstm": True, "lstm_use_prev_action": True}},
+}
+
+
+def mbmpo(method: str, task: str, seed: int, cores: int) -> Progress:
+    """Trains through the public interface, and acts with `compute_single_action`."""
+    from rllib_mbmpo import MBMPOConfig
+    from rllib_mbmpo.cli.experiments import read_experiments
+
+    config = MBMPOConfig().environment(TASKS[task].make).update_from_dict(VARIANTS[method])
+    if method == "mbmpo-tuned":
+        (example,) = read_experiments(ROOT.parent / "tuned_examples" / f"{task}-mbmpo.yaml")
+        config.update_from_dict(example.config | {"env": example.env, "evaluation_interval": None})
+    algo = config.resources(num_cpus_for_main_process=cores).debugging(seed=seed).build_algo()
+
+    def new_episode() -> Any:
+        memory = {"state": algo.get_initial_state(), "prev_action": None}
+
+        def act(obs: Any, reward: float) -> Any:
+            action, state, _ = algo.compute_single_action(obs, prev_reward=reward, **memory)
+            memory.update(state=state, prev_action=action)
+            return action
+
+        return act
+
+    steps = 0
+    try:
+        while True:
+            yield steps, new_episode
+            steps = algo.train()["num_env_steps_sampled_lifetime"]
+    finally:
+        algo.stop()
+
+
+def curve(method: str, name: str, seed: int, cores: int, hold: int) -> Iterator[dict[str, float]]:
+    """Trains until `hold` evaluations after the target, or until the steps are used up."""
+    task, is_peer = TASKS[name], method in PEERS
+    progress = PEERS[method](name, seed, cores) if is_peer else mbmpo(method, name, seed, cores)
+    next(progress)  # Start-up.
+    env, limit = task.make(), task.peer_steps if is_peer else task.max_steps
+    steps, judged_at, seconds, cpu_seconds, since_target = 0, 0, 0.0, 0.0, -1
+    while (steps < limit) if task.run_to_end or since_target < 0 else (since_target < hold):
+        start, cpu_start = time.perf_counter(), time.process_time()
+        steps, new_episode = next(progress)
+        seconds += time.perf_counter() - start
+        cpu_seconds += time.process_time() - cpu_start
+        if task.run_to_end and steps // task.peer_interval == judged_at // task.peer_interval:
+            continue
+        score, judged_at = judge(env, new_episode), steps
+        since_target += since_target >= 0 or score >= task.target
+        yield {
+            "real_steps": steps,
+            "seconds": round(seconds, 2),
+            "cpu_seconds": round(cpu_seconds, 2),
+            "return": round(score, 2),
+            "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
+        }
+
+
+def write_curve(path: Path, rows: list[dict[str, float]]) -> None:
+    """Writes a finished run in one step, so that an interrupted one leaves no file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_suffix(".partial").open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+    path.with_suffix(".partial").replace(path)
+
+
+def main() -> None:
+    """Runs each method in a process of its own, held to the chosen cores."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="+", choices=TASKS)
+    parser.add_argument("--methods", default="mbmpo", help=", ".join([*VARIANTS, *PEERS]))
+    parser.add_argument("--seeds", default=SEEDS)
+    parser.add_argument("--cores", default="0", help="The ids of the cores to run on, as in 0,1.")
+    parser.add_argument(
+        "--hold", type=int, default=0, help="Evaluations to go on after the target."
+    )
+    parser.add_argument("--out", type=Path, default=ROOT / "results")
+    args = parser.parse_args()
+    methods, cores = args.methods.split(","), {int(core) for core in args.cores.split(",")}
+    if unknown := set(methods) - {*VARIANTS, *PEERS}:
+        parser.error(f"unknown method {unknown.pop()}")
+    if len(methods) > 1:
+        for method in methods:
+            command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--methods", method]
+            subprocess.run(command, check=True)
+        return
+
+    os.sched_setaffinity(0, cores)
+    os.environ["OMP_NUM_THREADS"] = str(len(cores))
+    label = methods[0] + (f"-{len(cores)}-cores" if len(cores) > 1 else "")
+    for task in args.tasks:
+        for seed in map(int, args.seeds.split(",")):
+            if not (path := args.out / task / f"{label}-{seed}.csv").exists():
+                rows = list(curve(methods[0], task, seed, len(cores), args.hold))
+                write_curve(path, rows)
+                print(task, label, seed, rows[-1], flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""Prints the table of benchmarks/results, and draws return against real steps and against time.
+
+python -m benchmarks.summary
+"""
+
+import math
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from benchmarks.learning import ROOT
+from benchmarks.tasks import TASKS
+
+Curves = dict[str, list[pd.DataFrame]]
+
+
+def load(folder: Path) -> Curves:
+    """Reads one task's curves by method, in the order of their seeds."""
+    curves = defaultdict(list)
+    for path in sorted(folder.glob("*.csv")):
+        curves[path.stem.rpartition("-")[0]].append(pd.read_csv(path))
+    return curves
+
+
+def row(task: str, method: str, runs: list[pd.DataFrame]) -> str:
+    """Summarises one method. A seed that missed the target counts as infinitely slow."""
+    target = TASKS[task].target
+    after = [run[(run["return"] >= target).cummax()] for run in runs]
+    steps, seconds = (
+        [part[column].iloc[0] if len(part) else math.inf for part in after]
+        for column in ("real_steps", "seconds")
+    )
+    cells = [
+        task,
+        method,
+        " / ".join("miss" if n == math.inf else f"{n:,.0f}" for n in steps),
+        f"{median(steps):,.0f}",
+        f"{median(seconds):.1f}",
+        " / ".join(f"{run['return'].iloc[-1]:.4g}" for run in runs),
+        " / ".join(f"{part['return'].min():.4g}" if len(part) > 1 else "-" for part in after),
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def plot(task: str, curves: Curves, path: Path) -> None:
+    """Draws every seed."""
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, column in zip(panels, ("real_steps", "seconds"), strict=True):
+        for number, (method, runs) in enumerate(curves.items()):
+            for seed, run in enumerate(runs):
+                style = {"color": f"C{number}", "linewidth": 1.2, "alpha": 0.8, "marker": "o"}
+                label = None if seed else method
+                axes.plot(run[column], run["return"], label=label, markevery=[-1], ms=4, **style)
+        axes.axhline(TASKS[task].target, color="grey", linestyle=":")
+        axes.set(xlabel=column.replace("_", " "), xscale="log")
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel(f"return on {task}")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    """Covers every task that has results. Only tasks with a peer get a plot."""
+    print("| Task | Method | Steps to target | Median | Median s | Last return | Lowest since |")
+    print("|---" * 7 + "|")
+    for task in TASKS:
+        curves = load(ROOT / "results" / task)
+        for method, runs in curves.items():
+            print(row(task, method, runs))
+        shown = {m: runs for m, runs in curves.items() if m == "mbmpo" or "mbmpo" not in m}
+        shown = {m: runs for m, runs in shown.items() if not m.endswith("-cores")}
+        if TASKS[task].run_to_end and "mbmpo-tuned" in curves:
+            shown["mbmpo-tuned"] = curves["mbmpo-tuned"]
+        if any("mbmpo" not in method for method in shown):
+            plot(task, shown, ROOT / "results" / f"{task}.png")
+
+
+if __name__ == "__main__":
+    main()

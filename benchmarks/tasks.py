@@ -1,0 +1,118 @@
+"""The tasks, and the one way that every method is judged on them."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.wrappers import TransformAction, TransformObservation
+
+Env = gym.Env[Any, Any]
+Act = Callable[[Any, float], Any]
+EVALUATION_SEEDS = range(1000, 1010)
+
+
+@dataclass(frozen=True)
+class Task:
+    """An env, the return that counts as solving it, and when to give up.
+
+    Attributes:
+        make: Builds the env.
+        target: The return to reach.
+        max_steps: The real steps that MB-MPO gets.
+        peer_steps: The real steps that a peer gets.
+        peer_interval: Steps between a peer's evaluations.
+        run_to_end: Whether runs go on past the target, until their steps are used up.
+    """
+
+    make: Callable[[], Env]
+    target: float
+    max_steps: int
+    peer_steps: int = 0
+    peer_interval: int = 200
+    run_to_end: bool = False
+
+
+def observing(env_id: str, entries: list[int]) -> Env:
+    """Hides all of the observation but `entries`."""
+    env = gym.make(env_id)
+    space: Any = env.observation_space
+    visible = spaces.Box(space.low[entries], space.high[entries])
+    return TransformObservation(env, lambda obs: obs[entries], visible)
+
+
+class DelayedPendulum(gym.Wrapper[Any, Any, Any, Any]):
+    """Pendulum-v1, whose actions take effect two steps late."""
+
+    def __init__(self) -> None:
+        super().__init__(gym.make("Pendulum-v1"))
+
+    def reset(self, **options: Any) -> Any:
+        """Empties the pipeline."""
+        self._waiting = deque([np.zeros(1, dtype=np.float32)] * 2)
+        return self.env.reset(**options)
+
+    def step(self, action: Any) -> Any:
+        """Applies the action of two steps ago."""
+        self._waiting.append(action)
+        return self.env.step(self._waiting.popleft())
+
+
+def messy_pendulum() -> Env:
+    """Pendulum-v1 with a Dict observation, a constant, odd scales and a (1, 1) action in [0, 100]."""
+    parts = {"angle": (2,), "goal": (1,), "speed": (1,)}
+    space = spaces.Dict({k: spaces.Box(-np.inf, np.inf, s, np.float64) for k, s in parts.items()})
+
+    def observe(obs: np.ndarray) -> dict[str, np.ndarray]:
+        obs = obs.astype(np.float64)
+        return {"angle": obs[:2] * 1e6, "goal": np.array([7.0]), "speed": obs[2:] * 1e-3}
+
+    env: Env = TransformObservation(gym.make("Pendulum-v1"), observe, space)
+    return TransformAction(env, lambda a: a[0] / 25 - 2, spaces.Box(0, 100, (1, 1)))
+
+
+def _gym(env_id: str, *arguments: Any, **options: Any) -> Task:
+    return Task(partial(gym.make, env_id), *arguments, **options)
+
+
+TASKS = {
+    "pendulum": _gym("Pendulum-v1", -200, 3_000, 10_000),
+    "cartpole": _gym("CartPole-v1", 475, 6_000, 50_000, 256),
+    "mountaincar": _gym("MountainCar-v0", -130, 15_000, 100_000, 2_048),
+    "mountaincar-continuous": _gym("MountainCarContinuous-v0", 90, 10_000),
+    "acrobot": _gym("Acrobot-v1", -100, 6_000),
+    "frozenlake": _gym("FrozenLake-v1", 0.6, 4_000),
+    "cliffwalking": Task(partial(gym.make, "CliffWalking-v1", max_episode_steps=200), -20, 4_000),
+    "inverted-pendulum": _gym("InvertedPendulum-v5", 950, 5_000),
+    "inverted-double-pendulum": _gym("InvertedDoublePendulum-v5", 9_000, 5_000),
+    "swimmer": _gym("Swimmer-v5", 100, 10_000),
+    "reacher": _gym("Reacher-v5", -6, 10_000, 10_000, 1_000),
+    "halfcheetah": _gym("HalfCheetah-v5", 6_000, 50_000, 50_000, 5_000, run_to_end=True),
+    "hopper": _gym("Hopper-v5", 2_000, 100_000, 100_000, 5_000, run_to_end=True),
+    "walker2d": _gym("Walker2d-v5", 2_000, 100_000, 100_000, 5_000, run_to_end=True),
+    "messy-pendulum": Task(messy_pendulum, -200, 3_000),
+    "blind-pendulum": Task(partial(observing, "Pendulum-v1", [0, 1]), -250, 4_000),
+    "blind-cartpole": Task(partial(observing, "CartPole-v1", [0, 2]), 475, 10_000),
+    "delayed-pendulum": Task(DelayedPendulum, -300, 5_000),
+}
+
+
+def judge(env: Env, new_episode: Callable[[], Act]) -> float:
+    """Returns the mean return over reset seeds 1000-1009.
+
+    Args:
+        env: An env that training does not use.
+        new_episode: Returns a deterministic function from (observation, last reward) to an action.
+    """
+    total = 0.0
+    for seed in EVALUATION_SEEDS:
+        act, (obs, _), reward, ended = new_episode(), env.reset(seed=seed), 0.0, False
+        while not ended:
+            obs, gained, terminated, truncated, _ = env.step(act(obs, reward))
+            reward, ended = float(gained), terminated or truncated
+            total += reward
+    return total / len(EVALUATION_SEEDS)

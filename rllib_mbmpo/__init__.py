@@ -1,0 +1,32 @@
+"""Model-based meta-policy optimisation (MB-MPO) for Ray RLlib.
+
+Importing this package registers "MBMPO" with Tune. Ray and torch load when they are first needed.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from rllib_mbmpo import registration
+
+if TYPE_CHECKING:
+    from rllib_mbmpo.acting import load_policy
+    from rllib_mbmpo.env.check import check_env
+    from rllib_mbmpo.mbmpo import MBMPO, MBMPOConfig
+
+__all__ = ["MBMPO", "MBMPOConfig", "check_env", "load_policy"]
+__version__ = "0.1.0"
+
+_HOMES = {
+    "MBMPO": "mbmpo",
+    "MBMPOConfig": "mbmpo",
+    "check_env": "env.check",
+    "load_policy": "acting",
+}
+
+registration.register()
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,5 @@
+"""Makes `python -m rllib_mbmpo` the same as `rllib`."""
+
+from rllib_mbmpo.cli import main
+
+main()

@@ -1,0 +1,195 @@
+"""All learned state, and the steps of MB-MPO that change it."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rllib_mbmpo.adam import Adam
+from rllib_mbmpo.columns import Columns
+from rllib_mbmpo.dynamics.buffer import RealBuffer
+from rllib_mbmpo.dynamics.ensemble import Ensemble
+from rllib_mbmpo.dynamics.fitting import FitReport, fit, gather
+from rllib_mbmpo.errors import TrainingError, warn
+from rllib_mbmpo.imagination import ImaginationJob, MetaBatch, Rules, World, draw_noise, imagine
+from rllib_mbmpo.maml.critic import Critic
+from rllib_mbmpo.maml.objective import inner_step
+from rllib_mbmpo.maml.policy import Policy
+from rllib_mbmpo.maml.update import MetaOptimiser
+from rllib_mbmpo.seeding import Purpose, derive_seed, torch_generator
+from rllib_mbmpo.settings import Settings
+from rllib_mbmpo.shaping import choose_shaping
+from rllib_mbmpo.trajectories import Transitions
+from rllib_mbmpo.window import Window
+
+MAX_FAILED_FITS = 3
+MAX_FAILED_UPDATES = 10
+CALIBRATION_ROWS = 4_000
+MAX_FORECAST_STEPS = 1_000
+
+
+def make_window(obs: Columns, action: Columns, settings: Settings) -> Window:
+    """Lays out the state that `settings` ask for."""
+    with_rewards = settings.network.use_lstm and settings.network.lstm_use_prev_reward
+    return Window(obs, action, settings.window_length, with_rewards)
+
+
+class Agent(nn.Module):
+    """The ensemble, the real data, the policy and their optimisers.
+
+    Attributes:
+        adapted: The adapted policies' weights after the last meta-step, [T, P].
+        counters: Lifetime counts. They also number the random streams.
+    """
+
+    adapted: Tensor
+
+    def __init__(self, obs: Columns, action: Columns, settings: Settings) -> None:
+        super().__init__()
+        self.settings = settings
+        network, dynamics = settings.network, settings.dynamics
+        self.window = make_window(obs, action, settings)
+        generator = torch_generator(derive_seed(settings.seed, Purpose.WEIGHTS))
+        self.policy = Policy(self.window, network, generator)
+        self.critic = Critic(self.policy.encoder.width, network, generator)
+        self.ensemble = Ensemble(
+            self.window, dynamics.ensemble_size, dynamics.fcnet_hiddens, generator
+        )
+        self.model_optimiser = Adam(self.ensemble.weights)
+        self.meta_optimiser = MetaOptimiser(self.policy, self.critic, settings.meta)
+        self.register_buffer("adapted", self.policy.weights.detach().repeat(settings.task_count, 1))
+        self.buffer = RealBuffer(len(obs), len(action))
+        self.counters: Counter[str] = Counter()
+
+    @property
+    def device(self) -> torch.device:
+        """Where the networks are."""
+        return self.adapted.device
+
+    def _next_seed(self, purpose: Purpose) -> int:
+        name = f"{purpose.name.lower()}_draws"
+        self.counters[name] += 1
+        return derive_seed(self.settings.seed, purpose, self.counters[name])
+
+    def add_logged(self, logged: Transitions) -> None:
+        """Takes in a log. It stands in for the next collection, so for the random warm-up."""
+        self.buffer.check_room(len(logged))
+        self.buffer.add(logged)
+        self.counters["logged_steps"] += len(logged)
+        self.counters["unfitted_steps"] += max(len(logged), self.settings.train_batch_size)
+
+    def fit_models(self, rules: Rules) -> tuple[World, FitReport]:
+        """Fits the ensemble to all real data. A fit that diverges is undone and tried more gently."""
+        rng = np.random.default_rng(self._next_seed(Purpose.FIT))
+        settings = self.settings.dynamics
+        for _ in range(MAX_FAILED_FITS):
+            snapshot = _Snapshot(self.ensemble, self.model_optimiser)
+            report = fit(self.ensemble, self.model_optimiser, self.buffer, settings, rng)
+            if snapshot.still_finite() and report.train_loss < 1e4 and _finite(report):
+                break
+            snapshot.restore()
+            self.counters["fits_undone"] += 1
+            warn(f"The dynamics fit diverged at lr={settings.lr:g} and was undone.")
+            settings = replace(settings, lr=settings.lr / 10)
+        else:
+            raise TrainingError(
+                f"The dynamics fit diverged {MAX_FAILED_FITS} times in a row (last loss: "
+                f"{report.train_loss:g}). Lower dynamics_model['lr'], which is "
+                f"{self.settings.dynamics.lr:g}, and look for extreme values in the env's data."
+            )
+        self.counters["fits"] += 1
+        self.counters["unfitted_steps"] = 0
+        rows = rng.permutation(len(self.buffer)) if len(self.buffer) <= CALIBRATION_ROWS else None
+        rows = rng.integers(len(self.buffer), size=CALIBRATION_ROWS) if rows is None else rows
+        examples = gather(self.buffer, rows, self.window, self.device)
+        width = self.policy.encoder.width
+        self.policy.encoder.mean.copy_(self.ensemble.encoder.mean[:width])
+        self.policy.encoder.scale.copy_(self.ensemble.encoder.scale[:width])
+        offline = self.settings.max_real_steps == 0
+        shaping = choose_shaping(self.ensemble, rules, examples, report, offline)
+        if self.counters["is_shaped"] != (shaping is not None):
+            self.counters["is_shaped"] = int(shaping is not None)
+            self.critic.forget(torch_generator(self._next_seed(Purpose.WEIGHTS)))
+        return World(self.ensemble, shaping), report
+
+    def imagination_job(self, horizon: int) -> ImaginationJob:
+        """Plans one meta-step's rollouts, from real states and no longer than `horizon`."""
+        seed, meta, tasks = self._next_seed(Purpose.IMAGINE), self.settings.meta, len(self.adapted)
+        rng = np.random.default_rng(seed)
+        count = tasks * meta.rollouts_per_task // meta.rollouts_per_start
+        rows = rng.integers(len(self.buffer), size=count).repeat(meta.rollouts_per_start)
+        starts = self.buffer.states(rows, self.window).unflatten(0, (tasks, -1)).to(self.device)
+        settings = replace(meta, rollout_length=min(meta.rollout_length, horizon))
+        ids = torch.arange(tasks, device=self.device)
+        return ImaginationJob(self.policy, self.critic, ids, tasks, starts, seed, settings)
+
+    def meta_update(self, sampled: MetaBatch) -> dict[str, float]:
+        """Takes the outer step and returns its metrics; none if it diverged and was undone."""
+        meta, generator = self.settings.meta, torch_generator(self._next_seed(Purpose.UPDATE))
+        self.counters["imagined_steps"] += int(sum(batch.mask.sum() for batch in sampled.batches))
+        snapshot = _Snapshot(self.policy, self.critic, self.meta_optimiser)
+        metrics = self.meta_optimiser.update(
+            self.policy, self.critic, sampled.batches, meta, generator
+        )
+        adapted = self.policy.weights.detach().expand_as(self.adapted)
+        for batch in sampled.batches[:-1]:
+            adapted, _ = inner_step(self.policy, adapted, batch, meta.inner_lr)
+        if not (snapshot.still_finite() and adapted.isfinite().all()):
+            snapshot.restore()
+            self._count_failed_update(sampled)
+            return {}
+        self.counters["failed_updates_in_a_row"] = 0
+        self.counters["updates"] += 1
+        self.adapted.copy_(adapted)
+        before, after = sampled.returns.mean(0).tolist()
+        return metrics | {"return_before_adaptation": before, "return_after_adaptation": after}
+
+    def _count_failed_update(self, sampled: MetaBatch) -> None:
+        self.counters.update(["updates_undone", "failed_updates_in_a_row"])
+        meta = self.settings.meta
+        if not sampled.batches[0].mask.any():
+            cause = "the reward function gives NaN or infinity for imagined steps"
+        else:
+            cause = (
+                f"the gradient is not finite; check the size of the rewards, lr={meta.lr:g}, "
+                f"critic_lr={meta.critic_lr:g} and inner_lr={meta.inner_lr:g}"
+            )
+        if self.counters["failed_updates_in_a_row"] >= MAX_FAILED_UPDATES:
+            raise TrainingError(f"{MAX_FAILED_UPDATES} policy updates in a row failed: {cause}.")
+        warn(f"A policy update was undone: {cause}.")
+
+    def forecast_return(self, rules: Rules, horizon: int) -> float:
+        """Returns the mean return that the adapted policies get in whole imagined episodes."""
+        seed = derive_seed(self.settings.seed, Purpose.DIAGNOSE, self.counters["fits"])
+        rows, count = self.buffer.episode_starts[-5:], len(self.adapted)
+        starts = self.buffer.states(rows, self.window).expand(count, -1, -1).to(self.device)
+        shape = (count, len(rows), min(horizon, MAX_FORECAST_STEPS))
+        noise = draw_noise(self.policy, self.ensemble, shape, torch_generator(seed)).to(self.device)
+        tasks = torch.arange(count, device=self.device)
+        world = World(self.ensemble)
+        rollouts = imagine(world, rules, self.policy, self.adapted, tasks, starts, noise)
+        return rollouts.returns().mean().item()
+
+
+def _finite(report: FitReport) -> bool:
+    return math.isfinite(sum(report.member_errors) + report.disagreement)
+
+
+class _Snapshot:
+    """A copy of some modules' state, to go back to."""
+
+    def __init__(self, *modules: nn.Module) -> None:
+        self._tensors = [t for module in modules for t in module.state_dict().values()]
+        self._copies = [tensor.clone() for tensor in self._tensors]
+
+    def still_finite(self) -> bool:
+        return all(tensor.isfinite().all() for tensor in self._tensors)
+
+    def restore(self) -> None:
+        for tensor, copy in zip(self._tensors, self._copies, strict=True):
+            tensor.copy_(copy)

@@ -1,0 +1,127 @@
+"""`rllib evaluate`."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import fmean, pstdev
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from rllib_mbmpo.cli.yaml_files import parse_flag
+from rllib_mbmpo.errors import InputError, TrainingError, suggestion, warn
+from rllib_mbmpo.legacy import TUNE_NAMES
+
+if TYPE_CHECKING:
+    from rllib_mbmpo.env.simulator import Simulator
+
+CONFIG_KEYS = ("env", "env_config", "explore", "horizon")
+DEFAULT_EPISODES = 10
+
+
+def evaluate(
+    checkpoint: Annotated[Path, typer.Argument(help="A checkpoint, or a run's folder.")],
+    env: Annotated[str | None, Option("--env", "-e", help="By default, the training env.")] = None,
+    config: Annotated[
+        str | None, Option("--config", "-c", help="JSON with env_config, horizon or explore.")
+    ] = None,
+    episodes: Annotated[int, Option(min=0, help="Stop after this many. [default: 10]")] = 0,
+    steps: Annotated[int, Option(min=0, help="Stop after this many real steps.")] = 0,
+    seed: Annotated[int, Option(min=0, help="The first reset seed; the others count up.")] = 1000,
+    video: Annotated[Path | None, Option(help="Record to this .mp4 or .gif file.")] = None,
+    render: Annotated[bool, Option("--render", help="Show the env in a window.")] = False,
+    out: Annotated[
+        Path | None, Option(help="Save the steps: as a table (.csv, .parquet, .npz) or a pickle.")
+    ] = None,
+    save_info: Annotated[bool, Option("--save-info", help="Add the infos to the pickle.")] = False,
+    use_shelve: Annotated[
+        bool, Option("--use-shelve", help="Write a shelf, not a pickle.")
+    ] = False,
+    algo: Annotated[str, Option("--algo", "--run", "-a", "-r", hidden=True)] = "MBMPO",
+    track_progress: Annotated[bool, Option("--track-progress", hidden=True)] = False,
+    local_mode: Annotated[bool, Option("--local-mode", hidden=True)] = False,
+) -> None:
+    """Run the deterministic policy in the real env, and print the mean and spread of its return."""
+    if algo not in TUNE_NAMES:
+        raise InputError(f"rllib evaluate runs MBMPO checkpoints, not {algo}.")
+    if track_progress:
+        warn("--track-progress is not needed: each episode is printed as it ends.")
+    if local_mode:
+        warn("--local-mode is not needed: evaluation starts no Ray.")
+    if video and render:
+        raise InputError(
+            "An env renders either to a window or to frames: give --render or --video."
+        )
+    options = parse_flag("--config", config) | ({"env": env} if env else {})
+    if unknown := [key for key in options if key not in CONFIG_KEYS]:
+        hint = suggestion(unknown[0], CONFIG_KEYS)
+        raise InputError(f"--config takes {', '.join(CONFIG_KEYS)}, not {unknown[0]!r}.{hint}")
+
+    from rllib_mbmpo.acting import load_actor
+    from rllib_mbmpo.cli.recording import Recorder
+    from rllib_mbmpo.env.episodes import EpisodeJob, run_episode
+    from rllib_mbmpo.run_folders import find_checkpoint
+
+    folder = find_checkpoint(checkpoint)
+    policy = load_actor(folder).policy
+    episodes = episodes or (0 if steps else DEFAULT_EPISODES)
+    returns: list[float] = []
+    with ExitStack() as stack:
+        simulator = _simulator(
+            folder, options, "rgb_array" if video else "human" if render else None
+        )
+        stack.callback(simulator.close)
+        if (simulator.obs.columns, simulator.action.columns) != (
+            policy.window.obs,
+            policy.window.action,
+        ):
+            raise InputError(
+                f"The policy was not trained for the spaces {simulator.obs.space} and "
+                f"{simulator.action.space}."
+            )
+        recorder = Recorder(stack, simulator.env, video, out, save_info, use_shelve)
+        taken = 0
+        while (not episodes or len(returns) < episodes) and (not steps or taken < steps):
+            allowance = steps - taken if steps else simulator.horizon
+            explore = bool(options.get("explore"))
+            job = EpisodeJob(
+                seed + len(returns), allowance, policy, policy.weights.detach(), explore
+            )
+            episode = run_episode(simulator, job, observer=recorder.observe)
+            if problem := episode.error or episode.bad_value:
+                raise TrainingError(f"Episode {len(returns) + 1} failed.\n{problem}")
+            recorder.tables.append(episode.transitions)
+            taken += episode.num_steps
+            if not episode.complete:
+                print(
+                    f"The last episode was cut after {episode.num_steps} steps, and is not counted."
+                )
+                break
+            returns.append(float(episode.transitions.reward.sum()))
+            print(f"Episode {len(returns)}: return {returns[-1]:.6g} in {episode.num_steps} steps")
+        recorder.save()
+    if returns:
+        print(
+            f"Mean return {fmean(returns):.6g}, standard deviation {pstdev(returns):.4g}, min "
+            f"{min(returns):.6g}, max {max(returns):.6g}, over {len(returns)} episode(s)."
+        )
+
+
+def _simulator(folder: Path, options: dict[str, Any], render_mode: str | None) -> Simulator:
+    from rllib_mbmpo.env.check import PlainContext
+    from rllib_mbmpo.env.making import find_creator
+    from rllib_mbmpo.env.simulator import Simulator
+
+    env, arguments, horizon = options.get("env"), {}, None
+    if env is None:
+        from rllib_mbmpo.mbmpo.persistence import saved_algorithm
+
+        saved = saved_algorithm(folder)[1]
+        env, arguments, horizon = saved.env, saved.env_config, saved.horizon
+        if env is None:
+            raise InputError("This policy was trained without an env. Name one with --env.")
+    arguments = arguments | options.get("env_config", {})
+    arguments |= {"render_mode": render_mode} if render_mode else {}
+    return Simulator(find_creator(env), PlainContext(arguments), options.get("horizon", horizon))

@@ -1,0 +1,39 @@
+"""`rllib export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rllib_mbmpo.cli.outputs import replacing
+from rllib_mbmpo.errors import InputError
+
+
+def export(
+    checkpoint: Annotated[Path, typer.Argument(help="A checkpoint, or a run's folder.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="FILE.onnx, or FILE.csv, .tsv, .parquet or .npz.")
+    ],
+) -> None:
+    """Write the policy as ONNX, or the real steps as a table."""
+    from rllib_mbmpo.acting import load_actor
+    from rllib_mbmpo.checkpoint import State
+    from rllib_mbmpo.logs import WRITERS, write_log
+    from rllib_mbmpo.onnx_export import export_onnx
+    from rllib_mbmpo.run_folders import find_checkpoint
+
+    suffix = output.suffix.lower()
+    if suffix != ".onnx" and suffix not in WRITERS:
+        raise InputError(
+            f"{output} must end in .onnx for the policy, or {', '.join(WRITERS)} for data."
+        )
+    folder = find_checkpoint(checkpoint)
+    with replacing(output) as file:
+        if suffix == ".onnx":
+            inputs, outputs = export_onnx(load_actor(folder), file)
+            content = f"the policy, from {', '.join(inputs)} to {', '.join(outputs)}"
+        else:
+            steps = State.read(folder, prefixes=("data/",)).transitions()
+            write_log(file, steps)
+            content = f"{len(steps):,} real steps"
+    print(f"Wrote {output}: {content}.")

@@ -1,0 +1,166 @@
+"""Checks an experiment and expands it into trials, before Ray starts."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ray.rllib.algorithms.registry import ALGORITHMS
+from ray.tune.result import AUTO_RESULT_KEYS
+from ray.tune.search.variant_generator import _count_spec_samples, format_vars, generate_variants
+
+from rllib_mbmpo import legacy, run_folders
+from rllib_mbmpo.checkpoint import State
+from rllib_mbmpo.cli.experiments import Experiment
+from rllib_mbmpo.env.making import find_creator
+from rllib_mbmpo.errors import InputError, suggestion
+from rllib_mbmpo.mbmpo import MBMPOConfig, metrics, validation
+
+MAX_TRIALS = 10_000
+TUNE_KEYS = (*AUTO_RESULT_KEYS, "done")
+
+
+@dataclass
+class TrialPlan:
+    """One trial: its settled config, its folder, and the checkpoint that it starts from."""
+
+    config: dict[str, Any]
+    label: str
+    folder: str
+    restore: Path | None
+    is_finished: bool = False
+
+
+def folder_of(experiment: Experiment) -> Path:
+    """Returns where an experiment's trials go, if `local_dir` is not a URI."""
+    return Path(experiment.local_dir).expanduser().absolute() / experiment.name
+
+
+def plan(experiment: Experiment, resume: bool) -> list[TrialPlan]:
+    """Refuses what would fail, renames 2023 keys in `experiment`, and lists its trials."""
+    if experiment.run not in ALGORITHMS:
+        hint = suggestion(experiment.run.upper(), ALGORITHMS)
+        raise InputError(
+            f"run is {experiment.run!r}, but must be one of {', '.join(ALGORITHMS)}.{hint}"
+        )
+    is_ours, folder = experiment.run in legacy.TUNE_NAMES, folder_of(experiment)
+    if not is_ours:
+        _rename_keys(experiment)
+    stamp = run_folders.latest_stamp(folder.glob("*")) if resume else run_folders.new_stamp()
+    if stamp is None:
+        raise InputError(
+            f"There is no run to resume in {folder}. Check --local-dir and the experiment's name, "
+            "or give a checkpoint to --restore."
+        )
+    restore = Path(experiment.restore).expanduser().absolute() if experiment.restore else None
+    if restore and is_ours:
+        State.read(restore := run_folders.find_checkpoint(restore))
+    elif restore and not restore.exists():
+        raise InputError(f"The checkpoint {restore} does not exist.")
+
+    plans = []
+    for number, (label, config) in enumerate(_variants(experiment, stamp)):
+        (_check_ours if is_ours else _check_theirs)(experiment, config)
+        earlier, name = run_folders.trial_folders(folder, stamp, number)
+        last = _last_checkpoint(earlier, is_ours) if resume else None
+        is_finished = is_ours and last is not None and _has_stopped(last, experiment.stop)
+        plans.append(TrialPlan(config, label, name, last or restore, is_finished))
+    return plans
+
+
+def _variants(experiment: Experiment, stamp: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    spec = {"config": experiment.config | {"env": experiment.env}}
+    rng = np.random.default_rng(
+        zlib.crc32(stamp.encode())
+    )  # A resumed search draws the same values.
+    try:
+        if (count := _count_spec_samples(spec, experiment.num_samples)) > MAX_TRIALS or not count:
+            raise ValueError(f"it makes {count:,} trials, and the limits are 1 and {MAX_TRIALS:,}")
+        for _ in range(experiment.num_samples):
+            for chosen, variant in generate_variants(spec, random_state=rng):
+                yield format_vars(chosen), variant["config"]
+    except Exception as error:
+        raise InputError(f"The grid_search cannot be expanded: {error}.") from None
+
+
+def _last_checkpoint(trial_folders: list[Path], is_ours: bool) -> Path | None:
+    found = [path for folder in trial_folders for path in sorted(folder.glob("checkpoint_*"))]
+    if is_ours:
+        return run_folders.newest_checkpoint(
+            path for path in found if (path / "state.pkl").exists()
+        )
+    return found[-1] if found else None
+
+
+def _has_stopped(checkpoint: Path, stop: Mapping[str, float]) -> bool:
+    run = State.read(checkpoint, prefixes=()).run
+    last = run["history"][-1] if run["history"] else {}
+    last = last | {"training_iteration": run["iteration"], "time_total_s": run["time_total_s"]}
+    return any(last.get(key) is not None and last[key] >= value for key, value in stop.items())
+
+
+def watched_keys(experiment: Experiment) -> list[str]:
+    """Returns the result keys that stopping and keeping checkpoints rely on."""
+    score = experiment.checkpoint_score_attr
+    return [*experiment.stop, *([score.removeprefix("min-")] if score else [])]
+
+
+def check_result_keys(keys: Collection[str], known: Collection[str]) -> None:
+    """Refuses a key that no result holds. Tune would warn once, and then run forever."""
+    for key in keys:
+        if key not in known and key not in TUNE_KEYS:
+            hint = suggestion(key, [*known, *TUNE_KEYS])
+            if key.startswith("evaluation/") and not any(
+                k.startswith("evaluation/") for k in known
+            ):
+                hint = " Set evaluation_interval to get it."
+            raise InputError(f"No result will hold the key {key!r}.{hint}")
+
+
+def _check_ours(experiment: Experiment, settings: dict[str, Any]) -> None:
+    config = MBMPOConfig().update_from_dict(settings)
+    ensemble_size = validation.settings_of(config).dynamics.ensemble_size
+    if config.env is not None or config.max_real_steps != 0:
+        _check_env(config.env)
+    if config.initial_data is not None:
+        settings["initial_data"] = config.initial_data
+    defaults = vars(MBMPOConfig())
+    hooks = [name for name in defaults if name.startswith(("callbacks_", "custom_evaluation"))]
+    # The user's own code may add any key. Then the first result is checked instead.
+    if all(vars(config)[name] is defaults[name] for name in hooks):
+        known = metrics.result_keys(ensemble_size, evaluates=bool(config.evaluation_interval))
+        check_result_keys(watched_keys(experiment), known)
+
+
+def _check_theirs(experiment: Experiment, settings: dict[str, Any]) -> None:
+    config = ALGORITHMS[experiment.run]()[1]
+    for key in settings:
+        if key not in config:
+            raise InputError(
+                f"{experiment.run} has no setting {key!r}.{suggestion(key, config.keys())}"
+            )
+    _check_env(settings["env"])
+    try:
+        config.update_from_dict(settings).validate()
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{experiment.run} refuses the config: {error}") from None
+
+
+def _check_env(env: Any) -> None:
+    if env is None:
+        raise InputError("No env is given. Add --env, or `env:` to the file.")
+    find_creator(env)
+
+
+def _rename_keys(experiment: Experiment) -> None:
+    """RLlib's own algorithms know neither the 2023 settings nor the 2023 result keys."""
+    results = legacy.RENAMED_RESULTS
+    experiment.config = {legacy.RENAMED_KEYS.get(k, k): v for k, v in experiment.config.items()}
+    experiment.stop = {results.get(key, key): value for key, value in experiment.stop.items()}
+    if score := experiment.checkpoint_score_attr:
+        key = score.removeprefix("min-")
+        experiment.checkpoint_score_attr = score.replace(key, results.get(key, key))

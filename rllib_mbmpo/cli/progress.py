@@ -1,0 +1,62 @@
+"""Prints one line per iteration."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ray._private.dict import flatten_dict
+from ray.tune import Callback
+
+from rllib_mbmpo.cli.planning import check_result_keys
+
+COLUMNS = (
+    ("iteration", "training_iteration", ",.0f"),
+    ("real steps", "num_env_steps_sampled_lifetime", ",.0f"),
+    ("return", "env_runners/episode_return_mean", ".5g"),
+    ("evaluation", "evaluation/env_runners/episode_return_mean", ".5g"),
+    ("model error", "dynamics/validation_error", ".2g"),
+    ("seconds", "time_total_s", ".0f"),
+)
+# RLlib's own algorithms report these only once an episode has ended or learning has begun.
+LATE_KEYS = (
+    "env_runners/episode_len_mean",
+    "env_runners/episode_return_max",
+    "env_runners/episode_return_mean",
+    "env_runners/episode_return_min",
+    "env_runners/num_episodes_lifetime",
+)
+
+
+class Progress(Callback):
+    """Shows each result, and checks that the keys which Tune waits for can come."""
+
+    def __init__(self, labels: Mapping[str, str], watched: list[str]) -> None:
+        self._labels, self._watched = labels, watched
+        self._has_header = False
+
+    def on_trial_result(self, trial: Any, result: dict[str, Any], **info: Any) -> None:
+        """Prints a row."""
+        flat = flatten_dict({key: value for key, value in result.items() if key != "config"})
+        if not self._has_header:
+            print("".join(f"{title:>13}" for title, _, _ in COLUMNS))
+            self._has_header = True
+        if flat.get("timers/evaluation_s") == 0:  # It only repeats the last evaluation.
+            shown = flat | {"evaluation/env_runners/episode_return_mean": math.nan}
+        else:
+            shown = flat
+        values = [(shown.get(key, math.nan), style) for _, key, style in COLUMNS]
+        cells = ["-" if math.isnan(value) else format(value, style) for value, style in values]
+        label = self._labels[trial.storage.trial_dir_name]
+        print(("".join(f"{cell:>13}" for cell in cells) + f"  {label}").rstrip(), flush=True)
+
+        late = [*LATE_KEYS, *(key for key in self._watched if key.startswith("learners/"))]
+        if trial.config.get("evaluation_interval"):
+            late += [f"evaluation/{key}" for key in LATE_KEYS]
+            late += [
+                key for key in self._watched if key.startswith("evaluation/") and _is_custom(trial)
+            ]
+        check_result_keys(self._watched, [*flat, *late])
+
+
+def _is_custom(trial: Any) -> bool:
+    return any(v for key, v in trial.config.items() if key.startswith(("callbacks", "custom_eval")))

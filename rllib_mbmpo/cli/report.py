@@ -1,0 +1,26 @@
+"""`rllib report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rllib_mbmpo.cli.outputs import replacing
+from rllib_mbmpo.errors import InputError
+
+
+def report(
+    run: Annotated[Path, typer.Argument(help="A checkpoint, or a run's folder.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The page.")] = Path("report.html"),
+) -> None:
+    """Write one HTML page that shows how training went, and how far the models can be trusted."""
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"The report is an HTML page, so {output} must end in .html.")
+    from rllib_mbmpo.checkpoint import State
+    from rllib_mbmpo.report.page import render
+    from rllib_mbmpo.run_folders import find_checkpoint
+
+    folder = find_checkpoint(run)
+    with replacing(output) as file:
+        file.write_text(render(State.read(folder), str(folder)), encoding="utf-8")
+    print(f"Wrote {output}.")

@@ -1,0 +1,90 @@
+"""Reads YAML and JSON as people write them."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.text_files import open_text
+
+MAX_FILE_BYTES = 2**20
+MAX_VALUES = 100_000
+MAX_DEPTH = 50
+
+
+class _Loader(yaml.SafeLoader):
+    """Also reads `1e-3` as a number and `None` as null, which plain YAML 1.1 takes for text."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
+)
+_Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^None$"), "N")
+_Loader.add_constructor(
+    "tag:yaml.org,2002:python/tuple",
+    lambda loader, node: loader.construct_sequence(node, deep=True),
+)
+
+
+def read_yaml(path: Path) -> tuple[dict[str, Any], dict[tuple[str, ...], int]]:
+    """Returns the mapping in a file, and the line of each key, by its path from the top."""
+    with open_text(path) as file:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(
+                f"{path} is larger than the {MAX_FILE_BYTES:,} bytes that a config may be."
+            )
+        text = file.read()
+    return _parse(text.replace("\xa0", " ").rstrip("\x1a"), str(path))
+
+
+def parse_flag(flag: str, text: str | None) -> dict[str, Any]:
+    """Returns the mapping that a flag's JSON or YAML value holds; an empty one for no value."""
+    return {} if text is None else _parse(text, flag)[0]
+
+
+def _parse(text: str, source: str) -> tuple[dict[str, Any], dict[tuple[str, ...], int]]:
+    if text.lstrip().startswith("{"):  # JSON may be indented with tabs, which YAML may not.
+        text = re.sub(r"(?m)^\t+", " ", text)
+    try:
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        if not isinstance(root, yaml.MappingNode):
+            found = "is empty" if root is None else f"holds {text.strip()[:40]!r}"
+            raise InputError(f"{source} must hold `key: value` pairs, but {found}.")
+        lines = _key_lines(root, source)
+        return loader.construct_document(root), lines
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        start = error.context_mark.line + 1 if error.context_mark else line
+        context = f" ({error.context}, from line {start})" if start != line else ""
+        hint = " Indent with spaces." if "'\\t'" in str(error.problem) else ""
+        raise InputError(f"{source}, line {line}: {error.problem}{context}.{hint}") from None
+    except InputError:
+        raise
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise InputError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def _key_lines(root: yaml.Node, source: str) -> dict[tuple[str, ...], int]:
+    """Walks the document as if its aliases were expanded, refusing repeats and explosions."""
+    lines: dict[tuple[str, ...], int] = {}
+    pending: list[tuple[tuple[str, ...], yaml.Node]] = [((), root)]
+    for path, node in pending:
+        if len(pending) > MAX_VALUES or len(path) > MAX_DEPTH:
+            raise InputError(f"{source} expands to more values than a config may have.")
+        if isinstance(node, yaml.SequenceNode):
+            pending += [((*path, str(i)), item) for i, item in enumerate(node.value)]
+        elif isinstance(node, yaml.MappingNode):
+            for key, value in node.value:
+                where, line = (*path, str(key.value)), key.start_mark.line + 1
+                if where in lines and key.value != "<<":
+                    raise InputError(
+                        f"{source}, line {line}: {key.value} is set again, after line {lines[where]}."
+                    )
+                lines[where] = line
+                pending.append((where, value))
+    return lines

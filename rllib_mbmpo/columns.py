@@ -1,0 +1,42 @@
+"""The flat form of observations and actions: one column per number, in the env's own units."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Column:
+    """One number of an observation or action.
+
+    Attributes:
+        low: Smallest value. For a category, the value of its first class.
+        high: Largest value.
+        classes: Number of classes of a category, or 0 for a quantity.
+        integer: Whether a quantity takes whole values only.
+    """
+
+    low: float = -math.inf
+    high: float = math.inf
+    classes: int = 0
+    integer: bool = False
+
+    @property
+    def bounded(self) -> bool:
+        """Whether both bounds are real ones. Envs often write the largest float for "none"."""
+        return max(abs(self.low), abs(self.high)) < 1e18
+
+    @property
+    def centre(self) -> float:
+        """The middle of the range, or the allowed value nearest to 0 if it has no middle."""
+        return (self.low + self.high) / 2 if self.bounded else min(max(0.0, self.low), self.high)
+
+
+Columns = tuple[Column, ...]
+
+
+def num_features(columns: Iterable[Column]) -> int:
+    """Counts network inputs: one per quantity, and one per class of each category."""
+    return sum(column.classes or 1 for column in columns)

@@ -1,0 +1,89 @@
+"""Keeps every real transition."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.trajectories import Transitions
+from rllib_mbmpo.window import Window
+
+MAX_BUFFER_BYTES = 8 * 2**30
+
+
+class RealBuffer:
+    """All real data, in episode order and env units. Nothing is ever dropped."""
+
+    def __init__(self, obs_width: int, action_width: int) -> None:
+        self._widths = (obs_width, action_width)
+        self._store = Transitions.zeros(0, *self._widths)
+        self._size = 0
+        self.episode_starts = np.zeros(0, dtype=np.int64)
+        self.terminal_rows = np.zeros(0, dtype=np.int64)
+
+    def __len__(self) -> int:
+        return self._size
+
+    @property
+    def data(self) -> Transitions:
+        """A view of all rows."""
+        return self._store[: self._size]
+
+    def check_room(self, count: int) -> None:
+        """Refuses if `count` more rows would pass the limit. Ask before taking the steps."""
+        row_bytes = 8 * (2 * self._widths[0] + self._widths[1] + 1) + 2
+        if (self._size + count) * row_bytes > MAX_BUFFER_BYTES:
+            raise InputError(
+                f"{self._size + count:,} real steps of {row_bytes} bytes pass the buffer's limit of "
+                f"{MAX_BUFFER_BYTES / 2**30:g} GiB. Use fewer steps or a smaller observation."
+            )
+
+    def add(self, episodes: Transitions) -> None:
+        """Appends whole episodes."""
+        if not len(episodes):
+            return
+        if not (episodes.terminated[-1] or episodes.truncated[-1]):
+            raise ValueError("The last row must be marked terminated or truncated.")
+        start, stop = self._size, self._size + len(episodes)
+        if stop > len(self._store):
+            old = self.data
+            self._store = Transitions.zeros(max(stop, start * 3 // 2), *self._widths)
+            self._write(0, old)
+        self._write(start, episodes)
+        self._size = stop
+        self.episode_starts = np.append(self.episode_starts, start + episodes.episode_bounds()[0])
+        terminal = start + np.flatnonzero(episodes.terminated)
+        self.terminal_rows = np.append(self.terminal_rows, terminal)
+
+    def _write(self, start: int, rows: Transitions) -> None:
+        for name, array in vars(rows).items():
+            getattr(self._store, name)[start : start + len(rows)] = array
+
+    def first_rows(self, rows: np.ndarray) -> np.ndarray:
+        """Returns where the episode of each of `rows` begins."""
+        return self.episode_starts[np.searchsorted(self.episode_starts, rows, side="right") - 1]
+
+    def states(self, rows: np.ndarray, window: Window) -> Tensor:
+        """Returns the state at each of `rows`, [N, S], by replaying its own episode's last steps."""
+        first, data = self.first_rows(rows), self._store
+        state = window.start(as_float(data.obs[np.maximum(rows - window.length + 1, first)]))
+        for back in range(window.length - 1, 0, -1):
+            step = data[np.maximum(rows - back, first)]
+            shifted = window.shift(state, *map(as_float, (step.action, step.reward, step.next_obs)))
+            state = torch.where(torch.from_numpy(rows - back >= first)[:, None], shifted, state)
+        return state
+
+    def held_out(self, rows: np.ndarray, ratio: float) -> np.ndarray:
+        """Says which of `rows` are validation data.
+
+        The answer depends on the row alone, so it never changes and validation data is never
+        trained on. Multiples of the golden ratio spread it evenly without following any period of
+        the env. Terminal steps are too rare to spare.
+        """
+        position = ((rows + 1) * 0.6180339887498949) % 1.0
+        return (position < ratio) & ~self._store.terminated[rows] & (rows > 0)
+
+
+def as_float(array: np.ndarray) -> Tensor:
+    """Copies `array` into the networks' precision."""
+    return torch.from_numpy(np.array(array, dtype=np.float32))

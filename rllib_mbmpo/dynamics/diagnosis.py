@@ -1,0 +1,59 @@
+"""Notices what the ensemble cannot learn from the state that it is given."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rllib_mbmpo.dynamics.buffer import RealBuffer
+from rllib_mbmpo.dynamics.ensemble import Ensemble
+from rllib_mbmpo.dynamics.fitting import FitReport, gather, outputs_of_all
+from rllib_mbmpo.encoder import Encoder
+
+MIN_HELD_OUT_ROWS = 15
+MAX_ROWS = 3_000
+TRIED_HISTORY = 4
+
+
+def reward_is_unpredictable(report: FitReport) -> bool:
+    """Says whether the reward is badly predicted, and not only because the whole model still is."""
+    limit = np.clip(5 * np.mean(report.member_errors), 0.25, 0.7)
+    return report.num_validation_rows >= MIN_HELD_OUT_ROWS and bool(report.reward_error > limit)
+
+
+def history_gain(ensemble: Ensemble, buffer: RealBuffer, valid_split_ratio: float) -> float:
+    """Returns how many times smaller a short history makes the error of some observation entry.
+
+    The contender is only a linear fit on `TRIED_HISTORY` steps. It must beat both the ensemble and
+    a linear fit without history, on held-out data, on an entry that the ensemble gets clearly wrong.
+    """
+    rows = np.arange(max(0, len(buffer) - MAX_ROWS), len(buffer))
+    rows = rows[rows - buffer.first_rows(rows) >= TRIED_HISTORY - 1]
+    device = ensemble.weights.device
+    held_out = torch.from_numpy(buffer.held_out(rows, valid_split_ratio)).to(device)
+    window = replace(ensemble.window, length=TRIED_HISTORY)
+    encoder = Encoder(window.columns + window.action, window.successors).to(device)
+    if held_out.sum() < MIN_HELD_OUT_ROWS or (~held_out).sum() < 3 * encoder.width:
+        return 1.0
+
+    examples = gather(buffer, rows, ensemble.window, device)
+    targets = ensemble.observation_part(ensemble.targets(examples))
+    outputs = outputs_of_all(ensemble, examples.state, examples.action)
+    predicted = ensemble.observation_part(ensemble.expected(outputs)).mean(0)
+    with_history = torch.cat([buffer.states(rows, window).to(device), examples.action], dim=-1)
+    encoder.calibrate(with_history)
+
+    def linear_error(features: Tensor) -> Tensor:
+        x, y = torch.cat([features, torch.ones_like(features[:, :1])], 1).double(), targets.double()
+        seen = x[~held_out]
+        ridge = 1e-4 * torch.eye(x.shape[1], device=device)
+        solution = torch.linalg.solve(seen.T @ seen + ridge, seen.T @ y[~held_out])
+        return (x @ solution - y)[held_out].square().mean(0).float()
+
+    without = torch.minimum(
+        (predicted - targets)[held_out].square().mean(0),
+        linear_error(ensemble.inputs(examples.state, examples.action)),
+    )
+    gains = without / linear_error(encoder(with_history)).clamp(min=1e-4)
+    return torch.where(without > 0.05, gains, 1.0).max().item()

@@ -1,0 +1,185 @@
+"""The ensemble of dynamics models, evaluated as one batched network."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from rllib_mbmpo.columns import num_features
+from rllib_mbmpo.encoder import Encoder, mean_and_spread
+from rllib_mbmpo.networks import MLP, Layers
+from rllib_mbmpo.window import Window
+
+FLOAT_MAX = torch.finfo(torch.float32).max
+
+
+class Examples(NamedTuple):
+    """Real steps as tensors: [N, S], [N, A], [N], [N, O] and [N]."""
+
+    state: Tensor
+    action: Tensor
+    reward: Tensor
+    next_obs: Tensor
+    terminated: Tensor
+
+
+def default_hiddens(window: Window) -> tuple[int, ...]:
+    """Picks a member's size from the number of values that it must predict."""
+    return (64, 64) if num_features(window.obs) <= 8 else (128, 128, 128)
+
+
+class Ensemble(nn.Module):
+    """Predicts the next observation, the reward and termination, in the env's units.
+
+    A member's outputs are, in order: the standardised change of each quantity, the standardised
+    reward, a logit per class of each category, and a logit for termination. All scaling is held
+    in buffers, so a copy of the module is the whole model.
+    """
+
+    target_mean: Tensor
+    target_spread: Tensor
+    low: Tensor
+    high: Tensor
+    can_terminate: Tensor
+    space_low: Tensor
+    space_high: Tensor
+    quantities: Tensor
+    class_slots: Tensor
+    class_padding: Tensor
+    first_class: Tensor
+    column_order: Tensor
+
+    def __init__(
+        self, window: Window, size: int, hiddens: tuple[int, ...] | None, generator: torch.Generator
+    ) -> None:
+        super().__init__()
+        self.window, self.size = window, size
+        self.encoder = Encoder(window.columns + window.action, window.successors)
+        self.obs_encoder = Encoder(window.obs, {})
+        quantities = [i for i, column in enumerate(window.obs) if not column.classes]
+        categories = [i for i, column in enumerate(window.obs) if column.classes]
+        self.num_quantities, self.num_categories = len(quantities), len(categories)
+        hiddens = default_hiddens(window) if hiddens is None else hiddens
+        self.network = MLP((self.encoder.width, *hiddens, self.obs_encoder.width + 2))
+        self.weights = nn.Parameter(self.network.initial(size, generator, last_gain=0.3))
+
+        regressed = self.num_quantities + 1
+        for name in ("target_mean", "target_spread", "low", "high"):
+            self.register_buffer(name, torch.zeros(regressed))
+        self.register_buffer("can_terminate", torch.tensor(False))
+
+        classes = torch.tensor([window.obs[i].classes for i in categories], dtype=torch.long)
+        self.max_classes = int(classes.max()) if categories else 0
+        ranks = torch.arange(self.max_classes)
+        padding = ranks >= classes[:, None]
+        slots = regressed + (classes.cumsum(0) - classes)[:, None] + ranks
+        bounds = [(window.obs[i].low, window.obs[i].high) for i in quantities]
+        space = torch.tensor([*bounds, (-FLOAT_MAX, FLOAT_MAX)], dtype=torch.float64)
+        layout = {
+            "space_low": space[:, 0].clamp(min=-FLOAT_MAX).float(),
+            "space_high": space[:, 1].clamp(max=FLOAT_MAX).float(),
+            "quantities": torch.tensor(quantities, dtype=torch.long),
+            "class_slots": slots.masked_fill(padding, 0),
+            "class_padding": padding,
+            "first_class": torch.tensor([float(window.obs[i].low) for i in categories]),
+            "column_order": torch.tensor(quantities + categories).argsort(),
+        }
+        for name, tensor in layout.items():
+            self.register_buffer(name, tensor, persistent=False)
+
+    @property
+    def noise_width(self) -> int:
+        """How many Gumbel draws `next_obs` needs per step."""
+        return self.num_categories * self.max_classes
+
+    def _quantities(self, state: Tensor) -> Tensor:
+        obs = self.window.latest(state)
+        return obs.index_select(-1, self.quantities) if self.num_categories else obs
+
+    def _regressed(self, examples: Examples) -> Tensor:
+        change = self._quantities(examples.next_obs) - self._quantities(examples.state)
+        return torch.cat([change, examples.reward[:, None]], dim=-1)
+
+    def calibrate(self, examples: Examples) -> None:
+        """Takes the scaling, and the range that predictions may not leave, from training data."""
+        self.encoder.calibrate(torch.cat([examples.state, examples.action], dim=-1))
+        mean, spread = mean_and_spread(self._regressed(examples))
+        self.target_mean.copy_(mean)
+        self.target_spread.copy_(spread)
+        self.can_terminate.copy_(examples.terminated.any())
+
+        seen = torch.cat([self._quantities(examples.state), self._quantities(examples.next_obs)])
+        seen = torch.cat([seen, examples.reward.repeat(2)[:, None]], dim=-1)
+        low, high = seen.aminmax(dim=0)
+        # Observations may go well past the data, but rewards hardly: the policy would go there.
+        margin = (high - low) * seen.new_tensor([10.0] * self.num_quantities + [0.25])
+        # The data outranks the space: some envs leave their declared bounds.
+        self.low.copy_(torch.minimum(low, torch.maximum(low - margin, self.space_low)))
+        self.high.copy_(torch.maximum(high, torch.minimum(high + margin, self.space_high)))
+
+    def inputs(self, state: Tensor, action: Tensor) -> Tensor:
+        """Encodes `state` [..., S] and `action` [..., A]."""
+        return self.encoder(torch.cat([state, action], dim=-1))
+
+    def targets(self, examples: Examples) -> Tensor:
+        """Returns what the outputs should be, [N, D], with 0 or 1 in place of each logit."""
+        spread = torch.where(self.target_spread > 0, self.target_spread, 1.0)
+        regressed = (self._regressed(examples) - self.target_mean) / spread
+        classes = self.obs_encoder.unscaled(examples.next_obs)[:, self.obs_encoder.is_class]
+        return torch.cat([regressed, classes, examples.terminated[:, None].to(spread)], dim=-1)
+
+    def members(self, indices: Tensor | None = None) -> Layers:
+        """Returns the layers of the members in `indices` [K], which may repeat; by default all."""
+        return self.network.unpack(self.weights if indices is None else self.weights[indices])
+
+    def forward(self, members: Layers, state: Tensor, action: Tensor) -> Tensor:
+        """Returns raw outputs [K, N, D] for `state` [K, N, S] and `action` [K, N, A]."""
+        return self.network(members, self.inputs(state, action))
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Huber loss on regressed outputs plus cross-entropy on logits, summed over all."""
+        split = [self.num_quantities + 1, outputs.shape[-1] - self.num_quantities - 1]
+        (values, logits), (wanted, labels) = outputs.split(split, -1), targets.split(split, -1)
+        loss = F.smooth_l1_loss(values, wanted, beta=0.1, reduction="sum")
+        if self.num_categories or self.can_terminate:
+            loss = loss + F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
+        return loss
+
+    def expected(self, outputs: Tensor) -> Tensor:
+        """Puts raw `outputs` on the scale of `targets`: logits become probabilities."""
+        split = self.num_quantities + 1
+        values = outputs[..., :split] * (self.target_spread > 0)
+        return torch.cat([values, outputs[..., split:].sigmoid()], dim=-1)
+
+    def observation_part(self, values: Tensor) -> Tensor:
+        """Drops the reward and termination from anything laid out like the outputs."""
+        split = self.num_quantities
+        return torch.cat([values[..., :split], values[..., split + 1 : -1]], dim=-1)
+
+    def next_obs(self, outputs: Tensor, state: Tensor, gumbel: Tensor | None = None) -> Tensor:
+        """Decodes the next observation [..., O]. Without `gumbel`, categories take their mode."""
+        n = self.num_quantities
+        change = torch.addcmul(self.target_mean[:n], outputs[..., :n], self.target_spread[:n])
+        quantities = (self._quantities(state) + change).clamp(self.low[:n], self.high[:n])
+        if not self.num_categories:
+            return quantities
+        scores = F.logsigmoid(outputs[..., self.class_slots])
+        if gumbel is not None:
+            scores = scores + gumbel.unflatten(-1, self.class_slots.shape)
+        chosen = scores.masked_fill(self.class_padding, -torch.inf).argmax(-1) + self.first_class
+        return torch.cat([quantities, chosen], dim=-1).index_select(-1, self.column_order)
+
+    def reward(self, outputs: Tensor) -> Tensor:
+        """Decodes the reward, [...]."""
+        reward = self.target_mean[-1] + outputs[..., self.num_quantities] * self.target_spread[-1]
+        return reward.clamp(self.low[-1], self.high[-1])
+
+    def terminated(self, outputs: Tensor) -> Tensor:
+        """Decodes termination, [...]. Nothing ends until a real episode has."""
+        return (outputs[..., -1] > 0) & self.can_terminate
+
+    def disagreement(self, outputs: Tensor, other_outputs: Tensor) -> Tensor:
+        """Root mean square difference of two predictions, in spreads of the change, [...]."""
+        difference = self.observation_part(self.expected(outputs) - self.expected(other_outputs))
+        return difference.square().mean(-1).sqrt()

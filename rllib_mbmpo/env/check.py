@@ -1,0 +1,148 @@
+"""A quick look at an env: what training will use, what it will learn, and what is wrong."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from rllib_mbmpo.env.episodes import Episode, EpisodeJob, run_episode
+from rllib_mbmpo.env.functions import disagreements
+from rllib_mbmpo.env.making import find_creator
+from rllib_mbmpo.env.simulator import Simulator
+from rllib_mbmpo.env.watchdog import Watchdog
+from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.maml.policy import Policy
+from rllib_mbmpo.settings import NetworkSettings
+from rllib_mbmpo.trajectories import Transitions
+from rllib_mbmpo.window import Window
+
+STEP_TIMEOUT_S = 60.0
+
+
+@dataclass
+class EnvReport:
+    """What `check_env` found. Printing it gives a readable summary.
+
+    Attributes:
+        facts: What will be used or learned, by topic.
+        warnings: What training works around.
+        errors: What would stop training.
+    """
+
+    facts: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        """Whether training can start."""
+        return not self.errors
+
+    def __str__(self) -> str:
+        lines = [f"{topic + ':':<15}{fact}" for topic, fact in self.facts.items()]
+        lines += [f"Warning: {message}" for message in self.warnings]
+        lines += [f"Error: {message}" for message in self.errors]
+        return "\n".join([*lines, "Ready to train." if self.ok else "Not ready to train."])
+
+
+class PlainContext(dict[str, Any]):
+    """`env_config` with the attributes that RLlib's EnvContext adds, without importing Ray."""
+
+    worker_index = vector_index = num_workers = 0
+    remote = recreated_worker = False
+
+
+def check_env(
+    env: object,
+    env_config: Mapping[str, Any] | None = None,
+    *,
+    horizon: int | None = None,
+    reward_fn: Callable[..., Any] | None = None,
+    termination_fn: Callable[..., Any] | None = None,
+    steps: int = 200,
+    verbose: bool = True,
+) -> EnvReport:
+    """Builds the env as training would, takes random steps, and reports. Starts no Ray.
+
+    Args:
+        env: As for `MBMPOConfig.environment`, like the next four.
+        env_config: The env's arguments.
+        horizon: The most steps of an episode.
+        reward_fn: A batched reward function.
+        termination_fn: A batched termination function.
+        steps: The real steps to take. With 0 the env is only inspected.
+        verbose: Whether to print the report as well.
+    """
+    report = EnvReport()
+    try:
+        context = PlainContext(env_config or {})
+        simulator = Simulator(find_creator(env), context, horizon, reward_fn, termination_fn)
+        try:
+            _describe(simulator, report)
+            _try_out(simulator, steps, report)
+        finally:
+            if simulator.env is not env:
+                simulator.close()
+    except InputError as error:
+        report.errors.append(str(error))
+    except Exception:
+        report.errors.append(traceback.format_exc())
+    if verbose:
+        print(report)
+    return report
+
+
+def _describe(simulator: Simulator, report: EnvReport) -> None:
+    def source(function: Any) -> str:
+        return f"{function.name} is used" if function else "learned from real steps"
+
+    report.facts |= {
+        "Observation": " ".join(str(simulator.obs.space).split()),
+        "Action": " ".join(str(simulator.action.space).split()),
+        "Episode limit": f"{simulator.horizon} steps, from {simulator.horizon_source}",
+        "Reward": source(simulator.reward),
+        "Termination": source(simulator.termination),
+    }
+    report.warnings += simulator.notes
+    columns = zip(simulator.action.names, simulator.action.columns, strict=True)
+    if unbounded := [name for name, column in columns if not column.bounded]:
+        report.warnings.append(
+            f"{', '.join(unbounded)} has no finite bounds, so exploration there starts at a scale "
+            "of 1. Give the action space the actuator's limits."
+        )
+
+
+def _try_out(simulator: Simulator, steps: int, report: EnvReport) -> None:
+    window = Window(simulator.obs.columns, simulator.action.columns)
+    policy = Policy(window, NetworkSettings(), torch.Generator())
+    episodes: list[Episode] = []
+    while (taken := sum(episode.num_steps for episode in episodes)) < steps:
+        job = EpisodeJob(len(episodes), steps - taken, policy, weights=None)
+        episodes.append(run_episode(simulator, job, Watchdog(STEP_TIMEOUT_S)))
+        if episodes[-1].interrupted:
+            raise KeyboardInterrupt
+        if problem := episodes[-1].error or episodes[-1].bad_value:
+            report.errors.append(problem)
+            return
+    if not episodes:
+        return
+    real = Transitions.join([episode.transitions for episode in episodes])
+    report.facts["Random steps"] = (
+        f"{len(real)}, with rewards from {real.reward.min():.4g} to {real.reward.max():.4g} and "
+        f"{real.terminated.sum()} termination(s)"
+    )
+    report.warnings += disagreements(simulator.reward, simulator.termination, real)
+    low, high = np.array([(c.low, c.high) for c in simulator.obs.columns]).T
+    slack = 1e-6 * np.abs(real.next_obs)
+    outside = (real.next_obs < low - slack) | (real.next_obs > high + slack)
+    if outside.any():
+        row, column = np.argwhere(outside)[0]
+        report.warnings.append(
+            f"{simulator.obs.names[column]} was {real.next_obs[row, column]:.6g}, outside its "
+            f"space's bounds [{low[column]:g}, {high[column]:g}]."
+        )

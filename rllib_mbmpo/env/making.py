@@ -1,0 +1,183 @@
+"""Builds a user's env from whatever describes it."""
+
+from __future__ import annotations
+
+import inspect
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from rllib_mbmpo.errors import InputError, suggestion
+from rllib_mbmpo.legacy import current_env_path
+
+Env = gym.Env[Any, Any]
+Creator = Callable[[Mapping[str, Any]], Env]
+
+SHARED_PREFIX = "rllib_mbmpo/"
+CONFIG_NAME = re.compile(r"^(env_?)?(conf|config|configuration|cfg|ctx|context)$|_(config|cfg)$")
+VAGUE_NAME = re.compile(r"^(_.*|.|params|settings|options|opts|args|kwargs)$")
+
+
+class SpacesOnly(Env):
+    """Stands in for an env when training uses a log alone."""
+
+    def __init__(self, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
+
+
+def find_creator(env: object) -> Creator:
+    """Returns a function from `env_config` to a new env, which can be sent to other processes.
+
+    Args:
+        env: A name registered with Ray or Gymnasium, a dotted path, a class, a function or an env.
+    """
+    if isinstance(env, str):
+        return _creator_of_name(current_env_path(env))
+    if isinstance(env, EnvSpec):
+        return partial(_make_registered, env)
+    if isinstance(env, gym.Env):
+        return partial(_reuse, env)
+    if callable(env):
+        return partial(_construct, env)
+    raise InputError(
+        f"env={env!r} does not describe an env. Give a Gymnasium id such as 'Pendulum-v1', a name "
+        "from register_env, a path such as 'my_module.MyEnv', a class or a function."
+    )
+
+
+def _creator_of_name(name: str) -> Creator:
+    if creator := _registered_with_ray(name):
+        return creator
+    if name in gym.registry:
+        return partial(_make_registered, gym.spec(name))
+    if creator := _registered_with_ray(SHARED_PREFIX + name):
+        return creator
+    module, _, gym_id = name.rpartition(":")
+    try:
+        if module and re.search(r"-v\d+$", gym_id):
+            pkgutil.resolve_name(module)
+            return _creator_of_name(gym_id)
+        if re.fullmatch(r"\w+([.:]\w+)+", name):
+            return find_creator(pkgutil.resolve_name(name))
+    except (ImportError, AttributeError) as error:
+        raise InputError(f"Cannot import the env {name!r}: {error}.") from None
+    raise InputError(
+        f"No env is registered as {name!r}.{suggestion(name, gym.registry)} Register it with "
+        "Gymnasium or register_env, or give its path, such as 'my_module.MyEnv'."
+    )
+
+
+def _registered_with_ray(name: str) -> Creator | None:
+    # If Ray's registry was never imported, nothing can be in it.
+    registry = sys.modules.get("ray.tune.registry")
+    if registry is None or not registry._global_registry.contains(registry.ENV_CREATOR, name):
+        return None
+    return find_creator(registry._global_registry.get(registry.ENV_CREATOR, name))
+
+
+def _reuse(env: Env, config: Mapping[str, Any]) -> Env:
+    if config:
+        raise InputError(f"env_config={dict(config)} cannot apply to an env that already exists.")
+    return env
+
+
+def _make_registered(spec: EnvSpec, config: Mapping[str, Any]) -> Env:
+    factory = spec.entry_point
+    factory = (
+        gym.envs.registration.load_env_creator(factory) if isinstance(factory, str) else factory
+    )
+    assert factory is not None
+    own = {"max_episode_steps", "disable_env_checker"}
+    rest = {key: value for key, value in config.items() if key not in own}
+    arguments = _arguments(factory, rest if own & set(config) else config, given=spec.kwargs)
+    arguments |= {key: config[key] for key in own & set(config)}
+    # Our own checks explain more than Gymnasium's passive ones, and cost less per step.
+    return gym.make(spec, **{"disable_env_checker": True, **arguments})
+
+
+def _construct(factory: Callable[..., Env], config: Mapping[str, Any]) -> Env:
+    arguments = _arguments(factory, config, given={})
+    parameters = inspect.signature(factory).parameters.values()
+    positional = [
+        arguments.pop(p.name)
+        for p in parameters
+        if p.kind is p.POSITIONAL_ONLY and p.name in arguments
+    ]
+    try:
+        return factory(*positional, **arguments)
+    except (AssertionError, AttributeError) as error:
+        if arguments.get("env", True) is not None:
+            raise
+        raise InputError(
+            f"{_name(factory)} needs an env to wrap ({error}). Name one, as in "
+            "env_config={'env': 'Pendulum-v1'}, or give a function that builds both."
+        ) from error
+
+
+def _arguments(
+    factory: Callable[..., Env], config: Mapping[str, Any], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Decides what each of the factory's parameters gets, apart from those in `given`."""
+    parameters = inspect.signature(factory).parameters.values()
+    named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    arguments = {key: value for key, value in config.items() if key in named}
+    unfilled = [p for name, p in named.items() if name not in config and name not in given]
+    required = [p.name for p in unfilled if p.default is p.empty]
+    if "env" in required:
+        required.remove("env")
+        arguments["env"] = None
+    elif isinstance(arguments.get("env"), str) and isinstance(factory, type):
+        if issubclass(factory, gym.Wrapper):
+            arguments["env"] = find_creator(arguments["env"])({})
+
+    takers = [p.name for p in unfilled if CONFIG_NAME.search(p.name)]
+    if len(named) == len(required) == 1 and (VAGUE_NAME.match(required[0]) or _is_lambda(factory)):
+        takers.append(required[0])
+    if takers:
+        arguments[takers[0]] = config
+    elif any(p.kind is p.VAR_KEYWORD for p in parameters):
+        arguments = {**config, **arguments}
+    elif unknown := [key for key in config if key not in named]:
+        raise InputError(
+            f"env_config has {unknown[0]!r}, which {_name(factory)} does not take."
+            f"{suggestion(unknown[0], named)} It takes: {', '.join(named) or 'no arguments'}."
+        )
+    if missing := [name for name in required if name not in arguments]:
+        raise InputError(f"{_name(factory)} needs {missing[0]!r}. Give it in env_config.")
+    return arguments
+
+
+def _is_lambda(factory: object) -> bool:
+    return _name(factory) == "<lambda>"
+
+
+def _name(factory: object) -> str:
+    return getattr(factory, "__name__", repr(factory))
+
+
+def layers(env: Env) -> Iterator[Env]:
+    """Yields `env` and everything that it wraps, outermost first."""
+    yield env
+    if isinstance(env, gym.Wrapper):
+        yield from layers(env.env)
+
+
+def forward_attributes(env: Env) -> None:
+    """Lets the user's wrappers read the inner env's attributes, as before Gymnasium 1.0."""
+
+    def from_inner(wrapper: gym.Wrapper[Any, Any, Any, Any], name: str) -> Any:
+        if name.startswith("_") or name == "env":
+            raise AttributeError(f"{type(wrapper).__name__!r} object has no attribute {name!r}")
+        return wrapper.env.get_wrapper_attr(name)
+
+    for layer in layers(env):
+        kind = type(layer)
+        own = isinstance(layer, gym.Wrapper) and not kind.__module__.startswith("gymnasium.")
+        if own and not hasattr(kind, "__getattr__"):
+            layer.__class__ = type(kind.__name__, (kind,), {"__getattr__": from_inner})

@@ -1,0 +1,30 @@
+"""Refuses settings that would exhaust the memory, before anything is allocated."""
+
+from rllib_mbmpo.agent import make_window
+from rllib_mbmpo.columns import Columns, num_features
+from rllib_mbmpo.dynamics.ensemble import default_hiddens
+from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.settings import Settings
+
+MAX_IMAGINATION_BYTES = 8 * 2**30
+
+
+def check_memory(obs: Columns, action: Columns, settings: Settings) -> None:
+    """Estimates one meta-step's peak from the activations that its backward pass keeps."""
+    window, meta, network = make_window(obs, action, settings), settings.meta, settings.network
+    hiddens = settings.dynamics.fcnet_hiddens or default_hiddens(window)
+    width = (
+        4 * num_features(window.columns + action) + max(hiddens) + 2 * sum(network.fcnet_hiddens)
+    )
+    width += 8 * network.lstm_cell_size * (window.length - 1) * network.use_lstm
+    rollouts = (
+        meta.rollouts_per_task + 3 * meta.inner_adaptation_steps * meta.inner_rollouts_per_task
+    )
+    needed = 4 * width * settings.task_count * rollouts * meta.rollout_length
+    if needed > MAX_IMAGINATION_BYTES:
+        raise InputError(
+            f"{settings.task_count:,} tasks of {meta.rollouts_per_task:,} rollouts of "
+            f"{meta.rollout_length:,} steps need about {needed / 2**30:,.0f} GiB; the limit is "
+            f"{MAX_IMAGINATION_BYTES / 2**30:g} GiB. Lower num_tasks, rollouts_per_task or "
+            "rollout_length."
+        )

@@ -1,0 +1,1 @@
+"""The policy, its critic and the meta-learning that trains them."""

@@ -1,0 +1,54 @@
+"""The value function, shared by all tasks and not adapted."""
+
+import torch
+from torch import Tensor, nn
+
+from rllib_mbmpo.networks import MLP
+from rllib_mbmpo.settings import NetworkSettings
+
+
+class Critic(nn.Module):
+    """Predicts values on a scale that follows its targets, so the reward's unit does not matter."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, width: int, settings: NetworkSettings, generator: torch.Generator) -> None:
+        super().__init__()
+        self.network = MLP((width, *settings.fcnet_hiddens, 1), settings.fcnet_activation)
+        self.weights = nn.Parameter(self.network.initial(1, generator, last_gain=0.1))
+        self.register_buffer("mean", torch.zeros(()))
+        self.register_buffer("scale", torch.zeros(()))
+
+    @torch.no_grad()
+    def forget(self, generator: torch.Generator) -> None:
+        """Starts afresh, for when the reward has changed its meaning."""
+        self.weights.copy_(self.network.initial(1, generator, last_gain=0.1))
+        self.mean.zero_()
+        self.scale.zero_()
+
+    def _standardised(self, features: Tensor) -> Tensor:
+        rows = features.reshape(1, -1, features.shape[-1])
+        return self.network(self.network.unpack(self.weights), rows).view(features.shape[:-1])
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Maps encoded states [..., F] to values [...]; 0 before the first `rescale`."""
+        return torch.addcmul(self.mean, self._standardised(features), self.scale)
+
+    def loss(self, features: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
+        """Returns the mean squared error on the standardised scale."""
+        error = self._standardised(features) - (targets - self.mean) / self.scale
+        return (error.square() * mask).sum() / mask.sum().clamp(min=1)
+
+    @torch.no_grad()
+    def rescale(self, targets: Tensor) -> None:
+        """Moves the scale towards that of `targets` [N], leaving the predicted values unchanged."""
+        spread, mean = torch.std_mean(targets, correction=0)
+        spread = spread.clamp(min=1e-3 * mean.abs() + 1e-12)
+        if self.scale > 0:
+            mean, spread = self.mean.lerp(mean, 0.3), self.scale.lerp(spread, 0.3)
+            matrix, bias = self.network.unpack(self.weights)[-1]
+            matrix *= self.scale / spread
+            bias.copy_((bias * self.scale + self.mean - mean) / spread)
+        self.mean.copy_(mean)
+        self.scale.copy_(spread)

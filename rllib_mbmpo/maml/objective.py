@@ -1,0 +1,97 @@
+"""The inner step and the meta-objective, for all tasks at once."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rllib_mbmpo.maml.policy import Policy
+from rllib_mbmpo.settings import MetaSettings
+from rllib_mbmpo.trajectories import Batch, task_mean
+
+OVERSHOOT_COEFF = 0.1
+
+
+class MetaLoss(NamedTuple):
+    """The scalar to minimise, and its detached parts. `inner_kl` has one entry per inner step."""
+
+    total: Tensor
+    surrogate: Tensor
+    entropy: Tensor
+    inner_kl: Tensor
+
+
+def inner_step(
+    policy: Policy, weights: Tensor, batch: Batch, lr: float, differentiable: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Takes one policy-gradient step per task: w' = w + lr * grad_w E[pi_w / pi_sampler * A].
+
+    Sampling and the meta-objective both call this on the whole batch, so the policy that the
+    objective starts from is exactly the one that sampled.
+
+    Args:
+        policy: The network.
+        weights: Each task's weights, [T, P].
+        batch: Steps sampled before this adaptation.
+        lr: The step size.
+        differentiable: Whether gradients flow back through the step, second order included.
+
+    Returns:
+        The adapted weights [T, P], and an estimate of KL(sampler || pi_w) per task, [T].
+    """
+    with torch.enable_grad():
+        if not differentiable:
+            weights = weights.detach().requires_grad_()
+        views = policy.unpack(weights)
+        outputs = policy.outputs(views, batch.features)
+        log_ratio = policy.head.log_prob(outputs, views.log_std, batch.samples) - batch.log_probs
+        ratio = _ratio(log_ratio)
+        gain = task_mean(ratio * batch.advantages, batch.mask).sum()
+        (gradient,) = torch.autograd.grad(gain, weights, create_graph=differentiable)
+    with torch.set_grad_enabled(differentiable):
+        return weights.add(gradient, alpha=lr), task_mean(ratio - 1 - log_ratio, batch.mask)
+
+
+def meta_loss(
+    policy: Policy,
+    weights: Tensor,
+    before: Sequence[Batch],
+    after: Batch,
+    kl_coeffs: Tensor,
+    settings: MetaSettings,
+) -> MetaLoss:
+    """Returns PPO's clipped loss of the adapted policies, as a function of the meta-weights.
+
+    Args:
+        policy: The network.
+        weights: The meta-weights, [1, P].
+        before: The batch of each inner step. They only shape the adaptation.
+        after: Steps sampled by the adapted policies. The loss is taken on these.
+        kl_coeffs: The weight of each inner step's KL penalty.
+        settings: Step size, clipping and entropy bonus.
+    """
+    weights = weights.expand(len(after.mask), -1)
+    kls = []
+    for batch in before:
+        weights, kl = inner_step(policy, weights, batch, settings.inner_lr, differentiable=True)
+        kls.append(kl.mean())
+    inner_kl = torch.stack(kls) if kls else torch.zeros_like(kl_coeffs)
+
+    views = policy.unpack(weights)
+    outputs = policy.outputs(views, after.features)
+    ratio = _ratio(policy.head.log_prob(outputs, views.log_std, after.samples) - after.log_probs)
+    clipped = ratio.clamp(1 - settings.clip_param, 1 + settings.clip_param)
+    gain = torch.minimum(ratio * after.advantages, clipped * after.advantages)
+    entropy = policy.head.entropy(outputs, views.log_std)
+    objective = gain.add(entropy, alpha=settings.entropy_coeff)
+    if policy.head.num_quantities:
+        objective = objective.sub(policy.head.overshoot(outputs), alpha=OVERSHOOT_COEFF)
+    total = kl_coeffs @ inner_kl - task_mean(objective, after.mask).mean()
+    with torch.no_grad():
+        surrogate, entropy = (task_mean(term, after.mask).mean() for term in (gain, entropy))
+    return MetaLoss(total, surrogate, entropy, inner_kl.detach())
+
+
+def _ratio(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(max=5.0).exp()

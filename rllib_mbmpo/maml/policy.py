@@ -1,0 +1,90 @@
+"""The policy network, defined once for real steps, imagined steps, learning and export."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rllib_mbmpo.columns import num_features
+from rllib_mbmpo.encoder import Encoder
+from rllib_mbmpo.maml.actions import ActionHead
+from rllib_mbmpo.networks import MLP, Layers, lstm_summary
+from rllib_mbmpo.settings import NetworkSettings
+from rllib_mbmpo.window import Window
+
+INITIAL_LOG_STD = -0.3
+MAX_LOG_STD = 0.0
+
+
+class PolicyWeights(NamedTuple):
+    """Views of a stack of weight vectors. `log_std` is [T, 1, quantities]."""
+
+    layers: Layers
+    lstm: Layers
+    log_std: Tensor
+
+
+class Policy(nn.Module):
+    """Holds the meta-policy's `weights` [1, P], and evaluates any stack of such weights [T, P].
+
+    With `use_lstm`, an LSTM reads the window's frames, oldest first, and the fully connected
+    layers see its output beside the newest observation. Otherwise they see the whole state.
+    """
+
+    frame_inputs: Tensor
+
+    def __init__(self, window: Window, settings: NetworkSettings, generator: torch.Generator):
+        super().__init__()
+        self.window, self.settings = window, settings
+        self.encoder = Encoder(window.columns, window.successors)
+        self.head = ActionHead(window.action)
+        self.obs_width, self.frame_width = num_features(window.obs), num_features(window.frame)
+
+        width, lstm_weights = self.encoder.width, torch.zeros(1, 0)
+        self.lstm: MLP | None = None
+        if settings.use_lstm:
+            seen = [True] * self.obs_width
+            seen += [settings.lstm_use_prev_action] * num_features(window.action)
+            seen += [True] * window.with_rewards
+            self.register_buffer("frame_inputs", torch.tensor(seen).nonzero()[:, 0], False)
+            self.lstm = MLP((sum(seen) + settings.lstm_cell_size, 4 * settings.lstm_cell_size))
+            width = self.obs_width + settings.lstm_cell_size
+            lstm_weights = self.lstm.initial(1, generator, last_gain=2.0)
+        self.network = MLP(
+            (width, *settings.fcnet_hiddens, self.head.width), settings.fcnet_activation
+        )
+        parts = [
+            self.network.initial(1, generator, last_gain=0.01),
+            lstm_weights,
+            torch.full((1, self.head.num_quantities), INITIAL_LOG_STD),
+        ]
+        self._part_sizes = [part.shape[1] for part in parts]
+        self.weights = nn.Parameter(torch.cat(parts, dim=1))
+
+    def unpack(self, weights: Tensor) -> PolicyWeights:
+        """Views `weights` [T, P] as layers. Do it once for many calls."""
+        network, lstm, log_std = weights.split_with_sizes(self._part_sizes, dim=1)
+        gates = self.lstm.unpack(lstm) if self.lstm else []
+        return PolicyWeights(self.network.unpack(network), gates, log_std.unsqueeze(1))
+
+    def outputs(self, weights: PolicyWeights, features: Tensor) -> Tensor:
+        """Maps encoded states [T, N, F] to the head's inputs [T, N, D]."""
+        if self.lstm:
+            frames = features[..., self.obs_width :].split(self.frame_width, dim=-1)
+            inputs = [frame.index_select(-1, self.frame_inputs) for frame in reversed(frames)]
+            summary = lstm_summary(weights.lstm[0], inputs)
+            features = torch.cat([features[..., : self.obs_width], summary], dim=-1)
+        return self.network(weights.layers, features)
+
+    def forward(
+        self, state: Tensor, noise: Tensor | None = None, weights: PolicyWeights | None = None
+    ) -> Tensor:
+        """Maps states [N, S] to env actions [N, A]. By default: the meta-policy, without noise."""
+        weights = weights or self.unpack(self.weights)
+        outputs = self.outputs(weights, self.encoder(state).unsqueeze(0))
+        return self.head.to_env(self.head.sample(outputs, weights.log_std, noise))[0]
+
+    @torch.no_grad()
+    def limit_spread(self, min_log_std: float) -> None:
+        """Brings the meta-policy's log standard deviation back within its limits."""
+        self.unpack(self.weights).log_std.clamp_(min_log_std, max(MAX_LOG_STD, min_log_std))

@@ -1,0 +1,6 @@
+"""The RLlib layer."""
+
+from rllib_mbmpo.mbmpo.config import MBMPOConfig
+from rllib_mbmpo.mbmpo.mbmpo import MBMPO
+
+__all__ = ["MBMPO", "MBMPOConfig"]

@@ -1,0 +1,117 @@
+"""The env runner. It keeps an env and nothing else: every call brings its weights and seeds."""
+
+from __future__ import annotations
+
+import uuid
+from typing import Any
+
+import ray
+from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.callbacks.utils import make_callback
+from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.env import INPUT_ENV_SINGLE_SPACES, INPUT_ENV_SPACES
+from ray.rllib.env.env_context import EnvContext
+from ray.rllib.env.env_runner import EnvRunner
+from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+from ray.rllib.utils import force_list
+
+from rllib_mbmpo.env.episodes import Episode, EpisodeJob, Step, run_episode
+from rllib_mbmpo.env.making import Creator
+from rllib_mbmpo.env.simulator import Simulator
+from rllib_mbmpo.env.watchdog import Watchdog
+from rllib_mbmpo.imagination import ImaginationJob, MetaBatch, World, imagine_and_adapt
+
+EPISODE_EVENTS = ("episode_created", "episode_start", "episode_step", "episode_end", "sample_end")
+
+
+class MBMPOEnvRunner(EnvRunner):
+    """Collects real episodes, and imagines and adapts for its share of the tasks.
+
+    Attributes:
+        incarnation: Differs after a restart, which Ray would not tell us about.
+    """
+
+    def __init__(self, *, config: Any, env_creator: Creator, **kwargs: Any) -> None:
+        super().__init__(config=config, **kwargs)
+        self.incarnation = uuid.uuid4().hex
+        self._callbacks = [kind() for kind in force_list(config.callbacks_class)]
+        self._is_observed = any(type(c) is not RLlibCallback for c in self._callbacks) or any(
+            getattr(config, f"callbacks_on_{event}") for event in EPISODE_EVENTS
+        )
+        self._context = EnvContext(
+            self.config.env_config,
+            worker_index=self.worker_index,
+            remote=False,
+            num_workers=self.num_workers,
+        )
+        self.simulator = Simulator(
+            env_creator, self._context, config.horizon, config.reward_fn, config.termination_fn
+        )
+        self._env_has_failed = False
+        self._announce_env()
+
+    def _announce_env(self) -> None:
+        self.env = self.simulator.env
+        self._call_back("environment_created", env=self.env, env_context=self._context)
+
+    def _call_back(self, event: str, **arguments: Any) -> None:
+        make_callback(
+            f"on_{event}",
+            self._callbacks,
+            getattr(self.config, f"callbacks_on_{event}"),
+            kwargs={"env_runner": self, "metrics_logger": self.metrics, **arguments},
+        )
+
+    def sample(self, job: EpisodeJob) -> tuple[Episode, Any]:  # type: ignore[override]
+        """Runs one real episode. Returns it, and what the user's callbacks logged."""
+        if self._env_has_failed and self.config.restart_failed_sub_environments:
+            self.simulator.rebuild()
+            self._announce_env()
+        watchdog = Watchdog(self.config.sample_timeout_s, expendable=self.worker_index > 0)
+        episode = run_episode(
+            self.simulator, job, watchdog, self._observe if self._is_observed else None
+        )
+        self._env_has_failed = episode.error is not None
+        return episode, self.metrics.reduce()
+
+    def _observe(self, step: Step) -> None:
+        """Mirrors the episode in RLlib's own type, for the user's callbacks."""
+        where = {"env": self.env, "env_index": 0, "rl_module": None}
+        if step.action is None:
+            spaces = self.simulator.obs.space, self.simulator.action.space
+            self._episode = SingleAgentEpisode(observation_space=spaces[0], action_space=spaces[1])
+            self._call_back("episode_created", episode=self._episode, **where)
+            self._episode.add_env_reset(step.obs, step.info)
+            self._call_back("episode_start", episode=self._episode, **where)
+            return
+        ends = {"terminated": step.terminated, "truncated": step.truncated}
+        self._episode.add_env_step(step.obs, step.action, step.reward, step.info, **ends)
+        self._call_back("episode_step", episode=self._episode, **where)
+        if self._episode.is_done:
+            self._call_back("episode_end", episode=self._episode, prev_episode_chunks=[], **where)
+            self._call_back("sample_end", samples=[self._episode])
+
+    def imagine(self, job: ImaginationJob, world: World | ray.ObjectRef[World]) -> MetaBatch:
+        """Does one meta-step's sampling for the job's tasks."""
+        world = world if isinstance(world, World) else ray.get(world)
+        return imagine_and_adapt(job, world, self.simulator.rules)
+
+    def get_spaces(self) -> dict[str, Any]:
+        """Returns the env's spaces, under the keys that RLlib looks for."""
+        spaces = (self.simulator.obs.space, self.simulator.action.space)
+        return dict.fromkeys([INPUT_ENV_SPACES, INPUT_ENV_SINGLE_SPACES, DEFAULT_MODULE_ID], spaces)
+
+    def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Returns nothing: a runner has no state to lose."""
+        return {}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Takes nothing, so RLlib's own syncing cannot leave stale weights here."""
+
+    def assert_healthy(self) -> None:
+        """Fails if there is no env."""
+        assert self.env is not None
+
+    def stop(self) -> None:
+        """Closes the env."""
+        self.simulator.close()

@@ -1,0 +1,139 @@
+"""Spreads work over the env runners, and notices every loss.
+
+`foreach_env_runner` drops the replies of dead runners without a word, and an exception in a call
+kills the actor. So each reply carries its job's index, and exceptions come back as values.
+"""
+
+from __future__ import annotations
+
+import traceback
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import ray
+from ray.rllib.env.env_runner_group import EnvRunnerGroup
+
+from rllib_mbmpo.env.episodes import Episode, EpisodeJob
+from rllib_mbmpo.errors import TrainingError, warn
+from rllib_mbmpo.imagination import ImaginationJob, MetaBatch, World
+from rllib_mbmpo.mbmpo.env_runner import MBMPOEnvRunner
+
+
+class RunnerPool:
+    """Runs jobs on the remote runners that answer, or in this process if none does.
+
+    Attributes:
+        events: Counts of `runners_lost` and `jobs_redone`, for the caller to take.
+        logged: What the user's callbacks logged on the runners, for the caller to take.
+    """
+
+    def __init__(self, group: EnvRunnerGroup, probe_timeout_s: float) -> None:
+        self.group, self._probe_timeout_s = group, probe_timeout_s
+        self.events: Counter[str] = Counter()
+        self.logged: list[Any] = []
+        self._incarnations: dict[int, str] = {}
+        self._shared_world: tuple[World, ray.ObjectRef[World]] | None = None
+        self._ping(timeout_s=None)
+
+    @property
+    def local(self) -> MBMPOEnvRunner:
+        """The runner in this process."""
+        runner: MBMPOEnvRunner = self.group.local_env_runner
+        return runner
+
+    def revive(self) -> list[int]:
+        """Takes restarted runners back into service, without waiting for any. Returns their ids."""
+        return list(self.group.probe_unhealthy_env_runners(timeout_seconds=0.2))
+
+    def available(self) -> int:
+        """Asks who is there, so that no real step is charged to a runner that was already dead."""
+        self._ping(self._probe_timeout_s)
+        return len(self._incarnations) or 1
+
+    def _ping(self, timeout_s: float | None) -> None:
+        ids = self.group.healthy_worker_ids()
+        answers = {}
+        if ids:
+            answers = dict(
+                self.group.foreach_env_runner(
+                    _identify,
+                    remote_worker_ids=ids,
+                    local_env_runner=False,
+                    timeout_seconds=timeout_s,
+                )
+            )
+        for runner_id in set(ids) - set(answers):
+            self.group._worker_manager.set_actor_state(runner_id, healthy=False)
+        for runner_id, incarnation in list(self._incarnations.items()):
+            if answers.get(runner_id) != incarnation:
+                self._note_loss(runner_id)
+        self._incarnations = dict(sorted(answers.items()))
+
+    def _note_loss(self, runner_id: int) -> None:
+        del self._incarnations[runner_id]
+        self.events["runners_lost"] += 1
+        warn(f"Env runner {runner_id} was lost. Its work is done elsewhere until it is back.")
+
+    def _call(self, method: str, jobs: Sequence[Any], *shared: Any) -> list[Any]:
+        """Gives one job to each runner. The reply of a lost one is None."""
+        ids = list(self._incarnations)[: len(jobs)]
+        calls: list[Callable[..., Any]] = [
+            partial(_guarded, method, index, job, *shared) for index, job in enumerate(jobs)
+        ]
+        replies = dict(
+            self.group.foreach_env_runner(
+                calls, kwargs=[{}] * len(ids), remote_worker_ids=ids, local_env_runner=False
+            )
+        )
+        for index in set(range(len(ids))) - set(replies):
+            self.events["jobs_redone"] += 1
+            self._note_loss(ids[index])
+        return [replies.get(index) for index in range(len(jobs))]
+
+    def run_episodes(self, jobs: list[EpisodeJob]) -> list[Episode | None]:
+        """Runs up to `available()` episodes side by side."""
+        if self._incarnations:
+            replies = self._call("sample", jobs)
+        else:
+            replies = [_guarded("sample", 0, job, self.local)[1] for job in jobs]
+        episodes: list[Episode | None] = []
+        for reply in replies:
+            if isinstance(reply, _Failure):  # The env could not be rebuilt, so it took no step.
+                episodes.append(Episode(self.local.simulator.no_steps(), error=str(reply)))
+            else:
+                episodes.append(reply and reply[0])
+                self.logged += reply[1:] if reply else []
+        return episodes
+
+    def imagine_and_adapt(self, job: ImaginationJob, world: World) -> MetaBatch:
+        """Shares the tasks out. A lost share is redone here, with the same result."""
+        self.available()
+        if not self._incarnations or job.starts.device.type != "cpu":
+            return self.local.imagine(job, world)
+        if self._shared_world is None or self._shared_world[0] is not world:
+            self._shared_world = (world, ray.put(world))
+        shares = job.split(len(self._incarnations))
+        replies = self._call("imagine", shares, self._shared_world[1])
+        for reply in replies:
+            if isinstance(reply, _Failure):
+                raise TrainingError(f"Imagination failed on an env runner.\n{reply}")
+        pairs = zip(shares, replies, strict=True)
+        return MetaBatch.join([reply or self.local.imagine(share, world) for share, reply in pairs])
+
+
+class _Failure(str):
+    """A traceback. Text crosses processes even where the exception would not."""
+
+
+def _identify(runner: MBMPOEnvRunner) -> tuple[int, str]:
+    return runner.worker_index, runner.incarnation
+
+
+def _guarded(method: str, index: int, *arguments: Any) -> tuple[int, Any]:
+    *inputs, runner = arguments
+    try:
+        return index, getattr(runner, method)(*inputs)
+    except Exception:
+        return index, _Failure(traceback.format_exc())

@@ -1,0 +1,90 @@
+"""Networks as pure functions of a stack of flat weight vectors.
+
+Weights have shape [K, P]: K ensemble members or tasks, each with P numbers. One batched call
+evaluates all K, and a gradient step on all layers is one tensor operation.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+Layers = list[tuple[Tensor, Tensor]]
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "elu": F.elu,
+    "relu": torch.relu,
+    "silu": F.silu,
+    "swish": F.silu,
+    "tanh": torch.tanh,
+}
+
+
+@dataclass(frozen=True)
+class MLP:
+    """A fully connected network with a linear last layer; `sizes` runs from input to output."""
+
+    sizes: tuple[int, ...]
+    activation: str = "silu"
+
+    @cached_property
+    def _pieces(self) -> list[int]:
+        return [n for i, o in pairwise(self.sizes) for n in (i * o, o)]
+
+    @property
+    def num_weights(self) -> int:
+        """P, the length of one weight vector."""
+        return sum(self._pieces)
+
+    def initial(self, count: int, generator: torch.Generator, last_gain: float = 1.0) -> Tensor:
+        """Draws `count` independent weight vectors, [count, P]."""
+        weights = torch.randn(count, self.num_weights, generator=generator)
+        layers = self.unpack(weights)
+        for matrix, bias in layers:
+            matrix /= math.sqrt(matrix.shape[1])
+            bias *= 0.1
+        matrix, bias = layers[-1]
+        matrix *= last_gain
+        bias.zero_()
+        return weights
+
+    def unpack(self, weights: Tensor) -> Layers:
+        """Views `weights` [K, P] as a matrix [K, I, O] and a bias [K, 1, O] per layer."""
+        pieces = weights.split_with_sizes(self._pieces, dim=1)
+        return [
+            (pieces[2 * n].unflatten(1, shape), pieces[2 * n + 1].unsqueeze(1))
+            for n, shape in enumerate(pairwise(self.sizes))
+        ]
+
+    def __call__(self, layers: Layers, x: Tensor) -> Tensor:
+        """Maps `x` [K, N, I] to [K, N, O]."""
+        activation = ACTIVATIONS[self.activation]
+        for matrix, bias in layers[:-1]:
+            x = activation(torch.baddbmm(bias, x, matrix))
+        matrix, bias = layers[-1]
+        return torch.baddbmm(bias, x, matrix)
+
+
+def lstm_summary(gates: tuple[Tensor, Tensor], frames: list[Tensor]) -> Tensor:
+    """Runs an LSTM from a zero state over `frames`, each [K, N, I], and returns its last output.
+
+    Args:
+        gates: One layer that maps a frame and the previous output, I + H wide, to 4 * H gates.
+        frames: The sequence, oldest first.
+    """
+    matrix, bias = gates
+    size = matrix.shape[2] // 4
+    hidden = cell = torch.zeros_like(frames[0][..., :1]).expand(-1, -1, size)
+    for frame in frames:
+        out = torch.baddbmm(bias, torch.cat([frame, hidden], dim=-1), matrix)
+        write, keep, show = torch.sigmoid(out[..., size:]).split(size, dim=-1)
+        cell = keep * cell + write * torch.tanh(out[..., :size])
+        hidden = show * torch.tanh(cell)
+    return hidden

@@ -1,0 +1,99 @@
+"""Puts the figures on one self-contained page."""
+
+import base64
+import io
+from html import escape
+
+from matplotlib.figure import Figure
+
+from rllib_mbmpo.checkpoint import State
+from rllib_mbmpo.report import figures
+
+STYLE = """
+body { font: 16px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; margin: 0 auto;
+       max-width: 1200px; padding: 1rem 1.5rem; overflow-wrap: anywhere; }
+h1 { margin-bottom: 0; } h2 { font-size: 1.1rem; margin: 0; }
+p { color: #4a5565; margin: .2rem 0 .6rem; }
+dl { display: flex; flex-wrap: wrap; gap: .8rem 2.5rem; padding: 1rem; background: #f2f5f9; }
+dt { color: #4a5565; font-size: .85rem; } dd { margin: 0; font-size: 1.3rem; }
+main { display: grid; gap: 2rem; grid-template-columns: repeat(auto-fit, minmax(min(100%, 480px), 1fr)); }
+.wide { grid-column: 1 / -1; } img { width: 100%; }
+"""
+SUMMARY = {
+    "Real training steps": "num_env_steps_sampled_lifetime",
+    "Logged steps": "num_logged_steps",
+    "Evaluation steps": "num_env_steps_evaluated_lifetime",
+    "Imagined steps": "num_imagined_steps_lifetime",
+    "Evaluation return": "evaluation/env_runners/episode_return_mean",
+    "Model error": "dynamics/validation_error",
+}
+
+
+def render(state: State, source: str) -> str:
+    """Returns the HTML for a checkpoint. `source` says where it is."""
+    history, agent, names = state.run["history"], state.agent(), state.codecs()[0].names
+    sections = [
+        _section(
+            "Return against real steps",
+            "Training episodes include exploration noise. Evaluation uses the deterministic policy.",
+            figures.learning_curve(history),
+        ),
+        _section(
+            "Imagined against real return",
+            "If the imagined return stays well above the real one, the policy is exploiting errors "
+            "of the models.",
+            figures.imagined_against_real(history),
+        ),
+        _section(
+            "Return before and after adaptation",
+            "If the lines coincide, the members agree on what to do, and inner_adaptation_steps=0 "
+            "saves time.",
+            figures.adaptation(history),
+        ),
+        _section(
+            "Time per phase",
+            "Wall-clock time of each iteration. Sampling and evaluation are spent in the real env.",
+            figures.time_per_phase(history),
+        ),
+    ]
+    if agent.counters["fits"]:
+        shown = min(len(names), figures.MAX_PANELS)
+        sections += [
+            _section(
+                "Predicted against real trajectories",
+                f"Each member replays the actions of a late episode ({shown} of {len(names)} entries "
+                "shown). The members have trained on most of these steps, so new states fare worse.",
+                figures.trajectories(agent, names),
+                wide=True,
+            ),
+            _section(
+                "Error against rollout length",
+                "Over stretches of the stored data. At 1, the error is as large as the data's own "
+                "spread: keep rollout_length well short of that.",
+                figures.error_against_length(agent),
+            ),
+        ]
+    last = history[-1] if history else {}
+    facts = {"Iterations": len(history)} | {label: last.get(key) for label, key in SUMMARY.items()}
+    summary = "".join(
+        f"<div><dt>{label}</dt><dd>{value:{',' if isinstance(value, int) else '.4g'}}</dd></div>"
+        for label, value in facts.items()
+        if value is not None
+    )
+    title = escape(f"MB-MPO on {state.run['env']}")
+    return (
+        '<!doctype html><html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{title}</title><style>{STYLE}</style></head><body><h1>{title}</h1>"
+        f"<p>{escape(source)}</p><dl>{summary}</dl><main>{''.join(sections)}</main></body></html>"
+    )
+
+
+def _section(title: str, advice: str, figure: Figure, wide: bool = False) -> str:
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", metadata={"Date": None})
+    data = base64.b64encode(svg.getvalue()).decode()
+    return (
+        f'<section class="{"wide" if wide else "half"}"><h2>{title}</h2><p>{advice}</p>'
+        f'<img alt="{title}" src="data:image/svg+xml;base64,{data}"></section>'
+    )
