@@ -13,12 +13,12 @@ import resource
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from benchmarks.peers import PEERS, Progress
-from benchmarks.tasks import TASKS, judge
+from benchmarks.tasks import TASKS, Act, judge
 
 ROOT = Path(__file__).parent
 SEEDS = "0,1,2,3,4"
@@ -32,16 +32,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
-def mbmpo(method: str, task: str, seed: int, cores: int) -> Progress:
-    """Trains through the public interface, and acts with `compute_single_action`."""
-    from rllib_mbmpo import MBMPOConfig
-    from rllib_mbmpo.cli.experiments import read_experiments
-
-    config = MBMPOConfig().environment(TASKS[task].make).update_from_dict(VARIANTS[method])
-    if method == "mbmpo-tuned":
-        (example,) = read_experiments(ROOT.parent / "tuned_examples" / f"{task}-mbmpo.yaml")
-        config.update_from_dict(example.config | {"env": example.env, "evaluation_interval": None})
-    algo = config.resources(num_cpus_for_main_process=cores).debugging(seed=seed).build_algo()
+def acting(algo: Any) -> Callable[[], Act]:
+    """Adapts `compute_single_action` to `judge`."""
 
     def new_episode() -> Any:
         memory = {"state": algo.get_initial_state(), "prev_action": None}
@@ -53,10 +45,23 @@ def mbmpo(method: str, task: str, seed: int, cores: int) -> Progress:
 
         return act
 
+    return new_episode
+
+
+def mbmpo(method: str, task: str, seed: int, cores: int) -> Progress:
+    """Trains through the public interface."""
+    from rllib_mbmpo import MBMPOConfig
+    from rllib_mbmpo.cli.experiments import read_experiments
+
+    config = MBMPOConfig().environment(TASKS[task].make).update_from_dict(VARIANTS[method])
+    if method == "mbmpo-tuned":
+        (example,) = read_experiments(ROOT.parent / "tuned_examples" / f"{task}-mbmpo.yaml")
+        config.update_from_dict(example.config | {"env": example.env, "evaluation_interval": None})
+    algo = config.resources(num_cpus_for_main_process=cores).debugging(seed=seed).build_algo()
     steps = 0
     try:
         while True:
-            yield steps, new_episode
+            yield steps, acting(algo)
             steps = algo.train()["num_env_steps_sampled_lifetime"]
     finally:
         algo.stop()

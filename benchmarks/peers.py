@@ -142,7 +142,7 @@ def rllib_sac(task: str, seed: int, cores: int) -> Progress:
     @torch.no_grad()
     def act(obs: np.ndarray, _: float) -> Any:
         outputs = module.forward_inference({"obs": torch.from_numpy(obs[None])})
-        return np.tanh(outputs["action_dist_inputs"][0, :1].numpy()) * space.high  # type: ignore[attr-defined]
+        return np.tanh(outputs["action_dist_inputs"][0, :1].numpy()) * space.high
 
     steps = 0
     while True:

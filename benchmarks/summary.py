@@ -21,7 +21,11 @@ def load(folder: Path) -> Curves:
     """Reads one task's curves by method, in the order of their seeds."""
     curves = defaultdict(list)
     for path in sorted(folder.glob("*.csv")):
-        curves[path.stem.rpartition("-")[0]].append(pd.read_csv(path))
+        method, run = path.stem.rpartition("-")[0], pd.read_csv(path)
+        # On one core, CPU time is the wall time of an otherwise idle machine.
+        curves[method].append(
+            run if method.endswith("-cores") else run.assign(seconds=run["cpu_seconds"])
+        )
     return curves
 
 

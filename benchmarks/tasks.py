@@ -80,7 +80,7 @@ def _gym(env_id: str, *arguments: Any, **options: Any) -> Task:
 
 
 TASKS = {
-    "pendulum": _gym("Pendulum-v1", -200, 3_000, 10_000),
+    "pendulum": _gym("Pendulum-v1", -200, 3_000, 60_000),
     "cartpole": _gym("CartPole-v1", 475, 6_000, 50_000, 256),
     "mountaincar": _gym("MountainCar-v0", -130, 15_000, 100_000, 2_048),
     "mountaincar-continuous": _gym("MountainCarContinuous-v0", 90, 10_000),

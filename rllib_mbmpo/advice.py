@@ -7,7 +7,7 @@ from rllib_mbmpo.env.functions import disagreements
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import warn
 
-CONVINCING_GAIN = 10.0
+CONVINCING_GAIN = 4.0
 
 
 def check_functions(agent: Agent, simulator: Simulator) -> None:

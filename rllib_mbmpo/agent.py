@@ -188,7 +188,7 @@ class _Snapshot:
         self._copies = [tensor.clone() for tensor in self._tensors]
 
     def still_finite(self) -> bool:
-        return all(tensor.isfinite().all() for tensor in self._tensors)
+        return bool(torch.cat([t.flatten().float() for t in self._tensors]).isfinite().all())
 
     def restore(self) -> None:
         for tensor, copy in zip(self._tensors, self._copies, strict=True):

@@ -66,7 +66,7 @@ class Encoder(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Maps columns [..., C] to standardised features [..., F]."""
-        return ((self.unscaled(x) - self.mean) / self.scale).clamp(-FEATURE_LIMIT, FEATURE_LIMIT)
+        return (self.unscaled(x) - self.mean).div_(self.scale).clamp_(-FEATURE_LIMIT, FEATURE_LIMIT)
 
     def calibrate(self, x: Tensor) -> None:
         """Takes the scaling from rows `x` [N, C]. A constant is scaled by its own size."""

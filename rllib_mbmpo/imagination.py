@@ -29,11 +29,10 @@ class Rules(NamedTuple):
 
 @dataclass(frozen=True)
 class Shaping:
-    """Adds `weight * clamp(disagreement / unit - threshold, 0, limit)` to the imagined reward."""
+    """Adds `weight * clamp(disagreement / usual - 1, 0, limit)` to the imagined reward."""
 
     weight: float
-    unit: float
-    threshold: float = 0.0
+    usual: float
     limit: float = 10.0
 
 
@@ -145,16 +144,18 @@ def imagine(
 
     state, unused_reward, steps = starts, starts[..., 0], []
     step_noises = (part.unbind(2) for part in noise.tensor_split([head.width], dim=-1))
-    for action_noise, model_noise in zip(*step_noises, strict=True):
-        outputs = policy.outputs(views, policy.encoder(state))
-        sample = head.sample(outputs, views.log_std, action_noise)
-        action = head.to_env(sample)
-        predicted = ensemble(members, state, action)
-        next_obs = ensemble.next_obs(predicted, state, model_noise)
-        steps.append((state, outputs, sample, action, predicted, next_obs))
-        needed = window.with_rewards
-        reward = reward_of(predicted, state, action, next_obs) if needed else unused_reward
-        state = window.shift(state, action, reward, next_obs)
+    encode = policy.encoder.forward
+    with torch.inference_mode():  # This loop is bound by the cost per call, not by arithmetic.
+        for action_noise, model_noise in zip(*step_noises, strict=True):
+            outputs = policy.outputs(views, encode(state))
+            sample = head.sample(outputs, views.log_std, action_noise)
+            action = head.to_env(sample)
+            predicted = ensemble.forward(members, state, action)
+            next_obs = ensemble.next_obs(predicted, state, model_noise)
+            steps.append((state, outputs, sample, action, predicted, next_obs))
+            needed = window.with_rewards
+            reward = reward_of(predicted, state, action, next_obs) if needed else unused_reward
+            state = window.shift(state, action, reward, next_obs)
     states, outputs, samples, actions, predicted, next_obs = (
         torch.stack(column, dim=2) for column in zip(*steps, strict=True)
     )
@@ -183,7 +184,7 @@ def _bonus(world: World, tasks: Tensor, states: Tensor, actions: Tensor, own: Te
         return torch.zeros_like(states[..., 0])
     neighbours = ensemble.members((tasks + 1) % ensemble.size)
     other = ensemble(neighbours, states.flatten(1, 2), actions.flatten(1, 2)).view_as(own)
-    excess = ensemble.disagreement(own, other) / shaping.unit - shaping.threshold
+    excess = ensemble.disagreement(own, other) / shaping.usual - 1
     return shaping.weight * excess.clamp(0, shaping.limit)
 
 

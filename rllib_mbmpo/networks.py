@@ -18,9 +18,10 @@ from torch.nn import functional as F
 
 Layers = list[tuple[Tensor, Tensor]]
 
+# Each gets a fresh tensor, and may overwrite it.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "elu": F.elu,
-    "relu": torch.relu,
+    "relu": torch.relu_,
     "silu": F.silu,
     "swish": F.silu,
     "tanh": torch.tanh,

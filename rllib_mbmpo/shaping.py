@@ -30,8 +30,9 @@ def choose_shaping(
     spread, size = ensemble.target_spread[-1].item(), abs(ensemble.target_mean[-1].item())
     reward_unit = spread or size or 1.0
     if offline:
-        return Shaping(-0.1 * reward_unit, report.usual_disagreement, threshold=1.0)
-    if not ensemble.can_terminate and (spread == 0 or _ignores_state(ensemble, rules, examples)):
+        return Shaping(-0.1 * reward_unit, report.usual_disagreement)
+    ending_matters = ensemble.can_terminate and (spread or size)
+    if not ending_matters and (spread == 0 or _ignores_state(ensemble, rules, examples)):
         return Shaping(10 * reward_unit, report.usual_disagreement)
     return None
 

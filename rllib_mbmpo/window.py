@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -47,9 +48,7 @@ class Window:
         """Maps each column of an earlier observation to the same column one step later."""
         starts = [0, *range(len(self.obs), len(self.columns), len(self.frame))]
         return {
-            older + i: newer + i
-            for newer, older in zip(starts, starts[1:], strict=False)
-            for i in range(len(self.obs))
+            older + i: newer + i for newer, older in pairwise(starts) for i in range(len(self.obs))
         }
 
     def latest(self, state: Tensor) -> Tensor:

@@ -161,7 +161,8 @@ def _from_python(path: Path) -> Experiment:
         line = frames[-1] if frames else getattr(error, "lineno", None)
         where = f"{path}, line {line}" if line else path
         raise InputError(f"{where}: {type(error).__name__}: {error}") from None
-    if not hasattr(config := names.get("config"), "algo_class"):
+    config: Any = names.get("config")
+    if not hasattr(config, "algo_class"):
         raise InputError(
             f"{path} must define `config`, such as an MBMPOConfig, and may define `stop`."
         )

@@ -18,9 +18,10 @@ from rllib_mbmpo.checkpoint import State
 from rllib_mbmpo.cli.experiments import Experiment
 from rllib_mbmpo.env.making import find_creator
 from rllib_mbmpo.errors import InputError, suggestion
-from rllib_mbmpo.mbmpo import MBMPOConfig, metrics, validation
+from rllib_mbmpo.mbmpo import MBMPO, MBMPOConfig, metrics, validation
 
 MAX_TRIALS = 10_000
+RLLIB_STATE = f"{MBMPO.STATE_FILE_NAME}.pkl"
 TUNE_KEYS = (*AUTO_RESULT_KEYS, "done")
 
 
@@ -91,7 +92,7 @@ def _last_checkpoint(trial_folders: list[Path], is_ours: bool) -> Path | None:
     found = [path for folder in trial_folders for path in sorted(folder.glob("checkpoint_*"))]
     if is_ours:
         return run_folders.newest_checkpoint(
-            path for path in found if (path / "state.pkl").exists()
+            path for path in found if (path / RLLIB_STATE).exists()
         )
     return found[-1] if found else None
 

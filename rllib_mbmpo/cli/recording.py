@@ -46,7 +46,7 @@ class Recorder:
     def observe(self, step: Step) -> None:
         """Takes in a reset or a step."""
         if self._video is not None:
-            frame = self._env.render()
+            frame: Any = self._env.render()
             if frame is None:
                 raise InputError("--video needs render() to return a frame, but it returned None.")
             self._video.append_data(frame)

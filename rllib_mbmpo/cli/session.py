@@ -110,12 +110,15 @@ def _run(experiment: Experiment, plans: list[TrialPlan], verbose: int) -> bool:
 
 def _for_tune(experiment: Experiment, trial: TrialPlan, verbose: int) -> Any:
     from ray import tune
+    from ray.rllib.algorithms.registry import ALGORITHMS
 
     from rllib_mbmpo.mbmpo import resources
 
     config = {"log_level": ("ERROR", "INFO", "DEBUG")[min(verbose, 2)]} | trial.config
+    # Left to itself, Tune would import every one of RLlib's algorithms to find this one.
+    kind, asked = ALGORITHMS[experiment.run]()
+    tune.register_trainable(experiment.run, kind)
     if experiment.run not in TUNE_NAMES:  # Ours does this for itself, wherever it runs.
-        asked = tune.registry.get_trainable_cls(experiment.run).get_default_config()
         asked.update_from_dict(config)
         if changes := resources.shrunk(asked, resources.whole_cluster(), in_trial=True):
             warn(resources.describe(asked, changes))

@@ -29,7 +29,8 @@ REFUSED = {
     "--wandb-project": _LOGGER,
     "--wandb-run-name": _LOGGER,
 }
-Text, Number = str | None, int | None
+Text = str | None
+Number = int | None
 
 
 def train(

@@ -120,7 +120,7 @@ class Ensemble(nn.Module):
 
     def inputs(self, state: Tensor, action: Tensor) -> Tensor:
         """Encodes `state` [..., S] and `action` [..., A]."""
-        return self.encoder(torch.cat([state, action], dim=-1))
+        return self.encoder.forward(torch.cat([state, action], dim=-1))
 
     def targets(self, examples: Examples) -> Tensor:
         """Returns what the outputs should be, [N, D], with 0 or 1 in place of each logit."""
@@ -137,20 +137,26 @@ class Ensemble(nn.Module):
         """Returns raw outputs [K, N, D] for `state` [K, N, S] and `action` [K, N, A]."""
         return self.network(members, self.inputs(state, action))
 
+    def _class_logits(self, outputs: Tensor) -> Tensor:
+        return outputs[..., self.class_slots].masked_fill(self.class_padding, -1e4)
+
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Huber loss on regressed outputs plus cross-entropy on logits, summed over all."""
-        split = [self.num_quantities + 1, outputs.shape[-1] - self.num_quantities - 1]
-        (values, logits), (wanted, labels) = outputs.split(split, -1), targets.split(split, -1)
-        loss = F.smooth_l1_loss(values, wanted, beta=0.1, reduction="sum")
-        if self.num_categories or self.can_terminate:
-            loss = loss + F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
+        n = self.num_quantities + 1
+        loss = F.smooth_l1_loss(outputs[..., :n], targets[..., :n], beta=0.1, reduction="sum")
+        if self.num_categories:
+            log_probs = self._class_logits(outputs).log_softmax(-1)[..., ~self.class_padding]
+            loss = loss - (log_probs * targets[..., n:-1]).sum()
+        if self.can_terminate:
+            logits, ended = outputs[..., -1], targets[..., -1]
+            loss = loss + F.binary_cross_entropy_with_logits(logits, ended, reduction="sum")
         return loss
 
     def expected(self, outputs: Tensor) -> Tensor:
         """Puts raw `outputs` on the scale of `targets`: logits become probabilities."""
-        split = self.num_quantities + 1
-        values = outputs[..., :split] * (self.target_spread > 0)
-        return torch.cat([values, outputs[..., split:].sigmoid()], dim=-1)
+        values = outputs[..., : self.num_quantities + 1] * (self.target_spread > 0)
+        classes = self._class_logits(outputs).softmax(-1)[..., ~self.class_padding]
+        return torch.cat([values, classes, outputs[..., -1:].sigmoid()], dim=-1)
 
     def observation_part(self, values: Tensor) -> Tensor:
         """Drops the reward and termination from anything laid out like the outputs."""
@@ -164,10 +170,10 @@ class Ensemble(nn.Module):
         quantities = (self._quantities(state) + change).clamp(self.low[:n], self.high[:n])
         if not self.num_categories:
             return quantities
-        scores = F.logsigmoid(outputs[..., self.class_slots])
+        scores = self._class_logits(outputs)
         if gumbel is not None:
             scores = scores + gumbel.unflatten(-1, self.class_slots.shape)
-        chosen = scores.masked_fill(self.class_padding, -torch.inf).argmax(-1) + self.first_class
+        chosen = scores.argmax(-1) + self.first_class
         return torch.cat([quantities, chosen], dim=-1).index_select(-1, self.column_order)
 
     def reward(self, outputs: Tensor) -> Tensor:

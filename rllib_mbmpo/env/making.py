@@ -88,11 +88,10 @@ def _reuse(env: Env, config: Mapping[str, Any]) -> Env:
 
 
 def _make_registered(spec: EnvSpec, config: Mapping[str, Any]) -> Env:
-    factory = spec.entry_point
+    factory: Any = spec.entry_point
     factory = (
         gym.envs.registration.load_env_creator(factory) if isinstance(factory, str) else factory
     )
-    assert factory is not None
     own = {"max_episode_steps", "disable_env_checker"}
     rest = {key: value for key, value in config.items() if key not in own}
     arguments = _arguments(factory, rest if own & set(config) else config, given=spec.kwargs)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
@@ -41,11 +40,7 @@ class Simulator:
         reward_fn: Callable[..., Any] | None = None,
         termination_fn: Callable[..., Any] | None = None,
     ) -> None:
-        self._recipe = (creator, env_config, horizon, reward_fn, termination_fn)
-        self._build()
-
-    def _build(self) -> None:
-        creator, env_config, horizon, reward_fn, termination_fn = self._recipe
+        self.env_config = env_config
         self.env = _checked(creator(env_config))
         self.obs = Codec(self.env.observation_space, "obs")
         self.action = Codec(self.env.action_space, "action")
@@ -105,12 +100,6 @@ class Simulator:
         if note:
             self.notes.append(f"{note} It is learned instead.")
         return UserFunction(found, f"The env's {method}()", codecs, dtype) if found else None
-
-    def rebuild(self) -> None:
-        """Replaces a failed env with a fresh one."""
-        with suppress(Exception):  # It has failed once already, and that error is reported.
-            self.env.close()
-        self._build()
 
     def close(self) -> None:
         """Releases the env."""

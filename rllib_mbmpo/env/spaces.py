@@ -18,7 +18,8 @@ from rllib_mbmpo.errors import InputError
 
 MAX_FEATURES = 4_096
 Path = tuple[str | int, ...]
-Leaf = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+LEAF_TYPES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+Leaf = Any  # One of LEAF_TYPES. Their annotations allow a shape of None, which they never have.
 
 
 class Codec:
@@ -109,7 +110,7 @@ def _leaves(space: spaces.Space[Any], path: Path, role: str) -> Iterator[tuple[P
         items = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
         for key, child in items:
             yield from _leaves(child, (*path, key), role)
-    elif not isinstance(space, Leaf):
+    elif not isinstance(space, LEAF_TYPES):
         raise InputError(
             f"{_label(role, path)} has the space {space!r}, which MB-MPO cannot model. Use Box, "
             "Discrete, MultiDiscrete or MultiBinary, alone or in a Dict or Tuple."
@@ -158,6 +159,7 @@ def space_to_json(space: spaces.Space[Any]) -> dict[str, Any]:
         return {"type": "Tuple", "items": [space_to_json(child) for child in space]}
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", "n": np.array(space.n).tolist()}
+    details: dict[str, Any]
     if isinstance(space, spaces.Box):
         low, high = ([str(x.item()) for x in b.flat] for b in (space.low, space.high))
         details = {"type": "Box", "low": low, "high": high, "shape": list(space.shape)}

@@ -55,7 +55,7 @@ def table_of(path: Path, arrays: Mapping[str, np.ndarray]) -> Table:
     rows, cells = np.arange(1, max(lengths.values(), default=0) + 1), CellReader(path)
     columns = {}
     for name, position in positions.items():
-        array: Any = flat[position][1]
+        array = flat[position][1]
         is_plain = array.dtype.kind in "biuf" and name != "episode"
         columns[name] = (
             array.astype(np.float64) if is_plain else cells.numbers(name, array, rows.tolist())

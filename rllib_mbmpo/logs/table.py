@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -66,7 +66,7 @@ class CellReader:
     _episodes: dict[Any, int] = field(default_factory=dict)
     _first: dict[str, str] = field(default_factory=dict)
 
-    def numbers(self, name: str, cells: Sequence[Any], rows: Sequence[int]) -> np.ndarray:
+    def numbers(self, name: str, cells: Iterable[Any], rows: Sequence[int]) -> np.ndarray:
         """Converts part of a column."""
         if name == "episode":
             return np.array([self._episode(cell) for cell in cells], dtype=np.float64)

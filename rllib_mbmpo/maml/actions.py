@@ -13,6 +13,7 @@ from rllib_mbmpo.columns import Columns
 
 IMPOSSIBLE = -1e4
 ENOUGH_ENTROPY = 0.6
+RAREST = 0.1  # Of a class's probability under the uniform distribution.
 
 
 def gumbel_noise(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
@@ -129,9 +130,15 @@ class ActionHead(nn.Module):
         return entropy / (self.num_quantities + self.num_categories)
 
     def overshoot(self, outputs: Tensor) -> Tensor:
-        """Returns the squared distance of the means beyond their bounds, [...].
+        """Returns how far means lie beyond their bounds, and classes below `RAREST`, squared, [...].
 
-        Far out there all draws clip to one action, and the gradient that could bring a mean back
-        is lost.
+        Out there all draws give one action, and the gradient that could bring another back is lost.
         """
-        return ((self._mean(outputs).abs() - 1).relu().square() * self.bounded).sum(-1)
+        terms = []
+        if self.num_quantities:
+            terms.append(((self._mean(outputs).abs() - 1).relu().square() * self.bounded).sum(-1))
+        if self.num_categories:
+            floor = math.log(RAREST / self.max_classes) + self.logit_mask * 2
+            below = (floor - self._logits(outputs).log_softmax(-1)).relu()
+            terms.append(below.square().mean(-1).sum(-1))
+        return sum(terms[1:], terms[0])

@@ -43,6 +43,8 @@ class Critic(nn.Module):
     @torch.no_grad()
     def rescale(self, targets: Tensor) -> None:
         """Moves the scale towards that of `targets` [N], leaving the predicted values unchanged."""
+        if not len(targets):
+            return
         spread, mean = torch.std_mean(targets, correction=0)
         spread = spread.clamp(min=1e-3 * mean.abs() + 1e-12)
         if self.scale > 0:

@@ -85,8 +85,7 @@ def meta_loss(
     gain = torch.minimum(ratio * after.advantages, clipped * after.advantages)
     entropy = policy.head.entropy(outputs, views.log_std)
     objective = gain.add(entropy, alpha=settings.entropy_coeff)
-    if policy.head.num_quantities:
-        objective = objective.sub(policy.head.overshoot(outputs), alpha=OVERSHOOT_COEFF)
+    objective = objective.sub(policy.head.overshoot(outputs), alpha=OVERSHOOT_COEFF)
     total = kl_coeffs @ inner_kl - task_mean(objective, after.mask).mean()
     with torch.no_grad():
         surrogate, entropy = (task_mean(term, after.mask).mean() for term in (gain, entropy))

@@ -23,6 +23,7 @@ from rllib_mbmpo.errors import InputError, warn
 from rllib_mbmpo.logs import read_log
 from rllib_mbmpo.mbmpo import metrics, resources, validation
 from rllib_mbmpo.mbmpo.config import MBMPOConfig
+from rllib_mbmpo.mbmpo.env_runner import make_simulator
 from rllib_mbmpo.mbmpo.runner_pool import RunnerPool
 
 # Set while a checkpoint is being opened. It holds the logged data, whose file may be long gone.
@@ -56,7 +57,12 @@ class Building(Algorithm):
             reasons = "; ".join(f"{name} ({reason})" for name, reason in unused.items())
             warn(f"These settings have no effect: {reasons}.")
         config = _effective(config)
-        self._get_env_id_and_creator(config.env, config)  # Fails before Ray's slow start.
+        # The env comes first, so that one which cannot work is refused before Ray's slow start.
+        _, creator = self._get_env_id_and_creator(config.env, config)
+        self._first_simulator = make_simulator(creator, config)
+        _check_spaces(self._first_simulator.env, config, "The config")
+        config.observation_space = self._first_simulator.obs.space
+        config.action_space = self._first_simulator.action.space
         if config.shrink_to_cluster:
             if not ray.is_initialized():
                 ray.init()
@@ -65,7 +71,11 @@ class Building(Algorithm):
             if changes and not ray.util.get_current_placement_group():
                 warn(resources.describe(config, changes))
             config.update_from_dict(changes)
-        super().__init__(config=config, **kwargs)
+        try:
+            super().__init__(config=config, **kwargs)
+        except BaseException:
+            self.cleanup()  # Or the runners would hold their CPUs for good.
+            raise
 
     def __repr__(self) -> str:
         # Ray prints an actor whose constructor failed, and must not fail at that too.
@@ -113,6 +123,7 @@ class Building(Algorithm):
         config, timeout = self.config, self.config.env_runner_health_probe_timeout_s
         self._learner = next(iter(self.learner_group.foreach_learner(lambda local: local))).get()
         self._agent: Agent = self._learner.agent
+        self.env_runner.adopt(self._first_simulator)
         self._pool = self._evaluation_pool = RunnerPool(self.env_runner_group, timeout)
         if self.eval_env_runner_group is not None:
             self._evaluation_pool = RunnerPool(self.eval_env_runner_group, timeout)
@@ -124,7 +135,7 @@ class Building(Algorithm):
         self._recent_episodes: list[Any] = []
         self._evaluation: dict[str, Any] | None = None
 
-        self._check_spaces()
+        _check_spaces(self._simulator.env, self._evaluation_pool.local.env, "The evaluation env")
         for note in self._simulator.notes:
             warn(note)
         if config.initial_data is not None and not IS_RESTORING.get():
@@ -144,17 +155,6 @@ class Building(Algorithm):
             tolerance=self.config.num_consecutive_env_runner_failures_tolerance,
         )
 
-    def _check_spaces(self) -> None:
-        for name in ("observation_space", "action_space"):
-            own = getattr(self._simulator.env, name)
-            others = {
-                "The config": getattr(self.config, name),
-                "The evaluation env": getattr(self._evaluation_pool.local.env, name),
-            }
-            for source, other in others.items():
-                if other is not None and other != own:
-                    raise InputError(f"{source} has the {name} {other}, but the env has {own}.")
-
     def _call_back(self, event: str, **arguments: Any) -> None:
         make_callback(
             f"on_{event}",
@@ -162,6 +162,13 @@ class Building(Algorithm):
             getattr(self.config, f"callbacks_on_{event}"),
             kwargs={"algorithm": self, "metrics_logger": self.metrics, **arguments},
         )
+
+
+def _check_spaces(env: Any, other: Any, label: str) -> None:
+    for name in ("observation_space", "action_space"):
+        own, given = getattr(env, name), getattr(other, name)
+        if given is not None and given != own:
+            raise InputError(f"{label} has the {name} {given}, but the env has {own}.")
 
 
 def _spaces_only(obs: gym.Space[Any], action: gym.Space[Any], _: Mapping[str, Any]) -> SpacesOnly:
@@ -184,9 +191,9 @@ def _as_config(given: Any) -> MBMPOConfig:
 def _effective(config: MBMPOConfig) -> MBMPOConfig:
     """Rewrites `config` so that RLlib's own set-up does what we promise."""
     defaults = vars(MBMPOConfig())
-    vars(config).update({name: defaults[name] for name in OVERRULED})
+    config.__dict__.update({name: defaults[name] for name in OVERRULED})
     for name in validation.NUMBERS.keys() & vars(config).keys():
-        vars(config)[name] = validation.NUMBERS[name].check(name, vars(config)[name])
+        setattr(config, name, validation.NUMBERS[name].check(name, getattr(config, name)))
     gpus = config.num_gpus_per_learner or config.num_gpus
     if gpus > 1:
         warn(f"MB-MPO uses one GPU, so it reserves 1 instead of {gpus:g}.")

@@ -51,7 +51,7 @@ class MBMPOConfig(AlgorithmConfig):
         self.train_batch_size = defaults.train_batch_size
         self.initial_data: str | None = None
         self.use_gae = True
-        vars(self).update(asdict(MetaSettings()))
+        self.__dict__.update(asdict(MetaSettings()))
         self.dynamics_model = _with_lists(DynamicsSettings()) | {
             "custom_model": None,
             "normalize_data": True,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import uuid
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -24,6 +25,12 @@ from rllib_mbmpo.imagination import ImaginationJob, MetaBatch, World, imagine_an
 EPISODE_EVENTS = ("episode_created", "episode_start", "episode_step", "episode_end", "sample_end")
 
 
+def make_simulator(creator: Creator, config: Any, worker_index: int = 0) -> Simulator:
+    """Builds the env that `config` describes."""
+    context = EnvContext(config.env_config, worker_index, num_workers=config.num_env_runners)
+    return Simulator(creator, context, config.horizon, config.reward_fn, config.termination_fn)
+
+
 class MBMPOEnvRunner(EnvRunner):
     """Collects real episodes, and imagines and adapts for its share of the tasks.
 
@@ -38,21 +45,26 @@ class MBMPOEnvRunner(EnvRunner):
         self._is_observed = any(type(c) is not RLlibCallback for c in self._callbacks) or any(
             getattr(config, f"callbacks_on_{event}") for event in EPISODE_EVENTS
         )
-        self._context = EnvContext(
-            self.config.env_config,
-            worker_index=self.worker_index,
-            remote=False,
-            num_workers=self.num_workers,
-        )
-        self.simulator = Simulator(
-            env_creator, self._context, config.horizon, config.reward_fn, config.termination_fn
-        )
+        self._creator = env_creator
+        self._simulator: Simulator | None = None
         self._env_has_failed = False
-        self._announce_env()
 
-    def _announce_env(self) -> None:
-        self.env = self.simulator.env
-        self._call_back("environment_created", env=self.env, env_context=self._context)
+    @property
+    def simulator(self) -> Simulator:
+        """The env. It is built on first use, where a failure can be sent back to the driver."""
+        if self._simulator is None:
+            self.adopt(make_simulator(self._creator, self.config, self.worker_index))
+        assert self._simulator is not None
+        return self._simulator
+
+    def adopt(self, simulator: Simulator) -> None:
+        """Takes `simulator` as its env."""
+        self._simulator, self.env = simulator, simulator.env
+        self._call_back("environment_created", env=self.env, env_context=simulator.env_config)
+
+    def prepare(self, _: None = None) -> bool:
+        """Builds the env now."""
+        return self.simulator is not None
 
     def _call_back(self, event: str, **arguments: Any) -> None:
         make_callback(
@@ -62,11 +74,12 @@ class MBMPOEnvRunner(EnvRunner):
             kwargs={"env_runner": self, "metrics_logger": self.metrics, **arguments},
         )
 
-    def sample(self, job: EpisodeJob) -> tuple[Episode, Any]:  # type: ignore[override]
+    def sample(self, job: EpisodeJob) -> tuple[Episode, Any]:
         """Runs one real episode. Returns it, and what the user's callbacks logged."""
         if self._env_has_failed and self.config.restart_failed_sub_environments:
-            self.simulator.rebuild()
-            self._announce_env()
+            with suppress(Exception):  # It has failed once already, and that error is reported.
+                self.stop()
+            self._simulator = None
         watchdog = Watchdog(self.config.sample_timeout_s, expendable=self.worker_index > 0)
         episode = run_episode(
             self.simulator, job, watchdog, self._observe if self._is_observed else None
@@ -97,8 +110,8 @@ class MBMPOEnvRunner(EnvRunner):
         return imagine_and_adapt(job, world, self.simulator.rules)
 
     def get_spaces(self) -> dict[str, Any]:
-        """Returns the env's spaces, under the keys that RLlib looks for."""
-        spaces = (self.simulator.obs.space, self.simulator.action.space)
+        """Returns the spaces that the driver found, under the keys that RLlib looks for."""
+        spaces = (self.config.observation_space, self.config.action_space)
         return dict.fromkeys([INPUT_ENV_SPACES, INPUT_ENV_SINGLE_SPACES, DEFAULT_MODULE_ID], spaces)
 
     def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -109,9 +122,9 @@ class MBMPOEnvRunner(EnvRunner):
         """Takes nothing, so RLlib's own syncing cannot leave stale weights here."""
 
     def assert_healthy(self) -> None:
-        """Fails if there is no env."""
-        assert self.env is not None
+        """Passes: answering is all that a runner needs to do. `prepare` tries its env."""
 
     def stop(self) -> None:
         """Closes the env."""
-        self.simulator.close()
+        if self._simulator is not None:
+            self._simulator.close()

@@ -23,7 +23,7 @@ class Inference(Building):
         width = self._actor.memory_width
         return [np.zeros(width, dtype=np.float32)] if width else []
 
-    def compute_single_action(  # type: ignore[override]
+    def compute_single_action(
         self,
         observation: Any = None,
         state: Sequence[np.ndarray] | None = None,
@@ -94,6 +94,11 @@ class Inference(Building):
     def get_module(self, module_id: str = DEFAULT_MODULE_ID) -> Any:
         """Returns the RLModule, which always holds the present meta-policy."""
         return self._learner.module.get(module_id)
+
+    def set_weights(self, weights: dict[str, Any]) -> None:
+        """Replaces the meta-policy with what `get_weights` returned."""
+        self.learner_group.set_weights(weights)
+        self._agent.adapted.copy_(self._agent.policy.weights.detach())
 
     def get_policy(self, policy_id: str = DEFAULT_MODULE_ID) -> PolicyView:
         """Returns what 2023 scripts use of a `Policy`."""

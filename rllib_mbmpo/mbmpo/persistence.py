@@ -125,15 +125,15 @@ class Persistence(Building):
 
     def restore(self, checkpoint_path: Any) -> None:
         """Like `restore_from_path`. Also takes whatever `save()` returned."""
-        is_path = isinstance(checkpoint_path, str | os.PathLike)
-        if is_path and not _is_remote(os.fspath(checkpoint_path), None):
-            checkpoint_path = str(find_checkpoint(checkpoint_path).absolute())
+        if isinstance(checkpoint_path, str | os.PathLike):
+            path = os.fspath(checkpoint_path)
+            checkpoint_path = Checkpoint(
+                path if "://" in path else find_checkpoint(path).absolute()
+            )
         super().restore(checkpoint_path)
 
     @classmethod
-    def from_checkpoint(  # type: ignore[override]
-        cls, path: Any, filesystem: Any = None, *, config: Any = None
-    ) -> Self:
+    def from_checkpoint(cls, path: Any, filesystem: Any = None, *, config: Any = None) -> Self:
         """Rebuilds the algorithm that wrote a checkpoint. This reads pickle: trust the source.
 
         Args:

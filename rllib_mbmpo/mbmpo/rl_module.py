@@ -5,11 +5,15 @@ from typing import Any
 import torch
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.torch import TorchRLModule
+from ray.util import log_once
 
 from rllib_mbmpo.agent import make_window
 from rllib_mbmpo.env.spaces import Codec
 from rllib_mbmpo.maml.policy import Policy
 from rllib_mbmpo.settings import settings_from_json
+
+# RLlib's own constructor uses this deprecated form, and would warn the user about it.
+log_once("RLModule(config=[RLModuleConfig object])")
 
 
 class MBMPOModule(TorchRLModule):

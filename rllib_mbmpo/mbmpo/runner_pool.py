@@ -36,6 +36,10 @@ class RunnerPool:
         self._incarnations: dict[int, str] = {}
         self._shared_world: tuple[World, ray.ObjectRef[World]] | None = None
         self._ping(timeout_s=None)
+        if self._incarnations:
+            _raise_failures(
+                self._call("prepare", [None] * len(self._incarnations)), "Making the env"
+            )
 
     @property
     def local(self) -> MBMPOEnvRunner:
@@ -116,15 +120,19 @@ class RunnerPool:
             self._shared_world = (world, ray.put(world))
         shares = job.split(len(self._incarnations))
         replies = self._call("imagine", shares, self._shared_world[1])
-        for reply in replies:
-            if isinstance(reply, _Failure):
-                raise TrainingError(f"Imagination failed on an env runner.\n{reply}")
+        _raise_failures(replies, "Imagination")
         pairs = zip(shares, replies, strict=True)
         return MetaBatch.join([reply or self.local.imagine(share, world) for share, reply in pairs])
 
 
 class _Failure(str):
     """A traceback. Text crosses processes even where the exception would not."""
+
+
+def _raise_failures(replies: list[Any], work: str) -> None:
+    for reply in replies:
+        if isinstance(reply, _Failure):
+            raise TrainingError(f"{work} failed on an env runner.\n{reply}")
 
 
 def _identify(runner: MBMPOEnvRunner) -> tuple[int, str]:

@@ -213,11 +213,11 @@ def _refuse_unsupported(config: AlgorithmConfig) -> None:
 def without_effect(config: AlgorithmConfig) -> dict[str, str]:
     """Returns each setting that the user changed and we do not use, with the reason."""
     defaults = type(config)()
-    changed = [key for key, value in vars(defaults).items() if not same(vars(config)[key], value)]
     names = [
         key
-        for key in changed
-        if key not in USED and key not in NUMBERS and not _is_supported_callback(key)
+        for key, default in vars(defaults).items()
+        if not (key in USED or key in NUMBERS or _is_supported_callback(key))
+        and not same(vars(config)[key], default)
     ]
     names += config._retired
     network = [field.name for field in fields(NetworkSettings)]

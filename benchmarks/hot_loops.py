@@ -1,0 +1,82 @@
+"""Times the three hot loops with the default settings, and compares them with the matmul peak.
+
+python -m benchmarks.hot_loops pendulum [--threads 2] [--compile]
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.tasks import TASKS
+from rllib_mbmpo.agent import Agent
+from rllib_mbmpo.env.episodes import EpisodeJob, run_episode
+from rllib_mbmpo.env.making import find_creator
+from rllib_mbmpo.env.simulator import Simulator
+from rllib_mbmpo.imagination import imagine_and_adapt
+from rllib_mbmpo.settings import Settings
+
+
+def seconds(function: Callable[[], object], repeats: int) -> float:
+    """Returns the median time of a call."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        function()
+        times.append(time.perf_counter() - start)
+    return sorted(times)[repeats // 2]
+
+
+def main() -> None:
+    """Prints a line per loop."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=TASKS)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--compile", action="store_true", help="Also try torch.compile.")
+    args = parser.parse_args()
+    torch.set_num_threads(args.threads)
+    square = torch.randn(1024, 1024)
+    peak = 2 * 1024**3 / seconds(lambda: square @ square, 15)
+    print(f"matmul peak: {peak / 1e9:.0f} GFLOP/s")
+
+    simulator = Simulator(find_creator(TASKS[args.task].make), {})
+    agent, rules = (
+        Agent(simulator.obs.columns, simulator.action.columns, Settings()),
+        simulator.rules,
+    )
+    while len(agent.buffer) < 1000:
+        job = EpisodeJob(len(agent.buffer), simulator.horizon, agent.policy, None)
+        agent.buffer.add(run_episode(simulator, job).transitions)
+    world, _ = agent.fit_models(rules)
+    job = agent.imagination_job(simulator.horizon)
+    batch = imagine_and_adapt(job, world, rules)
+    loops = {
+        "meta-update": (lambda: agent.meta_update(batch), 31),
+        "model fit": (lambda: agent.fit_models(rules), 3),
+        "imagination": (lambda: imagine_and_adapt(job, world, rules), 31),
+    }
+    for name, (function, repeats) in loops.items():
+        with FlopCounterMode(display=False) as counter:
+            function()
+        taken = seconds(function, repeats)
+        print(
+            f"{name}: {taken * 1e3:.1f} ms, {counter.get_total_flops() / taken / peak:.0%} of peak"
+        )
+
+    if args.compile:
+        # Only the ensemble: a compiled policy cannot be differentiated twice.
+        ensemble = agent.ensemble
+        for method in ("loss", "forward", "next_obs"):
+            setattr(ensemble, method, torch.compile(getattr(ensemble, method)))
+        unpack = ensemble.network.unpack
+        ensemble.network = torch.compile(ensemble.network.__call__)
+        ensemble.network.unpack = unpack
+        for name in ("model fit", "imagination"):
+            first, later = seconds(loops[name][0], 1), seconds(*loops[name])
+            print(f"compiled {name}: {later * 1e3:.1f} ms, after a first call of {first:.0f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,166 @@
+"""Scaling, faults and memory.
+
+python -m benchmarks.systems parallel-sampling
+"""
+
+import argparse
+import contextlib
+import os
+import random
+import signal
+import tempfile
+import threading
+import time
+import tracemalloc
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import ray
+
+from benchmarks.learning import acting
+from benchmarks.tasks import TASKS, judge
+from rllib_mbmpo import MBMPOConfig
+from rllib_mbmpo.env.episodes import EpisodeJob, run_episode
+from rllib_mbmpo.logs import read_log, write_log
+from rllib_mbmpo.trajectories import Transitions
+
+PENDULUM = TASKS["pendulum"]
+
+
+def _config(**settings: Any) -> MBMPOConfig:
+    return MBMPOConfig().update_from_dict({"env": "Pendulum-v1", "seed": 0, **settings})
+
+
+def _random_steps(episodes: int, seed: int = 0) -> tuple[Transitions, Any]:
+    algo = _config().build_algo()
+    jobs = (
+        EpisodeJob(1000 * seed + 5000 + n, 200, algo._agent.policy, None) for n in range(episodes)
+    )
+    steps = Transitions.join([run_episode(algo._simulator, job).transitions for job in jobs])
+    return steps, algo._simulator
+
+
+def parallel_sampling() -> None:
+    """Collects 800 steps from a simulator that sleeps 20 ms a step, with 1 and with 4 runners."""
+
+    class Slow(gym.Wrapper[Any, Any, Any, Any]):
+        def step(self, action: Any) -> Any:
+            time.sleep(0.02)
+            return self.env.step(action)
+
+    seconds = {}
+    for runners in (1, 4):
+        config = _config(num_env_runners=runners, train_batch_size=800, num_maml_steps=1)
+        algo = config.environment(lambda: Slow(gym.make("Pendulum-v1"))).build_algo()
+        seconds[runners] = median(algo.train()["timers"]["sampling_s"] for _ in range(3))
+        algo.stop()
+    print(
+        f"1 runner: {seconds[1]:.2f} s, 4: {seconds[4]:.2f} s, ratio {seconds[1] / seconds[4]:.2f}"
+    )
+
+
+def killed_runners() -> None:
+    """Trains on Pendulum with 2 runners, and kills one at a random moment of every iteration."""
+
+    def kill(pid: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+    for seed in range(3):
+        algo, chance = _config(num_env_runners=2, seed=seed).build_algo(), random.Random(seed)
+        group, score, steps = algo.env_runner_group, -np.inf, 0
+        while score < PENDULUM.target and steps < 3000:
+            while not (
+                pids := group.foreach_env_runner(lambda _: os.getpid(), local_env_runner=False)
+            ):
+                group.probe_unhealthy_env_runners(timeout_seconds=5)
+            killer = threading.Timer(chance.uniform(0, 2), kill, [chance.choice(pids)])
+            killer.start()
+            result = algo.train()
+            killer.join()
+            score, steps = judge(PENDULUM.make(), acting(algo)), result["num_real_steps_lifetime"]
+        print(
+            f"seed {seed}: {score:.0f} after {steps} real steps, lost ones included; "
+            f"{result['fault_tolerance']['num_runners_lost']} runners lost in {algo.iteration} iterations"
+        )
+        algo.stop()
+
+
+def memory() -> None:
+    """Watches the process's memory over 200 iterations, each with a tenth of the usual work."""
+    algo = _config(num_maml_steps=3, dynamics_model={"train_steps": 50}).build_algo()
+    for iteration in range(1, 201):
+        algo.train()
+        if iteration in (10, 50, 100, 150, 200):
+            stored = sum(array.nbytes for array in vars(algo._agent.buffer.data).values())
+            resident = psutil.Process().memory_info().rss
+            print(
+                f"iteration {iteration}: {resident / 1e6:.1f} MB resident, {stored / 1e6:.1f} MB data"
+            )
+
+
+def stored_data() -> None:
+    """Times a default iteration with more and more stored steps."""
+    steps, _ = _random_steps(10)
+    for copies in (1, 10, 100, 1000):
+        algo = _config().build_algo()
+        algo._agent.add_logged(Transitions.join([steps] * copies))
+        times = []
+        for _ in range(3):
+            start = time.process_time()
+            algo.train()
+            times.append(time.process_time() - start)
+        print(f"{2000 * copies:,} stored steps: {median(times):.2f} s")
+        algo.stop()
+
+
+def large_log() -> None:
+    """Loads CSV logs of growing size, and traces the peak of the allocations."""
+    steps, simulator = _random_steps(10)
+    for copies in (125, 250, 500):
+        with tempfile.TemporaryDirectory() as folder:
+            write_log(path := Path(folder, "log.csv"), Transitions.join([steps] * copies))
+            start = time.process_time()
+            read_log(path, simulator.obs, simulator.action)
+            seconds = time.process_time() - start
+            tracemalloc.start()
+            rows = len(read_log(path, simulator.obs, simulator.action))
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            size = path.stat().st_size
+        print(f"{rows:,} rows, {size / 1e6:.0f} MB file: {seconds:.1f} s, peak {peak / 1e6:.0f} MB")
+
+
+def offline() -> None:
+    """Trains from a CSV file of 2,000 random Pendulum steps, with no real step."""
+    for seed in range(5):
+        with tempfile.TemporaryDirectory() as folder:
+            write_log(path := Path(folder, "log.csv"), _random_steps(10, seed)[0])
+            algo = _config(initial_data=path, max_real_steps=0, seed=seed).build_algo()
+        scores = []
+        for _ in range(15):
+            assert algo.train()["num_real_steps_lifetime"] == 0
+            scores.append(round(judge(PENDULUM.make(), acting(algo))))
+        print(f"seed {seed}: {scores}", flush=True)
+        algo.stop()
+
+
+def main() -> None:
+    """Runs the named benchmarks."""
+    known = (parallel_sampling, killed_runners, memory, stored_data, large_log, offline)
+    by_name = {function.__name__.replace("_", "-"): function for function in known}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="+", choices=by_name)
+    names = parser.parse_args().names
+    ray.init(address="local", num_cpus=4, include_dashboard=False)
+    for name in names:
+        print(f"{name}: {by_name[name].__doc__}")
+        by_name[name]()
+
+
+if __name__ == "__main__":
+    main()

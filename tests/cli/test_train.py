@@ -1,0 +1,115 @@
+"""`rllib train`, in processes of its own."""
+
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from rllib_mbmpo.checkpoint import State
+from tests.helpers import DATA, SMALL_CONFIG, rllib, rllib_command
+from tests.toy_envs import steps_taken
+
+pytestmark = pytest.mark.slow
+
+
+def train(tmp_path, env_config, iterations):
+    config = SMALL_CONFIG | {"env_config": {"log": str(tmp_path / "log"), **env_config}}
+    return [
+        *("train", "--env", "tests.toy_envs.Faulty", "--config", json.dumps(config)),
+        *("--stop", json.dumps({"training_iteration": iterations}), "--local-dir", tmp_path),
+    ]
+
+
+def last_state(output):
+    return State.read(re.findall(r"^Checkpoint.*: (\S+)$", output, re.MULTILINE)[-1])
+
+
+def test_a_2023_file_runs_quietly_and_stops_on_its_reward(tmp_path):
+    file = DATA / "cartpole-2023.yaml"
+    options = [
+        "--config",
+        '{"seed": 7}',
+        "--local-dir",
+        tmp_path,
+        "--ray-num-cpus",
+        1,
+        "--queue-trials",
+    ]
+    done = rllib("train", "file", file, *options)
+    assert done.returncode == 0, done.stderr
+    run = last_state(done.stdout).run
+    assert run["iteration"] < 20 and run["history"][-1]["episode_reward_mean"] >= 190
+    lines = (done.stdout + done.stderr).splitlines()
+    notices = [line for line in lines if "Warning" in line]
+    assert len(notices) == 3 and all(
+        word in "".join(notices) for word in ("queue", "small", "effect")
+    )
+    assert len(lines) == len(notices) + run["iteration"] + 3, lines
+    assert len(list(tmp_path.glob("*/*/checkpoint_*"))) == 3
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_run_resumes_with_its_data(tmp_path, how):
+    arguments = train(tmp_path, {"delay": 0.05}, iterations=5)
+    environment = os.environ | {"RAY_ADDRESS": "local"}
+    with subprocess.Popen(
+        rllib_command(*arguments),
+        stdout=subprocess.PIPE,
+        text=True,
+        env=environment,
+        start_new_session=True,
+    ) as process:
+        next(line for line in process.stdout if line.split()[:1] == ["3"])
+        children = psutil.Process(process.pid).children(recursive=True)
+        os.killpg(process.pid, how)
+        for child in psutil.wait_procs(children, timeout=0 if how == signal.SIGKILL else 60)[1]:
+            child.kill()
+        rest = process.stdout.read()
+    if how == signal.SIGINT:
+        assert process.returncode == 130
+        assert shlex.split(rest.splitlines()[-1]) == ["rllib", *map(str, arguments), "--resume"]
+    done = rllib(*arguments, "--resume")
+    state = last_state(done.stdout)
+    assert (state.run["iteration"], len(state.transitions())) == (5, 150)
+    assert 150 <= steps_taken(tmp_path / "log") <= 180
+    if how == signal.SIGKILL:
+        assert "Already finished" in rllib(*arguments, "--resume").stdout
+
+
+def test_a_failed_trial_gives_its_cause_and_its_steps_can_be_restored(tmp_path):
+    arguments = train(tmp_path, {"fault": "raise", "at": [45]}, iterations=2)
+    failed = rllib(*arguments)
+    assert failed.returncode == 1
+    assert failed.stderr.startswith("Error: A real episode failed.")
+    assert "the valve is stuck" in failed.stderr and "site-packages" not in failed.stderr
+    done = rllib(*arguments, "--restore", tmp_path / "default")
+    assert len(last_state(done.stdout).transitions()) == steps_taken(tmp_path / "log") - 1
+
+
+def test_a_grid_runs_each_trial(tmp_path):
+    config = SMALL_CONFIG | {"env": "tests.toy_envs.Point", "num_tasks": {"grid_search": [1, 2]}}
+    (tmp_path / "grid.json").write_text(json.dumps(config | {"stop": {"training_iteration": 1}}))
+    done = rllib("train", "-f", "grid.json", "--local-dir", "runs", cwd=tmp_path)
+    folders = sorted(tmp_path.glob("runs/grid/*/checkpoint_000000"))
+    assert [State.read(folder).settings.num_tasks for folder in folders] == [1, 2], done.stderr
+
+
+def test_rllibs_own_algorithms_run_with_old_keys_on_a_small_machine(tmp_path):
+    config = '{"num_workers": 15, "train_batch_size": 200, "num_sgd_iter": 1}'
+    stop = '{"episode_reward_mean": 1000, "timesteps_total": 400}'
+    flags = ["--config", config, "--stop", stop, "--local-dir", tmp_path, "--ray-num-cpus", 1]
+    done = rllib("train", "--run=PPO", "--env=CartPole-v1", *flags)
+    assert done.returncode == 0, done.stderr
+    assert "num_env_runners=0 instead of 15" in done.stderr
+    assert done.stdout.splitlines()[-2].split()[:2] == ["2", "400"]
+
+
+def test_a_broken_file_ends_without_a_traceback(tmp_path):
+    (tmp_path / "bad.yaml").write_text("a: [1\nb: 2\n")
+    done = rllib("train", "-f", "bad.yaml", cwd=tmp_path)
+    assert done.returncode == 1 and re.fullmatch(r"Error: bad.yaml, line 2: .*\n", done.stderr)

@@ -1,0 +1,63 @@
+import atexit
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+# Before Ray is imported: keep it on this machine. Without the bootstrap file it asks cloud metadata
+# addresses where it runs, and without the last variable it uses the machine's outside address.
+HOME = tempfile.mkdtemp(prefix="mbmpo-tests-")
+atexit.register(shutil.rmtree, HOME, ignore_errors=True)
+Path(HOME, "ray_bootstrap_config.yaml").write_text("{}\n")
+os.environ |= {
+    "HOME": HOME,
+    "PYTHONPATH": str(Path(__file__).parent.parent),
+    "OMP_NUM_THREADS": "1",
+    "SDL_VIDEODRIVER": "dummy",
+    "SDL_AUDIODRIVER": "dummy",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+os.environ.pop("RAY_ADDRESS", None)
+
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+CPUS = 4
+
+
+@pytest.fixture
+def ray_cluster():
+    """A local Ray with more logical CPUs than we have cores. It stays up for the next test."""
+    import ray
+
+    if not ray.is_initialized():
+        ray.init(address="local", num_cpus=CPUS, include_dashboard=False)
+    return ray
+
+
+@pytest.fixture
+def no_ray():
+    """For tests that start Ray themselves."""
+    import ray
+
+    ray.shutdown()
+    yield ray
+    ray.shutdown()
+
+
+@pytest.fixture
+def build(ray_cluster):
+    """Builds algorithms from configs, and stops them afterwards."""
+    built = []
+
+    def build(config):
+        built.append(config.build_algo())
+        return built[-1]
+
+    yield build
+    for algo in built:
+        algo.stop()

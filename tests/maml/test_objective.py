@@ -1,0 +1,163 @@
+"""The meta-gradient, against two references that share no code with it."""
+
+import higher
+import pytest
+import torch
+from torch import nn
+from torch.distributions import Categorical, Normal
+
+from rllib_mbmpo.columns import Column
+from rllib_mbmpo.maml.advantages import standardise
+from rllib_mbmpo.maml.critic import Critic
+from rllib_mbmpo.maml.objective import inner_step, meta_loss
+from rllib_mbmpo.maml.policy import Policy
+from rllib_mbmpo.maml.update import MetaOptimiser, adjusted_kl_coeffs
+from rllib_mbmpo.settings import MetaSettings, NetworkSettings
+from rllib_mbmpo.trajectories import Batch
+from rllib_mbmpo.window import Window
+
+ACTIONS = {"box": (Column(), Column()), "discrete": (Column(0, 2, classes=3),)}
+LENGTHS = [9, 4, 1]
+SETTINGS = MetaSettings(inner_lr=0.3, clip_param=0.2, entropy_coeff=0.0)
+
+
+def make_policy(action, lstm=False):
+    torch.manual_seed(0)
+    network = NetworkSettings((5,), "tanh", lstm, 3, lstm_use_prev_action=True)
+    window = Window((Column(),) * 3, ACTIONS[action], length=3 if lstm else 1)
+    policy = Policy(window, network, torch.Generator()).double()
+    policy.weights.data = 0.4 * torch.randn_like(policy.weights)
+    return policy
+
+
+def make_batch(policy):
+    shape = (len(LENGTHS), max(LENGTHS))
+    features = torch.randn(*shape, policy.encoder.width).double()
+    views = policy.unpack(policy.weights.detach().expand(len(LENGTHS), -1))
+    outputs = policy.outputs(views, features)
+    noise = policy.head.noise(shape, torch.default_generator).double()
+    samples = policy.head.sample(outputs, views.log_std, noise)
+    log_probs = policy.head.log_prob(outputs, views.log_std, samples) + 0.1 * torch.randn(shape)
+    mask = (torch.arange(shape[1]) < torch.tensor(LENGTHS)[:, None]).double()
+    return Batch(features, samples, log_probs, torch.randn(shape).double(), 0 * mask, mask)
+
+
+class Plain(nn.Module):
+    """The same policy from stock layers and distributions."""
+
+    def __init__(self, policy):
+        super().__init__()
+        views = policy.unpack(policy.weights.detach())
+        self.layers = nn.ModuleList(nn.Linear(*m.shape[1:]).double() for m, _ in views.layers)
+        for layer, (matrix, bias) in zip(self.layers, views.layers, strict=True):
+            layer.weight.data, layer.bias.data = matrix[0].T.clone(), bias[0, 0].clone()
+        self.log_std = nn.Parameter(views.log_std[0, 0].clone())
+
+    def forward(self, features, samples):
+        out = self.layers[1](self.layers[0](features).tanh())
+        if not self.log_std.numel():
+            return Categorical(logits=out).log_prob(samples[:, 0].long())
+        constant = 0.5 * torch.tensor(2 * torch.pi, dtype=torch.float64).log()
+        return (Normal(out, self.log_std.exp()).log_prob(samples) + constant).sum(-1)
+
+
+def higher_gradient(policy, before, after, kl_coeffs):
+    plain = Plain(policy)
+    for task, length in enumerate(LENGTHS):
+
+        def terms(net, batch, at=(task, slice(length))):
+            log_ratio = net(batch.features[at], batch.samples[at]) - batch.log_probs[at]
+            return log_ratio.exp(), batch.advantages[at]
+
+        sgd = torch.optim.SGD(plain.parameters(), lr=SETTINGS.inner_lr)
+        with higher.innerloop_ctx(plain, sgd, copy_initial_weights=False) as (net, inner):
+            loss = 0
+            for batch, coeff in zip(before, kl_coeffs, strict=True):
+                ratio, advantage = terms(net, batch)
+                loss = loss + coeff * (ratio - 1 - ratio.log()).mean()
+                inner.step(-(ratio * advantage).mean())
+            ratio, advantage = terms(net, after)
+            loss = loss - torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean()
+            (loss / len(LENGTHS)).backward()
+    parts = [part for layer in plain.layers for part in (layer.weight.grad.T, layer.bias.grad)]
+    parts += [plain.log_std.grad] if plain.log_std.numel() else []
+    return torch.cat([part.flatten() for part in parts])
+
+
+def problem(action, steps, lstm=False):
+    policy = make_policy(action, lstm)
+    *before, after = (make_batch(policy) for _ in range(steps + 1))
+    return policy, before, after, torch.tensor([0.3, 0.7][:steps], dtype=torch.float64)
+
+
+@pytest.mark.parametrize("action", ACTIONS)
+@pytest.mark.parametrize("steps", [0, 1, 2])
+def test_meta_gradient_equals_highers(action, steps):
+    policy, before, after, coeffs = problem(action, steps)
+    meta_loss(policy, policy.weights, before, after, coeffs, SETTINGS).total.backward()
+    expected = higher_gradient(policy, before, after, coeffs)
+    assert expected.norm() > 0.05
+    torch.testing.assert_close(policy.weights.grad[0], expected, rtol=1e-8, atol=1e-10)
+
+
+@pytest.mark.parametrize("action", ACTIONS)
+@pytest.mark.parametrize(("steps", "lstm"), [(1, False), (2, False), (1, True)])
+def test_meta_gradient_equals_finite_differences(action, steps, lstm):
+    policy, before, after, coeffs = problem(action, steps, lstm)
+    settings = MetaSettings(inner_lr=0.3, entropy_coeff=0.1)
+    assert torch.autograd.gradcheck(
+        lambda weights: meta_loss(policy, weights, before, after, coeffs, settings).total,
+        policy.weights,
+    )
+
+
+def test_the_outer_step_reads_the_post_adaptation_rollouts():
+    def movement(pre_scale, post_scale):
+        policy, (before,), after, _ = problem("box", 1)
+        before.advantages.mul_(pre_scale)
+        after.advantages.mul_(post_scale)
+        settings = MetaSettings(kl_coeff=0.0, entropy_coeff=0.0)
+        critic = Critic(3, NetworkSettings(), torch.Generator()).double()
+        start = policy.weights.detach().clone()
+        optimiser = MetaOptimiser(policy, critic, settings).double()
+        policy.limit_spread = lambda _: None
+        optimiser.update(policy, critic, [before, after], settings, torch.Generator())
+        return (policy.weights - start).abs().max()
+
+    assert movement(pre_scale=1, post_scale=0) == 0
+    assert movement(pre_scale=0, post_scale=1) > 1e-3
+
+
+def test_adaptation_wins_on_tasks_whose_best_actions_conflict():
+    generator, goals = torch.Generator().manual_seed(0), torch.tensor([[-0.7], [0.7]])
+    settings, network = MetaSettings(inner_lr=0.1, lr=1e-2), NetworkSettings((8,), "tanh")
+    policy = Policy(Window((Column(),), (Column(-1, 1),)), network, generator)
+    critic = Critic(1, network, generator)
+    optimiser = MetaOptimiser(policy, critic, settings)
+
+    @torch.no_grad()
+    def sample(weights):
+        features, mask, views = torch.ones(2, 128, 1), torch.ones(2, 128), policy.unpack(weights)
+        outputs = policy.outputs(views, features)
+        draws = policy.head.sample(outputs, views.log_std, policy.head.noise((2, 128), generator))
+        rewards = -(policy.head.to_env(draws)[..., 0] - goals).square()
+        log_probs = policy.head.log_prob(outputs, views.log_std, draws)
+        batch = Batch(features, draws, log_probs, standardise(rewards, mask), rewards, mask)
+        return batch, rewards.mean().item()
+
+    returns = []
+    for _ in range(60):
+        weights = policy.weights.detach().expand(2, -1)
+        before, return_before = sample(weights)
+        after, return_after = sample(inner_step(policy, weights, before, settings.inner_lr)[0])
+        optimiser.update(policy, critic, [before, after], settings, generator)
+        returns.append((return_before, return_after))
+    before, after = torch.tensor(returns[-10:]).mean(0)
+    # No single policy can beat -0.49, and the first adaptation gains little: the rest is learned.
+    assert before < -0.45 and after > -0.15
+    assert returns[0][1] < -0.45
+
+
+def test_kl_coefficients_follow_the_kl():
+    coeffs, kl = torch.tensor([1.0, 1.0, 1.0, 0.0, 8.0]), torch.tensor([0.2, 0.1, 0.01, 0.2, 0.2])
+    assert adjusted_kl_coeffs(coeffs, kl, target=0.1).tolist() == [2.0, 1.0, 0.5, 0.0, 8.0]

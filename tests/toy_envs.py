@@ -1,0 +1,122 @@
+"""Small envs, shared by the tests."""
+
+import ctypes
+import os
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Point(gym.Env):
+    """A point on a line, paid for being near 0. It never ends by itself."""
+
+    observation_space = spaces.Box(-5, 5, (1,))
+    action_space = spaces.Box(-1, 1, (1,))
+    _max_episode_steps = 10
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x = self.np_random.uniform(-2, 2, 1).astype(np.float32)
+        return self.x, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        self.x = np.clip(self.x + 0.5 * action, -5, 5)
+        return self.x, -abs(float(self.x[0])), False, False, {}
+
+
+class Endless(Point):
+    _max_episode_steps = None
+
+
+class Faulty(Point):
+    """Counts its steps in a file, across processes, and fails at the listed counts."""
+
+    def __init__(self, log, fault=None, at=(), delay=0.0):
+        self.log, self.fault, self.at, self.delay = log, fault, at, delay
+
+    def step(self, action):
+        with open(self.log, "ab", buffering=0) as file:
+            file.write(b".")
+            count = file.tell()
+        time.sleep(self.delay)
+        obs, reward, *rest = super().step(action)
+        if self.at == "always" or count in self.at:
+            if self.fault == "raise":
+                raise ZeroDivisionError("the valve is stuck")
+            if self.fault == "interrupt":
+                raise KeyboardInterrupt
+            if self.fault == "die":
+                os._exit(1)
+            if self.fault == "hang":
+                time.sleep(600)
+            if self.fault == "hang natively":
+                mutex, libc = ctypes.create_string_buffer(64), ctypes.PyDLL(None)
+                libc.pthread_mutex_lock(mutex)
+                libc.pthread_mutex_lock(mutex)
+            obs = obs * np.nan if self.fault == "nan" else obs
+            reward = np.inf if self.fault == "inf" else reward
+        return obs, reward, *rest
+
+
+def steps_taken(log):
+    return Path(log).stat().st_size if Path(log).exists() else 0
+
+
+class AnySpaces(gym.Env):
+    """Has the given spaces, and pays for a large sum of the action's numbers."""
+
+    _max_episode_steps = 10
+
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = observation_space, action_space
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        return self.observation_space.sample(), total(action), False, False, {}
+
+
+def total(value):
+    if isinstance(value, dict | tuple):
+        return sum(map(total, value.values() if isinstance(value, dict) else value))
+    return float(np.sum(value))
+
+
+class HiddenReward(Point):
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, self.np_random.normal(), *rest
+
+
+class WrappedCartPole(gym.Wrapper):
+    """As a user wrote it in 2023: ignores `env`, has no `done`, and reads the inner env."""
+
+    _max_episode_steps = 500
+
+    def __init__(self, env, **kwargs):
+        super().__init__(gym.make("CartPole-v1"))
+
+    def reward(self, obs, action, obs_next):
+        on_track = np.abs(obs_next[:, 0]) <= self.x_threshold
+        return (on_track & (np.abs(obs_next[:, 2]) <= self.theta_threshold_radians)).astype(float)
+
+
+BOX = spaces.Box(-1, 1, (2,))
+SPACES = {
+    "box": spaces.Box(np.float32([0, -3]), np.float32([100, -1])),
+    "column": spaces.Box(0.1, 0.7, (2, 1), np.float64),
+    "scalar": spaces.Box(-2, 2, ()),
+    "integers": spaces.Box(-3, 4, (2,), np.int32),
+    "discrete": spaces.Discrete(3, start=-5),
+    "multi-discrete": spaces.MultiDiscrete([[2, 4]], start=[[1, -1]]),
+    "multi-binary": spaces.MultiBinary(3),
+    "dict": spaces.Dict([("z", spaces.Discrete(2)), ("a", BOX)]),
+    "tuple": spaces.Tuple([spaces.Discrete(4), spaces.Dict(x=BOX), spaces.MultiBinary([1, 2])]),
+}
