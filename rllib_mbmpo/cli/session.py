@@ -62,6 +62,7 @@ def run_all(
 def _silence_ray() -> None:
     """Keeps Ray's own notices out, here and in the workers. Ours and the user's still show."""
     os.environ.setdefault("RAY_LOGGER_LEVEL", "error")
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     os.environ.setdefault("RAY_AIR_NEW_OUTPUT", "0")
     os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning,ignore::FutureWarning")
     for category in (DeprecationWarning, FutureWarning):
@@ -103,7 +104,8 @@ def _run(experiment: Experiment, plans: list[TrialPlan], verbose: int) -> bool:
             print(f"Error: {f'trial {label}: ' if label else ''}{_cause(trial)}", file=sys.stderr)
         if trial.checkpoint:
             print(f"Checkpoint{f' of {label}' if label else ''}: {trial.checkpoint.path}")
-    if len(trials) < len(pending) or any(t.status not in ("TERMINATED", "ERROR") for t in trials):
+    # Tune catches Ctrl-C itself, and marks the trials that it then stops as terminated too.
+    if sum(t.status == "ERROR" or t.last_result.get("done", False) for t in trials) < len(pending):
         raise KeyboardInterrupt
     return all(trial.status == "TERMINATED" for trial in trials)
 

@@ -107,19 +107,16 @@ def train(
         "num_gpus": ray_num_gpus,
         "object_store_memory": ray_object_store_memory,
     }
-    if ray_address and (ray_ui or any(value is not None for value in cluster.values())):
+    is_new_cluster = ray_ui or any(value is not None for value in cluster.values())
+    if ray_address and is_new_cluster:
         raise InputError(
             "--ray-address joins a running cluster, which the other --ray flags cannot change."
         )
+    start = {"address": "local" if is_new_cluster else ray_address, "include_dashboard": ray_ui}
 
     from rllib_mbmpo.cli.session import run_all
 
-    run_all(
-        experiments,
-        resume,
-        verbose,
-        {**cluster, "address": ray_address, "include_dashboard": ray_ui},
-    )
+    run_all(experiments, resume, verbose, cluster | start)
 
 
 def _file_argument(words: list[str], file: Path | None, known: list[str]) -> Path | None:

@@ -14,6 +14,10 @@ from rllib_mbmpo.errors import InputError, warn
 NAME = re.compile(r"episode|reward|terminated|truncated|(obs|action|next_obs)_\d+")
 FLAGS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0, "t": 1.0, "f": 0.0, "y": 1.0, "n": 0.0}
 NOTHING = {"", "na", "n/a", "null", "none", "-"}
+# Thousands separators leave no doubt when a different decimal mark follows them.
+GROUPED = re.compile(
+    r"[+-]?\d{1,3}(?P<separator>[,.'\s])\d{3}((?P=separator)\d{3})*(?!(?P=separator))[.,]\d+"
+)
 MIGHT_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
@@ -93,6 +97,8 @@ class CellReader:
             return math.nan
         if name in ("terminated", "truncated") and text in FLAGS:
             return FLAGS[text]
+        if grouped := GROUPED.fullmatch(text):
+            text = text.replace(grouped["separator"], "")
         try:
             value = float(text.replace(",", "."))
         except ValueError:
@@ -100,7 +106,7 @@ class CellReader:
                 f"{self.path}, row {row}: {name} is {cell!r}, which is not a plain number."
             ) from None
         mark = "point" if "." in text else "comma" if "," in text else "none"
-        mark = "doubtful" if MIGHT_BE_THOUSANDS.fullmatch(text) else mark
+        mark = "doubtful" if not grouped and MIGHT_BE_THOUSANDS.fullmatch(text) else mark
         if mark not in self._first:
             self._first[mark] = f"row {row}: {name} is {cell!r}"
         return value

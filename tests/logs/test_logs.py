@@ -59,13 +59,20 @@ def test_reads_tables_as_people_save_them(tmp_path, content):
     assert (steps.terminated.tolist(), steps.truncated.tolist()) == ([0, 1, 0], [0, 0, 1])
 
 
+@pytest.mark.parametrize("cell", ["1,250.125", "1.250,125", "1\xa0250,125"])
+def test_thousands_separators_are_read_where_they_leave_no_doubt(tmp_path, cell):
+    assert read(tmp_path, f"episode;obs;action;reward;next_obs\n1;1;1;{cell};1").reward == 1250.125
+
+
 def test_extra_columns_are_named(tmp_path):
     with pytest.warns(MBMPOWarning, match="not used: terminatd"):
         assert not read(tmp_path, CLEAN.replace("terminated", "terminatd")).terminated.any()
 
 
 def test_without_next_obs_the_next_row_stands_in_and_no_row_goes_silently(tmp_path):
-    text = "episode,obs_0,action_0,reward,terminated\n1,1,0,5,0\n1,2,1,6,1\n1,3,,,\n2,7,0,8,0\n2,8,1,9,0\n"
+    text = (
+        "episode,obs,action,reward,terminated\n1,1,0,5,0\n1,2,1,6,1\n1,3,,,\n2,7,0,8,0\n2,8,1,9,0\n"
+    )
     with pytest.warns(MBMPOWarning, match="last rows of 1 episode"):
         steps = read(tmp_path, text)
     assert np.hstack([steps.obs, steps.next_obs]).tolist() == [[1, 2], [2, 3], [7, 8]]

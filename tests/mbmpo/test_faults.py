@@ -154,7 +154,7 @@ def test_an_env_that_cannot_be_built_on_a_runner_is_reported(build):
         assert os.getpid() == driver, "no licence here"
         return Point()
 
-    with pytest.raises(TrainingError, match="(?s)Making the env.*no licence here"):
+    with pytest.raises(TrainingError, match=r"(?s)Making the env.*no licence here"):
         build(small_config(make, num_env_runners=1))
 
 

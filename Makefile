@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint ci/constraints.txt
+
+.PHONY: train test benchmarks install-check
+
+train: .venv/installed
+	$(BIN)/rllib train --run MBMPO -f tuned_examples/pendulum-mbmpo.yaml --local-dir runs
+
+test: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --disable-warnings
+
+benchmarks: .venv/installed-dev
+	$(INSTALL) stable-baselines3 sbx-rl
+	PATH="$(CURDIR)/$(BIN):$$PATH" benchmarks/run-all
+
+install-check: .venv/installed-dev
+	ci/install-check
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml ci/constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml ci/constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable '.[dev,export,minari,mujoco,video]'
+	touch $@ .venv/installed
