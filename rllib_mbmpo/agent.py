@@ -128,9 +128,16 @@ class Agent(nn.Module):
         ids = torch.arange(tasks, device=self.device)
         return ImaginationJob(self.policy, self.critic, ids, tasks, starts, seed, settings)
 
-    def meta_update(self, sampled: MetaBatch) -> dict[str, float]:
-        """Takes the outer step and returns its metrics; none if it diverged and was undone."""
+    def meta_update(self, sampled: MetaBatch, step: int = 0) -> dict[str, float]:
+        """Takes the outer step and returns its metrics; none if it diverged and was undone.
+
+        Args:
+            sampled: The rollouts before and after adaptation.
+            step: The meta-step's number in its iteration. Over the second half of these the rate
+                falls to 0, so that the policy which meets the real env is not a noisy one.
+        """
         meta, generator = self.settings.meta, torch_generator(self._next_seed(Purpose.UPDATE))
+        meta = replace(meta, lr=meta.lr * min(1.0, 2 * (1 - step / meta.num_maml_steps)))
         self.counters["imagined_steps"] += int(sum(batch.mask.sum() for batch in sampled.batches))
         snapshot = _Snapshot(self.policy, self.critic, self.meta_optimiser)
         metrics = self.meta_optimiser.update(

@@ -67,6 +67,7 @@ class Collector:
             missing = agent.settings.train_batch_size - counters["unfitted_steps"]
             if missing <= 0:
                 return
+            agent.buffer.check_room(int(min(missing, self.budget)))
             jobs: list[EpisodeJob] = []
             while len(jobs) * self.horizon < min(missing, self.budget):
                 number = counters["episodes_started"] + len(jobs)
@@ -74,7 +75,6 @@ class Collector:
                 allowance = int(min(self.horizon, self.budget - len(jobs) * self.horizon))
                 seed = derive_seed(agent.settings.seed, Purpose.EPISODE, number)
                 jobs.append(EpisodeJob(seed, allowance, policy, weights))
-            agent.buffer.check_room(sum(job.max_steps for job in jobs))
             counters["episodes_started"] += len(jobs)
             results: dict[int, Episode] = {}
             try:

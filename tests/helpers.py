@@ -76,8 +76,8 @@ class Run:
     def train(self, iterations=1):
         for _ in range(iterations):
             self.fit()
-            for _ in range(self.agent.settings.meta.num_maml_steps):
-                self.agent.meta_update(self.imagine())
+            for step in range(self.agent.settings.meta.num_maml_steps):
+                self.agent.meta_update(self.imagine(), step)
         return self
 
     def score(self, episodes=10):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from rllib_mbmpo.collection import real_steps
 from rllib_mbmpo.env.episodes import run_episode
-from rllib_mbmpo.errors import MBMPOWarning, TrainingError
+from rllib_mbmpo.errors import InputError, MBMPOWarning, TrainingError
 from tests.helpers import Run, assert_same_arrays, small
 from tests.toy_envs import Endless, Faulty, Point, steps_taken
 
@@ -109,6 +109,13 @@ def test_nan_never_reaches_the_simulator(tmp_path):
     with pytest.raises(TrainingError, match="not finite"):
         run.train()
     assert steps_taken(tmp_path / "log") == 30
+
+
+def test_more_steps_than_the_buffer_takes_are_refused_before_the_first(tmp_path):
+    run = Run(Faulty, small(train_batch_size=10**12), {"log": tmp_path / "log"})
+    with pytest.raises(InputError, match="buffer's limit"):
+        run.train()
+    assert steps_taken(tmp_path / "log") == 0
 
 
 def test_ctrl_c_keeps_the_steps_so_far(tmp_path):

@@ -103,6 +103,16 @@ def test_user_functions_see_single_observations_and_the_window_shifts_exactly():
     torch.testing.assert_close(older_change[1:], change[:-1])
 
 
+def test_the_rate_falls_over_the_second_half_of_an_iteration():
+    def movement(step):
+        run = Run(settings=small(meta={"num_maml_steps": 8, "maml_optimizer_steps": 1})).fit()
+        before = run.agent.policy.weights.detach().clone()
+        run.agent.meta_update(run.imagine(), step)
+        return (run.agent.policy.weights - before).abs().max().item()
+
+    assert [movement(step) for step in (0, 4, 6)] == pytest.approx([3e-3, 3e-3, 1.5e-3], rel=1e-3)
+
+
 def test_a_wild_critic_cannot_push_its_own_targets_out_of_reach():
     run = Run().fit()
     run.agent.critic.mean.fill_(1e9)

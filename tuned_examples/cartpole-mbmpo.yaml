@@ -15,4 +15,5 @@ cartpole-mbmpo:
     rollout_length: 80
     rollouts_per_task: 16
     num_maml_steps: 20
-    lr: 2e-3
+    lr: 1.5e-3
+    dynamics_model: {train_steps: 300}

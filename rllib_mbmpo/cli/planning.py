@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from ray.rllib.algorithms.registry import ALGORITHMS
-from ray.tune.result import AUTO_RESULT_KEYS
 from ray.tune.search.variant_generator import _count_spec_samples, format_vars, generate_variants
 
 from rllib_mbmpo import legacy, run_folders
@@ -18,11 +17,11 @@ from rllib_mbmpo.checkpoint import State
 from rllib_mbmpo.cli.experiments import Experiment
 from rllib_mbmpo.env.making import find_creator
 from rllib_mbmpo.errors import InputError, suggestion
-from rllib_mbmpo.mbmpo import MBMPO, MBMPOConfig, metrics, validation
+from rllib_mbmpo.mbmpo import MBMPO, MBMPOConfig, validation
+from rllib_mbmpo.mbmpo.stop_keys import check_our_keys
 
 MAX_TRIALS = 10_000
 RLLIB_STATE = f"{MBMPO.STATE_FILE_NAME}.pkl"
-TUNE_KEYS = (*AUTO_RESULT_KEYS, "done")
 
 
 @dataclass
@@ -110,31 +109,14 @@ def watched_keys(experiment: Experiment) -> list[str]:
     return [*experiment.stop, *([score.removeprefix("min-")] if score else [])]
 
 
-def check_result_keys(keys: Collection[str], known: Collection[str]) -> None:
-    """Refuses a key that no result holds. Tune would warn once, and then run forever."""
-    for key in keys:
-        if key not in known and key not in TUNE_KEYS:
-            hint = suggestion(key, [*known, *TUNE_KEYS])
-            if key.startswith("evaluation/") and not any(
-                k.startswith("evaluation/") for k in known
-            ):
-                hint = " Set evaluation_interval to get it."
-            raise InputError(f"No result will hold the key {key!r}.{hint}")
-
-
 def _check_ours(experiment: Experiment, settings: dict[str, Any]) -> None:
     config = MBMPOConfig().update_from_dict(settings)
-    ensemble_size = validation.settings_of(config).dynamics.ensemble_size
+    validation.settings_of(config)
     if config.env is not None or config.max_real_steps != 0:
         _check_env(config.env)
     if config.initial_data is not None:
         settings["initial_data"] = config.initial_data
-    defaults = vars(MBMPOConfig())
-    hooks = [name for name in defaults if name.startswith(("callbacks_", "custom_evaluation"))]
-    # The user's own code may add any key. Then the first result is checked instead.
-    if all(vars(config)[name] is defaults[name] for name in hooks):
-        known = metrics.result_keys(ensemble_size, evaluates=bool(config.evaluation_interval))
-        check_result_keys(watched_keys(experiment), known)
+    check_our_keys(watched_keys(experiment), config)
 
 
 def _check_theirs(experiment: Experiment, settings: dict[str, Any]) -> None:

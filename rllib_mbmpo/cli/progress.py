@@ -7,7 +7,7 @@ from typing import Any
 from ray._private.dict import flatten_dict
 from ray.tune import Callback
 
-from rllib_mbmpo.cli.planning import check_result_keys
+from rllib_mbmpo.mbmpo.stop_keys import check_result_keys
 
 COLUMNS = (
     ("iteration", "training_iteration", ",.0f"),

@@ -24,7 +24,7 @@ _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
 )
 _Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^None$"), "N")
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_yaml_seq)
+yaml.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_yaml_seq, _Loader)
 
 
 def read_yaml(path: Path) -> tuple[dict[str, Any], dict[tuple[str, ...], int]]:

@@ -21,7 +21,7 @@ Creator = Callable[[Mapping[str, Any]], Env]
 
 SHARED_PREFIX = "rllib_mbmpo/"
 CONFIG_NAME = re.compile(r"^(env_?)?(conf|config|configuration|cfg|ctx|context)$|_(config|cfg)$")
-VAGUE_NAME = re.compile(r"^(_.*|.|params|settings|options|opts|args|kwargs)$")
+VAGUE_NAME = re.compile(r"^_|^.$|conf|cfg|param|setting|opt|args|spec|dict")
 
 
 class SpacesOnly(Env):
@@ -136,7 +136,7 @@ def _arguments(
             arguments["env"] = find_creator(arguments["env"])({})
 
     takers = [p.name for p in unfilled if CONFIG_NAME.search(p.name)]
-    if len(named) == len(required) == 1 and (VAGUE_NAME.match(required[0]) or _is_lambda(factory)):
+    if len(named) == len(required) == 1 and _means_config(named[required[0]], factory):
         takers.append(required[0])
     if takers:
         arguments[takers[0]] = config
@@ -152,8 +152,10 @@ def _arguments(
     return arguments
 
 
-def _is_lambda(factory: object) -> bool:
-    return _name(factory) == "<lambda>"
+def _means_config(only: inspect.Parameter, factory: object) -> bool:
+    """Tells RLlib's one-argument form from a class that needs one value, such as a mass."""
+    is_annotated = re.search(r"dict|mapping|context", str(only.annotation), re.IGNORECASE)
+    return bool(not isinstance(factory, type) or is_annotated or VAGUE_NAME.search(only.name))
 
 
 def _name(factory: object) -> str:

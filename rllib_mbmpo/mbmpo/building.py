@@ -21,7 +21,7 @@ from rllib_mbmpo.env.making import SHARED_PREFIX, Creator, SpacesOnly, find_crea
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import InputError, warn
 from rllib_mbmpo.logs import read_log
-from rllib_mbmpo.mbmpo import metrics, resources, validation
+from rllib_mbmpo.mbmpo import metrics, resources, stop_keys, validation
 from rllib_mbmpo.mbmpo.config import MBMPOConfig
 from rllib_mbmpo.mbmpo.env_runner import make_simulator
 from rllib_mbmpo.mbmpo.runner_pool import RunnerPool
@@ -91,6 +91,8 @@ class Building(Algorithm):
     def default_resource_request(cls, config: Any) -> PlacementGroupFactory:
         """Tells Tune what a trial needs, or as much of that as the cluster has."""
         config = _effective(_as_config(config))
+        if cls.__module__.startswith("rllib_mbmpo."):  # A user's subclass may report more.
+            stop_keys.check_our_keys(stop_keys.criteria_of_calling_trial(), config)
         if isinstance(config.env, str) and config.env in gym.registry:
             # The trial's process knows nothing of what the user's script has registered.
             register_env(SHARED_PREFIX + config.env, find_creator(config.env))

@@ -34,12 +34,12 @@ class MBMPO(Inference, Persistence):
             log.world, log.fit = agent.fit_models(simulator.rules)
             advise(agent, log.fit, reward_is_learned=simulator.reward is None)
 
-        for _ in range(agent.settings.meta.num_maml_steps):
+        for step in range(agent.settings.meta.num_maml_steps):
             with log.timing("imagination"):
                 job = agent.imagination_job(simulator.horizon)
                 meta_batch = self._pool.imagine_and_adapt(job, log.world)
             with log.timing("meta_update"):
-                log.updates.append(agent.meta_update(meta_batch))
+                log.updates.append(agent.meta_update(meta_batch, step))
 
         with log.timing("imagination"):
             log.forecast = agent.forecast_return(simulator.rules, simulator.horizon)

@@ -24,7 +24,7 @@ from ray.tune import Checkpoint
 
 from rllib_mbmpo.checkpoint import State
 from rllib_mbmpo.collection import real_steps
-from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.errors import InputError, warn
 from rllib_mbmpo.mbmpo.building import IS_RESTORING, Building
 from rllib_mbmpo.run_folders import find_checkpoint
 
@@ -71,6 +71,8 @@ class Persistence(Building):
         """Takes over what `get_state` returned. The next call to each runner carries it there."""
         if COMPONENT in state:
             state[COMPONENT].load_into(self._agent)
+            if self.config.seed not in (None, seed := self._agent.settings.seed):
+                warn(f"The run goes on with its own seed {seed}, not seed={self.config.seed}.")
             run = state[COMPONENT].run
             self._iteration, self._time_total = run["iteration"], run["time_total_s"]
             self._history, self._recent_episodes = (

@@ -69,7 +69,8 @@ def render(state: State, source: str) -> str:
             _section(
                 "Error against rollout length",
                 "Over stretches of the stored data. At 1, the error is as large as the data's own "
-                "spread: keep rollout_length well short of that.",
+                "spread. Replayed actions cannot correct an unstable plant, so there it grows even with "
+                "good models.",
                 figures.error_against_length(agent),
             ),
         ]

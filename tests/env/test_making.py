@@ -45,13 +45,17 @@ class Wraps(gym.Wrapper):
         super().__init__(env)
 
 
+def creator(whatever):
+    return TakesConfig(whatever)
+
+
 gym.register("TakesConfig-v0", TakesConfig, max_episode_steps=7)
 ENVS = [
     TakesConfig,
     TakesOptionalConfig,
     TakesKeyword,
     TakesAnyKeyword,
-    lambda anything: TakesConfig(anything),
+    creator,
     "Pendulum-v1",
     "TakesConfig-v0",
     "tests.env.test_making:TakesConfig-v0",

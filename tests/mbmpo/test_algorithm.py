@@ -176,6 +176,13 @@ def test_tune_runs_it_by_name_also_after_a_shutdown(no_ray, tmp_path):
         assert len(result.metrics_dataframe["imagination/return_after_adaptation"]) == 2
 
 
+def test_tune_refuses_a_stop_key_that_no_result_will_hold(ray_cluster, tmp_path):
+    stop = {"episode_reward_man": 0, "training_iteration": 1}
+    run = tune.RunConfig(storage_path=str(tmp_path), stop=stop, verbose=0)
+    with pytest.raises(InputError, match="Did you mean 'episode_reward_mean'"):
+        tune.Tuner("MBMPO", param_space=small_config(), run_config=run).fit()
+
+
 def test_an_error_in_a_users_function_on_a_runner_reaches_the_driver(build):
     driver = os.getpid()
 

@@ -11,7 +11,7 @@ from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.limits import check_memory
 from rllib_mbmpo.mbmpo.resources import shrunk
 from rllib_mbmpo.mbmpo.validation import settings_of, without_effect
-from rllib_mbmpo.settings import Settings
+from rllib_mbmpo.settings import DynamicsSettings, Settings
 
 
 def test_the_defaults_are_the_cores_and_survive_a_dict():
@@ -114,6 +114,8 @@ def test_imagination_that_would_not_fit_in_memory_is_refused():
     check_memory(columns, columns[:20], Settings(num_tasks=200))
     with pytest.raises(InputError, match=r"100,000 tasks.*limit is 8 GiB"):
         check_memory(columns, columns[:20], Settings(num_tasks=100_000))
+    with pytest.raises(InputError, match="The networks"):
+        check_memory(columns, columns, Settings(dynamics=DynamicsSettings(64, (8192, 8192))))
 
 
 def test_a_request_shrinks_to_what_fits_on_each_node():
