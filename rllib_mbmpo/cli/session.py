@@ -62,7 +62,9 @@ def run_all(
 def _silence_ray() -> None:
     """Keeps Ray's own notices out, here and in the workers. Ours and the user's still show."""
     os.environ.setdefault("RAY_LOGGER_LEVEL", "error")
-    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
+    os.environ.setdefault(
+        "RAY_DEDUP_LOGS_SKIP_REGEX", "has constructor arguments in the object store"
+    )
     os.environ.setdefault("RAY_AIR_NEW_OUTPUT", "0")
     os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning,ignore::FutureWarning")
     for category in (DeprecationWarning, FutureWarning):

@@ -9,6 +9,9 @@ import threading
 import time
 from types import TracebackType
 
+from rllib_mbmpo.errors import warn
+
+DEFAULT_TIMEOUT_S = 600.0
 GRACE_S = 2.0
 
 
@@ -16,7 +19,7 @@ class SimulatorTimeout(BaseException):
     """Raised inside a hung call. Not an Exception, so a retry loop in the env does not swallow it."""
 
 
-def can_interrupt() -> bool:
+def _can_interrupt() -> bool:
     """Says whether signals can reach this thread."""
     return hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()
 
@@ -30,9 +33,11 @@ class Watchdog:
 
     def __init__(self, timeout: float | None, expendable: bool = False) -> None:
         self._timeout = timeout or 0.0
-        self._signals = bool(timeout) and can_interrupt()
+        self._signals = bool(timeout) and _can_interrupt()
         self._exits = bool(timeout) and expendable
         self._armed_at = -GRACE_S
+        if timeout not in (None, DEFAULT_TIMEOUT_S) and not (self._signals or self._exits):
+            warn("The env's time-out only works in the main thread, or on a remote env runner.")
 
     def __enter__(self) -> Watchdog:
         if self._signals:

@@ -15,6 +15,7 @@ from ray.rllib.models import MODEL_DEFAULTS
 from ray.rllib.utils.from_config import NotProvided
 
 from rllib_mbmpo import legacy
+from rllib_mbmpo.env.watchdog import DEFAULT_TIMEOUT_S
 from rllib_mbmpo.errors import InputError, suggestion
 from rllib_mbmpo.logs import is_minari_id
 from rllib_mbmpo.mbmpo import validation
@@ -63,7 +64,7 @@ class MBMPOConfig(AlgorithmConfig):
 
         self.env_runner_cls = MBMPOEnvRunner
         self.metrics_num_episodes_for_smoothing = 5
-        self.sample_timeout_s = 600.0
+        self.sample_timeout_s = DEFAULT_TIMEOUT_S
         self.num_consecutive_env_runner_failures_tolerance = 5
         self.env_runner_health_probe_timeout_s = 10.0
         self.ignore_env_runner_failures = True
