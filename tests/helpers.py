@@ -1,6 +1,7 @@
 """Small settings, and the training loop without Ray."""
 
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -115,7 +116,7 @@ def rllib_command(*arguments):
 
 def rllib(*arguments, **options):
     """Runs the command in a new process, with a Ray of its own."""
-    return subprocess.run(
+    done = subprocess.run(
         rllib_command(*arguments),
         capture_output=True,
         text=True,
@@ -123,6 +124,9 @@ def rllib(*arguments, **options):
         env=os.environ | {"RAY_ADDRESS": "local"},
         **options,
     )
+    # The first Ray in a new home folder says that it has made a token there.
+    done.stderr = re.sub(r".*Generated new authentication token.*\n", "", done.stderr)
+    return done
 
 
 def assert_same_arrays(first, second):
