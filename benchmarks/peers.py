@@ -66,7 +66,7 @@ def sb3_sac(task: str, seed: int, cores: int) -> Progress:
 
 
 def sbx_sac(task: str, seed: int, cores: int) -> Progress:
-    """SBX's SAC. A throwaway model runs first, so that JAX's compilation counts as start-up."""
+    """SBX's SAC. A throwaway model runs first, so that most of JAX's start-up is not timed."""
     from sbx import SAC
 
     settings = SAC_SETTINGS.get(task, {})

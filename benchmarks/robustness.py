@@ -56,7 +56,7 @@ def main() -> None:
     import pandas as pd
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--biases", default="0.1,0.5,1.0")
+    parser.add_argument("--biases", default="0.5,1.0")
     parser.add_argument("--seeds", default=SEEDS)
     args = parser.parse_args()
     for bias in map(float, args.biases.split(",")):
