@@ -48,8 +48,8 @@ def acting(algo: Any) -> Callable[[], Act]:
     return new_episode
 
 
-def mbmpo(method: str, task: str, seed: int, cores: int) -> Progress:
-    """Trains through the public interface."""
+def mbmpo(method: str, task: str, seed: int, cores: int, cap: int | None) -> Progress:
+    """Trains through the public interface, for at most `cap` real steps."""
     from rllib_mbmpo import MBMPOConfig
     from rllib_mbmpo.cli.experiments import read_experiments
 
@@ -57,6 +57,7 @@ def mbmpo(method: str, task: str, seed: int, cores: int) -> Progress:
     if method == "mbmpo-tuned":
         (example,) = read_experiments(ROOT.parent / "tuned_examples" / f"{task}-mbmpo.yaml")
         config.update_from_dict(example.config | {"env": example.env, "evaluation_interval": None})
+    config.training(max_real_steps=cap)
     algo = config.resources(num_cpus_for_main_process=cores).debugging(seed=seed).build_algo()
     steps = 0
     try:
@@ -67,19 +68,24 @@ def mbmpo(method: str, task: str, seed: int, cores: int) -> Progress:
         algo.stop()
 
 
-def curve(method: str, name: str, seed: int, cores: int, hold: int) -> Iterator[dict[str, float]]:
-    """Trains until `hold` evaluations after the target, or until the steps are used up."""
+def curve(
+    method: str, name: str, seed: int, cores: int, hold: int, to_end: bool
+) -> Iterator[dict[str, float]]:
+    """Trains until the steps are used up or, unless `to_end`, `hold` evaluations after the target."""
     task, is_peer = TASKS[name], method in PEERS
-    progress = PEERS[method](name, seed, cores) if is_peer else mbmpo(method, name, seed, cores)
+    if is_peer:
+        progress = PEERS[method](name, seed, cores)
+    else:
+        progress = mbmpo(method, name, seed, cores, task.max_steps if to_end else None)
     next(progress)  # Start-up.
     env, limit = task.make(), task.peer_steps if is_peer else task.max_steps
     steps, judged_at, seconds, cpu_seconds, since_target = 0, 0, 0.0, 0.0, -1
-    while (steps < limit) if task.run_to_end or since_target < 0 else (since_target < hold):
+    while (steps < limit) if to_end or since_target < 0 else (since_target < hold):
         start, cpu_start = time.perf_counter(), time.process_time()
         steps, new_episode = next(progress)
         seconds += time.perf_counter() - start
         cpu_seconds += time.process_time() - cpu_start
-        if task.run_to_end and steps // task.peer_interval == judged_at // task.peer_interval:
+        if to_end and steps // task.peer_interval == judged_at // task.peer_interval:
             continue
         score, judged_at = judge(env, new_episode), steps
         since_target += since_target >= 0 or score >= task.target
@@ -112,6 +118,7 @@ def main() -> None:
     parser.add_argument(
         "--hold", type=int, default=0, help="Evaluations to go on after the target."
     )
+    parser.add_argument("--to-end", action="store_true", help="Use up the task's real steps.")
     parser.add_argument("--out", type=Path, default=ROOT / "results")
     args = parser.parse_args()
     methods, cores = args.methods.split(","), {int(core) for core in args.cores.split(",")}
@@ -129,7 +136,7 @@ def main() -> None:
     for task in args.tasks:
         for seed in map(int, args.seeds.split(",")):
             if not (path := args.out / task / f"{label}-{seed}.csv").exists():
-                rows = list(curve(methods[0], task, seed, len(cores), args.hold))
+                rows = list(curve(methods[0], task, seed, len(cores), args.hold, args.to_end))
                 write_curve(path, rows)
                 print(task, label, seed, rows[-1], flush=True)
 

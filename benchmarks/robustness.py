@@ -27,10 +27,10 @@ class Biased(Ensemble):
 
     bias: Tensor
 
-    def next_obs(self, outputs: Tensor, state: Tensor, gumbel: Tensor | None = None) -> Tensor:
+    def next_obs(self, outputs: Tensor, state: Tensor, noise: Tensor | None = None) -> Tensor:
         """Distorts the standardised change."""
         distortion = self.bias + NOISE * torch.randn_like(outputs)
-        return super().next_obs(outputs + distortion, state, gumbel)
+        return super().next_obs(outputs + distortion, state, noise)
 
 
 def run(bias: float, inner_steps: int, seed: int) -> list[dict[str, float]]:

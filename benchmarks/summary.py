@@ -15,6 +15,19 @@ from benchmarks.learning import ROOT
 from benchmarks.tasks import TASKS
 
 Curves = dict[str, list[pd.DataFrame]]
+COLUMNS = (
+    "Task",
+    "Method",
+    "Steps to target",
+    "Median",
+    "Median s",
+    "Last return",
+    "Lowest since",
+    "Whole run, s",
+    "Peak MB",
+)
+# These are judged at their last step. Their plots show the tuned example, on linear axes.
+FIXED_BUDGET = ("halfcheetah", "hopper", "walker2d", "reacher")
 
 
 def load(folder: Path) -> Curves:
@@ -45,6 +58,8 @@ def row(task: str, method: str, runs: list[pd.DataFrame]) -> str:
         f"{median(seconds):.1f}",
         " / ".join(f"{run['return'].iloc[-1]:.4g}" for run in runs),
         " / ".join(f"{part['return'].min():.4g}" if len(part) > 1 else "-" for part in after),
+        " / ".join(f"{run['seconds'].iloc[-1]:.0f}" for run in runs),
+        f"{max(run['peak_mb'].max() for run in runs):,}",
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -60,7 +75,8 @@ def plot(task: str, curves: Curves, path: Path) -> None:
                 label = None if seed else method
                 axes.plot(run[column], run["return"], label=label, markevery=[-1], ms=4, **style)
         axes.axhline(TASKS[task].target, color="grey", linestyle=":")
-        axes.set(xlabel=column.replace("_", " "), xscale="log")
+        scale = "linear" if task in FIXED_BUDGET else "log"
+        axes.set(xlabel=column.replace("_", " "), xscale=scale)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel(f"return on {task}")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
@@ -69,16 +85,14 @@ def plot(task: str, curves: Curves, path: Path) -> None:
 
 def main() -> None:
     """Covers every task that has results. Only tasks with a peer get a plot."""
-    print("| Task | Method | Steps to target | Median | Median s | Last return | Lowest since |")
-    print("|---" * 7 + "|")
+    print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
     for task in TASKS:
         curves = load(ROOT / "results" / task)
         for method, runs in curves.items():
             print(row(task, method, runs))
-        shown = {m: runs for m, runs in curves.items() if m == "mbmpo" or "mbmpo" not in m}
+        ours = "mbmpo-tuned" if task in FIXED_BUDGET else "mbmpo"
+        shown = {m: runs for m, runs in curves.items() if m == ours or "mbmpo" not in m}
         shown = {m: runs for m, runs in shown.items() if not m.endswith("-cores")}
-        if TASKS[task].run_to_end and "mbmpo-tuned" in curves:
-            shown["mbmpo-tuned"] = curves["mbmpo-tuned"]
         if any("mbmpo" not in method for method in shown):
             plot(task, shown, ROOT / "results" / f"{task}.png")
 

@@ -25,8 +25,7 @@ class Task:
         target: The return to reach.
         max_steps: The real steps that MB-MPO gets.
         peer_steps: The real steps that a peer gets.
-        peer_interval: Steps between a peer's evaluations.
-        run_to_end: Whether runs go on past the target, until their steps are used up.
+        peer_interval: Steps between a peer's evaluations, and anyone's under `--to-end`.
     """
 
     make: Callable[[], Env]
@@ -34,7 +33,6 @@ class Task:
     max_steps: int
     peer_steps: int = 0
     peer_interval: int = 200
-    run_to_end: bool = False
 
 
 def observing(env_id: str, entries: list[int]) -> Env:
@@ -91,9 +89,9 @@ TASKS = {
     "inverted-double-pendulum": _gym("InvertedDoublePendulum-v5", 9_000, 5_000),
     "swimmer": _gym("Swimmer-v5", 100, 10_000),
     "reacher": _gym("Reacher-v5", -6, 10_000, 10_000, 1_000),
-    "halfcheetah": _gym("HalfCheetah-v5", 6_000, 50_000, 50_000, 5_000, run_to_end=True),
-    "hopper": _gym("Hopper-v5", 2_000, 100_000, 100_000, 5_000, run_to_end=True),
-    "walker2d": _gym("Walker2d-v5", 2_000, 100_000, 100_000, 5_000, run_to_end=True),
+    "halfcheetah": _gym("HalfCheetah-v5", 6_000, 50_000, 50_000, 5_000),
+    "hopper": _gym("Hopper-v5", 2_000, 100_000, 100_000, 5_000),
+    "walker2d": _gym("Walker2d-v5", 2_000, 100_000, 100_000, 5_000),
     "messy-pendulum": Task(messy_pendulum, -200, 3_000),
     "blind-pendulum": Task(partial(observing, "Pendulum-v1", [0, 1]), -250, 4_000),
     "blind-cartpole": Task(partial(observing, "CartPole-v1", [0, 2]), 475, 10_000),

@@ -24,13 +24,18 @@ class Adam(nn.Module):
         self.register_buffer("second", torch.zeros_like(like))
         self.register_buffer("steps", torch.zeros(()))
 
-    @torch.no_grad()
-    def step(self, weights: Tensor, gradient: Tensor, lr: float, decay: float = 0.0) -> None:
-        """Moves `weights` in place against `gradient`."""
+    def _observe(self, gradient: Tensor) -> Tensor:
+        """Updates the moments, and returns what `first` is divided by to give the step."""
         self.steps += 1
         self.first.lerp_(gradient, 1 - BETAS[0])
         self.second.mul_(BETAS[1]).addcmul_(gradient, gradient, value=1 - BETAS[1])
         size = (self.second / (1 - BETAS[1] ** self.steps)).sqrt_().add_(1e-8)
+        return size.mul_(1 - BETAS[0] ** self.steps)
+
+    @torch.no_grad()
+    def step(self, weights: Tensor, gradient: Tensor, lr: float, decay: float = 0.0) -> None:
+        """Moves `weights` in place against `gradient`."""
+        size = self._observe(gradient)
         if decay:
             weights.mul_(1 - lr * decay)
-        weights.addcdiv_(self.first, size.mul_(1 - BETAS[0] ** self.steps), value=-lr)
+        weights.addcdiv_(self.first, size, value=-lr)

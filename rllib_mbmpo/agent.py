@@ -15,6 +15,7 @@ from rllib_mbmpo.columns import Columns
 from rllib_mbmpo.dynamics.buffer import RealBuffer
 from rllib_mbmpo.dynamics.ensemble import Ensemble
 from rllib_mbmpo.dynamics.fitting import FitReport, fit, gather
+from rllib_mbmpo.dynamics.preconditioning import PreconditionedAdam
 from rllib_mbmpo.errors import TrainingError, warn
 from rllib_mbmpo.imagination import ImaginationJob, MetaBatch, Rules, World, draw_noise, imagine
 from rllib_mbmpo.maml.critic import Critic
@@ -57,10 +58,12 @@ class Agent(nn.Module):
         generator = torch_generator(derive_seed(settings.seed, Purpose.WEIGHTS))
         self.policy = Policy(self.window, network, generator)
         self.critic = Critic(self.policy.encoder.width, network, generator)
-        self.ensemble = Ensemble(
-            self.window, dynamics.ensemble_size, dynamics.fcnet_hiddens, generator
+        self.ensemble = Ensemble(self.window, dynamics, generator)
+        self.model_optimiser = (
+            PreconditionedAdam(self.ensemble.weights, self.ensemble.network)
+            if dynamics.precondition
+            else Adam(self.ensemble.weights)
         )
-        self.model_optimiser = Adam(self.ensemble.weights)
         self.meta_optimiser = MetaOptimiser(self.policy, self.critic, settings.meta)
         self.register_buffer("adapted", self.policy.weights.detach().repeat(settings.task_count, 1))
         self.buffer = RealBuffer(len(obs), len(action))
@@ -122,7 +125,8 @@ class Agent(nn.Module):
         seed, meta, tasks = self._next_seed(Purpose.IMAGINE), self.settings.meta, len(self.adapted)
         rng = np.random.default_rng(seed)
         count = tasks * meta.rollouts_per_task // meta.rollouts_per_start
-        rows = rng.integers(len(self.buffer), size=count).repeat(meta.rollouts_per_start)
+        rows = self.buffer.draw_starts(count, meta.start_recency, meta.reset_start_share, rng)
+        rows = rows.repeat(meta.rollouts_per_start)
         starts = self.buffer.states(rows, self.window).unflatten(0, (tasks, -1)).to(self.device)
         settings = replace(meta, rollout_length=min(meta.rollout_length, horizon))
         ids = torch.arange(tasks, device=self.device)

@@ -164,11 +164,11 @@ def _read_arrays(archive: zipfile.ZipFile, names: list[str]) -> Iterable[tuple[s
 
 
 def _architecture(settings: Settings) -> dict[str, object]:
+    shaping_keys = ("ensemble_size", "fcnet_hiddens", "precondition", "probabilistic")
     return {
         **{f"model[{key!r}]": value for key, value in asdict(settings.network).items()},
         "history_length": settings.history_length,
-        "dynamics_model['ensemble_size']": settings.dynamics.ensemble_size,
-        "dynamics_model['fcnet_hiddens']": settings.dynamics.fcnet_hiddens,
+        **{f"dynamics_model[{key!r}]": getattr(settings.dynamics, key) for key in shaping_keys},
     }
 
 

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from rllib_mbmpo.dynamics.ensemble import Ensemble
-from rllib_mbmpo.maml.actions import gumbel_noise
 from rllib_mbmpo.maml.advantages import advantages, beside_siblings, standardise
 from rllib_mbmpo.maml.critic import Critic
 from rllib_mbmpo.maml.objective import inner_step
@@ -107,8 +106,8 @@ class MetaBatch:
 def draw_noise(
     policy: Policy, ensemble: Ensemble, shape: tuple[int, int, int], generator: torch.Generator
 ) -> Tensor:
-    """Draws the noise of the policy and of the model's categories for `shape` = (T, R, H)."""
-    model_noise = gumbel_noise((*shape, ensemble.noise_width), generator)
+    """Draws the noise of the policy and of the members for `shape` = (T, R, H)."""
+    model_noise = ensemble.noise(shape, generator)
     return torch.cat([policy.head.noise(shape, generator), model_noise], dim=-1)
 
 

@@ -64,6 +64,12 @@ class MLP:
             for n, shape in enumerate(pairwise(self.sizes))
         ]
 
+    def blocks(self, weights: Tensor) -> list[Tensor]:
+        """Views `weights` [K, P] as one block [K, I + 1, O] per layer, whose last row is the bias."""
+        shapes = [(i + 1, o) for i, o in pairwise(self.sizes)]
+        pieces = weights.split_with_sizes([i * o for i, o in shapes], dim=1)
+        return [piece.unflatten(1, shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
     def __call__(self, layers: Layers, x: Tensor) -> Tensor:
         """Maps `x` [K, N, I] to [K, N, O]."""
         activation = ACTIVATIONS[self.activation]

@@ -31,3 +31,8 @@ def derive_seed(seed: int, purpose: Purpose, counter: int = 0) -> int:
 def torch_generator(seed: int) -> torch.Generator:
     """Returns a CPU generator. Draws are made there and moved, so all devices see the same ones."""
     return torch.Generator().manual_seed(seed)
+
+
+def gumbel_noise(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
+    """Draws noise whose sum with logits has its maximum at a softmax sample."""
+    return -torch.rand(shape, generator=generator).clamp(min=1e-20).log().neg().log()

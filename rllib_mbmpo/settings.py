@@ -17,6 +17,8 @@ class DynamicsSettings:
     train_epochs: int = 500
     valid_split_ratio: float = 0.1
     weight_decay: float = 0.1
+    precondition: bool = False
+    probabilistic: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class MetaSettings:
     rollouts_per_task: int = 24
     inner_rollouts_per_task: int = 4
     rollouts_per_start: int = 4
+    start_recency: float = 1.0
+    reset_start_share: float = 0.0
     gamma: float = 0.99
     lambda_: float = 0.97
     lr: float = 3e-3

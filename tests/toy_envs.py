@@ -120,3 +120,11 @@ SPACES = {
     "dict": spaces.Dict([("z", spaces.Discrete(2)), ("a", BOX)]),
     "tuple": spaces.Tuple([spaces.Discrete(4), spaces.Dict(x=BOX), spaces.MultiBinary([1, 2])]),
 }
+
+
+class Gusty(Point):
+    """Right of 0, a gust of standard deviation 0.3 adds to each step."""
+
+    def step(self, action):
+        self.x = self.x + np.float32(0.3 * self.np_random.normal() * (self.x[0] > 0))
+        return super().step(action)

@@ -73,6 +73,24 @@ class RealBuffer:
             state = torch.where(torch.from_numpy(rows - back >= first)[:, None], shifted, state)
         return state
 
+    def draw_starts(
+        self, count: int, recency: float, reset_share: float, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Draws `count` rows for imagined rollouts to start from.
+
+        Args:
+            count: How many.
+            recency: The newest share x of the rows gets the share x ** (1 / recency) of the draws.
+            reset_share: The share that is drawn from the first rows of episodes instead.
+            rng: The source of chance.
+        """
+        if recency == 1:
+            rows = rng.integers(self._size, size=count)
+        else:
+            rows = self._size - 1 - (self._size * rng.random(count) ** recency).astype(np.int64)
+        resets = rng.choice(self.episode_starts, count)
+        return np.where(rng.random(count) < reset_share, resets, rows)
+
     def held_out(self, rows: np.ndarray, ratio: float) -> np.ndarray:
         """Says which of `rows` are validation data.
 

@@ -1,5 +1,6 @@
 """The ensemble of dynamics models, evaluated as one batched network."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -9,9 +10,16 @@ from torch.nn import functional as F
 from rllib_mbmpo.columns import num_features
 from rllib_mbmpo.encoder import Encoder, mean_and_spread
 from rllib_mbmpo.networks import MLP, Layers
+from rllib_mbmpo.seeding import gumbel_noise
+from rllib_mbmpo.settings import DynamicsSettings
 from rllib_mbmpo.window import Window
 
 FLOAT_MAX = torch.finfo(torch.float32).max
+# A Gaussian's standard deviation, in mean absolute errors.
+GAUSSIAN_SPREAD = math.sqrt(math.pi / 2)
+# Of the loss on the predicted errors. It is small, to leave the network's capacity to the means.
+ERROR_LOSS_WEIGHT = 0.1
+LEAST_ERROR = 0.01
 
 
 class Examples(NamedTuple):
@@ -33,8 +41,9 @@ class Ensemble(nn.Module):
     """Predicts the next observation, the reward and termination, in the env's units.
 
     A member's outputs are, in order: the standardised change of each quantity, the standardised
-    reward, a logit per class of each category, and a logit for termination. All scaling is held
-    in buffers, so a copy of the module is the whole model.
+    reward, a logit per class of each category, each quantity's expected absolute error if the
+    members are probabilistic, and a logit for termination. All scaling is held in buffers, so a
+    copy of the module is the whole model.
     """
 
     target_mean: Tensor
@@ -51,18 +60,21 @@ class Ensemble(nn.Module):
     column_order: Tensor
 
     def __init__(
-        self, window: Window, size: int, hiddens: tuple[int, ...] | None, generator: torch.Generator
+        self, window: Window, settings: DynamicsSettings, generator: torch.Generator
     ) -> None:
         super().__init__()
-        self.window, self.size = window, size
+        self.window, self.size = window, settings.ensemble_size
         self.encoder = Encoder(window.columns + window.action, window.successors)
         self.obs_encoder = Encoder(window.obs, {})
         quantities = [i for i, column in enumerate(window.obs) if not column.classes]
         categories = [i for i, column in enumerate(window.obs) if column.classes]
         self.num_quantities, self.num_categories = len(quantities), len(categories)
+        self.num_noisy = self.num_quantities if settings.probabilistic else 0
+        hiddens = settings.fcnet_hiddens
         hiddens = default_hiddens(window) if hiddens is None else hiddens
-        self.network = MLP((self.encoder.width, *hiddens, self.obs_encoder.width + 2))
-        self.weights = nn.Parameter(self.network.initial(size, generator, last_gain=0.3))
+        num_outputs = self.obs_encoder.width + self.num_noisy + 2
+        self.network = MLP((self.encoder.width, *hiddens, num_outputs))
+        self.weights = nn.Parameter(self.network.initial(self.size, generator, last_gain=0.3))
 
         regressed = self.num_quantities + 1
         for name in ("target_mean", "target_spread", "low", "high"):
@@ -88,10 +100,11 @@ class Ensemble(nn.Module):
         for name, tensor in layout.items():
             self.register_buffer(name, tensor, persistent=False)
 
-    @property
-    def noise_width(self) -> int:
-        """How many Gumbel draws `next_obs` needs per step."""
-        return self.num_categories * self.max_classes
+    def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+        """Draws what `next_obs` needs for `shape` steps, on the CPU: normal, then Gumbel noise."""
+        normal = torch.randn(*shape, self.num_noisy, generator=generator)
+        gumbel = gumbel_noise((*shape, self.num_categories * self.max_classes), generator)
+        return torch.cat([normal, gumbel], dim=-1)
 
     def _quantities(self, state: Tensor) -> Tensor:
         obs = self.window.latest(state)
@@ -140,10 +153,21 @@ class Ensemble(nn.Module):
     def _class_logits(self, outputs: Tensor) -> Tensor:
         return outputs[..., self.class_slots].masked_fill(self.class_padding, -1e4)
 
+    def _expected_error(self, outputs: Tensor) -> Tensor:
+        return F.softplus(outputs[..., -1 - self.num_noisy : -1] - 2)
+
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Huber loss on regressed outputs plus cross-entropy on logits, summed over all."""
+        """Huber loss on regressed outputs plus cross-entropy on logits, summed over all.
+
+        Expected errors are fitted by a Laplace likelihood that does not move the means. Otherwise a
+        member could excuse itself from the hard steps, such as contacts, by calling them noise.
+        """
         n = self.num_quantities + 1
         loss = F.smooth_l1_loss(outputs[..., :n], targets[..., :n], beta=0.1, reduction="sum")
+        if k := self.num_noisy:
+            error = (outputs[..., :k].detach() - targets[..., :k]).abs()
+            expected = self._expected_error(outputs) + LEAST_ERROR
+            loss = loss + ERROR_LOSS_WEIGHT * (error / expected + expected.log()).sum()
         if self.num_categories:
             log_probs = self._class_logits(outputs).log_softmax(-1)[..., ~self.class_padding]
             loss = loss - (log_probs * targets[..., n:-1]).sum()
@@ -163,16 +187,21 @@ class Ensemble(nn.Module):
         split = self.num_quantities
         return torch.cat([values[..., :split], values[..., split + 1 : -1]], dim=-1)
 
-    def next_obs(self, outputs: Tensor, state: Tensor, gumbel: Tensor | None = None) -> Tensor:
-        """Decodes the next observation [..., O]. Without `gumbel`, categories take their mode."""
+    def next_obs(self, outputs: Tensor, state: Tensor, noise: Tensor | None = None) -> Tensor:
+        """Decodes the next observation [..., O]; without `noise`, the most likely one."""
         n = self.num_quantities
-        change = torch.addcmul(self.target_mean[:n], outputs[..., :n], self.target_spread[:n])
+        change = outputs[..., :n]
+        if noise is not None and self.num_noisy:
+            change = change.addcmul(
+                self._expected_error(outputs), noise[..., :n], value=GAUSSIAN_SPREAD
+            )
+        change = torch.addcmul(self.target_mean[:n], change, self.target_spread[:n])
         quantities = (self._quantities(state) + change).clamp(self.low[:n], self.high[:n])
         if not self.num_categories:
             return quantities
         scores = self._class_logits(outputs)
-        if gumbel is not None:
-            scores = scores + gumbel.unflatten(-1, self.class_slots.shape)
+        if noise is not None:
+            scores = scores + noise[..., self.num_noisy :].unflatten(-1, self.class_slots.shape)
         chosen = scores.argmax(-1) + self.first_class
         return torch.cat([quantities, chosen], dim=-1).index_select(-1, self.column_order)
 

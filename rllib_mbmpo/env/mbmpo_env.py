@@ -73,21 +73,34 @@ class HalfCheetahWrapper(_MujocoTask):
         return np.zeros(len(obs_next), dtype=bool)
 
 
-class HopperWrapper(_MujocoTask):
+class _UprightTask(_MujocoTask):
+    """A robot that can fall. Its observation starts with its height and its lean."""
+
+    def _is_healthy(self, obs: np.ndarray) -> np.ndarray:
+        upright = _within(obs[:, 1], self._task._healthy_angle_range)
+        return np.asarray(upright & _within(obs[:, 0], self._task._healthy_z_range))
+
+    def done(self, obs_next: np.ndarray) -> np.ndarray:
+        """Ends when the robot leaves its healthy states: too low, too high or leaning too far."""
+        task = self._task
+        obs = obs_next if task._exclude_current_positions_from_observation else obs_next[:, 1:]
+        return np.asarray(~self._is_healthy(obs) & task._terminate_when_unhealthy)
+
+
+class HopperWrapper(_UprightTask):
     """Hopper-v5."""
 
     env_id = "Hopper-v5"
 
-    def done(self, obs_next: np.ndarray) -> np.ndarray:
-        """Ends when the hopper is too low, leans too far or leaves the healthy states."""
-        task = self._task
-        obs = obs_next if task._exclude_current_positions_from_observation else obs_next[:, 1:]
-        healthy = (
-            _within(obs[:, 0], task._healthy_z_range)
-            & _within(obs[:, 1], task._healthy_angle_range)
-            & _within(obs[:, 1:], task._healthy_state_range).all(axis=1)
-        )
-        return np.asarray(~healthy & task._terminate_when_unhealthy)
+    def _is_healthy(self, obs: np.ndarray) -> np.ndarray:
+        bounded = _within(obs[:, 1:], self._task._healthy_state_range).all(axis=1)
+        return np.asarray(bounded & super()._is_healthy(obs))
+
+
+class Walker2dWrapper(_UprightTask):
+    """Walker2d-v5."""
+
+    env_id = "Walker2d-v5"
 
 
 def _within(values: np.ndarray, limits: tuple[float, float]) -> np.ndarray:

@@ -10,15 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from rllib_mbmpo.columns import Columns
+from rllib_mbmpo.seeding import gumbel_noise
 
 IMPOSSIBLE = -1e4
 ENOUGH_ENTROPY = 0.6
 RAREST = 0.1  # Of a class's probability under the uniform distribution.
-
-
-def gumbel_noise(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-    """Draws noise whose sum with logits has its maximum at a softmax sample."""
-    return -torch.rand(shape, generator=generator).clamp(min=1e-20).log().neg().log()
 
 
 class ActionHead(nn.Module):

@@ -64,3 +64,16 @@ def test_refuses_to_pass_its_limit():
     filled().check_room(10_000_000)
     with pytest.raises(InputError, match="limit of 8 GiB"):
         filled().check_room(buffer_module.MAX_BUFFER_BYTES // 30)
+
+
+@pytest.mark.parametrize(("recency", "newest_eighth"), [(1, 1 / 8), (3, 1 / 2)])
+def test_starts_favour_new_rows_and_reach_all(recency, newest_eighth):
+    rows = filled(episode(0, 80)).draw_starts(20_000, recency, 0, np.random.default_rng(0))
+    assert set(rows) == set(range(80))
+    assert (rows >= 70).mean() == pytest.approx(newest_eighth, abs=0.02)
+
+
+def test_a_share_of_the_starts_are_resets():
+    buffer = filled(episode(0, 500), episode(500, 500))
+    rows = buffer.draw_starts(20_000, 1, 0.2, np.random.default_rng(0))
+    assert [(rows == first).mean() for first in (0, 500)] == pytest.approx([0.1, 0.1], abs=0.02)

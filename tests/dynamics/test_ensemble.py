@@ -11,7 +11,7 @@ from rllib_mbmpo.encoder import Encoder
 from rllib_mbmpo.errors import MBMPOWarning
 from rllib_mbmpo.settings import Settings
 from tests.helpers import Run, small
-from tests.toy_envs import HiddenReward
+from tests.toy_envs import Gusty, HiddenReward
 
 WELL_FITTED = small(dynamics={"train_steps": 400, "fcnet_hiddens": (32, 32)}, train_batch_size=300)
 
@@ -56,6 +56,19 @@ def test_learns_the_odds_of_a_discrete_state():
     reached = ensemble.next_obs(outputs_of_all(ensemble, state, action), state, noise)
     assert (reached == 0).float().mean() == pytest.approx(2 / 3, abs=0.12)
     assert (reached == 4).float().mean() == pytest.approx(1 / 3, abs=0.12)
+
+
+@pytest.mark.parametrize(("probabilistic", "spread"), [(True, 0.3), (False, 0.0)])
+def test_probabilistic_members_imagine_noise_where_the_env_has_it(probabilistic, spread):
+    dynamics = {"train_steps": 1500, "fcnet_hiddens": (32, 32), "probabilistic": probabilistic}
+    ensemble = Run(Gusty, small(dynamics=dynamics, train_batch_size=3000)).fit().agent.ensemble
+    noise = ensemble.noise((2000,), torch.Generator().manual_seed(0))
+    for x, expected in [(-1.5, 0.0), (1.5, spread)]:
+        state = torch.full((2000, 1), x)
+        outputs = outputs_of_all(ensemble, state, torch.zeros(2000, 1))
+        reached = ensemble.next_obs(outputs, state, noise)
+        assert reached.std(1).mean() == pytest.approx(expected, abs=0.05)
+        assert ensemble.next_obs(outputs, state).mean() == pytest.approx(x, abs=0.06)
 
 
 def advice_for(env, recwarn, fits=2):

@@ -9,6 +9,7 @@ from rllib_mbmpo.env.mbmpo_env import (
     HalfCheetahWrapper,
     HopperWrapper,
     PendulumWrapper,
+    Walker2dWrapper,
 )
 from rllib_mbmpo.errors import InputError
 from tests.helpers import Run, simulator_of, small
@@ -131,6 +132,7 @@ def test_a_2023_wrapper_sees_the_inner_envs_attributes():
         (CartPoleWrapper, {}),
         (CartPoleWrapper, {"sutton_barto_reward": True}),
         (HopperWrapper, {}),
+        (Walker2dWrapper, {"exclude_current_positions_from_observation": False}),
         (HalfCheetahWrapper, {}),
     ],
 )
