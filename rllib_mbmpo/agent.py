@@ -10,18 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rllib_mbmpo.adam import Adam
 from rllib_mbmpo.columns import Columns
 from rllib_mbmpo.dynamics.buffer import RealBuffer
 from rllib_mbmpo.dynamics.ensemble import Ensemble
 from rllib_mbmpo.dynamics.fitting import FitReport, fit, gather
-from rllib_mbmpo.dynamics.preconditioning import PreconditionedAdam
 from rllib_mbmpo.errors import TrainingError, warn
 from rllib_mbmpo.imagination import ImaginationJob, MetaBatch, Rules, World, draw_noise, imagine
 from rllib_mbmpo.maml.critic import Critic
 from rllib_mbmpo.maml.objective import inner_step
 from rllib_mbmpo.maml.policy import Policy
 from rllib_mbmpo.maml.update import MetaOptimiser
+from rllib_mbmpo.preconditioning import make_optimiser
 from rllib_mbmpo.seeding import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.settings import Settings
 from rllib_mbmpo.shaping import choose_shaping
@@ -59,10 +58,8 @@ class Agent(nn.Module):
         self.policy = Policy(self.window, network, generator)
         self.critic = Critic(self.policy.encoder.width, network, generator)
         self.ensemble = Ensemble(self.window, dynamics, generator)
-        self.model_optimiser = (
-            PreconditionedAdam(self.ensemble.weights, self.ensemble.network)
-            if dynamics.precondition
-            else Adam(self.ensemble.weights)
+        self.model_optimiser = make_optimiser(
+            self.ensemble.weights, self.ensemble.network, dynamics.precondition
         )
         self.meta_optimiser = MetaOptimiser(self.policy, self.critic, settings.meta)
         self.register_buffer("adapted", self.policy.weights.detach().repeat(settings.task_count, 1))

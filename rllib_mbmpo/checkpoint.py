@@ -164,11 +164,12 @@ def _read_arrays(archive: zipfile.ZipFile, names: list[str]) -> Iterable[tuple[s
 
 
 def _architecture(settings: Settings) -> dict[str, object]:
-    shaping_keys = ("ensemble_size", "fcnet_hiddens", "precondition", "probabilistic")
+    keys = ("ensemble_size", "fcnet_hiddens", "precondition", "probabilistic")
     return {
         **{f"model[{key!r}]": value for key, value in asdict(settings.network).items()},
         "history_length": settings.history_length,
-        **{f"dynamics_model[{key!r}]": getattr(settings.dynamics, key) for key in shaping_keys},
+        "precondition_critic": settings.meta.precondition_critic,
+        **{f"dynamics_model[{key!r}]": getattr(settings.dynamics, key) for key in keys},
     }
 
 

@@ -53,6 +53,7 @@ class MetaSettings:
     lambda_: float = 0.97
     lr: float = 3e-3
     critic_lr: float = 6e-3
+    precondition_critic: bool = False
     clip_param: float = 0.3
     entropy_coeff: float = 0.06
     min_log_std: float = -2.0

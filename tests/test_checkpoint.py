@@ -90,11 +90,15 @@ def test_a_run_folder_means_its_furthest_whole_checkpoint(tmp_path):
 
 
 def test_a_preconditioned_probabilistic_run_resumes_exactly(tmp_path):
-    settings = small(dynamics={"precondition": True, "probabilistic": True})
+    settings = small(
+        dynamics={"precondition": True, "probabilistic": True}, meta={"precondition_critic": True}
+    )
     first, second = Run(settings=settings).train(2), Run(settings=settings)
     state = State.read(first.save(tmp_path))
     state.load_into(second.agent)
     ends = [State.read(run.train(2).save(tmp_path)).arrays for run in (first, second)]
     assert_same_arrays(*ends)
-    with pytest.raises(InputError, match=r"precondition'\]=True.*probabilistic'\]=True"):
+    with pytest.raises(
+        InputError, match=r"_critic=True.*precondition'\]=True.*probabilistic'\]=True"
+    ):
         state.load_into(Run().agent)

@@ -10,6 +10,7 @@ from rllib_mbmpo.adam import Adam
 from rllib_mbmpo.maml.critic import Critic
 from rllib_mbmpo.maml.objective import meta_loss
 from rllib_mbmpo.maml.policy import Policy
+from rllib_mbmpo.preconditioning import make_optimiser
 from rllib_mbmpo.settings import MetaSettings
 from rllib_mbmpo.trajectories import Batch
 
@@ -24,7 +25,9 @@ class MetaOptimiser(nn.Module):
     def __init__(self, policy: Policy, critic: Critic, settings: MetaSettings) -> None:
         super().__init__()
         self.policy_moments = Adam(policy.weights)
-        self.critic_moments = Adam(critic.weights)
+        self.critic_moments = make_optimiser(
+            critic.weights, critic.network, settings.precondition_critic
+        )
         coeffs = torch.full((settings.inner_adaptation_steps,), float(settings.kl_coeff))
         self.register_buffer("kl_coeffs", coeffs)
 

@@ -93,8 +93,9 @@ NUMBERS = {
     "valid_split_ratio": Range(False, 0, 0.5),
     "weight_decay": NOT_NEGATIVE,
 }
+SWITCHES = ("precondition_critic", "use_gae")
 
-# Settings that take effect, beside NUMBERS, and attributes that are not settings.
+# Settings that take effect, beside those, and attributes that are not settings.
 USED = frozenset(
     """_is_atari _is_frozen _learner_class _per_module_overrides _retired
     _train_batch_size_per_learner _validate_config action_space algo_class callbacks_class
@@ -104,7 +105,7 @@ USED = frozenset(
     local_gpu_idx log_level log_sys_usage max_num_env_runner_restarts model
     num_gpus_per_env_runner num_gpus_per_learner observation_space placement_strategy policies
     restart_failed_env_runners restart_failed_sub_environments reward_fn shrink_to_cluster
-    simple_optimizer stats_cls_lookup termination_fn use_gae
+    simple_optimizer stats_cls_lookup termination_fn
     validate_env_runners_after_construction""".split()
 )
 EVALUATION_KEYS = ("env", "env_config", "explore", "horizon", "seed")
@@ -125,11 +126,11 @@ def settings_of(config: AlgorithmConfig) -> Settings:
     _refuse_unknown("model", config.model, defaults.model)
     _refuse_unknown("dynamics_model", config.dynamics_model, defaults.dynamics_model)
     _refuse_unsupported(config)
-    values = {k: _checked(k, k, v) for k, v in vars(config).items() if k in NUMBERS}
+    values = {k: _checked(k, k, v) for k, v in vars(config).items() if k in (*NUMBERS, *SWITCHES)}
     if config._train_batch_size_per_learner is not None:
         name = "train_batch_size_per_learner"
         values["train_batch_size"] = COUNT.check(name, config._train_batch_size_per_learner)
-    if not _checked("use_gae", "use_gae", config.use_gae):
+    if not values["use_gae"]:
         values["lambda_"] = 1.0
     meta = MetaSettings(**{f.name: values[f.name] for f in fields(MetaSettings)})
     for name in ("rollouts_per_task", "inner_rollouts_per_task"):
@@ -218,7 +219,7 @@ def without_effect(config: AlgorithmConfig) -> dict[str, str]:
     names = [
         key
         for key, default in vars(defaults).items()
-        if not (key in USED or key in NUMBERS or _is_supported_callback(key))
+        if not (key in (*USED, *NUMBERS, *SWITCHES) or _is_supported_callback(key))
         and not same(vars(config)[key], default)
     ]
     names += config._retired

@@ -64,3 +64,8 @@ class PreconditionedAdam(Adam):
         direction = self.first / self._observe(turned)
         for axes, block, move in zip(self._axes, blocks(weights), blocks(direction), strict=True):
             block.baddbmm_(axes.basis, move, beta=1 - lr * decay, alpha=-lr)
+
+
+def make_optimiser(weights: Tensor, network: MLP, precondition: bool) -> Adam:
+    """Returns the optimiser for `weights`, a stack of `network`'s."""
+    return PreconditionedAdam(weights, network) if precondition else Adam(weights)

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from rllib_mbmpo.adam import Adam
-from rllib_mbmpo.dynamics.preconditioning import PreconditionedAdam
 from rllib_mbmpo.errors import MBMPOWarning
 from rllib_mbmpo.networks import MLP
+from rllib_mbmpo.preconditioning import PreconditionedAdam
 from tests.helpers import Run, small
 
 
