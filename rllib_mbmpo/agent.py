@@ -138,7 +138,8 @@ class Agent(nn.Module):
                 falls to 0, so that the policy which meets the real env is not a noisy one.
         """
         meta, generator = self.settings.meta, torch_generator(self._next_seed(Purpose.UPDATE))
-        meta = replace(meta, lr=meta.lr * min(1.0, 2 * (1 - step / meta.num_maml_steps)))
+        lr = meta.lr * min(1.0, 2 * (1 - step / meta.num_maml_steps))
+        meta = replace(meta, lr=lr, entropy_coeff=meta.entropy_coeff_at(len(self.buffer)))
         self.counters["imagined_steps"] += int(sum(batch.mask.sum() for batch in sampled.batches))
         snapshot = _Snapshot(self.policy, self.critic, self.meta_optimiser)
         metrics = self.meta_optimiser.update(

@@ -34,7 +34,8 @@ def check_memory(obs: Columns, action: Columns, settings: Settings) -> None:
         sum(a * b for a, b in pairwise((num_features(window.columns), *sizes)))
         for sizes in (hiddens, network.fcnet_hiddens)
     )
-    copies = 8 * settings.dynamics.ensemble_size + settings.task_count
+    per_member = 14 if settings.dynamics.precondition else 8
+    copies = per_member * settings.dynamics.ensemble_size + settings.task_count
     needed = 4 * (copies * in_models + 8 * settings.task_count * in_policies)
     if needed > MAX_WORKING_BYTES:
         raise InputError(

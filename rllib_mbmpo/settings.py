@@ -4,6 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+Schedule = tuple[tuple[int, float], ...]
+
 
 @dataclass(frozen=True)
 class DynamicsSettings:
@@ -56,10 +60,18 @@ class MetaSettings:
     precondition_critic: bool = False
     clip_param: float = 0.3
     entropy_coeff: float = 0.06
+    entropy_coeff_schedule: Schedule | None = None
     min_log_std: float = -2.0
     kl_coeff: float = 0.001
     kl_target: float = 0.05
     grad_clip: float | None = 1.0
+
+    def entropy_coeff_at(self, steps: int) -> float:
+        """Returns the bonus once there are `steps` stored steps."""
+        if self.entropy_coeff_schedule is None:
+            return self.entropy_coeff
+        points = np.array(self.entropy_coeff_schedule)
+        return float(np.interp(steps, points[:, 0], points[:, 1]))
 
 
 @dataclass(frozen=True)
@@ -89,7 +101,11 @@ class Settings:
 
 def with_tuples(values: Mapping[str, Any]) -> dict[str, Any]:
     """Turns the lists of a JSON or YAML dict into the tuples that settings hold."""
-    return {key: tuple(v) if isinstance(v, list) else v for key, v in values.items()}
+
+    def frozen(value: Any) -> Any:
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    return {key: frozen(value) for key, value in values.items()}
 
 
 def settings_from_json(data: Mapping[str, Any]) -> Settings:

@@ -90,11 +90,11 @@ def test_a_run_folder_means_its_furthest_whole_checkpoint(tmp_path):
 
 
 def test_a_preconditioned_probabilistic_run_resumes_exactly(tmp_path):
-    settings = small(
-        dynamics={"precondition": True, "probabilistic": True}, meta={"precondition_critic": True}
-    )
+    meta = {"precondition_critic": True, "entropy_coeff_schedule": ((0, 0.2), (200, 0.0))}
+    settings = small(dynamics={"precondition": True, "probabilistic": True}, meta=meta)
     first, second = Run(settings=settings).train(2), Run(settings=settings)
     state = State.read(first.save(tmp_path))
+    assert state.settings == settings
     state.load_into(second.agent)
     ends = [State.read(run.train(2).save(tmp_path)).arrays for run in (first, second)]
     assert_same_arrays(*ends)

@@ -13,7 +13,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from rllib_mbmpo import legacy
 from rllib_mbmpo.errors import InputError, suggestion
 from rllib_mbmpo.networks import ACTIVATIONS
-from rllib_mbmpo.settings import DynamicsSettings, MetaSettings, NetworkSettings, Settings
+from rllib_mbmpo.settings import DynamicsSettings, MetaSettings, NetworkSettings, Schedule, Settings
 
 
 class Range(NamedTuple):
@@ -93,7 +93,7 @@ NUMBERS = {
     "valid_split_ratio": Range(False, 0, 0.5),
     "weight_decay": NOT_NEGATIVE,
 }
-SWITCHES = ("precondition_critic", "use_gae")
+OTHER_CHECKED = ("entropy_coeff_schedule", "precondition_critic", "use_gae")
 
 # Settings that take effect, beside those, and attributes that are not settings.
 USED = frozenset(
@@ -126,7 +126,9 @@ def settings_of(config: AlgorithmConfig) -> Settings:
     _refuse_unknown("model", config.model, defaults.model)
     _refuse_unknown("dynamics_model", config.dynamics_model, defaults.dynamics_model)
     _refuse_unsupported(config)
-    values = {k: _checked(k, k, v) for k, v in vars(config).items() if k in (*NUMBERS, *SWITCHES)}
+    values = {
+        k: _checked(k, k, v) for k, v in vars(config).items() if k in (*NUMBERS, *OTHER_CHECKED)
+    }
     if config._train_batch_size_per_learner is not None:
         name = "train_batch_size_per_learner"
         values["train_batch_size"] = COUNT.check(name, config._train_batch_size_per_learner)
@@ -164,6 +166,8 @@ def _checked(key: str, name: str, value: Any) -> Any:
         if not isinstance(value, list | tuple):
             raise InputError(f"{name} must be a list of layer widths, but is {value!r}.")
         return tuple(Range(True, 1, 8_192).check(f"Each of {name}", width) for width in value)
+    if key == "entropy_coeff_schedule":
+        return None if value is None else _checked_schedule(name, value)
     if key == "fcnet_activation":
         if not isinstance(value, str) or value.lower() not in ACTIVATIONS:
             raise InputError(f"{name} must be one of {', '.join(ACTIVATIONS)}, but is {value!r}.")
@@ -171,6 +175,17 @@ def _checked(key: str, name: str, value: Any) -> Any:
     if value not in (True, False):
         raise InputError(f"{name} must be True or False, but is {value!r}.")
     return bool(value)
+
+
+def _checked_schedule(name: str, value: Any) -> Schedule:
+    points = value if isinstance(value, list | tuple) else ()
+    if not points or not all(isinstance(p, list | tuple) and len(p) == 2 for p in points):
+        raise InputError(f"{name} must be a list of [steps, value] pairs, but is {value!r}.")
+    steps = [COUNT_OR_ZERO.check(f"Each step count of {name}", point[0]) for point in points]
+    values = [NOT_NEGATIVE.check(f"Each value of {name}", point[1]) for point in points]
+    if steps != sorted(set(steps)):
+        raise InputError(f"The step counts of {name} must rise, but are {steps}.")
+    return tuple(zip(steps, values, strict=True))
 
 
 def _refuse_unknown(where: str, keys: Iterable[str], known: Mapping[str, Any]) -> None:
@@ -219,7 +234,7 @@ def without_effect(config: AlgorithmConfig) -> dict[str, str]:
     names = [
         key
         for key, default in vars(defaults).items()
-        if not (key in (*USED, *NUMBERS, *SWITCHES) or _is_supported_callback(key))
+        if not (key in (*USED, *NUMBERS, *OTHER_CHECKED) or _is_supported_callback(key))
         and not same(vars(config)[key], default)
     ]
     names += config._retired
@@ -231,6 +246,8 @@ def without_effect(config: AlgorithmConfig) -> dict[str, str]:
     reasons = {name: legacy.REASONS.get(name, "MB-MPO has no use for it") for name in names}
     if not config.model.get("use_lstm"):
         reasons |= {f"model[{key!r}]": "it needs use_lstm" for key in LSTM_KEYS if key in model}
+    if config.entropy_coeff_schedule and not same(config.entropy_coeff, defaults.entropy_coeff):
+        reasons["entropy_coeff"] = "entropy_coeff_schedule takes its place"
     only = f"only {', '.join(EVALUATION_KEYS)} can differ"
     extra = [key for key in config.evaluation_config or {} if key not in EVALUATION_KEYS]
     return reasons | {f"evaluation_config[{key!r}]": only for key in extra}

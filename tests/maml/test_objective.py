@@ -161,3 +161,12 @@ def test_adaptation_wins_on_tasks_whose_best_actions_conflict():
 def test_kl_coefficients_follow_the_kl():
     coeffs, kl = torch.tensor([1.0, 1.0, 1.0, 0.0, 8.0]), torch.tensor([0.2, 0.1, 0.01, 0.2, 0.2])
     assert adjusted_kl_coeffs(coeffs, kl, target=0.1).tolist() == [2.0, 1.0, 0.5, 0.0, 8.0]
+
+
+def test_the_entropy_bonus_follows_its_schedule_as_data_arrives():
+    def weights(iterations, **meta):
+        return Run(settings=small(meta=meta)).train(iterations).agent.policy.weights.tolist()
+
+    schedule = {"entropy_coeff_schedule": ((30, 5.0), (60, 0.0))}
+    assert weights(1, **schedule) == weights(1, entropy_coeff=5.0)
+    assert weights(2, **schedule) != weights(2, entropy_coeff=5.0)

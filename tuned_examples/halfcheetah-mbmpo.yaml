@@ -1,0 +1,31 @@
+# HalfCheetah-v5 for 50,000 real steps. Needs the mujoco extra.
+halfcheetah-mbmpo:
+  run: MBMPO
+  env: rllib_mbmpo.env.mbmpo_env.HalfCheetahWrapper
+  stop:
+    num_env_steps_sampled_lifetime: 50000
+  config:
+    horizon: 250  # A cheetah on its back stays there until the next reset.
+    evaluation_interval: 10
+    evaluation_duration: 3
+    evaluation_config: {horizon: 1000}
+    train_batch_size: 500
+    dynamics_model:
+      ensemble_size: 3
+      fcnet_hiddens: [128, 128, 128, 128]
+      probabilistic: true
+      precondition: true
+      lr: 0.01
+      weight_decay: 0.03
+      batch_size: 256
+      train_steps: 250
+    num_maml_steps: 50
+    rollout_length: 12
+    rollouts_per_task: 128
+    inner_rollouts_per_task: 16
+    start_recency: 3
+    reset_start_share: 0.05
+    gamma: 0.98
+    lambda_: 0.9
+    precondition_critic: true
+    entropy_coeff_schedule: [[15000, 0.13], [40000, 0.04]]  # First a steady gait, then speed.

@@ -1,0 +1,22 @@
+# Reacher-v5 for 10,000 real steps, with a learned reward. Needs the mujoco extra.
+reacher-mbmpo:
+  run: MBMPO
+  env: Reacher-v5
+  stop:
+    num_env_steps_sampled_lifetime: 10000
+  config:
+    evaluation_interval: 4
+    evaluation_duration: 10
+    train_batch_size: 500
+    dynamics_model:
+      ensemble_size: 3
+      precondition: true
+      lr: 0.02
+      train_steps: 300
+    rollout_length: 20
+    rollouts_per_task: 64
+    reset_start_share: 0.3  # The reach, which costs most, is over in an episode's first steps.
+    gamma: 0.97
+    lambda_: 0.9
+    entropy_coeff: 0.02
+    min_log_std: -3.0  # Holding still on the target takes small actions.
