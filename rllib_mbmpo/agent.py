@@ -22,7 +22,7 @@ from rllib_mbmpo.maml.policy import Policy
 from rllib_mbmpo.maml.update import MetaOptimiser
 from rllib_mbmpo.preconditioning import make_optimiser
 from rllib_mbmpo.seeding import Purpose, derive_seed, torch_generator
-from rllib_mbmpo.settings import Settings
+from rllib_mbmpo.settings import MetaSettings, Settings
 from rllib_mbmpo.shaping import choose_shaping
 from rllib_mbmpo.trajectories import Transitions
 from rllib_mbmpo.window import Window
@@ -70,6 +70,10 @@ class Agent(nn.Module):
     def device(self) -> torch.device:
         """Where the networks are."""
         return self.adapted.device
+
+    @property
+    def _meta(self) -> MetaSettings:
+        return self.settings.meta.at(len(self.buffer))
 
     def _next_seed(self, purpose: Purpose) -> int:
         name = f"{purpose.name.lower()}_draws"
@@ -119,7 +123,7 @@ class Agent(nn.Module):
 
     def imagination_job(self, horizon: int) -> ImaginationJob:
         """Plans one meta-step's rollouts, from real states and no longer than `horizon`."""
-        seed, meta, tasks = self._next_seed(Purpose.IMAGINE), self.settings.meta, len(self.adapted)
+        seed, meta, tasks = self._next_seed(Purpose.IMAGINE), self._meta, len(self.adapted)
         rng = np.random.default_rng(seed)
         count = tasks * meta.rollouts_per_task // meta.rollouts_per_start
         rows = self.buffer.draw_starts(count, meta.start_recency, meta.reset_start_share, rng)
@@ -137,9 +141,8 @@ class Agent(nn.Module):
             step: The meta-step's number in its iteration. Over the second half of these the rate
                 falls to 0, so that the policy which meets the real env is not a noisy one.
         """
-        meta, generator = self.settings.meta, torch_generator(self._next_seed(Purpose.UPDATE))
-        lr = meta.lr * min(1.0, 2 * (1 - step / meta.num_maml_steps))
-        meta = replace(meta, lr=lr, entropy_coeff=meta.entropy_coeff_at(len(self.buffer)))
+        meta, generator = self._meta, torch_generator(self._next_seed(Purpose.UPDATE))
+        meta = replace(meta, lr=meta.lr * min(1.0, 2 * (1 - step / meta.num_maml_steps)))
         self.counters["imagined_steps"] += int(sum(batch.mask.sum() for batch in sampled.batches))
         snapshot = _Snapshot(self.policy, self.critic, self.meta_optimiser)
         metrics = self.meta_optimiser.update(
@@ -160,7 +163,7 @@ class Agent(nn.Module):
 
     def _count_failed_update(self, sampled: MetaBatch) -> None:
         self.counters.update(["updates_undone", "failed_updates_in_a_row"])
-        meta = self.settings.meta
+        meta = self._meta
         if not sampled.batches[0].mask.any():
             cause = "the reward function gives NaN or infinity for imagined steps"
         else:

@@ -1,12 +1,14 @@
 """The plain values that the core sees, and their defaults."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 Schedule = tuple[tuple[int, float], ...]
+# Each of these has a NAME_schedule, which takes its place if given.
+SCHEDULED = ("entropy_coeff", "gamma", "lr")
 
 
 @dataclass(frozen=True)
@@ -60,18 +62,21 @@ class MetaSettings:
     precondition_critic: bool = False
     clip_param: float = 0.3
     entropy_coeff: float = 0.06
-    entropy_coeff_schedule: Schedule | None = None
     min_log_std: float = -2.0
     kl_coeff: float = 0.001
     kl_target: float = 0.05
     grad_clip: float | None = 1.0
+    entropy_coeff_schedule: Schedule | None = None
+    gamma_schedule: Schedule | None = None
+    lr_schedule: Schedule | None = None
 
-    def entropy_coeff_at(self, steps: int) -> float:
-        """Returns the bonus once there are `steps` stored steps."""
-        if self.entropy_coeff_schedule is None:
-            return self.entropy_coeff
-        points = np.array(self.entropy_coeff_schedule)
-        return float(np.interp(steps, points[:, 0], points[:, 1]))
+    def at(self, steps: int) -> "MetaSettings":
+        """Returns the settings that hold once there are `steps` stored steps."""
+        current: dict[str, Any] = {}
+        for name in SCHEDULED:
+            if schedule := getattr(self, f"{name}_schedule"):
+                current[name] = float(np.interp(steps, *np.array(schedule).T))
+        return replace(self, **current)
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,9 @@ halfcheetah-mbmpo:
     inner_rollouts_per_task: 16
     start_recency: 3
     reset_start_share: 0.05
-    gamma: 0.98
     lambda_: 0.9
     precondition_critic: true
-    entropy_coeff_schedule: [[15000, 0.13], [40000, 0.04]]  # First a steady gait, then speed.
+    # Much noise and a short view find a gait. Then less noise makes it fast, and a long view safe.
+    entropy_coeff_schedule: [[15000, 0.13], [33000, 0.06], [36000, 0.01]]
+    gamma_schedule: [[33000, 0.98], [36000, 0.995]]
+    lr_schedule: [[33000, 0.003], [36000, 0.0015]]

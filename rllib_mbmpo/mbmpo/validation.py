@@ -13,7 +13,14 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from rllib_mbmpo import legacy
 from rllib_mbmpo.errors import InputError, suggestion
 from rllib_mbmpo.networks import ACTIVATIONS
-from rllib_mbmpo.settings import DynamicsSettings, MetaSettings, NetworkSettings, Schedule, Settings
+from rllib_mbmpo.settings import (
+    SCHEDULED,
+    DynamicsSettings,
+    MetaSettings,
+    NetworkSettings,
+    Schedule,
+    Settings,
+)
 
 
 class Range(NamedTuple):
@@ -93,7 +100,8 @@ NUMBERS = {
     "valid_split_ratio": Range(False, 0, 0.5),
     "weight_decay": NOT_NEGATIVE,
 }
-OTHER_CHECKED = ("entropy_coeff_schedule", "precondition_critic", "use_gae")
+SCHEDULES = {f"{name}_schedule": name for name in SCHEDULED}
+OTHER_CHECKED = (*SCHEDULES, "precondition_critic", "use_gae")
 
 # Settings that take effect, beside those, and attributes that are not settings.
 USED = frozenset(
@@ -166,7 +174,7 @@ def _checked(key: str, name: str, value: Any) -> Any:
         if not isinstance(value, list | tuple):
             raise InputError(f"{name} must be a list of layer widths, but is {value!r}.")
         return tuple(Range(True, 1, 8_192).check(f"Each of {name}", width) for width in value)
-    if key == "entropy_coeff_schedule":
+    if key in SCHEDULES:
         return None if value is None else _checked_schedule(name, value)
     if key == "fcnet_activation":
         if not isinstance(value, str) or value.lower() not in ACTIVATIONS:
@@ -182,7 +190,7 @@ def _checked_schedule(name: str, value: Any) -> Schedule:
     if not points or not all(isinstance(p, list | tuple) and len(p) == 2 for p in points):
         raise InputError(f"{name} must be a list of [steps, value] pairs, but is {value!r}.")
     steps = [COUNT_OR_ZERO.check(f"Each step count of {name}", point[0]) for point in points]
-    values = [NOT_NEGATIVE.check(f"Each value of {name}", point[1]) for point in points]
+    values = [NUMBERS[SCHEDULES[name]].check(f"Each value of {name}", point[1]) for point in points]
     if steps != sorted(set(steps)):
         raise InputError(f"The step counts of {name} must rise, but are {steps}.")
     return tuple(zip(steps, values, strict=True))
@@ -246,8 +254,9 @@ def without_effect(config: AlgorithmConfig) -> dict[str, str]:
     reasons = {name: legacy.REASONS.get(name, "MB-MPO has no use for it") for name in names}
     if not config.model.get("use_lstm"):
         reasons |= {f"model[{key!r}]": "it needs use_lstm" for key in LSTM_KEYS if key in model}
-    if config.entropy_coeff_schedule and not same(config.entropy_coeff, defaults.entropy_coeff):
-        reasons["entropy_coeff"] = "entropy_coeff_schedule takes its place"
+    for schedule, name in SCHEDULES.items():
+        if vars(config)[schedule] and not same(vars(config)[name], vars(defaults)[name]):
+            reasons[name] = f"{schedule} takes its place"
     only = f"only {', '.join(EVALUATION_KEYS)} can differ"
     extra = [key for key in config.evaluation_config or {} if key not in EVALUATION_KEYS]
     return reasons | {f"evaluation_config[{key!r}]": only for key in extra}

@@ -15,6 +15,7 @@ from rllib_mbmpo.maml.update import MetaOptimiser, adjusted_kl_coeffs
 from rllib_mbmpo.settings import MetaSettings, NetworkSettings
 from rllib_mbmpo.trajectories import Batch
 from rllib_mbmpo.window import Window
+from tests.helpers import Run, small
 
 ACTIONS = {"box": (Column(), Column()), "discrete": (Column(0, 2, classes=3),)}
 LENGTHS = [9, 4, 1]
@@ -163,10 +164,11 @@ def test_kl_coefficients_follow_the_kl():
     assert adjusted_kl_coeffs(coeffs, kl, target=0.1).tolist() == [2.0, 1.0, 0.5, 0.0, 8.0]
 
 
-def test_the_entropy_bonus_follows_its_schedule_as_data_arrives():
-    def weights(iterations, **meta):
+@pytest.mark.parametrize("name", ["entropy_coeff", "gamma", "lr"])
+def test_a_setting_follows_its_schedule_as_data_arrives(name):
+    def weights(iterations, meta):
         return Run(settings=small(meta=meta)).train(iterations).agent.policy.weights.tolist()
 
-    schedule = {"entropy_coeff_schedule": ((30, 5.0), (60, 0.0))}
-    assert weights(1, **schedule) == weights(1, entropy_coeff=5.0)
-    assert weights(2, **schedule) != weights(2, entropy_coeff=5.0)
+    schedule = {f"{name}_schedule": ((30, 0.01), (60, 0.1))}
+    assert weights(1, schedule) == weights(1, {name: 0.01})
+    assert weights(2, schedule) != weights(2, {name: 0.01})

@@ -63,7 +63,7 @@ def test_settings_reach_the_core_through_every_kind_of_copy():
         ({"model": {"custom_model": "mine"}}, "custom model"),
         ({"lr": "1e-3"}, "lr must be a number above 0, but is '1e-3'"),
         ({"entropy_coeff_schedule": [0, 0.1]}, r"list of \[steps, value\] pairs"),
-        ({"entropy_coeff_schedule": [[0, -1]]}, "Each value of entropy_coeff_schedule"),
+        ({"gamma_schedule": [[0, 1.5]]}, "Each value of gamma_schedule"),
         ({"entropy_coeff_schedule": [[9, 0.1], [5, 0.2]]}, r"must rise, but are \[9, 5\]"),
         ({"precondition_critic": "yes"}, "precondition_critic must be True or False"),
         ({"start_recency": 0.5}, "start_recency must be a number of at least 1"),
@@ -134,6 +134,6 @@ def test_a_request_shrinks_to_what_fits_on_each_node():
 def test_an_entropy_schedule_takes_the_place_of_the_constant():
     config = MBMPOConfig().training(entropy_coeff_schedule=[[100, 0.3], [300, 0.1]])
     assert without_effect(config) == {}
-    values = [settings_of(config).meta.entropy_coeff_at(steps) for steps in (0, 200, 900)]
+    values = [settings_of(config).meta.at(steps).entropy_coeff for steps in (0, 200, 900)]
     assert values == pytest.approx([0.3, 0.2, 0.1])
     assert list(without_effect(config.training(entropy_coeff=0.5))) == ["entropy_coeff"]
