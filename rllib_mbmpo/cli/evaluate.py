@@ -23,7 +23,7 @@ DEFAULT_EPISODES = 10
 
 def evaluate(
     checkpoint: Annotated[Path, typer.Argument(help="A checkpoint, or a run's folder.")],
-    env: Annotated[str | None, Option("--env", "-e", help="By default, the training env.")] = None,
+    env: Annotated[str | None, Option("--env", "-e", help="By default, the run's own.")] = None,
     config: Annotated[
         str | None, Option("--config", "-c", help="JSON with env_config, horizon or explore.")
     ] = None,
@@ -119,7 +119,9 @@ def _simulator(folder: Path, options: dict[str, Any], render_mode: str | None) -
         from rllib_mbmpo.mbmpo.persistence import saved_algorithm
 
         saved = saved_algorithm(folder)[1]
-        env, arguments, horizon = saved.env, saved.env_config, saved.horizon
+        judged_on = saved.evaluation_config or {}
+        env, horizon = judged_on.get("env", saved.env), judged_on.get("horizon", saved.horizon)
+        arguments = saved.env_config | judged_on.get("env_config", {})
         if env is None:
             raise InputError("This policy was trained without an env. Name one with --env.")
     arguments = arguments | options.get("env_config", {})

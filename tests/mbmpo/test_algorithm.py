@@ -11,8 +11,10 @@ from ray._private.dict import flatten_dict
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.env.multi_agent_env import make_multi_agent
 from ray.rllib.utils.test_utils import check_train_results_new_api_stack
+from typer.testing import CliRunner
 
 from rllib_mbmpo import MBMPO, load_policy
+from rllib_mbmpo.cli import app
 from rllib_mbmpo.errors import InputError, MBMPOWarning, TrainingError
 from rllib_mbmpo.logs import write_log
 from rllib_mbmpo.mbmpo.metrics import result_keys
@@ -51,7 +53,7 @@ def test_every_result_has_every_documented_key(build):
     assert third["episode_reward_mean"] == pytest.approx(returns[-5:].mean())
 
 
-def test_evaluation_is_the_deterministic_meta_policy_on_an_env_of_its_own(build):
+def test_evaluation_is_the_deterministic_meta_policy_on_an_env_of_its_own(build, tmp_path):
     options = {"seed": 5, "env_config": {"g": 2.0}, "horizon": 20}
     config = small_config("Pendulum-v1", evaluation_duration=1, evaluation_config=options)
     algo = build(config.evaluation(evaluation_num_env_runners=1))
@@ -62,6 +64,8 @@ def test_evaluation_is_the_deterministic_meta_policy_on_an_env_of_its_own(build)
         obs, reward, *_ = env.step(algo.compute_single_action(obs))
         expected += reward
     assert algo.evaluate()["env_runners"]["episode_return_mean"] == pytest.approx(expected)
+    command = ["evaluate", str(algo.save_to_path(tmp_path)), "--episodes", "1", "--seed", "5"]
+    assert f"return {expected:.6g} in 20 steps" in CliRunner().invoke(app, command).output
 
 
 def test_the_cap_covers_evaluation_and_reports_done(build, tmp_path):
