@@ -68,6 +68,18 @@ def test_evaluation_is_the_deterministic_meta_policy_on_an_env_of_its_own(build,
     assert f"return {expected:.6g} in 20 steps" in CliRunner().invoke(app, command).output
 
 
+def test_the_command_evaluates_on_the_env_that_evaluation_config_names(build, tmp_path):
+    def doubled(config):
+        return gym.wrappers.TransformReward(gym.make("Pendulum-v1", **config), lambda r: 2 * r)
+
+    options = {"env": doubled, "env_config": {"g": 2.0}, "horizon": 20, "seed": 5}
+    algo = build(small_config("Pendulum-v1", evaluation_duration=1, evaluation_config=options))
+    algo.train()
+    expected = algo.evaluate()["env_runners"]["episode_return_mean"]
+    command = ["evaluate", str(algo.save_to_path(tmp_path)), "--episodes", "1", "--seed", "5"]
+    assert f"return {expected:.6g} in 20 steps" in CliRunner().invoke(app, command).output
+
+
 def test_the_cap_covers_evaluation_and_reports_done(build, tmp_path):
     config = small_config(Faulty, max_real_steps=95, evaluation_interval=1, evaluation_duration=2)
     algo = build(config.environment(env_config={"log": tmp_path / "log"}))

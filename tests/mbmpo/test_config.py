@@ -123,6 +123,14 @@ def test_imagination_that_would_not_fit_in_memory_is_refused():
         check_memory(columns, columns, Settings(dynamics=DynamicsSettings(64, (8192, 8192))))
 
 
+def test_the_memory_limit_counts_the_preconditioner():
+    columns = (Column(),) * 4
+    check_memory(columns, columns, Settings(dynamics=DynamicsSettings(10, (4096, 4096))))
+    preconditioned = DynamicsSettings(10, (4096, 4096), precondition=True)
+    with pytest.raises(InputError, match="The networks"):
+        check_memory(columns, columns, Settings(dynamics=preconditioned))
+
+
 def test_a_request_shrinks_to_what_fits_on_each_node():
     config = PPOConfig().env_runners(num_env_runners=10, num_cpus_per_env_runner=2)
     config.learners(num_gpus_per_learner=1)
