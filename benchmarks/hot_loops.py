@@ -1,6 +1,6 @@
 """Times the three hot loops with the default settings, and compares them with the matmul peak.
 
-python -m benchmarks.hot_loops pendulum [--threads 2] [--compile]
+python -m benchmarks.hot_loops pendulum [--threads 2] [--compile] [--gpu]
 """
 
 import argparse
@@ -11,12 +11,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.tasks import TASKS
-from rllib_mbmpo.agent import Agent
-from rllib_mbmpo.env.episodes import EpisodeJob, run_episode
-from rllib_mbmpo.env.making import find_creator
-from rllib_mbmpo.env.simulator import Simulator
-from rllib_mbmpo.imagination import imagine_and_adapt
-from rllib_mbmpo.settings import Settings
+from rllib_mbmpo import Trainer
 
 
 def seconds(function: Callable[[], object], repeats: int) -> float:
@@ -35,27 +30,22 @@ def main() -> None:
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--compile", action="store_true", help="Also try torch.compile.")
+    parser.add_argument("--gpu", action="store_true", help="The peak is still the CPU's.")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     square = torch.randn(1024, 1024)
     peak = 2 * 1024**3 / seconds(lambda: square @ square, 15)
     print(f"matmul peak: {peak / 1e9:.0f} GFLOP/s")
 
-    simulator = Simulator(find_creator(TASKS[args.task].make), {})
-    agent, rules = (
-        Agent(simulator.obs.columns, simulator.action.columns, Settings()),
-        simulator.rules,
-    )
-    while len(agent.buffer) < 1000:
-        job = EpisodeJob(len(agent.buffer), simulator.horizon, agent.policy, None)
-        agent.buffer.add(run_episode(simulator, job).transitions)
-    world, _ = agent.fit_models(rules)
-    job = agent.imagination_job(simulator.horizon)
-    batch = imagine_and_adapt(job, world, rules)
+    trainer = Trainer(TASKS[args.task].make, seed=0, train_batch_size=1000, num_gpus=int(args.gpu))
+    loop = trainer._loop
+    loop.collect()
+    loop.fit_ensemble()
+    agent, batch = loop.agent, loop.imagine_and_adapt()
     loops = {
         "meta-update": (lambda: agent.meta_update(batch), 31),
-        "model fit": (lambda: agent.fit_models(rules), 3),
-        "imagination": (lambda: imagine_and_adapt(job, world, rules), 31),
+        "model fit": (lambda: agent.fit_models(loop.runners.simulator.known), 3),
+        "imagination": (lambda: loop.imagine_and_adapt().returns.cpu(), 31),
     }
     for name, (function, repeats) in loops.items():
         with FlopCounterMode(display=False) as counter:

@@ -32,40 +32,32 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
-def acting(algo: Any) -> Callable[[], Act]:
-    """Adapts `compute_single_action` to `judge`."""
+def acting(trainer: Any) -> Callable[[], Act]:
+    """Adapts a trainer's present meta-policy to `judge`."""
+    from rllib_mbmpo.control.actor import Actor, LoadedPolicy
 
-    def new_episode() -> Any:
-        memory = {"state": algo.get_initial_state(), "prev_action": None}
-
-        def act(obs: Any, reward: float) -> Any:
-            action, state, _ = algo.compute_single_action(obs, prev_reward=reward, **memory)
-            memory.update(state=state, prev_action=action)
-            return action
-
-        return act
+    def new_episode() -> Act:
+        agent = trainer._loop.agent
+        return LoadedPolicy(Actor(agent.policy, agent.obs, agent.action))
 
     return new_episode
 
 
 def mbmpo(method: str, task: str, seed: int, cores: int, cap: int | None) -> Progress:
-    """Trains through the public interface, for at most `cap` real steps."""
-    from rllib_mbmpo import MBMPOConfig
+    """Trains for at most `cap` real steps."""
+    from rllib_mbmpo import Trainer
     from rllib_mbmpo.cli.experiments import read_experiments
 
-    config = MBMPOConfig().environment(TASKS[task].make).update_from_dict(VARIANTS[method])
+    settings = {"env": TASKS[task].make, **VARIANTS[method]}
     if method == "mbmpo-tuned":
         (example,) = read_experiments(ROOT.parent / "tuned_examples" / f"{task}-mbmpo.yaml")
-        config.update_from_dict(example.config | {"env": example.env, "evaluation_interval": None})
-    config.training(max_real_steps=cap)
-    algo = config.resources(num_cpus_for_main_process=cores).debugging(seed=seed).build_algo()
+        settings |= example.config | {"env": example.env, "evaluation_interval": None}
+    settings |= {"max_real_steps": cap, "num_cpus_for_main_process": cores, "seed": seed}
     steps = 0
-    try:
+    with Trainer(**settings) as trainer:
         while True:
-            yield steps, acting(algo)
-            steps = algo.train()["num_env_steps_sampled_lifetime"]
-    finally:
-        algo.stop()
+            yield steps, acting(trainer)
+            steps = trainer.train()["num_env_steps_sampled_lifetime"]
 
 
 def curve(

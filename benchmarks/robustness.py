@@ -15,7 +15,7 @@ from torch import Tensor
 
 from benchmarks.learning import ROOT, SEEDS, acting, write_curve
 from benchmarks.tasks import TASKS, judge
-from rllib_mbmpo import MBMPOConfig
+from rllib_mbmpo import Trainer
 from rllib_mbmpo.dynamics.ensemble import Ensemble
 
 NOISE = 0.1
@@ -36,18 +36,16 @@ class Biased(Ensemble):
 def run(bias: float, inner_steps: int, seed: int) -> list[dict[str, float]]:
     """Returns one learning curve."""
     task = TASKS["pendulum"]
-    config = MBMPOConfig().environment(task.make).training(inner_adaptation_steps=inner_steps)
-    algo = config.debugging(seed=seed).build_algo()
-    ensemble, rows, seconds = algo._agent.ensemble, [], 0.0
+    trainer = Trainer(task.make, inner_adaptation_steps=inner_steps, seed=seed)
+    ensemble, rows, seconds = trainer._loop.agent.ensemble, [], 0.0
     ensemble.__class__ = Biased
     for _ in range(ITERATIONS):
         ensemble.bias = bias * torch.rand(ensemble.size, 1, ensemble.network.sizes[-1])
         start = time.process_time()
-        steps = algo.train()["num_env_steps_sampled_lifetime"]
+        steps = trainer.train()["num_env_steps_sampled_lifetime"]
         seconds += time.process_time() - start
-        score = round(judge(task.make(), acting(algo)), 2)
+        score = round(judge(task.make(), acting(trainer)), 2)
         rows.append({"real_steps": steps, "cpu_seconds": round(seconds, 2), "return": score})
-    algo.stop()
     return rows
 
 

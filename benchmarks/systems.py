@@ -23,10 +23,9 @@ import ray
 
 from benchmarks.learning import acting
 from benchmarks.tasks import TASKS, judge
-from rllib_mbmpo import MBMPOConfig
-from rllib_mbmpo.env.episodes import EpisodeJob, run_episode
-from rllib_mbmpo.logs import read_log, write_log
-from rllib_mbmpo.trajectories import Transitions
+from rllib_mbmpo import MBMPOConfig, Trainer
+from rllib_mbmpo.core.trajectories import Transitions
+from rllib_mbmpo.data.logs import read_log, write_log
 
 PENDULUM = TASKS["pendulum"]
 
@@ -36,12 +35,9 @@ def _config(**settings: Any) -> MBMPOConfig:
 
 
 def _random_steps(episodes: int, seed: int = 0) -> tuple[Transitions, Any]:
-    algo = _config().build_algo()
-    jobs = (
-        EpisodeJob(1000 * seed + 5000 + n, 200, algo._agent.policy, None) for n in range(episodes)
-    )
-    steps = Transitions.join([run_episode(algo._simulator, job).transitions for job in jobs])
-    return steps, algo._simulator
+    loop = Trainer("Pendulum-v1", seed=5000 + seed, train_batch_size=200 * episodes)._loop
+    loop.collect()
+    return loop.agent.buffer.data, loop.runners.simulator
 
 
 def parallel_sampling() -> None:
@@ -82,7 +78,10 @@ def killed_runners() -> None:
             killer.start()
             result = algo.train()
             killer.join()
-            score, steps = judge(PENDULUM.make(), acting(algo)), result["num_real_steps_lifetime"]
+            score, steps = (
+                judge(PENDULUM.make(), acting(algo.trainer)),
+                result["num_real_steps_lifetime"],
+            )
         print(
             f"seed {seed}: {score:.0f} after {steps} real steps, lost ones included; "
             f"{result['fault_tolerance']['num_runners_lost']} runners lost in {algo.iteration} iterations"
@@ -96,7 +95,9 @@ def memory() -> None:
     for iteration in range(1, 201):
         algo.train()
         if iteration in (10, 50, 100, 150, 200):
-            stored = sum(array.nbytes for array in vars(algo._agent.buffer.data).values())
+            stored = sum(
+                array.nbytes for array in vars(algo.trainer._loop.agent.buffer.data).values()
+            )
             resident = psutil.Process().memory_info().rss
             print(
                 f"iteration {iteration}: {resident / 1e6:.1f} MB resident, {stored / 1e6:.1f} MB data"
@@ -108,7 +109,7 @@ def stored_data() -> None:
     steps, _ = _random_steps(10)
     for copies in (1, 10, 100, 1000):
         algo = _config().build_algo()
-        algo._agent.add_logged(Transitions.join([steps] * copies))
+        algo.trainer._loop.agent.add_logged(Transitions.join([steps] * copies))
         times = []
         for _ in range(3):
             start = time.process_time()
@@ -144,7 +145,7 @@ def offline() -> None:
         scores = []
         for _ in range(15):
             assert algo.train()["num_real_steps_lifetime"] == 0
-            scores.append(round(judge(PENDULUM.make(), acting(algo))))
+            scores.append(round(judge(PENDULUM.make(), acting(algo.trainer))))
         print(f"seed {seed}: {scores}", flush=True)
         algo.stop()
 

@@ -10,7 +10,7 @@ import sys
 import gymnasium as gym
 import onnxruntime
 
-from rllib_mbmpo import MBMPOConfig
+from rllib_mbmpo import Trainer
 
 env = gym.make("Pendulum-v1")
 
@@ -28,11 +28,10 @@ with open("log.csv", "w", newline="") as file:
             obs = next_obs
         log.writerow([episode, *obs, "", ""])  # The final observation.
 
-config = MBMPOConfig().environment("Pendulum-v1").training(initial_data="log.csv", max_real_steps=0)
-algo = config.debugging(seed=0).build_algo()
-for _ in range(4):
-    print("Imagined return:", round(algo.train()["imagination"]["episode_return_mean"]))
-algo.save_to_path("offline")
+trainer = Trainer("Pendulum-v1", initial_data="log.csv", max_real_steps=0, seed=0)
+for _ in range(3):
+    print("Imagined return:", round(trainer.train()["imagination"]["episode_return_mean"]))
+trainer.save("offline")
 export = ["export", "offline", "-o", "policy.onnx"]
 subprocess.run([sys.executable, "-m", "rllib_mbmpo", *export], check=True)
 

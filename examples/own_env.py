@@ -3,7 +3,7 @@
 import gymnasium as gym
 import numpy as np
 
-from rllib_mbmpo import MBMPOConfig, check_env
+from rllib_mbmpo import Trainer, check_env
 
 
 class Tank(gym.Env):
@@ -27,10 +27,9 @@ class Tank(gym.Env):
 
 if __name__ == "__main__":
     check_env(Tank, horizon=40)
-    config = MBMPOConfig().environment(Tank, env_config={"outflow": 0.1}, horizon=40)
-    algo = config.debugging(seed=0).build_algo()
+    trainer = Trainer(Tank, env_config={"outflow": 0.1}, horizon=40, seed=0)
     for _ in range(2):
-        result = algo.train()
-        score = algo.evaluate()["env_runners"]["episode_return_mean"]
+        result = trainer.train()
+        score = trainer.evaluate()["env_runners"]["episode_return_mean"]
         print(f"{result['num_env_steps_sampled_lifetime']} real steps: return {score:.2f}")
-    print("Valve at 0.5 m, for 1.5 m:", algo.compute_single_action([0.5, 1.5]))
+    print("Valve at 0.5 m, for 1.5 m:", trainer.act([0.5, 1.5], explore=False))

@@ -6,24 +6,26 @@ Importing this package registers "MBMPO" with Tune. Ray and torch load when they
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from rllib_mbmpo import registration
+from rllib_mbmpo import ray_hooks
 
 if TYPE_CHECKING:
-    from rllib_mbmpo.acting import load_policy
     from rllib_mbmpo.env.check import check_env
     from rllib_mbmpo.mbmpo import MBMPO, MBMPOConfig
+    from rllib_mbmpo.storage.loading import load_policy
+    from rllib_mbmpo.trainer import Trainer
 
-__all__ = ["MBMPO", "MBMPOConfig", "check_env", "load_policy"]
+__all__ = ["MBMPO", "MBMPOConfig", "Trainer", "check_env", "load_policy"]
 __version__ = "0.1.0"
 
 _HOMES = {
     "MBMPO": "mbmpo",
     "MBMPOConfig": "mbmpo",
+    "Trainer": "trainer",
     "check_env": "env.check",
-    "load_policy": "acting",
+    "load_policy": "storage.loading",
 }
 
-registration.register()
+ray_hooks.register_algorithm()
 
 
 def __getattr__(name: str) -> Any:

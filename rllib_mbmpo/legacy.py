@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rllib_mbmpo.errors import InputError
+
 TUNE_NAMES = ("MBMPO", "rllib-contrib-mbmpo")
 
 _OLD_ENV_MODULES = ("ray.rllib.examples.env.mbmpo_env.", "ray.rllib.examples.envs.mbmpo_env.")
@@ -94,6 +96,10 @@ REASONS = {
     "vf_loss_coeff": _OWN_CRITIC,
 }
 
+# Keys that 2023 scripts read from these dicts, with the only values that hold today.
+FORMER_DYNAMICS_MODEL: dict[str, Any] = {"custom_model": None, "normalize_data": True}
+FORMER_MODEL: dict[str, Any] = {"free_log_std": True, "vf_share_layers": False}
+
 # Keys of 2023 configs that today's RLlib no longer has, or refuses.
 RETIRED_KEYS = frozenset(
     """_AlgorithmConfig__prior_exploration_config _disable_execution_plan_api _enable_learner_api
@@ -116,11 +122,26 @@ def current_env_path(name: str) -> str:
     return name
 
 
-def is_built_in_ensemble(model: object) -> bool:
-    """Says whether a `custom_model` value, a class or its path, asks for nothing new."""
+def check_framework(framework: object) -> None:
+    """Refuses TensorFlow, which the 2023 version never supported either."""
+    if framework != "torch":
+        raise InputError(f"framework must be 'torch', but is {framework!r}.")
+
+
+def check_built_in(key: str, custom_model: object) -> None:
+    """Refuses a `custom_model` under `key`, unless it only names the built-in ensemble."""
+    if custom_model and key == "model":
+        raise InputError(
+            "A custom model or RLModule cannot be adapted per task. Shape the built-in policy with "
+            "model={'fcnet_hiddens': [...], 'use_lstm': ...} instead."
+        )
     name = DynamicsEnsembleCustomModel.__name__
-    by_path = isinstance(model, str) and model.rpartition(".")[2] == name
-    return model is None or model is DynamicsEnsembleCustomModel or by_path
+    by_path = isinstance(custom_model, str) and custom_model.rpartition(".")[2] == name
+    if custom_model and custom_model is not DynamicsEnsembleCustomModel and not by_path:
+        raise InputError(
+            f"dynamics_model['custom_model'] is {custom_model!r}, but only the built-in ensemble "
+            "works. Shape it with ensemble_size and fcnet_hiddens."
+        )
 
 
 def current_model(model: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Small settings, and the training loop without Ray."""
+"""Small settings, and a `Trainer` whose insides a test may look at."""
 
 import os
 import re
@@ -9,18 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from rllib_mbmpo.agent import Agent
-from rllib_mbmpo.checkpoint import State
-from rllib_mbmpo.collection import Collector
-from rllib_mbmpo.env.episodes import run_episode
-from rllib_mbmpo.env.making import find_creator
+from rllib_mbmpo import Trainer
+from rllib_mbmpo.core.options import merged, parse
 from rllib_mbmpo.env.simulator import Simulator
-from rllib_mbmpo.imagination import imagine_and_adapt
-from rllib_mbmpo.settings import DynamicsSettings, MetaSettings, NetworkSettings, Settings
+from rllib_mbmpo.storage.checkpoint import Checkpoint
 from tests.toy_envs import Point
 
 ROOT = Path(__file__).parent.parent
-DATA = ROOT / "tests" / "data"
+DATA = ROOT / "tests" / "stored"
 SMALL_META = {"num_maml_steps": 2, "rollout_length": 5, "rollouts_per_task": 8}
 SMALL_DYNAMICS = {"ensemble_size": 3, "fcnet_hiddens": (16,), "train_steps": 30}
 SMALL_CONFIG = {
@@ -32,13 +28,8 @@ SMALL_CONFIG = {
 }
 
 
-def small(network=None, dynamics=None, meta=None, **other):
-    return Settings(
-        dynamics=DynamicsSettings(**SMALL_DYNAMICS | (dynamics or {})),
-        network=NetworkSettings(**{"fcnet_hiddens": (16,)} | (network or {})),
-        meta=MetaSettings(**SMALL_META | (meta or {})),
-        **{"train_batch_size": 30} | other,
-    )
+def small(network=None, dynamics=None, **other):
+    return merged(SMALL_CONFIG, {"model": network or {}, "dynamics_model": dynamics or {}, **other})
 
 
 def small_config(env=Point, **settings):
@@ -48,58 +39,55 @@ def small_config(env=Point, **settings):
 
 
 def simulator_of(env, env_config=None, **options):
-    return Simulator(find_creator(env), env_config or {}, **options)
+    return Simulator(parse({"env": env, "env_config": env_config or {}, **options}).environment)
 
 
-class Run:
-    """MB-MPO in this process."""
+class Run(Trainer):
+    """A `Trainer` with small settings by default."""
 
-    def __init__(self, env=Point, settings=None, env_config=None, **options):
-        self.simulator = simulator = simulator_of(env, env_config, **options)
-        self.agent = Agent(simulator.obs.columns, simulator.action.columns, settings or small())
-        self.collector = Collector(self.agent, self, simulator.horizon)
+    def __init__(self, env=Point, settings=SMALL_CONFIG, env_config=None, **more):
+        super().__init__(env, **{"seed": 0, **settings, "env_config": env_config, **more})
 
-    def available(self):
-        return 1
-
-    def run_episodes(self, jobs):
-        return [run_episode(self.simulator, job) for job in jobs]
+    loop = property(lambda self: self._loop)
+    agent = property(lambda self: self._loop.agent)
+    simulator = property(lambda self: self._loop.runners.simulator)
+    model = property(lambda self: self._loop.log.model)
+    report = property(lambda self: self._loop.log.fit)
 
     def fit(self):
-        self.collector.collect()
-        self.world, self.report = self.agent.fit_models(self.simulator.rules)
+        self.loop.collect()
+        self.loop.fit_ensemble()
         return self
 
-    def imagine(self):
-        job = self.agent.imagination_job(self.simulator.horizon)
-        return imagine_and_adapt(job, self.world, self.simulator.rules)
-
-    def train(self, iterations=1):
+    def trained(self, iterations=1):
         for _ in range(iterations):
-            self.fit()
-            for step in range(self.agent.settings.meta.num_maml_steps):
-                self.agent.meta_update(self.imagine(), step)
+            self.train()
         return self
 
-    def score(self, episodes=10):
-        return np.mean([gain for gain, _ in self.collector.evaluate(episodes, 1000, False)])
-
-    def steps_to(self, target, limit):
-        """Trains until the target is reached, and returns the real steps used; else infinity."""
-        while len(self.agent.buffer) < limit:
-            if self.train().score() >= target:
-                return len(self.agent.buffer)
-        return np.inf
-
-    def save(self, folder, iteration=1):
-        run = {"iteration": iteration, "history": [], "env": "toy"}
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        State.of(self.agent, self.simulator.obs, self.simulator.action, run).write(Path(folder))
-        return folder
+    def saved(self, folder):
+        return Path(self.save(folder))
 
     def change_meta(self, **values):
         settings = self.agent.settings
         self.agent.settings = replace(settings, meta=replace(settings.meta, **values))
+
+
+JUDGED = {"evaluation_interval": 1, "evaluation_config": {"seed": 1000}}
+
+
+def steps_to(trainer, target, limit):
+    """Trains with `JUDGED` until the target is reached. Returns the real steps used, or infinity."""
+    steps = 0
+    while steps < limit:
+        result = trainer.train()
+        steps = result["num_env_steps_sampled_lifetime"]
+        if result["evaluation"]["episode_reward_mean"] >= target:
+            return steps
+    return np.inf
+
+
+def arrays_of(trainer):
+    return Checkpoint.of(trainer._loop).arrays
 
 
 def python(code, *arguments, **options):

@@ -1,27 +1,67 @@
+import ast
+import graphlib
 import re
 
 from tests.helpers import ROOT, python
 
 PACKAGE = ROOT / "rllib_mbmpo"
+# Each part imports only from those before it.
+ORDER = (
+    "errors legacy ray_hooks core nets data dynamics maml control env training storage report "
+    "trainer mbmpo cli __main__"
+).split()
+
+
+def imports():
+    """Maps each module to those of ours that it imports anywhere, inside functions too."""
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    graph = {name: set() for name in paths}
+    for name, path in paths.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                graph[name] |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0, f"{name} has a relative import"
+                full = (f"{node.module}.{alias.name}" for alias in node.names)
+                graph[name] |= {each if each in paths else node.module for each in full}
+    return {name: used & paths.keys() for name, used in graph.items()}
+
+
+def test_each_part_imports_only_from_those_before_it():
+    graph = imports()
+    del graph["rllib_mbmpo"]  # It only hands out the public names.
+    assert {name.split(".")[1] for name in graph} == set(ORDER)
+    for name, used in graph.items():
+        for other in used:
+            assert ORDER.index(other.split(".")[1]) <= ORDER.index(name.split(".")[1]), (
+                name,
+                other,
+            )
+
+
+def test_there_is_no_import_cycle():
+    graph = imports()
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
 
 
 def test_only_the_rllib_layer_and_the_command_import_ray():
-    paths = [path.relative_to(ROOT).with_suffix("") for path in PACKAGE.rglob("*.py")]
-    core = [".".join(p.parts) for p in paths if p.parts[1] not in ("mbmpo", "cli", "__main__")]
-    assert {"rllib_mbmpo.imagination", "rllib_mbmpo.maml.objective"} < set(core)
+    core = [name for name in imports() if not re.search(r"\.(mbmpo|cli|__main__)\b", name)]
+    assert "rllib_mbmpo.trainer" in core
     loaded = python(f"import sys, {', '.join(core)}; print(*sys.modules)").split()
-    upper = ("ray", "rllib_mbmpo.mbmpo", "rllib_mbmpo.cli")
-    assert [name for name in loaded if name in upper] == []
+    assert not {"ray", "rllib_mbmpo.mbmpo", "rllib_mbmpo.cli"} & set(loaded)
 
 
-def test_the_rllib_layer_does_not_import_the_command():
-    for path in (PACKAGE / "mbmpo").glob("*.py"):
-        assert not re.search(r"rllib_mbmpo\.cli", path.read_text()), path
+def test_only_the_agent_reaches_past_the_learned_model():
+    users = {name for name, used in imports().items() if "rllib_mbmpo.dynamics.ensemble" in used}
+    assert {name for name in users if ".dynamics." not in name} == {"rllib_mbmpo.training.agent"}
 
 
-def test_tune_knows_the_name_whichever_is_imported_first():
-    check = (
-        "from ray.rllib.algorithms.registry import ALGORITHMS as A; print(A['MBMPO']()[0].__name__)"
-    )
-    assert python(f"import rllib_mbmpo; {check}").split()[-1] == "MBMPO"
-    assert python(f"import ray.rllib, rllib_mbmpo; {check}").split()[-1] == "MBMPO"
+def test_private_parts_of_ray_and_the_stack_are_left_alone():
+    for path in PACKAGE.rglob("*.py"):
+        text = path.read_text()
+        assert not re.search(r"currentframe|_getframe|inspect\.stack", text), path
+        if path.name != "ray_hooks.py":
+            assert not re.search(r"\bray(\.\w+)*\._|from ray\S* import .*\b_", text), path

@@ -1,24 +1,24 @@
 """Runs the manual's code, each page from top to bottom in a folder of its own."""
 
-import ast
 import os
 import re
 import shutil
 import subprocess
 import sys
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
-from rllib_mbmpo import MBMPOConfig
+from ci import config_tables
 from rllib_mbmpo.cli.experiments import read_experiments
 from rllib_mbmpo.cli.planning import plan
-from rllib_mbmpo.settings import DynamicsSettings, MetaSettings, NetworkSettings
+from rllib_mbmpo.core.options import FLAT, NESTED
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|sh|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# What the policy that a page trains and then runs must reach: on Pendulum, CartPole and Pendulum.
+LEAST_RETURN = {"README": -200, "deployment": 195, "logged-data": -300}
 
 
 def shell(command):
@@ -52,8 +52,9 @@ def test_the_code_of_a_page_runs(page, checkout, ray_cluster):
             for line in code.splitlines():
                 if line.startswith(("rllib ", "python examples/")):
                     printed += shell(line)
-    for score in re.findall(r"(?:Real return:|Mean return) (-?[\d.]+)", printed):
-        assert float(score) > -400
+    scores = re.findall(r"(?:Real return:|Mean return) (-?[\d.]+)", printed)
+    assert len(scores) == (page.stem in LEAST_RETURN)
+    assert all(float(score) > LEAST_RETURN[page.stem] for score in scores)
 
 
 @pytest.mark.slow
@@ -71,13 +72,8 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-def test_the_config_reference_has_todays_defaults():
-    config, seen = MBMPOConfig(), set()
-    for section in (ROOT / "docs" / "config.md").read_text().split("\n#"):
-        nested = re.match(r"## `(\w+)`", section)
-        values = getattr(config, nested[1]) if nested else vars(config)
-        for name, default in re.findall(r"^\| `(\w+)` \| `(.*?)` \|", section, re.MULTILINE):
-            assert values[name] == ast.literal_eval(default), name
-            seen.add(name)
-    kinds = (DynamicsSettings, MetaSettings, NetworkSettings)
-    assert {field.name for kind in kinds for field in fields(kind)} <= seen
+def test_the_config_reference_is_what_the_declarations_give():
+    text = config_tables.PAGE.read_text()
+    assert config_tables.updated(text) == text, "Run python -m ci.config_tables."
+    declared = [*FLAT, *(key for group in NESTED.values() for key in group)]
+    assert sorted(re.findall(r"^\| `(\w+)` \|", text, re.MULTILINE)) == sorted(declared)

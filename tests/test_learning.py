@@ -3,8 +3,9 @@
 import pytest
 
 from benchmarks.tasks import TASKS
-from rllib_mbmpo.settings import NetworkSettings, Settings
-from tests.helpers import Run
+from rllib_mbmpo import Trainer
+from rllib_mbmpo.data.logs import write_log
+from tests.helpers import JUDGED, Run, python, steps_to
 
 pytestmark = pytest.mark.slow
 
@@ -20,21 +21,46 @@ pytestmark = pytest.mark.slow
     ],
 )
 def test_solves(task, history, steps):
-    run = Run(TASKS[task].make, Settings(seed=7, history_length=history))
-    assert run.steps_to(TASKS[task].target, steps) <= steps
+    trainer = Trainer(TASKS[task].make, seed=7, history_length=history, **JUDGED)
+    assert steps_to(trainer, TASKS[task].target, steps) <= steps
 
 
 def test_the_lstm_balances_a_pole_whose_speed_it_cannot_see():
-    settings = Settings(seed=7, network=NetworkSettings(use_lstm=True, max_seq_len=3))
-    assert Run(TASKS["blind-cartpole"].make, settings).steps_to(200, 3_000) <= 3_000
+    model = {"use_lstm": True, "max_seq_len": 3}
+    trainer = Trainer(TASKS["blind-cartpole"].make, seed=7, model=model, **JUDGED)
+    assert steps_to(trainer, 200, 3_000) <= 3_000
 
 
-def test_learns_from_a_log_alone():
-    logger = Run("Pendulum-v1", Settings(seed=7, train_batch_size=2_000))
-    logger.collector.collect()
-    run = Run("Pendulum-v1", Settings(seed=7, max_real_steps=0))
-    run.agent.add_logged(logger.agent.buffer.data)
-    run.train(5)
-    assert run.agent.counters["sampled_steps"] == 0
-    logger.agent.policy = run.agent.policy
-    assert logger.score() > -250
+def test_learns_from_a_log_alone(tmp_path):
+    logger = Run("Pendulum-v1", seed=7, train_batch_size=2_000).fit()
+    write_log(tmp_path / "log.npz", logger.agent.buffer.data)
+    trainer = Trainer("Pendulum-v1", seed=7, max_real_steps=0, initial_data=tmp_path / "log.npz")
+    assert [trainer.train()["num_real_steps_lifetime"] for _ in range(3)] == [0] * 3
+    judge = Trainer.load(trainer.save(tmp_path), max_real_steps=None, **JUDGED)
+    assert judge.evaluate()["env_runners"]["episode_return_mean"] > -250
+
+
+OWN_LOOP = """
+import sys
+import gymnasium as gym
+from benchmarks.tasks import judge
+from rllib_mbmpo import Trainer, load_policy
+
+env, folder = gym.make("Pendulum-v1"), sys.argv[1]
+Trainer(observation_space=env.observation_space, action_space=env.action_space, seed=7).save(folder)
+for episode in range(6):
+    trainer, obs, truncated = Trainer.load(folder), env.reset(seed=episode)[0], False
+    while not truncated:
+        obs, reward, terminated, truncated, _ = env.step(trainer.act(obs))
+        trainer.observe(obs, reward, terminated, truncated)
+    steps = trainer.learn()["num_real_steps_lifetime"]
+    policy = load_policy(trainer.save(folder))
+    if (score := judge(env, lambda: lambda obs, _: policy(obs))) > -200:
+        break
+print(steps, score, "ray" in sys.modules)
+"""
+
+
+def test_a_users_own_loop_learns_from_spaces_alone_and_without_ray(tmp_path):
+    steps, score, has_ray = python(OWN_LOOP, tmp_path).split()
+    assert int(steps) <= 1_200 and float(score) > -200 and has_ray == "False"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean, pstdev
@@ -16,6 +17,7 @@ from rllib_mbmpo.legacy import TUNE_NAMES
 
 if TYPE_CHECKING:
     from rllib_mbmpo.env.simulator import Simulator
+    from rllib_mbmpo.storage.checkpoint import Checkpoint
 
 CONFIG_KEYS = ("env", "env_config", "explore", "horizon")
 DEFAULT_EPISODES = 10
@@ -59,10 +61,11 @@ def evaluate(
         hint = suggestion(unknown[0], CONFIG_KEYS)
         raise InputError(f"--config takes {', '.join(CONFIG_KEYS)}, not {unknown[0]!r}.{hint}")
 
-    from rllib_mbmpo.acting import load_actor
     from rllib_mbmpo.cli.recording import Recorder
+    from rllib_mbmpo.control.controllers import PolicyController
     from rllib_mbmpo.env.episodes import EpisodeJob, run_episode
-    from rllib_mbmpo.run_folders import find_checkpoint
+    from rllib_mbmpo.storage.loading import load_actor
+    from rllib_mbmpo.storage.run_folders import find_checkpoint
 
     folder = find_checkpoint(checkpoint)
     policy = load_actor(folder).policy
@@ -73,22 +76,14 @@ def evaluate(
             folder, options, "rgb_array" if video else "human" if render else None
         )
         stack.callback(simulator.close)
-        if (simulator.obs.columns, simulator.action.columns) != (
-            policy.window.obs,
-            policy.window.action,
-        ):
-            raise InputError(
-                f"The policy was not trained for the spaces {simulator.obs.space} and "
-                f"{simulator.action.space}."
-            )
         recorder = Recorder(stack, simulator.env, video, out, save_info, use_shelve)
         taken = 0
         while (not episodes or len(returns) < episodes) and (not steps or taken < steps):
             allowance = steps - taken if steps else simulator.horizon
-            explore = bool(options.get("explore"))
-            job = EpisodeJob(
-                seed + len(returns), allowance, policy, policy.weights.detach(), explore
-            )
+            reset_seed = seed + len(returns)
+            noise_seed = reset_seed if options.get("explore") else None
+            controller = PolicyController(policy, policy.weights.detach(), noise_seed)
+            job = EpisodeJob(reset_seed, allowance, controller)
             episode = run_episode(simulator, job, observer=recorder.observe)
             if problem := episode.error or episode.bad_value:
                 raise TrainingError(f"Episode {len(returns) + 1} failed.\n{problem}")
@@ -110,20 +105,45 @@ def evaluate(
 
 
 def _simulator(folder: Path, options: dict[str, Any], render_mode: str | None) -> Simulator:
-    from rllib_mbmpo.env.check import PlainContext
-    from rllib_mbmpo.env.making import find_creator
+    from rllib_mbmpo.core.options import merged, parse
     from rllib_mbmpo.env.simulator import Simulator
+    from rllib_mbmpo.storage.checkpoint import Checkpoint
 
-    env, arguments, horizon = options.get("env"), {}, None
-    if env is None:
-        from rllib_mbmpo.mbmpo.persistence import saved_algorithm
+    checkpoint = Checkpoint.read(folder, prefixes=())
+    obs, action = checkpoint.spaces()
+    base = _own_env(folder, checkpoint) if options.get("env") is None else {}
+    chosen = merged(merged({"env_config": {}}, base), options)
+    if render_mode:
+        chosen["env_config"] = chosen["env_config"] | {"render_mode": render_mode}
+    simulator = Simulator(parse(chosen).environment)
+    try:
+        checkpoint.check_spaces(simulator.obs, simulator.action)
+    except InputError as error:
+        simulator.close()
+        raise InputError(
+            f"The policy was not trained for the spaces {simulator.obs.space} and "
+            f"{simulator.action.space}. {error}"
+        ) from None
+    simulator.obs.names, simulator.action.names = obs.names, action.names
+    return simulator
 
-        saved = saved_algorithm(folder)[1]
-        judged_on = saved.evaluation_config or {}
-        env, horizon = judged_on.get("env", saved.env), judged_on.get("horizon", saved.horizon)
-        arguments = saved.env_config | judged_on.get("env_config", {})
-        if env is None:
-            raise InputError("This policy was trained without an env. Name one with --env.")
-    arguments = arguments | options.get("env_config", {})
-    arguments |= {"render_mode": render_mode} if render_mode else {}
-    return Simulator(find_creator(env), PlainContext(arguments), options.get("horizon", horizon))
+
+def _own_env(folder: Path, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Returns the env that the run was evaluated in. Only code and format 1 need the pickle."""
+    settings = checkpoint.settings
+    code = {k: v for k, v in checkpoint.code.items() if k.startswith(("env", "evaluation"))}
+    if code and any(folder.glob("*.pkl")):
+        from rllib_mbmpo.mbmpo.rllib_files import read_algorithm
+        from rllib_mbmpo.mbmpo.validation import settings_of
+
+        settings, code = settings_of(read_algorithm(folder, {})[1]), {}
+    env = settings.evaluation_env
+    if code.keys() - {"env"} or re.search(r"^__main__|<", code.get("env", "")):
+        listed = " and ".join(f"{key} ({name})" for key, name in code.items())
+        raise InputError(
+            f"This run was trained with {listed}, which its checkpoint does not hold. Name the env "
+            "with --env, and its arguments with --config."
+        )
+    if not (env.env or code):
+        raise InputError("This policy was trained without an env. Name one with --env.")
+    return {"env": env.env or code["env"], "env_config": env.env_config, "horizon": env.horizon}

@@ -16,11 +16,11 @@ def export(
     ],
 ) -> None:
     """Write the policy as ONNX, or the real steps as a table."""
-    from rllib_mbmpo.acting import load_actor
-    from rllib_mbmpo.checkpoint import State
-    from rllib_mbmpo.logs import WRITERS, write_log
-    from rllib_mbmpo.onnx_export import export_onnx
-    from rllib_mbmpo.run_folders import find_checkpoint
+    from rllib_mbmpo.data.logs import WRITERS, write_log
+    from rllib_mbmpo.storage.checkpoint import Checkpoint
+    from rllib_mbmpo.storage.loading import load_actor
+    from rllib_mbmpo.storage.onnx_export import export_onnx
+    from rllib_mbmpo.storage.run_folders import find_checkpoint
 
     suffix = output.suffix.lower()
     if suffix != ".onnx" and suffix not in WRITERS:
@@ -33,7 +33,7 @@ def export(
             inputs, outputs = export_onnx(load_actor(folder), file)
             content = f"the policy, from {', '.join(inputs)} to {', '.join(outputs)}"
         else:
-            steps = State.read(folder, prefixes=("data/",)).transitions()
+            steps = Checkpoint.read(folder, prefixes=("data/",)).transitions()
             write_log(file, steps)
             content = f"{len(steps):,} real steps"
     print(f"Wrote {output}: {content}.")

@@ -10,15 +10,17 @@ from typing import Any
 
 import numpy as np
 from ray.rllib.algorithms.registry import ALGORITHMS
-from ray.tune.search.variant_generator import _count_spec_samples, format_vars, generate_variants
+from ray.tune.search.variant_generator import format_vars, generate_variants
 
-from rllib_mbmpo import legacy, run_folders
-from rllib_mbmpo.checkpoint import State
+from rllib_mbmpo import legacy, ray_hooks
 from rllib_mbmpo.cli.experiments import Experiment
+from rllib_mbmpo.core.options import check_data_source
 from rllib_mbmpo.env.making import find_creator
 from rllib_mbmpo.errors import InputError, suggestion
 from rllib_mbmpo.mbmpo import MBMPO, MBMPOConfig, validation
 from rllib_mbmpo.mbmpo.stop_keys import check_our_keys
+from rllib_mbmpo.storage import run_folders
+from rllib_mbmpo.storage.checkpoint import Checkpoint
 
 MAX_TRIALS = 10_000
 RLLIB_STATE = f"{MBMPO.STATE_FILE_NAME}.pkl"
@@ -58,7 +60,7 @@ def plan(experiment: Experiment, resume: bool) -> list[TrialPlan]:
         )
     restore = Path(experiment.restore).expanduser().absolute() if experiment.restore else None
     if restore and is_ours:
-        State.read(restore := run_folders.find_checkpoint(restore))
+        Checkpoint.read(restore := run_folders.find_checkpoint(restore))
     elif restore and not restore.exists():
         raise InputError(f"The checkpoint {restore} does not exist.")
 
@@ -78,7 +80,9 @@ def _variants(experiment: Experiment, stamp: str) -> Iterator[tuple[str, dict[st
         zlib.crc32(stamp.encode())
     )  # A resumed search draws the same values.
     try:
-        if (count := _count_spec_samples(spec, experiment.num_samples)) > MAX_TRIALS or not count:
+        if (
+            count := ray_hooks.count_variants(spec, experiment.num_samples)
+        ) > MAX_TRIALS or not count:
             raise ValueError(f"it makes {count:,} trials, and the limits are 1 and {MAX_TRIALS:,}")
         for _ in range(experiment.num_samples):
             for chosen, variant in generate_variants(spec, random_state=rng):
@@ -97,9 +101,9 @@ def _last_checkpoint(trial_folders: list[Path], is_ours: bool) -> Path | None:
 
 
 def _has_stopped(checkpoint: Path, stop: Mapping[str, float]) -> bool:
-    run = State.read(checkpoint, prefixes=()).run
-    last = run["history"][-1] if run["history"] else {}
-    last = last | {"training_iteration": run["iteration"], "time_total_s": run["time_total_s"]}
+    progress = Checkpoint.read(checkpoint, prefixes=()).progress
+    last = progress.history[-1] if progress.history else {}
+    last = last | {"training_iteration": progress.iteration, "time_total_s": progress.time_total_s}
     return any(last.get(key) is not None and last[key] >= value for key, value in stop.items())
 
 
@@ -111,7 +115,7 @@ def watched_keys(experiment: Experiment) -> list[str]:
 
 def _check_ours(experiment: Experiment, settings: dict[str, Any]) -> None:
     config = MBMPOConfig().update_from_dict(settings)
-    validation.settings_of(config)
+    check_data_source(validation.settings_of(config))
     if config.env is not None or config.max_real_steps != 0:
         _check_env(config.env)
     if config.initial_data is not None:

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ray._private.dict import flatten_dict
 from ray.tune import Callback
 
 from rllib_mbmpo.mbmpo.stop_keys import check_result_keys
+from rllib_mbmpo.training.results import flattened
 
 COLUMNS = (
     ("iteration", "training_iteration", ",.0f"),
@@ -36,7 +36,7 @@ class Progress(Callback):
 
     def on_trial_result(self, trial: Any, result: dict[str, Any], **info: Any) -> None:
         """Prints a row."""
-        flat = flatten_dict({key: value for key, value in result.items() if key != "config"})
+        flat = flattened({key: value for key, value in result.items() if key != "config"})
         if not self._has_header:
             print("".join(f"{title:>13}" for title, _, _ in COLUMNS))
             self._has_header = True

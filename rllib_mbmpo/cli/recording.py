@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from rllib_mbmpo.cli.outputs import replacing
+from rllib_mbmpo.core.trajectories import Transitions
+from rllib_mbmpo.data.logs import WRITERS, write_log
 from rllib_mbmpo.env.episodes import Step
 from rllib_mbmpo.env.making import Env
 from rllib_mbmpo.errors import InputError, require
-from rllib_mbmpo.logs import WRITERS, write_log
-from rllib_mbmpo.trajectories import Transitions
 
 
 class Recorder:

@@ -16,11 +16,11 @@ def report(
     """Write one HTML page that shows how training went, and how far the models can be trusted."""
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The report is an HTML page, so {output} must end in .html.")
-    from rllib_mbmpo.checkpoint import State
     from rllib_mbmpo.report.page import render
-    from rllib_mbmpo.run_folders import find_checkpoint
+    from rllib_mbmpo.storage.checkpoint import Checkpoint
+    from rllib_mbmpo.storage.run_folders import find_checkpoint
 
     folder = find_checkpoint(run)
     with replacing(output) as file:
-        file.write_text(render(State.read(folder), str(folder)), encoding="utf-8")
+        file.write_text(render(Checkpoint.read(folder), str(folder)), encoding="utf-8")
     print(f"Wrote {output}.")

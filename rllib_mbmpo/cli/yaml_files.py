@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
+from rllib_mbmpo.core.text_files import open_text
 from rllib_mbmpo.errors import InputError
-from rllib_mbmpo.text_files import open_text
 
 MAX_FILE_BYTES = 2**20
 MAX_VALUES = 100_000

@@ -1,1 +1,1 @@
-"""The learned model of the env: real data, the ensemble and its fit."""
+"""The learned model of the env. Other packages predict through `model.LearnedModel` alone."""

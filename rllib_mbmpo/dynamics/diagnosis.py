@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_mbmpo.dynamics.buffer import RealBuffer
+from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.dynamics.ensemble import Ensemble
 from rllib_mbmpo.dynamics.fitting import FitReport, gather, outputs_of_all
-from rllib_mbmpo.encoder import Encoder
+from rllib_mbmpo.nets.encoder import Encoder
 
 MIN_HELD_OUT_ROWS = 15
 MAX_ROWS = 3_000

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rllib_mbmpo.columns import num_features
-from rllib_mbmpo.encoder import Encoder, mean_and_spread
-from rllib_mbmpo.networks import MLP, Layers
-from rllib_mbmpo.seeding import gumbel_noise
-from rllib_mbmpo.settings import DynamicsSettings
-from rllib_mbmpo.window import Window
+from rllib_mbmpo.core.seeding import gumbel_noise
+from rllib_mbmpo.core.settings import DynamicsSettings
+from rllib_mbmpo.core.window import Window
+from rllib_mbmpo.nets.encoder import Encoder, mean_and_spread
+from rllib_mbmpo.nets.networks import MLP, Layers
 
 FLOAT_MAX = torch.finfo(torch.float32).max
 # A Gaussian's standard deviation, in mean absolute errors.
@@ -30,11 +29,6 @@ class Examples(NamedTuple):
     reward: Tensor
     next_obs: Tensor
     terminated: Tensor
-
-
-def default_hiddens(window: Window) -> tuple[int, ...]:
-    """Picks a member's size from the number of values that it must predict."""
-    return (64, 64) if num_features(window.obs) <= 8 else (128, 128, 128)
 
 
 class Ensemble(nn.Module):
@@ -70,8 +64,7 @@ class Ensemble(nn.Module):
         categories = [i for i, column in enumerate(window.obs) if column.classes]
         self.num_quantities, self.num_categories = len(quantities), len(categories)
         self.num_noisy = self.num_quantities if settings.probabilistic else 0
-        hiddens = settings.fcnet_hiddens
-        hiddens = default_hiddens(window) if hiddens is None else hiddens
+        hiddens = settings.fcnet_hiddens or ()
         num_outputs = self.obs_encoder.width + self.num_noisy + 2
         self.network = MLP((self.encoder.width, *hiddens, num_outputs))
         self.weights = nn.Parameter(self.network.initial(self.size, generator, last_gain=0.3))

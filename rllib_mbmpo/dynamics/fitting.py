@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_mbmpo.adam import Adam
-from rllib_mbmpo.dynamics.buffer import RealBuffer, as_float
+from rllib_mbmpo.core.settings import DynamicsSettings
+from rllib_mbmpo.core.trajectories import as_float
+from rllib_mbmpo.core.window import Window
+from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.dynamics.ensemble import Ensemble, Examples
-from rllib_mbmpo.settings import DynamicsSettings
-from rllib_mbmpo.window import Window
+from rllib_mbmpo.nets.adam import Adam
 
 MAX_WORKING_ROWS = 50_000
 MAX_VALIDATION_ROWS = 2_000

@@ -4,28 +4,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_mbmpo.dynamics.buffer import RealBuffer, as_float
-from rllib_mbmpo.dynamics.ensemble import Ensemble
+from rllib_mbmpo.core.trajectories import as_float
+from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.dynamics.model import LearnedModel
 
 
 @torch.no_grad()
 def replay(
-    ensemble: Ensemble, buffer: RealBuffer, rows: np.ndarray, length: int
+    model: LearnedModel, buffer: RealBuffer, rows: np.ndarray, length: int
 ) -> tuple[Tensor, Tensor]:
     """Predicts `length` steps from each of `rows`, feeding each member its own predictions.
 
     Returns:
         The predicted observations [E, N, length, O] and the real ones [N, length, O].
     """
-    window, members = ensemble.window, ensemble.members()
     steps = buffer.data[rows[:, None] + np.arange(length)]
-    actions = as_float(steps.action).expand(ensemble.size, -1, -1, -1)
-    state, predicted = buffer.states(rows, window).expand(ensemble.size, -1, -1), []
-    for action in actions.unbind(2):
-        outputs = ensemble(members, state, action)
-        predicted.append(ensemble.next_obs(outputs, state))
-        state = window.shift(state, action, ensemble.reward(outputs), predicted[-1])
-    return torch.stack(predicted, dim=2), as_float(steps.next_obs)
+    actions = as_float(steps.action).expand(model.size, -1, -1, -1)
+    starts = buffer.states(rows, model.window).expand(model.size, -1, -1)
+    paths = model.roll_out(torch.arange(model.size), starts, lambda _, t: actions[:, :, t], length)
+    return model.window.latest(paths.states[:, :, 1:]), as_float(steps.next_obs)
 
 
 def segment_starts(buffer: RealBuffer, longest: int) -> tuple[np.ndarray, int]:

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 
+from rllib_mbmpo.control.controllers import RandomController
+from rllib_mbmpo.core.options import parse
+from rllib_mbmpo.core.trajectories import Transitions
+from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.env.episodes import Episode, EpisodeJob, run_episode
 from rllib_mbmpo.env.functions import disagreements
-from rllib_mbmpo.env.making import find_creator
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.env.watchdog import Watchdog
 from rllib_mbmpo.errors import InputError
-from rllib_mbmpo.maml.policy import Policy
-from rllib_mbmpo.settings import NetworkSettings
-from rllib_mbmpo.trajectories import Transitions
-from rllib_mbmpo.window import Window
 
 STEP_TIMEOUT_S = 60.0
 
@@ -50,13 +49,6 @@ class EnvReport:
         return "\n".join([*lines, "Ready to train." if self.ok else "Not ready to train."])
 
 
-class PlainContext(dict[str, Any]):
-    """`env_config` with the attributes that RLlib's EnvContext adds, without importing Ray."""
-
-    worker_index = vector_index = num_workers = 0
-    remote = recreated_worker = False
-
-
 def check_env(
     env: object,
     env_config: Mapping[str, Any] | None = None,
@@ -64,30 +56,32 @@ def check_env(
     horizon: int | None = None,
     reward_fn: Callable[..., Any] | None = None,
     termination_fn: Callable[..., Any] | None = None,
+    obs_names: Sequence[str] | None = None,
+    action_names: Sequence[str] | None = None,
     steps: int = 200,
     verbose: bool = True,
 ) -> EnvReport:
     """Builds the env as training would, takes random steps, and reports. Starts no Ray.
 
     Args:
-        env: As for `MBMPOConfig.environment`, like the next four.
+        env: As for `MBMPOConfig.environment`, like the next six.
         env_config: The env's arguments.
         horizon: The most steps of an episode.
         reward_fn: A batched reward function.
         termination_fn: A batched termination function.
+        obs_names: A name for each flat entry of the observation.
+        action_names: And of the action.
         steps: The real steps to take. With 0 the env is only inspected.
         verbose: Whether to print the report as well.
     """
     report = EnvReport()
     try:
-        context = PlainContext(env_config or {})
-        simulator = Simulator(find_creator(env), context, horizon, reward_fn, termination_fn)
-        try:
+        options = {"env": env, "env_config": dict(env_config or {}), "horizon": horizon}
+        options |= {"reward_fn": reward_fn, "termination_fn": termination_fn}
+        options |= {"obs_names": obs_names, "action_names": action_names}
+        with closing(Simulator(parse(options).environment)) as simulator:
             _describe(simulator, report)
             _try_out(simulator, steps, report)
-        finally:
-            if simulator.env is not env:
-                simulator.close()
     except InputError as error:
         report.errors.append(str(error))
     except Exception:
@@ -119,10 +113,9 @@ def _describe(simulator: Simulator, report: EnvReport) -> None:
 
 def _try_out(simulator: Simulator, steps: int, report: EnvReport) -> None:
     window = Window(simulator.obs.columns, simulator.action.columns)
-    policy = Policy(window, NetworkSettings(), torch.Generator())
     episodes: list[Episode] = []
     while (taken := sum(episode.num_steps for episode in episodes)) < steps:
-        job = EpisodeJob(len(episodes), steps - taken, policy, weights=None)
+        job = EpisodeJob(len(episodes), steps - taken, RandomController(window, len(episodes)))
         episodes.append(run_episode(simulator, job, Watchdog(STEP_TIMEOUT_S)))
         if episodes[-1].interrupted:
             raise KeyboardInterrupt

@@ -8,19 +8,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from rllib_mbmpo.dynamics.buffer import as_float
+from rllib_mbmpo.control.controllers import Controller, real_action
+from rllib_mbmpo.core.spaces import unusable_entry
+from rllib_mbmpo.core.trajectories import Transition, Transitions, as_float
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.env.watchdog import SimulatorTimeout, Watchdog
 from rllib_mbmpo.errors import InputError, TrainingError
-from rllib_mbmpo.maml.policy import Policy
-from rllib_mbmpo.seeding import torch_generator
-from rllib_mbmpo.trajectories import Transitions
-
-LARGEST_VALUE = 1e30
-NOISE_BLOCK = 256
 
 
 @dataclass(frozen=True)
@@ -28,18 +22,16 @@ class EpisodeJob:
     """All that a runner needs for one episode.
 
     Attributes:
-        seed: For the env's reset and the policy's noise.
+        seed: For the env's reset.
         max_steps: The most calls to `step()`.
-        policy: The network, on the CPU.
-        weights: Its weights [1, P], or None for random actions.
-        explore: Whether the policy's noise is added.
+        controller: Picks the actions.
+        horizon: The episode's limit, if not the simulator's.
     """
 
     seed: int
     max_steps: int
-    policy: Policy
-    weights: Tensor | None
-    explore: bool = True
+    controller: Controller
+    horizon: int | None = None
 
 
 class Step(NamedTuple):
@@ -86,9 +78,9 @@ def run_episode(
 ) -> Episode:
     """Steps the env until it ends, or the horizon or `job.max_steps` is reached. Never raises."""
     episode = Episode(simulator.no_steps())
-    rows: list[tuple[Any, ...]] = []
+    rows: list[Transition] = []
     try:
-        with watchdog or Watchdog(None) as guard:
+        with simulator.in_use(job.horizon), watchdog or Watchdog(None) as guard:
             for step, row in _steps(simulator, job, episode):
                 if row:
                     rows.append(row)
@@ -104,24 +96,21 @@ def run_episode(
     except KeyboardInterrupt:
         episode.interrupted = True
     if rows:
-        episode.transitions = Transitions(*map(np.array, zip(*rows, strict=True)))
+        episode.transitions = Transitions.of_rows(rows)
         episode.transitions.truncated[-1] |= not episode.transitions.terminated[-1]
     return episode
 
 
 def _steps(
     simulator: Simulator, job: EpisodeJob, episode: Episode
-) -> Iterator[tuple[Step, tuple[Any, ...]]]:
-    env, window, choose = simulator.env, job.policy.window, _chooser(job)
+) -> Iterator[tuple[Step, Transition | None]]:
+    env, window, horizon = simulator.env, job.controller.window, job.horizon or simulator.horizon
     raw_obs, info = _unpack(env.reset(seed=job.seed), "reset", "obs, info")
     obs = _finite(simulator.obs.flatten(raw_obs), simulator.obs.names, "reset()")
-    yield Step(raw_obs, None, 0.0, False, False, info), ()
+    yield Step(raw_obs, None, 0.0, False, False, info), None
     state = window.start(as_float(obs[None]))
     while not episode.complete and episode.num_steps < job.max_steps:
-        chosen = choose(state).numpy()[0]
-        if not np.isfinite(chosen).all():
-            raise TrainingError(f"The policy's action {chosen} is not finite; it was not applied.")
-        raw_action = simulator.action.unflatten(chosen, clip=True)
+        raw_action = real_action(job.controller, state, episode.num_steps, simulator.action)
         action = simulator.action.flatten(raw_action)
         episode.num_steps += 1
         raw_obs, reward, terminated, truncated, info = _unpack(
@@ -130,32 +119,12 @@ def _steps(
         next_obs = _finite(simulator.obs.flatten(raw_obs), simulator.obs.names, "step()")
         reward = _finite(_scalar(reward), ["reward"], "step()")[0]
         terminated = bool(terminated)
-        truncated = bool(truncated) or episode.num_steps >= simulator.horizon
+        truncated = bool(truncated) or episode.num_steps >= horizon
         episode.complete = terminated or truncated
-        row = (obs, action, reward, next_obs, terminated, truncated)
+        row = Transition(obs, action, reward, next_obs, terminated, truncated)
         yield Step(raw_obs, raw_action, reward, terminated, truncated, info), row
         obs = next_obs
         state = window.shift(state, *(as_float(np.array([x])) for x in (action, reward, obs)))
-
-
-def _chooser(job: EpisodeJob) -> Callable[[Tensor], Tensor]:
-    head, generator = job.policy.head, torch_generator(job.seed)
-
-    def endless(draw: Callable[[], Tensor]) -> Iterator[Tensor]:
-        while True:
-            yield from draw().split(1)
-
-    if job.weights is None:
-        actions = endless(lambda: head.to_env(head.uniform(NOISE_BLOCK, generator)))
-        return lambda _: next(actions)
-    weights = job.policy.unpack(job.weights)
-    noise = endless(lambda: head.noise((NOISE_BLOCK,), generator))
-
-    @torch.no_grad()
-    def choose(state: Tensor) -> Tensor:
-        return job.policy.forward(state, next(noise) if job.explore else None, weights)
-
-    return choose
 
 
 def _unpack(result: Any, method: str, names: str) -> Any:
@@ -171,7 +140,6 @@ def _scalar(reward: Any) -> np.ndarray:
 
 
 def _finite(values: np.ndarray, names: list[str], source: str) -> np.ndarray:
-    usable = np.abs(values) < LARGEST_VALUE
-    if not usable.all():
-        raise _BadValue(f"{source} returned {names[usable.argmin()]} = {values[usable.argmin()]}")
+    if problem := unusable_entry(values, names):
+        raise _BadValue(f"{source} returned {problem}")
     return values

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rllib_mbmpo.core.spaces import FlatSpace
+from rllib_mbmpo.core.trajectories import Transitions
 from rllib_mbmpo.env.making import Env, layers
-from rllib_mbmpo.env.spaces import Codec
 from rllib_mbmpo.errors import InputError
-from rllib_mbmpo.trajectories import Transitions
 
 MAX_CHECKED_ROWS = 5_000
 
@@ -27,21 +28,24 @@ class UserFunction:
     Attributes:
         function: The user's code.
         name: How messages refer to it.
-        codecs: One per argument.
+        flats: The flat form of each argument.
         dtype: Of the result.
+        context: Entered for each call.
     """
 
     function: Callable[..., Any]
     name: str
-    codecs: tuple[Codec, ...]
+    flats: tuple[FlatSpace, ...]
     dtype: type[np.generic]
+    context: Callable[[], AbstractContextManager[object]] = nullcontext
 
     def on_rows(self, *rows: np.ndarray) -> np.ndarray:
         """Maps flat arguments, each [N, C], to [N]."""
         count = len(rows[0])
-        arguments = [codec.unflatten(part) for codec, part in zip(self.codecs, rows, strict=True)]
+        arguments = [flat.unflatten(part) for flat, part in zip(self.flats, rows, strict=True)]
         try:
-            result = np.asarray(self.function(*arguments))
+            with self.context():
+                result = np.asarray(self.function(*arguments))
         except Exception as error:
             error.add_note(f"{self.name} was given NumPy batches of {count} steps, a row per step.")
             raise

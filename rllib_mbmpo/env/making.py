@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import pkgutil
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from rllib_mbmpo import ray_hooks
 from rllib_mbmpo.errors import InputError, suggestion
 from rllib_mbmpo.legacy import current_env_path
 
@@ -24,8 +24,15 @@ CONFIG_NAME = re.compile(r"^(env_?)?(conf|config|configuration|cfg|ctx|context)$
 VAGUE_NAME = re.compile(r"^_|^.$|conf|cfg|param|setting|opt|args|spec|dict")
 
 
+class PlainContext(dict[str, Any]):
+    """`env_config` with the attributes that RLlib's EnvContext adds, without importing Ray."""
+
+    worker_index = vector_index = num_workers = 0
+    remote = recreated_worker = False
+
+
 class SpacesOnly(Env):
-    """Stands in for an env when training uses a log alone."""
+    """Stands in for an env when the steps come from a log, or from the user's own loop."""
 
     def __init__(self, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
         self.observation_space, self.action_space = observation_space, action_space
@@ -74,11 +81,8 @@ def _creator_of_name(name: str) -> Creator:
 
 
 def _registered_with_ray(name: str) -> Creator | None:
-    # If Ray's registry was never imported, nothing can be in it.
-    registry = sys.modules.get("ray.tune.registry")
-    if registry is None or not registry._global_registry.contains(registry.ENV_CREATOR, name):
-        return None
-    return find_creator(registry._global_registry.get(registry.ENV_CREATOR, name))
+    creator = ray_hooks.registered_env(name)
+    return None if creator is None else find_creator(creator)
 
 
 def _reuse(env: Env, config: Mapping[str, Any]) -> Env:
@@ -169,16 +173,11 @@ def layers(env: Env) -> Iterator[Env]:
         yield from layers(env.env)
 
 
-def forward_attributes(env: Env) -> None:
-    """Lets the user's wrappers read the inner env's attributes, as before Gymnasium 1.0."""
-
-    def from_inner(wrapper: gym.Wrapper[Any, Any, Any, Any], name: str) -> Any:
-        if name.startswith("_") or name == "env":
-            raise AttributeError(f"{type(wrapper).__name__!r} object has no attribute {name!r}")
-        return wrapper.env.get_wrapper_attr(name)
-
-    for layer in layers(env):
-        kind = type(layer)
-        own = isinstance(layer, gym.Wrapper) and not kind.__module__.startswith("gymnasium.")
-        if own and not hasattr(kind, "__getattr__"):
-            layer.__class__ = type(kind.__name__, (kind,), {"__getattr__": from_inner})
+def name_of(value: object) -> str:
+    """Returns the dotted name of a class or function, or says of which class an object is."""
+    if isinstance(value, EnvSpec):
+        return value.id
+    is_named = hasattr(value, "__qualname__")
+    named: Any = value if is_named else type(value)
+    path = f"{named.__module__}.{named.__qualname__}"
+    return path if is_named else f"<{path} object>"

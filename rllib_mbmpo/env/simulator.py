@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers import TimeLimit
 
+from rllib_mbmpo.core.settings import EnvSettings
+from rllib_mbmpo.core.spaces import FlatSpace
+from rllib_mbmpo.core.trajectories import Transitions
+from rllib_mbmpo.dynamics.model import KnownFunctions
+from rllib_mbmpo.env.adapting import adapted
 from rllib_mbmpo.env.functions import UserFunction, find_method, takes
-from rllib_mbmpo.env.making import Creator, Env, SpacesOnly, forward_attributes, layers
-from rllib_mbmpo.env.spaces import Codec
+from rllib_mbmpo.env.making import Creator, Env, PlainContext, SpacesOnly, find_creator, layers
 from rllib_mbmpo.errors import InputError
-from rllib_mbmpo.imagination import Rules
-from rllib_mbmpo.trajectories import Transitions
 
 DEFAULT_HORIZON = 1_000
 
@@ -30,53 +34,87 @@ class Simulator:
         reward: The user's reward function, or None if the reward is learned.
         termination: The same for termination.
         notes: What the user should be told.
+        is_lent: Whether the env is the user's own instance.
     """
 
     def __init__(
         self,
-        creator: Creator,
-        env_config: Mapping[str, Any],
-        horizon: int | None = None,
-        reward_fn: Callable[..., Any] | None = None,
-        termination_fn: Callable[..., Any] | None = None,
+        settings: EnvSettings,
+        creator: Creator | None = None,
+        context: Mapping[str, Any] | None = None,
+        is_copy: bool = False,
     ) -> None:
-        self.env_config = env_config
-        self.env = _checked(creator(env_config))
-        self.obs = Codec(self.env.observation_space, "obs")
-        self.action = Codec(self.env.action_space, "action")
+        """Builds the env that `settings` describe.
+
+        Args:
+            settings: The env or its spaces, and what is known about it.
+            creator: Builds it, if its name is known only in another process.
+            context: Its `env_config`, with RLlib's attributes.
+            is_copy: Whether an env instance in `settings` is this process's copy of the user's.
+        """
+        self.env_config = PlainContext(settings.env_config) if context is None else context
+        self.env = _checked((creator or creator_of(settings))(self.env_config))
+        self.is_lent = self.env is settings.env and not is_copy
+        self._limit, self._adaptations = settings.horizon, ExitStack()
+        try:
+            self._inspect(settings)
+        except BaseException:
+            self.close()
+            raise
+        if not self.is_lent:
+            self._adaptations.enter_context(adapted(self.env, self._limit))
+
+    def _inspect(self, settings: EnvSettings) -> None:
+        self.obs = FlatSpace(self.env.observation_space, "obs", settings.obs_names)
+        self.action = FlatSpace(self.env.action_space, "action", settings.action_names)
+        self.check_spaces(settings.observation_space, settings.action_space, "The config")
         self.notes: list[str] = []
-        self.horizon, self.horizon_source = self._find_horizon(horizon)
-        codecs = (self.obs, self.action, self.obs)
-        self.reward = self._function(reward_fn, "reward_fn", "reward", codecs, np.float32)
+        self.horizon, self.horizon_source = self._find_horizon(settings.horizon)
+        flats = (self.obs, self.action, self.obs)
+        self.reward = self._function(settings.reward_fn, "reward_fn", "reward", flats, np.float32)
         self.termination = self._function(
-            termination_fn, "termination_fn", "done", codecs[2:], np.bool_
+            settings.termination_fn, "termination_fn", "done", flats[2:], np.bool_
         )
-        forward_attributes(self.env)
+
+    def check_spaces(self, observation_space: Any, action_space: Any, owner: str) -> None:
+        """Refuses spaces of `owner` that are not the env's. None stands for any."""
+        for name, given in [
+            ("observation_space", observation_space),
+            ("action_space", action_space),
+        ]:
+            if given is not None and given != (own := getattr(self.env, name)):
+                raise InputError(f"{owner} has the {name} {given}, but the env has {own}.")
+
+    def in_use(self, horizon: int | None = None) -> AbstractContextManager[None]:
+        """Adapts the env for one episode or call. Afterwards the user's instance is as it was."""
+        return adapted(self.env, horizon or self._limit)
 
     @property
-    def rules(self) -> Rules:
-        """The known reward and termination, as imagination takes them."""
-        return Rules(self.reward, self.termination)
+    def known(self) -> KnownFunctions:
+        """The reward and termination that need not be learned."""
+        return KnownFunctions(self.reward, self.termination)
+
+    @property
+    def has_env(self) -> bool:
+        """Whether there is anything to step."""
+        return not isinstance(self.env, SpacesOnly)
 
     def no_steps(self) -> Transitions:
         """Returns an empty table of this env's steps."""
         return Transitions.zeros(0, len(self.obs.columns), len(self.action.columns))
 
     def _find_horizon(self, horizon: int | None) -> tuple[int, str]:
-        time_limits = [layer for layer in layers(self.env) if isinstance(layer, TimeLimit)]
         if horizon is not None:
-            for layer in time_limits:
-                layer._max_episode_steps = horizon
             return horizon, "the horizon setting"
         stated = [(getattr(e, "_max_episode_steps", None), e) for e in layers(self.env)]
         limits = [
-            (limit, "TimeLimit" if layer in time_limits else "_max_episode_steps")
+            (limit, "TimeLimit" if isinstance(layer, TimeLimit) else "_max_episode_steps")
             for limit, layer in stated
         ]
         limits.append((getattr(self.env.spec, "max_episode_steps", None), "the env's spec"))
         if known := [(int(n), source) for n, source in limits if n and 0 < n < np.inf]:
             return min(known, key=lambda pair: pair[0])
-        if not isinstance(self.env, SpacesOnly):
+        if self.has_env:
             self.notes.append(
                 f"The env states no episode limit, so episodes are cut after {DEFAULT_HORIZON:,} "
                 "steps. Set `horizon` to choose another."
@@ -88,22 +126,42 @@ class Simulator:
         given: Callable[..., Any] | None,
         option: str,
         method: str,
-        codecs: tuple[Codec, ...],
+        flats: tuple[FlatSpace, ...],
         dtype: type[np.generic],
     ) -> UserFunction | None:
         if given is not None:
-            if not callable(given) or not takes(given, len(codecs)):
-                wanted = "(obs, action, next_obs)" if len(codecs) > 1 else "(next_obs)"
+            if not takes(given, len(flats)):
+                wanted = "(obs, action, next_obs)" if len(flats) > 1 else "(next_obs)"
                 raise InputError(f"{option} must be a function of {wanted}, but is {given!r}.")
-            return UserFunction(given, option, codecs, dtype)
-        found, note = find_method(self.env, method, len(codecs))
+            return UserFunction(given, option, flats, dtype)
+        found, note = find_method(self.env, method, len(flats))
         if note:
             self.notes.append(f"{note} It is learned instead.")
-        return UserFunction(found, f"The env's {method}()", codecs, dtype) if found else None
+        label = f"The env's {method}()"
+        return UserFunction(found, label, flats, dtype, self.in_use) if found else None
 
     def close(self) -> None:
-        """Releases the env."""
-        self.env.close()
+        """Releases the env, unless it is the user's own instance."""
+        if not self.is_lent:
+            with self.in_use():
+                self.env.close()
+        self._adaptations.close()
+
+
+def creator_of(settings: EnvSettings) -> Creator:
+    """Returns what builds the env of `settings`, or a stand-in for it from their spaces."""
+    if settings.env is not None:
+        return find_creator(settings.env)
+    if settings.observation_space is None or settings.action_space is None:
+        raise InputError(
+            "No env is set. Give env; or observation_space and action_space, to learn from a log "
+            "with max_real_steps=0 or in a loop of your own."
+        )
+    return partial(_spaces_only, settings.observation_space, settings.action_space)
+
+
+def _spaces_only(obs: gym.Space[Any], action: gym.Space[Any], _: Mapping[str, Any]) -> SpacesOnly:
+    return SpacesOnly(obs, action)
 
 
 def _checked(env: Any) -> Env:

@@ -9,9 +9,9 @@ import threading
 import time
 from types import TracebackType
 
+from rllib_mbmpo.core.settings import DEFAULT_TIMEOUT_S
 from rllib_mbmpo.errors import warn
 
-DEFAULT_TIMEOUT_S = 600.0
 GRACE_S = 2.0
 
 

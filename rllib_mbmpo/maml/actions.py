@@ -9,8 +9,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from rllib_mbmpo.columns import Columns
-from rllib_mbmpo.seeding import gumbel_noise
+from rllib_mbmpo.core.columns import Columns
+from rllib_mbmpo.core.seeding import gumbel_noise
 
 IMPOSSIBLE = -1e4
 ENOUGH_ENTROPY = 0.6

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rllib_mbmpo.trajectories import task_mean
+from rllib_mbmpo.core.trajectories import task_mean
 
 
 def advantages(

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from rllib_mbmpo.networks import MLP
-from rllib_mbmpo.settings import NetworkSettings
+from rllib_mbmpo.core.settings import NetworkSettings
+from rllib_mbmpo.nets.networks import MLP
 
 
 class Critic(nn.Module):

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rllib_mbmpo.core.settings import MetaSettings
+from rllib_mbmpo.core.trajectories import Batch, task_mean
 from rllib_mbmpo.maml.policy import Policy
-from rllib_mbmpo.settings import MetaSettings
-from rllib_mbmpo.trajectories import Batch, task_mean
 
 OVERSHOOT_COEFF = 0.1
 

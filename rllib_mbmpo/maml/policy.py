@@ -5,12 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rllib_mbmpo.columns import num_features
-from rllib_mbmpo.encoder import Encoder
+from rllib_mbmpo.core.columns import num_features
+from rllib_mbmpo.core.settings import NetworkSettings
+from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.maml.actions import ActionHead
-from rllib_mbmpo.networks import MLP, Layers, lstm_summary
-from rllib_mbmpo.settings import NetworkSettings
-from rllib_mbmpo.window import Window
+from rllib_mbmpo.nets.encoder import Encoder
+from rllib_mbmpo.nets.networks import MLP, Layers, lstm_summary
 
 INITIAL_LOG_STD = -0.3
 MAX_LOG_STD = 0.0

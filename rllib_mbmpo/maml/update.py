@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from rllib_mbmpo.adam import Adam
+from rllib_mbmpo.core.settings import MetaSettings
+from rllib_mbmpo.core.trajectories import Batch
 from rllib_mbmpo.maml.critic import Critic
 from rllib_mbmpo.maml.objective import meta_loss
 from rllib_mbmpo.maml.policy import Policy
-from rllib_mbmpo.preconditioning import make_optimiser
-from rllib_mbmpo.settings import MetaSettings
-from rllib_mbmpo.trajectories import Batch
+from rllib_mbmpo.nets.adam import Adam
+from rllib_mbmpo.nets.preconditioning import make_optimiser
 
 KL_COEFF_RANGE = (1e-4, 10.0)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -16,11 +16,13 @@ from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils import force_list
 
-from rllib_mbmpo.env.episodes import Episode, EpisodeJob, Step, run_episode
+from rllib_mbmpo.dynamics.model import LearnedModel
+from rllib_mbmpo.env.episodes import Episode, EpisodeJob, Step
 from rllib_mbmpo.env.making import Creator
+from rllib_mbmpo.env.runner import EpisodeRunner
 from rllib_mbmpo.env.simulator import Simulator
-from rllib_mbmpo.env.watchdog import Watchdog
-from rllib_mbmpo.imagination import ImaginationJob, MetaBatch, World, imagine_and_adapt
+from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, imagine_and_adapt
+from rllib_mbmpo.mbmpo.validation import settings_of
 
 EPISODE_EVENTS = ("episode_created", "episode_start", "episode_step", "episode_end", "sample_end")
 
@@ -28,7 +30,9 @@ EPISODE_EVENTS = ("episode_created", "episode_start", "episode_step", "episode_e
 def make_simulator(creator: Creator, config: Any, worker_index: int = 0) -> Simulator:
     """Builds the env that `config` describes."""
     context = EnvContext(config.env_config, worker_index, num_workers=config.num_env_runners)
-    return Simulator(creator, context, config.horizon, config.reward_fn, config.termination_fn)
+    in_trial = ray.is_initialized() and ray.util.get_current_placement_group() is not None
+    is_copy = worker_index > 0 or in_trial
+    return Simulator(settings_of(config).environment, creator, context, is_copy)
 
 
 class MBMPOEnvRunner(EnvRunner):
@@ -45,26 +49,37 @@ class MBMPOEnvRunner(EnvRunner):
         self._is_observed = any(type(c) is not RLlibCallback for c in self._callbacks) or any(
             getattr(config, f"callbacks_on_{event}") for event in EPISODE_EVENTS
         )
-        self._creator = env_creator
-        self._simulator: Simulator | None = None
-        self._env_has_failed = False
+        self._creator, self._adopted = env_creator, list[Simulator]()
+        self.episodes = EpisodeRunner(self._make, settings_of(config), self.worker_index > 0)
+
+    def _make(self) -> Simulator:
+        """Builds the env. That happens on first use, where a failure can be sent to the driver."""
+        if self._adopted:
+            simulator = self._adopted.pop()
+        else:
+            simulator = make_simulator(self._creator, self.config, self.worker_index)
+        self.env = simulator.env
+        self._call_back("environment_created", env=self.env, env_context=simulator.env_config)
+        return simulator
 
     @property
     def simulator(self) -> Simulator:
-        """The env. It is built on first use, where a failure can be sent back to the driver."""
-        if self._simulator is None:
-            self.adopt(make_simulator(self._creator, self.config, self.worker_index))
-        assert self._simulator is not None
-        return self._simulator
+        """What is known about the env."""
+        return self.episodes.simulator
 
     def adopt(self, simulator: Simulator) -> None:
-        """Takes `simulator` as its env."""
-        self._simulator, self.env = simulator, simulator.env
-        self._call_back("environment_created", env=self.env, env_context=simulator.env_config)
+        """Takes `simulator` as its first env."""
+        self._adopted.append(simulator)
+        self.prepare()
 
     def prepare(self, _: None = None) -> bool:
         """Builds the env now."""
-        return self.simulator is not None
+        return self.episodes.open() is not None
+
+    def close_env(self, _: None = None) -> bool:
+        """Closes the env until the next episode."""
+        self.episodes.close()
+        return True
 
     def _call_back(self, event: str, **arguments: Any) -> None:
         make_callback(
@@ -76,15 +91,7 @@ class MBMPOEnvRunner(EnvRunner):
 
     def sample(self, job: EpisodeJob) -> tuple[Episode, Any]:
         """Runs one real episode. Returns it, and what the user's callbacks logged."""
-        if self._env_has_failed and self.config.restart_failed_sub_environments:
-            with suppress(Exception):  # It has failed once already, and that error is reported.
-                self.stop()
-            self._simulator = None
-        watchdog = Watchdog(self.config.sample_timeout_s, expendable=self.worker_index > 0)
-        episode = run_episode(
-            self.simulator, job, watchdog, self._observe if self._is_observed else None
-        )
-        self._env_has_failed = episode.error is not None
+        episode = self.episodes.run(job, self._observe if self._is_observed else None)
         return episode, self.metrics.reduce()
 
     def _observe(self, step: Step) -> None:
@@ -104,10 +111,9 @@ class MBMPOEnvRunner(EnvRunner):
             self._call_back("episode_end", episode=self._episode, prev_episode_chunks=[], **where)
             self._call_back("sample_end", samples=[self._episode])
 
-    def imagine(self, job: ImaginationJob, world: World | ray.ObjectRef[World]) -> MetaBatch:
-        """Does one meta-step's sampling for the job's tasks."""
-        world = world if isinstance(world, World) else ray.get(world)
-        return imagine_and_adapt(job, world, self.simulator.rules)
+    def imagine(self, job: ImaginationJob, shared: ray.ObjectRef[LearnedModel]) -> MetaBatch:
+        """Does one meta-step's sampling for the job's tasks, with this env's own functions."""
+        return imagine_and_adapt(job, replace(ray.get(shared), known=self.simulator.known))
 
     def get_spaces(self) -> dict[str, Any]:
         """Returns the spaces that the driver found, under the keys that RLlib looks for."""
@@ -126,5 +132,4 @@ class MBMPOEnvRunner(EnvRunner):
 
     def stop(self) -> None:
         """Closes the env."""
-        if self._simulator is not None:
-            self._simulator.close()
+        self.episodes.close()

@@ -10,6 +10,8 @@ import ray
 import torch
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
+from rllib_mbmpo import ray_hooks
+
 Resources = Mapping[str, float]
 RELEASE_WAIT_S = 3.0
 
@@ -83,7 +85,7 @@ def shrunk_for_this_process(config: AlgorithmConfig) -> dict[str, Any]:
     deadline = time.monotonic() + RELEASE_WAIT_S
     while config.num_env_runners or config.evaluation_num_env_runners:
         # The runners of an algorithm that has just stopped take a moment to free their CPUs.
-        free = list(ray._private.state.available_resources_per_node().values())
+        free = ray_hooks.free_resources()
         now = shrunk(config, free, in_trial=False)
         if now == best or time.monotonic() > deadline:
             return now

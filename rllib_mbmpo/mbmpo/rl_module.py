@@ -1,30 +1,47 @@
 """The policy as an RLModule."""
 
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.torch import TorchRLModule
-from ray.util import log_once
 
-from rllib_mbmpo.agent import make_window
-from rllib_mbmpo.env.spaces import Codec
+from rllib_mbmpo import ray_hooks
+from rllib_mbmpo.core.options import parse
+from rllib_mbmpo.core.settings import Settings
+from rllib_mbmpo.core.spaces import FlatSpace
+from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.maml.policy import Policy
-from rllib_mbmpo.settings import settings_from_json
 
-# RLlib's own constructor uses this deprecated form, and would warn the user about it.
-log_once("RLModule(config=[RLModuleConfig object])")
+ray_hooks.silence_module_notice()
+
+
+def model_config_of(settings: Settings) -> dict[str, Any]:
+    """Returns the shapes that the module is built from, as saved modules hold them."""
+    shapes = {"history_length": settings.history_length, "network": asdict(settings.network)}
+    return {"settings": shapes}
 
 
 class MBMPOModule(TorchRLModule):
     """Maps flat states under `obs` [N, S] to flat actions in the env's units under `actions`."""
 
+    model_config: dict[str, Any]
+
     def setup(self) -> None:
         """Builds the network. On the learner, the agent's own takes its place."""
-        settings = settings_from_json(self.model_config["settings"])
-        obs, action = Codec(self.observation_space, "obs"), Codec(self.action_space, "action")
-        window = make_window(obs.columns, action.columns, settings)
+        shapes = self.model_config["settings"]
+        settings = parse({"history_length": shapes["history_length"], "model": shapes["network"]})
+        obs, action = (
+            FlatSpace(self.observation_space, "obs"),
+            FlatSpace(self.action_space, "action"),
+        )
+        window = Window.of(obs.columns, action.columns, settings)
         self.policy = Policy(window, settings.network, torch.Generator())
+
+    def adopt(self, policy: Policy, settings: Settings) -> None:
+        """Shares the agent's policy, whose shapes may have come from a checkpoint."""
+        self.policy, self.model_config = policy, model_config_of(settings)
 
     def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
         return {Columns.ACTIONS: self.policy(self._states(batch))}

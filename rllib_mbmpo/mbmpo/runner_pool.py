@@ -7,34 +7,33 @@ kills the actor. So each reply carries its job's index, and exceptions come back
 from __future__ import annotations
 
 import traceback
-from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import ray
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
+from rllib_mbmpo import ray_hooks
+from rllib_mbmpo.dynamics.model import KnownFunctions, LearnedModel
 from rllib_mbmpo.env.episodes import Episode, EpisodeJob
+from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import TrainingError, warn
-from rllib_mbmpo.imagination import ImaginationJob, MetaBatch, World
+from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, imagine_and_adapt
 from rllib_mbmpo.mbmpo.env_runner import MBMPOEnvRunner
+from rllib_mbmpo.training.counters import Counters
 
 
 class RunnerPool:
-    """Runs jobs on the remote runners that answer, or in this process if none does.
-
-    Attributes:
-        events: Counts of `runners_lost` and `jobs_redone`, for the caller to take.
-        logged: What the user's callbacks logged on the runners, for the caller to take.
-    """
+    """Runs jobs on the remote runners that answer, or in this process if none does."""
 
     def __init__(self, group: EnvRunnerGroup, probe_timeout_s: float) -> None:
         self.group, self._probe_timeout_s = group, probe_timeout_s
-        self.events: Counter[str] = Counter()
-        self.logged: list[Any] = []
+        self._runners_lost = self._jobs_redone = 0
+        self._logged: list[Any] = []
         self._incarnations: dict[int, str] = {}
-        self._shared_world: tuple[World, ray.ObjectRef[World]] | None = None
+        self._shared_model: tuple[LearnedModel, ray.ObjectRef[LearnedModel]] | None = None
         self._ping(timeout_s=None)
         if self._incarnations:
             _raise_failures(
@@ -46,6 +45,33 @@ class RunnerPool:
         """The runner in this process."""
         runner: MBMPOEnvRunner = self.group.local_env_runner
         return runner
+
+    @property
+    def simulator(self) -> Simulator:
+        """What is known about the env."""
+        return self.local.simulator
+
+    @property
+    def built(self) -> Simulator | None:
+        """The same, if it has been built."""
+        return self.local.episodes.built
+
+    def count_faults(self, counters: Counters) -> None:
+        """Adds the losses since the last call to `counters`."""
+        counters.runners_lost += self._runners_lost
+        counters.jobs_redone += self._jobs_redone
+        self._runners_lost = self._jobs_redone = 0
+
+    def take_logged(self) -> list[Any]:
+        """Returns what the user's callbacks have logged on the runners since the last call."""
+        logged, self._logged = [entry for entry in self._logged if entry], []
+        return logged
+
+    def close(self) -> None:
+        """Closes every runner's env."""
+        self.local.stop()
+        if self._incarnations:
+            self._call("close_env", [None] * len(self._incarnations))
 
     def revive(self) -> list[int]:
         """Takes restarted runners back into service, without waiting for any. Returns their ids."""
@@ -69,7 +95,7 @@ class RunnerPool:
                 )
             )
         for runner_id in set(ids) - set(answers):
-            self.group._worker_manager.set_actor_state(runner_id, healthy=False)
+            ray_hooks.mark_unhealthy(self.group, runner_id)
         for runner_id, incarnation in list(self._incarnations.items()):
             if answers.get(runner_id) != incarnation:
                 self._note_loss(runner_id)
@@ -77,7 +103,7 @@ class RunnerPool:
 
     def _note_loss(self, runner_id: int) -> None:
         del self._incarnations[runner_id]
-        self.events["runners_lost"] += 1
+        self._runners_lost += 1
         warn(f"Env runner {runner_id} was lost. Its work is done elsewhere until it is back.")
 
     def _call(self, method: str, jobs: Sequence[Any], *shared: Any) -> list[Any]:
@@ -92,7 +118,7 @@ class RunnerPool:
             )
         )
         for index in set(range(len(ids))) - set(replies):
-            self.events["jobs_redone"] += 1
+            self._jobs_redone += 1
             self._note_loss(ids[index])
         return [replies.get(index) for index in range(len(jobs))]
 
@@ -108,21 +134,21 @@ class RunnerPool:
                 episodes.append(Episode(self.local.simulator.no_steps(), error=str(reply)))
             else:
                 episodes.append(reply and reply[0])
-                self.logged += reply[1:] if reply else []
+                self._logged += reply[1:] if reply else []
         return episodes
 
-    def imagine_and_adapt(self, job: ImaginationJob, world: World) -> MetaBatch:
+    def imagine_and_adapt(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch:
         """Shares the tasks out. A lost share is redone here, with the same result."""
         self.available()
         if not self._incarnations or job.starts.device.type != "cpu":
-            return self.local.imagine(job, world)
-        if self._shared_world is None or self._shared_world[0] is not world:
-            self._shared_world = (world, ray.put(world))
+            return imagine_and_adapt(job, model)
+        if self._shared_model is None or self._shared_model[0] is not model:
+            self._shared_model = (model, ray.put(replace(model, known=KnownFunctions())))
         shares = job.split(len(self._incarnations))
-        replies = self._call("imagine", shares, self._shared_world[1])
+        replies = self._call("imagine", shares, self._shared_model[1])
         _raise_failures(replies, "Imagination")
         pairs = zip(shares, replies, strict=True)
-        return MetaBatch.join([reply or self.local.imagine(share, world) for share, reply in pairs])
+        return MetaBatch.join([reply or imagine_and_adapt(share, model) for share, reply in pairs])
 
 
 class _Failure(str):

@@ -1,15 +1,13 @@
 """Refuses stop criteria that can never be met. Tune would warn once, and then run forever."""
 
-import inspect
 from collections.abc import Collection
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
-from ray.tune.experiment import Trial
 from ray.tune.result import AUTO_RESULT_KEYS
 
 from rllib_mbmpo.errors import InputError, suggestion
-from rllib_mbmpo.mbmpo.metrics import result_keys
 from rllib_mbmpo.mbmpo.validation import settings_of
+from rllib_mbmpo.training.results import result_keys
 
 TUNE_KEYS = (*AUTO_RESULT_KEYS, "done", "experiment_tag")
 
@@ -31,18 +29,4 @@ def check_our_keys(keys: Collection[str], config: AlgorithmConfig) -> None:
     defaults = vars(type(config)())
     hooks = [name for name in defaults if name.startswith(("callbacks_", "custom_evaluation"))]
     if all(vars(config)[name] is defaults[name] for name in hooks):
-        members = settings_of(config).dynamics.ensemble_size
-        check_result_keys(keys, result_keys(members, evaluates=bool(config.evaluation_interval)))
-
-
-def criteria_of_calling_trial() -> list[str]:
-    """Returns the stop keys of the Tune trial that is asking for its resources, if one is.
-
-    Tune hands an algorithm only its config, so the trial has to be found on the stack.
-    """
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_name == "create_placement_group_factory":
-            trial = frame.f_locals.get("self")
-            return list(trial.stopping_criterion) if isinstance(trial, Trial) else []
-    return []
+        check_result_keys(keys, result_keys(settings_of(config)))

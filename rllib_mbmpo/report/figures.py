@@ -11,8 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from rllib_mbmpo.agent import Agent
+from rllib_mbmpo.dynamics.model import LearnedModel
 from rllib_mbmpo.dynamics.replay import replay, segment_starts
+from rllib_mbmpo.training.agent import Agent
 
 History = Sequence[Mapping[str, Any]]
 REPLAY_STEPS = 50
@@ -91,7 +92,9 @@ def error_against_length(agent: Agent) -> Figure:
     """How the error grows when members are fed their own predictions."""
     rows, length = segment_starts(agent.buffer, REPLAY_STEPS)
     rows = np.random.default_rng(0).permutation(rows)[:REPLAY_SEGMENTS]
-    predicted, real = (x.numpy() for x in replay(agent.ensemble, agent.buffer, rows, length))
+    predicted, real = (
+        x.numpy() for x in replay(LearnedModel(agent.ensemble), agent.buffer, rows, length)
+    )
     spread = agent.buffer.data.obs.std(0)
     unit = np.where(spread > 0, spread, np.inf)
 
@@ -109,7 +112,9 @@ def trajectories(agent: Agent, names: Sequence[str]) -> Figure:
     """One real stretch beside the members' predictions, per observation entry."""
     rows, length = segment_starts(agent.buffer, REPLAY_STEPS)
     start = agent.buffer.first_rows(rows[-1:])
-    predicted, real = (x.numpy() for x in replay(agent.ensemble, agent.buffer, start, length))
+    predicted, real = (
+        x.numpy() for x in replay(LearnedModel(agent.ensemble), agent.buffer, start, length)
+    )
     names = names[:MAX_PANELS]
     columns = min(len(names), 4)
     lines = math.ceil(len(names) / columns)

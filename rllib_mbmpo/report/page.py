@@ -6,8 +6,8 @@ from html import escape
 
 from matplotlib.figure import Figure
 
-from rllib_mbmpo.checkpoint import State
 from rllib_mbmpo.report import figures
+from rllib_mbmpo.storage.checkpoint import Checkpoint
 
 STYLE = """
 body { font: 16px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; margin: 0 auto;
@@ -29,9 +29,10 @@ SUMMARY = {
 }
 
 
-def render(state: State, source: str) -> str:
+def render(checkpoint: Checkpoint, source: str) -> str:
     """Returns the HTML for a checkpoint. `source` says where it is."""
-    history, agent, names = state.run["history"], state.agent(), state.codecs()[0].names
+    history, agent = checkpoint.progress.history, checkpoint.agent()
+    names = agent.obs.names
     sections = [
         _section(
             "Return against real steps",
@@ -56,7 +57,7 @@ def render(state: State, source: str) -> str:
             figures.time_per_phase(history),
         ),
     ]
-    if agent.counters["fits"]:
+    if agent.counters.fits:
         shown = min(len(names), figures.MAX_PANELS)
         sections += [
             _section(
@@ -81,7 +82,7 @@ def render(state: State, source: str) -> str:
         for label, value in facts.items()
         if value is not None
     )
-    title = escape(f"MB-MPO on {state.run['env']}")
+    title = escape(f"MB-MPO on {checkpoint.description['env_name']}")
     return (
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'

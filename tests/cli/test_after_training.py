@@ -12,11 +12,11 @@ import pytest
 from typer.testing import CliRunner
 
 from rllib_mbmpo import load_policy
-from rllib_mbmpo.checkpoint import State
 from rllib_mbmpo.cli import app
+from rllib_mbmpo.data.logs import read_log
 from rllib_mbmpo.errors import InputError
-from rllib_mbmpo.logs import read_log
 from rllib_mbmpo.report.page import render
+from rllib_mbmpo.storage.checkpoint import Checkpoint
 from tests.helpers import DATA, Run, assert_same_arrays, small
 from tests.toy_envs import BOX, AnySpaces
 
@@ -75,9 +75,9 @@ def test_bad_requests_are_explained(arguments, message):
 
 
 def test_export_writes_the_policy_and_the_data(tmp_path):
-    state = State.read(CHECKPOINT)
+    state = Checkpoint.read(CHECKPOINT)
     command("export", CHECKPOINT, "-o", tmp_path / "new" / "data.csv")
-    again = read_log(tmp_path / "new" / "data.csv", *state.codecs())
+    again = read_log(tmp_path / "new" / "data.csv", *state.spaces())
     assert_same_arrays(vars(again), vars(state.transitions()))
     command("export", CHECKPOINT, "-o", tmp_path / "policy.onnx")
     obs = again.obs.astype(np.float32)
@@ -94,10 +94,10 @@ def test_the_report_is_one_self_contained_page(tmp_path):
 
 def test_the_report_keeps_the_users_names_as_text(tmp_path):
     space = gym.spaces.Dict({"<b>$\\frac{$": BOX})
-    state = State.read(
-        Run(lambda: AnySpaces(space, BOX), small(history_length=2)).train().save(tmp_path)
+    state = Checkpoint.read(
+        Run(lambda: AnySpaces(space, BOX), small(history_length=2)).trained().saved(tmp_path)
     )
-    state.description["run"]["env"] = "<script>alert(1)</script>"
+    state.description["env_name"] = "<script>alert(1)</script>"
     page = render(state, "<img src=x>")
     assert "&lt;script&gt;" in page and "&lt;img src=x&gt;" in page
     assert "<script" not in page and "<b>" not in page

@@ -10,7 +10,7 @@ import subprocess
 import psutil
 import pytest
 
-from rllib_mbmpo.checkpoint import State
+from rllib_mbmpo.storage.checkpoint import Checkpoint
 from tests.helpers import DATA, SMALL_CONFIG, rllib, rllib_command
 from tests.toy_envs import steps_taken
 
@@ -26,7 +26,7 @@ def train(tmp_path, env_config, iterations):
 
 
 def last_state(output):
-    return State.read(re.findall(r"^Checkpoint.*: (\S+)$", output, re.MULTILINE)[-1])
+    return Checkpoint.read(re.findall(r"^Checkpoint.*: (\S+)$", output, re.MULTILINE)[-1])
 
 
 def test_a_2023_file_runs_quietly_and_stops_on_its_reward(tmp_path):
@@ -42,14 +42,14 @@ def test_a_2023_file_runs_quietly_and_stops_on_its_reward(tmp_path):
     ]
     done = rllib("train", "file", file, *options)
     assert done.returncode == 0, done.stderr
-    run = last_state(done.stdout).run
-    assert run["iteration"] < 20 and run["history"][-1]["episode_reward_mean"] >= 190
+    run = last_state(done.stdout).progress
+    assert run.iteration < 20 and run.history[-1]["episode_reward_mean"] >= 190
     lines = (done.stdout + done.stderr).splitlines()
     notices = [line for line in lines if "Warning" in line]
     assert len(notices) == 3 and all(
         word in "".join(notices) for word in ("queue", "small", "effect")
     )
-    assert len(lines) == len(notices) + run["iteration"] + 3, done.stderr
+    assert len(lines) == len(notices) + run.iteration + 3, done.stderr
     assert len(list(tmp_path.glob("*/*/checkpoint_*"))) == 3
 
 
@@ -75,7 +75,7 @@ def test_an_interrupted_run_resumes_with_its_data(tmp_path, how):
         assert shlex.split(rest.splitlines()[-1]) == ["rllib", *map(str, arguments), "--resume"]
     done = rllib(*arguments, "--resume")
     state = last_state(done.stdout)
-    assert (state.run["iteration"], len(state.transitions())) == (5, 150)
+    assert (state.progress.iteration, len(state.transitions())) == (5, 150)
     assert 150 <= steps_taken(tmp_path / "log") <= 180
     if how == signal.SIGKILL:
         assert "Already finished" in rllib(*arguments, "--resume").stdout
@@ -96,7 +96,7 @@ def test_a_grid_runs_each_trial(tmp_path):
     (tmp_path / "grid.json").write_text(json.dumps(config | {"stop": {"training_iteration": 1}}))
     done = rllib("train", "-f", "grid.json", "--local-dir", "runs", cwd=tmp_path)
     folders = sorted(tmp_path.glob("runs/grid/*/checkpoint_000000"))
-    assert [State.read(folder).settings.num_tasks for folder in folders] == [1, 2], done.stderr
+    assert [Checkpoint.read(folder).settings.num_tasks for folder in folders] == [1, 2], done.stderr
 
 
 def test_rllibs_own_algorithms_run_with_old_keys_on_a_small_machine(tmp_path):

@@ -4,12 +4,10 @@ import pytest
 import torch
 
 from benchmarks.tasks import TASKS
-from rllib_mbmpo.advice import advise
-from rllib_mbmpo.columns import Column
+from rllib_mbmpo.core.columns import Column
 from rllib_mbmpo.dynamics.fitting import outputs_of_all
-from rllib_mbmpo.encoder import Encoder
 from rllib_mbmpo.errors import MBMPOWarning
-from rllib_mbmpo.settings import Settings
+from rllib_mbmpo.nets.encoder import Encoder
 from tests.helpers import Run, small
 from tests.toy_envs import Gusty, HiddenReward
 
@@ -33,7 +31,7 @@ def test_a_fit_is_bounded_and_continues_from_the_last():
     first = np.mean(run.report.member_errors)
     assert run.agent.model_optimiser.steps == 20
     for _ in range(4):
-        _, report = run.agent.fit_models(run.simulator.rules)
+        _, report = run.agent.fit_models(run.simulator.known)
     assert np.mean(report.member_errors) < first / 3
 
 
@@ -72,9 +70,9 @@ def test_probabilistic_members_imagine_noise_where_the_env_has_it(probabilistic,
 
 
 def advice_for(env, recwarn, fits=2):
-    run = Run(env, Settings())
+    run = Run(env, {})
     for _ in range(fits):
-        advise(run.fit().agent, run.report, reward_is_learned=True)
+        run.fit()
     return [str(w.message) for w in recwarn if w.category is MBMPOWarning]
 
 

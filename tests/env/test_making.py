@@ -114,7 +114,7 @@ def test_what_only_shares_the_name_is_not_taken_for_a_function():
     class HasFlags(Point):
         reward, done = 1.0, True
 
-    assert simulator_of(HasFlags).rules == (None, None)
+    assert simulator_of(HasFlags).known == (None, None)
     assert simulator_of(lambda: TransformReward(Point(), abs)).reward is None
     scaled = simulator_of(lambda: TransformReward(PendulumWrapper(), abs))
     assert scaled.reward is None and "TransformReward wraps it" in scaled.notes[0]
@@ -138,7 +138,7 @@ def test_a_2023_wrapper_sees_the_inner_envs_attributes():
 )
 def test_the_wrappers_functions_agree_with_step(wrapper, config):
     run = Run(wrapper, small(train_batch_size=2000), config)
-    run.collector.collect()
+    run.loop.collect()
     data, simulator = run.agent.buffer.data, run.simulator
     assert simulator.horizon == gym.spec(wrapper.env_id).max_episode_steps
     np.testing.assert_array_equal(simulator.termination.on_rows(data.next_obs), data.terminated)

@@ -1,8 +1,8 @@
 import torch
 
+from rllib_mbmpo.core.settings import NetworkSettings
 from rllib_mbmpo.maml.advantages import advantages, beside_siblings, standardise
 from rllib_mbmpo.maml.critic import Critic
-from rllib_mbmpo.settings import NetworkSettings
 
 REWARDS, VALUES = torch.tensor([1.0, 2.0, 4.0]), torch.tensor([1.0, 2.0, 6.0, 8.0])
 NO, ALL = torch.zeros(3, dtype=torch.bool), torch.ones(3, dtype=torch.bool)

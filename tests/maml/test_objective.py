@@ -6,15 +6,15 @@ import torch
 from torch import nn
 from torch.distributions import Categorical, Normal
 
-from rllib_mbmpo.columns import Column
+from rllib_mbmpo.core.columns import Column
+from rllib_mbmpo.core.settings import MetaSettings, NetworkSettings
+from rllib_mbmpo.core.trajectories import Batch
+from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.maml.advantages import standardise
 from rllib_mbmpo.maml.critic import Critic
 from rllib_mbmpo.maml.objective import inner_step, meta_loss
 from rllib_mbmpo.maml.policy import Policy
 from rllib_mbmpo.maml.update import MetaOptimiser, adjusted_kl_coeffs
-from rllib_mbmpo.settings import MetaSettings, NetworkSettings
-from rllib_mbmpo.trajectories import Batch
-from rllib_mbmpo.window import Window
 from tests.helpers import Run, small
 
 ACTIONS = {"box": (Column(), Column()), "discrete": (Column(0, 2, classes=3),)}
@@ -167,7 +167,7 @@ def test_kl_coefficients_follow_the_kl():
 @pytest.mark.parametrize("name", ["entropy_coeff", "gamma", "lr"])
 def test_a_setting_follows_its_schedule_as_data_arrives(name):
     def weights(iterations, meta):
-        return Run(settings=small(meta=meta)).train(iterations).agent.policy.weights.tolist()
+        return Run(settings=small(**meta)).trained(iterations).agent.policy.weights.tolist()
 
     schedule = {f"{name}_schedule": ((30, 0.01), (60, 0.1))}
     assert weights(1, schedule) == weights(1, {name: 0.01})

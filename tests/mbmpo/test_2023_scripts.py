@@ -1,8 +1,10 @@
 """What people wrote for RLlib's own MBMPO, with only the imports changed."""
 
+import numpy as np
 import pytest
 from ray import tune
 
+from rllib_mbmpo import load_policy
 from rllib_mbmpo.cli.experiments import read_experiments
 from rllib_mbmpo.env.mbmpo_env import CartPoleWrapper, PendulumWrapper
 from rllib_mbmpo.errors import MBMPOWarning
@@ -92,8 +94,16 @@ def test_tune_takes_the_old_dict_with_checkpoints(one_cpu, tmp_path, way):
             ).fit()
             result, checkpoint = best.metrics, best.checkpoint
     assert result["timesteps_total"] == result["info"]["num_steps_sampled"] >= 31
-    assert result["episode_reward_min"] <= result["sampler_results"]["episode_reward_mean"]
-    assert result["episode_reward_max"] >= result["episode_len_mean"]
     algo = MBMPO.from_checkpoint(checkpoint, config={"num_workers": 0})
-    assert algo.compute_single_action([0, 0, 0, 0]) in (0, 1)
+    starts, stops = algo.get_state()["mbmpo"].transitions().episode_bounds()
+    returns = (stops - starts)[-5:]  # CartPole pays 1 a step.
+    assert stops[-1] == result["timesteps_total"]
+    assert (result["episode_reward_min"], result["episode_reward_max"]) == (
+        min(returns),
+        max(returns),
+    )
+    assert result["sampler_results"]["episode_reward_mean"] == pytest.approx(returns.mean())
+    observations = np.random.default_rng(0).normal(size=(50, 4))
+    actions = [algo.compute_single_action(obs) for obs in observations]
+    assert actions == load_policy(checkpoint.path)(observations).tolist()
     algo.stop()

@@ -7,43 +7,54 @@ import numpy as np
 import pytest
 import torch
 from ray import tune
-from ray._private.dict import flatten_dict
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.env.multi_agent_env import make_multi_agent
 from ray.rllib.utils.test_utils import check_train_results_new_api_stack
 from typer.testing import CliRunner
 
-from rllib_mbmpo import MBMPO, load_policy
+from rllib_mbmpo import MBMPO, Trainer, load_policy
 from rllib_mbmpo.cli import app
+from rllib_mbmpo.core.options import parse
+from rllib_mbmpo.data.logs import write_log
 from rllib_mbmpo.errors import InputError, MBMPOWarning, TrainingError
-from rllib_mbmpo.logs import write_log
-from rllib_mbmpo.mbmpo.metrics import result_keys
-from tests.helpers import ROOT, Run, small_config
+from rllib_mbmpo.training.results import flattened, result_keys
+from tests.helpers import ROOT, Run, arrays_of, small, small_config
 from tests.toy_envs import BOX, AnySpaces, Endless, Faulty, Point, steps_taken
 
+TUNES_OWN_KEYS = {"config", "date", "hostname", "node_ip", "pid", "timestamp", "trial_id"}
 
-@pytest.mark.slow
-def test_any_runner_count_gives_the_same_iteration(build):
-    states = []
-    for runners in (0, 1, 3):
-        algo = build(small_config(num_env_runners=runners, num_tasks=5, evaluation_interval=1))
-        results = [algo.train(), algo.train()]
-        check_train_results_new_api_stack(results[0])
-        assert results[0]["fault_tolerance"]["num_healthy_workers"] == runners
-        assert [r["num_env_steps_sampled_lifetime"] for r in results] == [30, 60]
-        assert results[0]["num_imagined_steps_lifetime"] == 2 * 5 * (8 + 4) * 5
-        states.append(algo.get_state()["mbmpo"].arrays)
-        algo.stop()
-    for state in states[1:]:
-        for name, array in state.items():
-            np.testing.assert_allclose(array, states[0][name], atol=1e-4, err_msg=name)
+
+@pytest.mark.parametrize(("runners", "tolerance"), [(0, 0), (2, 1e-4)])
+def test_it_gives_the_numbers_of_trainer_with_any_runner_count(build, runners, tolerance):
+    settings = small(num_tasks=5, evaluation_interval=1)
+    algo = build(small_config(**settings, num_env_runners=runners))
+    trainer = Trainer(Point, **settings)
+    for iteration in (1, 2):
+        result = algo.train()
+        ours, theirs = flattened(trainer.train()), flattened(result | {"config": None})
+        assert set(theirs) - set(ours) == TUNES_OWN_KEYS
+        assert theirs["fault_tolerance/num_healthy_workers"] == runners
+        assert ours["num_imagined_steps_lifetime"] == iteration * 2 * 5 * (8 + 4) * 5
+        for key in ours:
+            if not key.startswith(("timers/", "time_", "fault_tolerance/num_healthy")):
+                assert theirs[key] == pytest.approx(ours[key], rel=tolerance, abs=tolerance), key
+    check_train_results_new_api_stack(result)
+    for name, array in arrays_of(trainer).items():
+        np.testing.assert_allclose(arrays_of(algo.trainer)[name], array, 0, tolerance, err_msg=name)
+
+
+def test_the_algorithm_and_its_trainer_are_one_run(build):
+    algo = build(small_config())
+    assert algo.trainer.train()["training_iteration"] == 1
+    assert (algo.train()["training_iteration"], algo.iteration) == (2, 2)
+    assert algo.trainer.act([1.0], explore=False) == algo.compute_single_action([1.0])
 
 
 def test_every_result_has_every_documented_key(build):
     algo = build(small_config(evaluation_interval=2, evaluation_duration=3))
-    first, second, third = (flatten_dict(algo.train()) for _ in range(3))
+    first, second, third = (flattened(algo.train()) for _ in range(3))
     documented = re.findall(r"`([\w/]+)`", (ROOT / "docs" / "metrics.md").read_text())
-    for key in result_keys(3, evaluates=True):
+    for key in result_keys(parse(small(evaluation_interval=2))):
         assert key in first and np.isfinite(second[key]), key
         assert re.sub(r"/\d+$", "", key) in documented
     assert np.isnan(first[key := "evaluation/env_runners/episode_return_mean"])
@@ -171,7 +182,11 @@ def test_a_log_needs_no_env_at_all(build, tmp_path):
     write_log(tmp_path / "log.npz", Run().fit().agent.buffer.data)
     config = small_config(None, initial_data=tmp_path / "log.npz", max_real_steps=0)
     config.environment(observation_space=Point.observation_space, action_space=Point.action_space)
-    assert build(config).train()["num_imagined_steps_lifetime"] > 0
+    algo = build(config.training(num_maml_steps=30, lr=0.02, dynamics_model={"train_steps": 300}))
+    result = algo.train()
+    assert (result["num_logged_steps"], result["num_real_steps_lifetime"]) == (30, 0)
+    left, right = (algo.compute_single_action([x])[0] for x in (-1.5, 1.5))
+    assert left > 0.5 and right < -0.5  # It has learned to head for 0.
 
 
 @pytest.mark.slow
@@ -190,13 +205,6 @@ def test_tune_runs_it_by_name_also_after_a_shutdown(no_ray, tmp_path):
         with open(os.path.join(result.path, events), "rb") as file:
             assert b"ray/tune/dynamics/validation_error" in file.read()
         assert len(result.metrics_dataframe["imagination/return_after_adaptation"]) == 2
-
-
-def test_tune_refuses_a_stop_key_that_no_result_will_hold(ray_cluster, tmp_path):
-    stop = {"episode_reward_man": 0, "training_iteration": 1}
-    run = tune.RunConfig(storage_path=str(tmp_path), stop=stop, verbose=0)
-    with pytest.raises(InputError, match="Did you mean 'episode_reward_mean'"):
-        tune.Tuner("MBMPO", param_space=small_config(), run_config=run).fit()
 
 
 def test_an_error_in_a_users_function_on_a_runner_reaches_the_driver(build):

@@ -6,12 +6,12 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
 from rllib_mbmpo import MBMPO, MBMPOConfig
-from rllib_mbmpo.columns import Column
+from rllib_mbmpo.core.columns import Column
+from rllib_mbmpo.core.limits import check_memory
+from rllib_mbmpo.core.settings import DynamicsSettings, Settings
 from rllib_mbmpo.errors import InputError
-from rllib_mbmpo.limits import check_memory
 from rllib_mbmpo.mbmpo.resources import shrunk
 from rllib_mbmpo.mbmpo.validation import settings_of, without_effect
-from rllib_mbmpo.settings import DynamicsSettings, Settings
 
 
 def test_the_defaults_are_the_cores_and_survive_a_dict():
@@ -38,7 +38,7 @@ def test_settings_reach_the_core_through_every_kind_of_copy():
     ]
     for copy in (config, *copies):
         settings = settings_of(copy)
-        assert (settings.meta.min_log_std, settings.meta.lambda_) == (-1, 1)
+        assert (settings.meta.min_log_std, settings.meta.at(0).lambda_) == (-1, 1)
         assert (settings.dynamics.ensemble_size, settings.dynamics.lr) == (2, 0.5)
         assert (settings.train_batch_size, settings.network.fcnet_hiddens) == (77, (8,))
         assert settings.network.lstm_use_prev_action and settings.network.lstm_use_prev_reward
@@ -63,8 +63,8 @@ def test_settings_reach_the_core_through_every_kind_of_copy():
         ({"model": {"custom_model": "mine"}}, "custom model"),
         ({"lr": "1e-3"}, "lr must be a number above 0, but is '1e-3'"),
         ({"entropy_coeff_schedule": [0, 0.1]}, r"list of \[steps, value\] pairs"),
-        ({"gamma_schedule": [[0, 1.5]]}, "Each value of gamma_schedule"),
-        ({"entropy_coeff_schedule": [[9, 0.1], [5, 0.2]]}, r"must rise, but are \[9, 5\]"),
+        ({"gamma_schedule": [[0, 1.5]]}, "gamma_schedule must be .* from 0 to 1"),
+        ({"entropy_coeff_schedule": [[9, 0.1], [5, 0.2]]}, r"rising steps.*\[9, 0.1\], \[5"),
         ({"precondition_critic": "yes"}, "precondition_critic must be True or False"),
         ({"start_recency": 0.5}, "start_recency must be a number of at least 1"),
         ({"gamma": float("nan")}, "gamma must be"),

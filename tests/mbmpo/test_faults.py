@@ -8,8 +8,8 @@ import time
 import pytest
 from ray.cluster_utils import Cluster
 
-from rllib_mbmpo.checkpoint import State
 from rllib_mbmpo.errors import MBMPOWarning, TrainingError
+from rllib_mbmpo.storage.checkpoint import Checkpoint
 from tests.helpers import assert_same_arrays, small_config
 from tests.toy_envs import Faulty, Point, steps_taken
 
@@ -129,7 +129,7 @@ def test_an_env_error_reaches_the_driver_and_no_step_is_lost(build, tmp_path, ru
     taken = steps_taken(tmp_path / "log")
     assert len(data(algo)["reward"]) == taken - 1
     rescued = re.search(r"saved in (\S+)", caught.value.__notes__[-1])[1]
-    assert_same_arrays(State.read(rescued).part("data/"), data(algo))
+    assert_same_arrays(Checkpoint.read(rescued).part("data/"), data(algo))
     result = algo.train()
     assert result["num_env_steps_sampled_lifetime"] == steps_taken(tmp_path / "log") < 41
     assert result["fault_tolerance"]["num_runners_lost"] == 0

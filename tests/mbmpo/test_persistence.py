@@ -5,8 +5,8 @@ import pytest
 from ray.rllib.algorithms.algorithm import Algorithm
 
 from rllib_mbmpo import MBMPO, load_policy
-from rllib_mbmpo.checkpoint import State
 from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.storage.checkpoint import Checkpoint
 from tests.helpers import DATA, assert_same_arrays, python, small_config
 from tests.toy_envs import Point
 
@@ -57,7 +57,7 @@ algo.save_to_path("second")
     printed = python(code, cwd=tmp_path)
     assert str(actions) in printed and len(set(actions)) > 1
     assert f"2 {result['episode_reward_mean']} {result['evaluation']}" in printed
-    assert_same_arrays(State.read(tmp_path / "second").arrays, arrays(algo))
+    assert_same_arrays(Checkpoint.read(tmp_path / "second").arrays, arrays(algo))
 
 
 def test_an_older_checkpoint_rolls_the_runners_back_under_any_runner_count(build, tmp_path):
@@ -109,7 +109,7 @@ def test_a_missing_input_of_a_recurrent_policy_is_named(build):
 def test_the_checkpoint_of_format_1_opens_whole_and_trains_on(ray_cluster):
     folder = DATA / "checkpoint-v1"
     algo = MBMPO.from_checkpoint(folder)
-    assert_same_arrays(arrays(algo), State.read(folder).arrays)
+    assert_same_arrays(arrays(algo), Checkpoint.read(folder).arrays)
     expected = np.loadtxt(DATA / "checkpoint-v1-action.txt", ndmin=1)
     assert algo.compute_single_action([0.6, 0.8, 1.0]) == pytest.approx(expected, abs=1e-6)
     assert load_policy(folder)([0.6, 0.8, 1.0]) == pytest.approx(expected, abs=1e-6)

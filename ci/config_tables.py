@@ -1,0 +1,30 @@
+"""Rewrites the tables of docs/config.md from the declarations: python -m ci.config_tables."""
+
+import re
+from pathlib import Path
+
+from rllib_mbmpo.core.options import FLAT, NESTED, as_options
+from rllib_mbmpo.core.settings import Settings
+
+PAGE = Path(__file__).parent.parent / "docs" / "config.md"
+TABLE = re.compile(r"(<!-- settings: ([\w ]+) -->\n)(?:\|.*\n)*")
+
+
+def table(sections: list[str]) -> str:
+    """Lists the settings of some of the config's methods, or of one nested dict."""
+    defaults = as_options(Settings())
+    if sections[0] in NESTED:
+        listed, defaults = list(NESTED[sections[0]].values()), defaults[sections[0]]
+    else:
+        listed = [d for section in sections for d in FLAT.values() if d.section == section]
+    rows = [f"| `{d.name}` | `{defaults[d.name]!r}` | {d.help} | {d.takes} |\n" for d in listed]
+    return "| Setting | Default | Meaning | Takes |\n|---|---|---|---|\n" + "".join(rows)
+
+
+def updated(text: str) -> str:
+    """Returns `text` with today's table after each marker."""
+    return TABLE.sub(lambda match: match[1] + table(match[2].split()), text)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(updated(PAGE.read_text()))

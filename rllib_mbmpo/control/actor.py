@@ -1,0 +1,124 @@
+"""Acts with a trained policy in the env's own structure and units, without Ray."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rllib_mbmpo.core.spaces import FlatSpace, unusable_entry
+from rllib_mbmpo.core.trajectories import as_float
+from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.maml.policy import Policy
+
+
+class Actor(nn.Module):
+    """The policy with its memory made explicit.
+
+    A memory row holds the last state, the last action, and 1 once the episode has begun. Zeros
+    start an episode. A policy without history has a memory of width 0.
+    """
+
+    def __init__(self, policy: Policy, obs: FlatSpace, action: FlatSpace) -> None:
+        super().__init__()
+        self.policy, self.obs, self.action = policy, obs, action
+        window = policy.window
+        self._widths = [len(window.columns), len(window.action), 1]
+        self.memory_width = sum(self._widths) if window.length > 1 else 0
+
+    def forward(
+        self,
+        obs: Tensor,
+        memory: Tensor,
+        prev_reward: Tensor,
+        prev_action: Tensor | None = None,
+        noise: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Maps rows [N, O], [N, M] and [N] to actions [N, A] and the next memory [N, M].
+
+        `prev_action` [N, A] is what was really applied; by default, what we last returned.
+        """
+        if not self.memory_width:
+            return self.policy(obs, noise), memory
+        window = self.policy.window
+        state, last_action, begun = memory.split(self._widths, dim=-1)
+        last_action = last_action if prev_action is None else prev_action
+        shifted = window.shift(state, last_action, prev_reward, obs)
+        state = torch.where(begun > 0, shifted, window.start(obs))
+        action = self.policy(state, noise)
+        return action, torch.cat([state, action, torch.ones_like(begun)], dim=-1)
+
+    @torch.no_grad()
+    def act(
+        self,
+        obs: Any,
+        memory: np.ndarray | None,
+        prev_action: Any = None,
+        prev_reward: Any = None,
+        generator: torch.Generator | None = None,
+    ) -> tuple[Any, np.ndarray]:
+        """Acts on one observation or a batch, with exploration noise if given a `generator`.
+
+        Returns:
+            The action or actions, and the next memory, [N, M]. None starts an episode.
+        """
+        count = self.obs.batch_size(obs)
+        size = 1 if count is None else count
+        rows = self.obs.flatten(obs, count).reshape(size, len(self.obs.columns))
+        if memory is None or not self.memory_width:
+            memory = np.zeros((size, self.memory_width))
+        elif len(memory) != size:
+            raise InputError(f"The episode began with {len(memory)} observation(s), not {size}.")
+        begun = bool(memory.any())
+        uses_reward = begun and self.policy.window.with_rewards
+        if uses_reward and prev_reward is None:
+            raise InputError("This policy needs prev_reward: the reward of the last step.")
+        inputs = {
+            "obs": rows,
+            "state": memory,
+            "prev_reward": np.broadcast_to(prev_reward if uses_reward else 0.0, size),
+        }
+        if begun and prev_action is not None:
+            inputs["prev_action"] = self.action.flatten(prev_action, count).reshape(size, -1)
+        if problem := unusable_entry(rows, self.obs.names):
+            raise InputError(f"obs holds NaN or infinity: {problem}.")
+        tensors = {name: as_float(values) for name, values in inputs.items()}
+        if bad := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+            raise InputError(f"{bad[0]} holds NaN or infinity: {inputs[bad[0]]}.")
+
+        device = self.policy.weights.device
+        noise = self.policy.head.noise((size,), generator).to(device) if generator else None
+        actions, new_memory = self(*(t.to(device) for t in tensors.values()), noise=noise)
+        rows = actions.cpu().numpy()
+        action = self.action.unflatten(rows[0] if count is None else rows, clip=True)
+        return action, new_memory.cpu().numpy()
+
+
+class LoadedPolicy:
+    """The deterministic meta-policy of a checkpoint.
+
+    Attributes:
+        observation_space: What it takes.
+        action_space: What its actions lie in.
+    """
+
+    def __init__(self, actor: Actor) -> None:
+        self._actor = actor
+        self._memory: np.ndarray | None = None
+        self.observation_space, self.action_space = actor.obs.space, actor.action.space
+
+    def reset(self) -> None:
+        """Forgets the history. Call it at the start of each episode."""
+        self._memory = None
+
+    def __call__(self, obs: Any, prev_reward: Any = None) -> Any:
+        """Returns the action for one observation, or the actions for a batch.
+
+        Args:
+            obs: As the env gives it, or with a batch axis in front of each array.
+            prev_reward: The last step's reward, if trained with `lstm_use_prev_reward`.
+        """
+        action, self._memory = self._actor.act(obs, self._memory, prev_reward=prev_reward)
+        return action

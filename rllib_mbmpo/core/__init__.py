@@ -1,0 +1,1 @@
+"""What every other part speaks of: spaces, states, steps, seeds and settings."""

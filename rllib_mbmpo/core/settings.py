@@ -1,0 +1,288 @@
+"""Every setting, declared once. The config, its checks and docs/config.md all come from here."""
+
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import BeforeValidator, Field
+
+from rllib_mbmpo.core.declaring import (
+    NUMERIC,
+    Count,
+    CountOrZero,
+    Flag,
+    Function,
+    Location,
+    Names,
+    NotNegative,
+    Options,
+    Positive,
+    RateSchedule,
+    Share,
+    ShareSchedule,
+    WeightSchedule,
+    Widths,
+    described,
+    setting,
+)
+
+# Each of these has a NAME_schedule, which takes its place if given.
+SCHEDULED = ("entropy_coeff", "gamma", "lr")
+EVALUATION_KEYS = ("env", "env_config", "explore", "horizon", "seed")
+DEFAULT_TIMEOUT_S = 600.0
+
+Activation = Annotated[
+    Literal["elu", "relu", "silu", "swish", "tanh"], BeforeValidator(lambda name: str(name).lower())
+]
+Space = Annotated[Any, described("a Gymnasium space")]
+
+
+@dataclass(frozen=True)
+class EnvSettings:
+    """The env, and what is known about it."""
+
+    env: Annotated[Any, described("an id, a path, a class, a function or an env")] = setting(
+        None, "see [your own env](your-env.md#naming-the-env)", "environment"
+    )
+    env_config: Options = setting({}, "its arguments", "environment")
+    horizon: Count | None = setting(
+        None, "the most steps of an episode; by default the env's own limit", "environment"
+    )
+    reward_fn: Function | None = setting(
+        None, "of `(obs, action, next_obs)`; by default the env's method, or learned", "environment"
+    )
+    termination_fn: Function | None = setting(
+        None, "of `(next_obs)`; by default the env's method, or learned", "environment"
+    )
+    observation_space: Space = setting(
+        None, "in place of an env, for [your own loop](own-loop.md) or a log", "environment"
+    )
+    action_space: Space = setting(None, "likewise", "environment")
+    obs_names: Names | None = setting(
+        None, "a [name](your-env.md#names) for each flat entry of the observation", "environment"
+    )
+    action_names: Names | None = setting(None, "and of the action", "environment")
+
+
+@dataclass(frozen=True)
+class DynamicsSettings:
+    """The `dynamics_model` dict: the ensemble and its fit."""
+
+    ensemble_size: Annotated[int, Field(ge=1, le=256), NUMERIC] = setting(
+        5, "members; with 1 there is no disagreement to use", shape=True
+    )
+    fcnet_hiddens: Widths | None = setting(
+        None,
+        "by default `[64, 64]` for up to 8 observation entries, else `[128, 128, 128]`",
+        shape=True,
+    )
+    lr: Positive = setting(5e-3, "AdamW's peak rate, which decays within each fit")
+    batch_size: Annotated[int, Field(ge=1, le=65_536), NUMERIC] = setting(
+        128, "per member and step"
+    )
+    train_steps: Count = setting(500, "gradient steps per fit")
+    train_epochs: Count = setting(500, "fewer steps are taken if they would pass this many epochs")
+    valid_split_ratio: Annotated[float, Field(ge=0, le=0.5), NUMERIC] = setting(
+        0.1, "share of real steps that is never trained on"
+    )
+    weight_decay: NotNegative = setting(0.1, "AdamW's")
+    precondition: Flag = setting(
+        False,
+        "AdamW works in each layer's principal axes: dearer steps that gain more. Use an `lr` near "
+        "0.02",
+        shape=True,
+    )
+    probabilistic: Flag = setting(
+        False,
+        "members also learn the size of their error at each step, and imagine noise of that size",
+        shape=True,
+    )
+
+
+@dataclass(frozen=True)
+class NetworkSettings:
+    """The `model` dict: the shape of the policy and the critic."""
+
+    fcnet_hiddens: Widths = setting((64, 64), "layer widths", shape=True)
+    fcnet_activation: Activation = setting("relu", "between the layers", shape=True)
+    use_lstm: Flag = setting(
+        False, "an [LSTM over the history window](your-env.md#hidden-state-and-delays)", shape=True
+    )
+    lstm_cell_size: Annotated[int, Field(ge=1, le=4_096), NUMERIC] = setting(
+        32, "its width", shape=True
+    )
+    max_seq_len: Annotated[int, Field(ge=2, le=256), NUMERIC] = setting(
+        4, "the window's length, unless `history_length` is larger", shape=True
+    )
+    lstm_use_prev_action: Flag = setting(False, "whether it sees the actions", shape=True)
+    lstm_use_prev_reward: Flag = setting(
+        False, "and the rewards; `lstm_use_prev_action_reward` sets both", shape=True
+    )
+
+
+@dataclass(frozen=True)
+class MetaSettings:
+    """How rollouts are imagined and the policy learns from them."""
+
+    num_maml_steps: Count = setting(30, "meta-steps per iteration")
+    inner_adaptation_steps: Annotated[int, Field(ge=0, le=32), NUMERIC] = setting(
+        1, "gradient steps per task; 0 is plain PPO in the ensemble"
+    )
+    inner_lr: NotNegative = setting(0.02, "their size")
+    rollout_length: Annotated[int, Field(ge=1, le=10_000), NUMERIC] = setting(
+        40, "imagined steps from each start, at most the horizon"
+    )
+    rollouts_per_task: Count = setting(24, "rollouts of the adapted policy")
+    inner_rollouts_per_task: Count = setting(
+        4, "rollouts for each inner step, at most `rollouts_per_task`"
+    )
+    rollouts_per_start: Count = setting(
+        4, "rollouts that share a start state; must divide both counts above"
+    )
+    start_recency: Annotated[float, Field(ge=1, allow_inf_nan=False), NUMERIC] = setting(
+        1.0,
+        "1 draws start states evenly from the real data; with `k`, the newest share `x` of it gives "
+        "the share `x^(1/k)`",
+    )
+    reset_start_share: Share = setting(
+        0.0, "share of the start states that are an episode's first instead"
+    )
+    maml_optimizer_steps: Count = setting(4, "PPO steps per meta-step")
+    num_minibatches: Count = setting(4, "those steps cycle through this many parts of the rollouts")
+    lr: Positive = setting(
+        3e-3,
+        "Adam's rate for the meta-policy, which falls to 0 over the second half of each iteration",
+    )
+    critic_lr: Positive = setting(6e-3, "the critic's constant rate")
+    precondition_critic: Flag = setting(
+        False, "like `precondition` below, for the critic", shape=True
+    )
+    gamma: Share = setting(0.99, "the discount")
+    lambda_: Share = setting(0.97, "of the advantage estimate")
+    use_gae: Flag = setting(True, "`False` means `lambda_=1`")
+    clip_param: Positive = setting(0.3, "PPO's clipping")
+    entropy_coeff: NotNegative = setting(
+        0.06, "bonus per action entry, beside advantages of spread 1"
+    )
+    min_log_std: Annotated[float, Field(ge=-10, le=2), NUMERIC] = setting(
+        -2.0, "floor of the noise, on a scale where the action's bounds are -1 and 1"
+    )
+    kl_coeff: NotNegative = setting(
+        0.001, "first weight of the inner steps' KL penalty; 0 turns it off"
+    )
+    kl_target: Positive = setting(0.05, "the weight doubles or halves to keep the KL near this")
+    grad_clip: Positive | None = setting(1.0, "largest norm of the meta-gradient")
+    lr_schedule: RateSchedule | None = setting(
+        None, "in place of `lr`, by stored steps: linear between the points, level outside them"
+    )
+    gamma_schedule: ShareSchedule | None = setting(None, "the same for `gamma`")
+    entropy_coeff_schedule: WeightSchedule | None = setting(None, "and for `entropy_coeff`")
+
+    def at(self, steps: int) -> "MetaSettings":
+        """Returns the values that hold once there are `steps` stored steps."""
+        current: dict[str, Any] = {} if self.use_gae else {"lambda_": 1.0}
+        for name in SCHEDULED:
+            if schedule := getattr(self, f"{name}_schedule"):
+                current[name] = float(np.interp(steps, *np.array(schedule).T))
+        return replace(self, **current)
+
+
+@dataclass(frozen=True)
+class ClusterSettings:
+    """What only `MBMPO` uses, since it concerns Ray."""
+
+    num_env_runners: CountOrZero = setting(0, "remote runners", "env_runners")
+    num_cpus_per_env_runner: NotNegative = setting(
+        1,
+        "reserved for each, like `num_gpus_per_env_runner` and `custom_resources_per_env_runner`",
+        "env_runners",
+    )
+    evaluation_num_env_runners: CountOrZero = setting(
+        0, "runners of its own; by default it shares the training envs", "evaluation"
+    )
+    shrink_to_cluster: Flag = setting(
+        True, "whether a request that is too large is reduced", "resources"
+    )
+    restart_failed_env_runners: Flag = setting(
+        True, "whether Ray restarts a lost runner", "fault_tolerance"
+    )
+    env_runner_health_probe_timeout_s: Annotated[float, Field(ge=0), NUMERIC] | None = setting(
+        10.0, "how long a silent runner is waited for before it counts as lost", "fault_tolerance"
+    )
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All settings. The user gives a group that has a `key` as a dict, and the others flat."""
+
+    train_batch_size: Count = setting(200, "real steps per iteration, rounded up to whole episodes")
+    max_real_steps: CountOrZero | None = setting(
+        None, "a [hard cap](clusters.md#the-cap-on-real-steps), evaluation included"
+    )
+    initial_data: Location | None = setting(None, "[a log](logged-data.md) to start from")
+    history_length: Annotated[int, Field(ge=1, le=256), NUMERIC] = setting(
+        1, "observations that the ensemble and the policy see", shape=True
+    )
+    num_tasks: Annotated[int, Field(ge=1, le=100_000), NUMERIC] | None = setting(
+        None, "tasks per meta-step; by default the ensemble's size"
+    )
+    evaluation_interval: CountOrZero | None = setting(
+        None, "iterations between evaluations; `evaluate()` runs one by hand", "evaluation"
+    )
+    evaluation_duration: Count = setting(10, "episodes", "evaluation")
+    evaluation_config: Options | None = setting(
+        None, f"may set {', '.join(f'`{key}`' for key in EVALUATION_KEYS)}", "evaluation"
+    )
+    sample_timeout_s: Positive | None = setting(
+        DEFAULT_TIMEOUT_S, "the longest that one `reset()` or `step()` may take", "env_runners"
+    )
+    num_cpus_for_main_process: NotNegative = setting(
+        1, "the number of torch threads, and what Tune reserves", "resources"
+    )
+    num_gpus: NotNegative = setting(
+        0, "1 puts fit, imagination and update on [the GPU](benchmarks.md#gpu)", "resources"
+    )
+    restart_failed_sub_environments: Flag = setting(
+        False, "whether an env that raises is replaced", "fault_tolerance"
+    )
+    num_consecutive_env_runner_failures_tolerance: Count = setting(
+        5, "failures in a row that stop training", "fault_tolerance"
+    )
+    metrics_num_episodes_for_smoothing: Count = setting(
+        5, "episodes that the training return averages", "reporting"
+    )
+    seed: Annotated[int, Field(ge=0, le=2**32 - 1), NUMERIC] | None = setting(
+        None,
+        "makes a run repeatable; without it one is drawn, and kept in the checkpoint",
+        "debugging",
+    )
+
+    environment: EnvSettings = field(default_factory=EnvSettings)
+    meta: MetaSettings = field(default_factory=MetaSettings)
+    cluster: ClusterSettings = field(default_factory=ClusterSettings)
+    dynamics: DynamicsSettings = field(
+        default_factory=DynamicsSettings, metadata={"key": "dynamics_model"}
+    )
+    network: NetworkSettings = field(default_factory=NetworkSettings, metadata={"key": "model"})
+
+    @property
+    def task_count(self) -> int:
+        """The number of tasks: one per ensemble member unless `num_tasks` says otherwise."""
+        return self.num_tasks or self.dynamics.ensemble_size
+
+    @property
+    def evaluates_elsewhere(self) -> bool:
+        """Whether evaluation needs an env of its own. Another horizon alone needs none."""
+        given = self.evaluation_config or {}
+        return "env" in given or "env_config" in given or given.get("horizon", 1) is None
+
+    @property
+    def evaluation_env(self) -> EnvSettings:
+        """The env that evaluation runs in."""
+        given, training = self.evaluation_config or {}, self.environment
+        return replace(
+            training,
+            env=given.get("env", training.env),
+            env_config=training.env_config | given.get("env_config", {}),
+            horizon=given.get("horizon", training.horizon),
+        )

@@ -1,0 +1,1 @@
+"""Real steps: in memory, and in files."""

@@ -1,0 +1,113 @@
+"""Keeps every real transition."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rllib_mbmpo.core.trajectories import Transitions, as_float
+from rllib_mbmpo.core.window import Window
+from rllib_mbmpo.errors import InputError
+
+MAX_BUFFER_BYTES = 8 * 2**30
+
+
+class RealBuffer:
+    """All real data, in episode order and env units. Nothing is ever dropped."""
+
+    def __init__(self, obs_width: int, action_width: int) -> None:
+        self._widths = (obs_width, action_width)
+        self._store = Transitions.zeros(0, *self._widths)
+        self._size = 0
+        self.episode_starts = np.zeros(0, dtype=np.int64)
+        self.terminal_rows = np.zeros(0, dtype=np.int64)
+
+    def __len__(self) -> int:
+        return self._size
+
+    @property
+    def data(self) -> Transitions:
+        """A view of all rows."""
+        return self._store[: self._size]
+
+    def check_room(self, count: int) -> None:
+        """Refuses if `count` more rows would pass the limit. Ask before taking the steps."""
+        row_bytes = 8 * (2 * self._widths[0] + self._widths[1] + 1) + 2
+        if (self._size + count) * row_bytes > MAX_BUFFER_BYTES:
+            raise InputError(
+                f"{self._size + count:,} real steps of {row_bytes} bytes pass the buffer's limit of "
+                f"{MAX_BUFFER_BYTES / 2**30:g} GiB. Use fewer steps or a smaller observation."
+            )
+
+    @property
+    def open_rows(self) -> slice:
+        """The rows of the last episode if it has not ended, or else none."""
+        last = self.data[-1:]
+        is_open = len(last) and not (last.terminated[0] or last.truncated[0])
+        return slice(self.episode_starts[-1] if is_open else self._size, self._size)
+
+    def end_episode(self) -> None:
+        """Truncates the open episode, if there is one."""
+        self._store.truncated[self.open_rows][-1:] = True
+
+    def add(self, episodes: Transitions) -> None:
+        """Appends steps. They continue an open episode, and may leave their last one open."""
+        if not len(episodes):
+            return
+        continues = self.open_rows.start < self._size
+        start, stop = self._size, self._size + len(episodes)
+        if stop > len(self._store):
+            old = self.data
+            self._store = Transitions.zeros(max(stop, start * 3 // 2), *self._widths)
+            self._write(0, old)
+        self._write(start, episodes)
+        self._size = stop
+        firsts = start + episodes.episode_bounds()[0][int(continues) :]
+        self.episode_starts = np.append(self.episode_starts, firsts)
+        terminal = start + np.flatnonzero(episodes.terminated)
+        self.terminal_rows = np.append(self.terminal_rows, terminal)
+
+    def _write(self, start: int, rows: Transitions) -> None:
+        for name, array in vars(rows).items():
+            getattr(self._store, name)[start : start + len(rows)] = array
+
+    def first_rows(self, rows: np.ndarray) -> np.ndarray:
+        """Returns where the episode of each of `rows` begins."""
+        return self.episode_starts[np.searchsorted(self.episode_starts, rows, side="right") - 1]
+
+    def states(self, rows: np.ndarray, window: Window) -> Tensor:
+        """Returns the state at each of `rows`, [N, S], by replaying its own episode's last steps."""
+        first, data = self.first_rows(rows), self._store
+        state = window.start(as_float(data.obs[np.maximum(rows - window.length + 1, first)]))
+        for back in range(window.length - 1, 0, -1):
+            step = data[np.maximum(rows - back, first)]
+            shifted = window.shift(state, *map(as_float, (step.action, step.reward, step.next_obs)))
+            state = torch.where(torch.from_numpy(rows - back >= first)[:, None], shifted, state)
+        return state
+
+    def draw_starts(
+        self, count: int, recency: float, reset_share: float, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Draws `count` rows for imagined rollouts to start from.
+
+        Args:
+            count: How many.
+            recency: The newest share x of the rows gets the share x ** (1 / recency) of the draws.
+            reset_share: The share that is drawn from the first rows of episodes instead.
+            rng: The source of chance.
+        """
+        if recency == 1:
+            rows = rng.integers(self._size, size=count)
+        else:
+            rows = self._size - 1 - (self._size * rng.random(count) ** recency).astype(np.int64)
+        resets = rng.choice(self.episode_starts, count)
+        return np.where(rng.random(count) < reset_share, resets, rows)
+
+    def held_out(self, rows: np.ndarray, ratio: float) -> np.ndarray:
+        """Says which of `rows` are validation data.
+
+        The answer depends on the row alone, so it never changes and validation data is never
+        trained on. Multiples of the golden ratio spread it evenly without following any period of
+        the env. Terminal steps are too rare to spare.
+        """
+        position = ((rows + 1) * 0.6180339887498949) % 1.0
+        return (position < ratio) & ~self._store.terminated[rows] & (rows > 0)

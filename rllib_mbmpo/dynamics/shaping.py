@@ -1,0 +1,50 @@
+"""Decides whether the members' disagreement attracts the policy, repels it, or is left out."""
+
+import torch
+
+from rllib_mbmpo.dynamics.ensemble import Ensemble, Examples
+from rllib_mbmpo.dynamics.fitting import FitReport, outputs_of_all
+from rllib_mbmpo.dynamics.model import KnownFunctions, Shaping
+
+FLAT_SHARE = 0.02
+
+
+def choose_shaping(
+    ensemble: Ensemble, known: KnownFunctions, examples: Examples, report: FitReport, offline: bool
+) -> Shaping | None:
+    """Returns the shaping for one iteration.
+
+    Without real steps, nothing can correct the model, so the policy pays for going where the
+    members disagree more than they do on the data. With real steps but nothing to climb yet,
+    it is paid for going there.
+
+    Args:
+        ensemble: Freshly fitted.
+        known: The known reward, if any.
+        examples: Real steps in random order.
+        report: Of that fit.
+        offline: Whether the env is never stepped.
+    """
+    if report.usual_disagreement <= 0:
+        return None
+    spread, size = ensemble.target_spread[-1].item(), abs(ensemble.target_mean[-1].item())
+    reward_unit = spread or size or 1.0
+    if offline:
+        return Shaping(-0.1 * reward_unit, report.usual_disagreement)
+    ending_matters = ensemble.can_terminate and (spread or size)
+    if not ending_matters and (spread == 0 or _ignores_state(ensemble, known, examples)):
+        return Shaping(10 * reward_unit, report.usual_disagreement)
+    return None
+
+
+def _ignores_state(ensemble: Ensemble, known: KnownFunctions, examples: Examples) -> bool:
+    """Says whether the reward is only a cost of acting: the same when states are swapped."""
+
+    def rewards(shift: int) -> torch.Tensor:
+        state, next_obs = examples.state.roll(shift, 0), examples.next_obs.roll(shift, 0)
+        if known.reward is None:
+            return ensemble.reward(outputs_of_all(ensemble, state, examples.action)).mean(0)
+        return known.reward(ensemble.window.latest(state), examples.action, next_obs)
+
+    change = (rewards(1) - rewards(0)).square().mean().sqrt()
+    return bool(change < FLAT_SHARE * ensemble.target_spread[-1])

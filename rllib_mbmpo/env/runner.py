@@ -1,0 +1,50 @@
+"""Keeps one env for episode after episode, in whichever process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from rllib_mbmpo.core.settings import Settings
+from rllib_mbmpo.env.episodes import Episode, EpisodeJob, Step, run_episode
+from rllib_mbmpo.env.simulator import Simulator
+from rllib_mbmpo.env.watchdog import Watchdog
+
+
+class EpisodeRunner:
+    """Builds its env on first use, times its calls, and replaces it after a failure if asked to."""
+
+    def __init__(
+        self, make: Callable[[], Simulator], settings: Settings, expendable: bool = False
+    ) -> None:
+        """`expendable` says whether this process may be ended to get out of a hung call."""
+        self._make, self._settings, self._expendable = make, settings, expendable
+        self.built: Simulator | None = None
+        self._is_open = self._has_failed = False
+
+    @property
+    def simulator(self) -> Simulator:
+        """What is known about the env. That still holds while the env is closed."""
+        return self.built or self.open()
+
+    def open(self) -> Simulator:
+        """Builds the env, unless one is open."""
+        if self.built is None or not self._is_open:
+            self.built, self._is_open = self._make(), True
+        return self.built
+
+    def run(self, job: EpisodeJob, observer: Callable[[Step], None] | None = None) -> Episode:
+        """Runs one real episode. Raises only if the env cannot be built."""
+        if self._has_failed and self._settings.restart_failed_sub_environments:
+            with suppress(Exception):  # It has failed once already, and that error is reported.
+                self.close()
+        watchdog = Watchdog(self._settings.sample_timeout_s, self._expendable)
+        episode = run_episode(self.open(), job, watchdog, observer)
+        self._has_failed = episode.error is not None
+        return episode
+
+    def close(self) -> None:
+        """Closes the env. The next episode builds a new one."""
+        if self.built is not None and self._is_open:
+            self._is_open = False
+            self.built.close()

@@ -1,0 +1,162 @@
+"""Rollouts inside the ensemble, and adaptation on them, for many tasks in one tensor pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from rllib_mbmpo.core.seeding import torch_generator
+from rllib_mbmpo.core.settings import MetaSettings
+from rllib_mbmpo.core.trajectories import Batch, Rollouts
+from rllib_mbmpo.dynamics.model import LearnedModel
+from rllib_mbmpo.maml.advantages import advantages, beside_siblings, standardise
+from rllib_mbmpo.maml.critic import Critic
+from rllib_mbmpo.maml.objective import inner_step
+from rllib_mbmpo.maml.policy import Policy
+
+
+@dataclass(frozen=True)
+class ImaginationJob:
+    """One meta-step's sampling for some of the tasks.
+
+    Attributes:
+        policy: The meta-policy.
+        critic: Its critic.
+        tasks: The ids of the tasks to do, [T].
+        num_tasks: How many there are in all.
+        starts: Real states to start from, [T, R, S].
+        seed: Decides all noise. A task gets the same noise whichever job it is part of.
+        settings: Lengths, counts and rates.
+    """
+
+    policy: Policy
+    critic: Critic
+    tasks: Tensor
+    num_tasks: int
+    starts: Tensor
+    seed: int
+    settings: MetaSettings
+
+    def split(self, count: int) -> list[ImaginationJob]:
+        """Shares the tasks out, in order, over at most `count` jobs."""
+        count = min(count, len(self.tasks))
+        shares = zip(self.tasks.tensor_split(count), self.starts.tensor_split(count), strict=True)
+        return [replace(self, tasks=t.clone(), starts=s.clone()) for t, s in shares]
+
+
+@dataclass(frozen=True)
+class MetaBatch:
+    """The outcome of an `ImaginationJob`.
+
+    Attributes:
+        batches: One per inner step, then the post-adaptation one.
+        returns: Mean return before and after adaptation, from the same start states, [T, 2].
+    """
+
+    batches: list[Batch]
+    returns: Tensor
+
+    @classmethod
+    def join(cls, parts: Sequence[MetaBatch]) -> MetaBatch:
+        """Undoes `ImaginationJob.split`."""
+        stages = zip(*(part.batches for part in parts), strict=True)
+        return cls([Batch.join(stage) for stage in stages], torch.cat([p.returns for p in parts]))
+
+
+def draw_noise(
+    policy: Policy, model: LearnedModel, shape: tuple[int, int, int], generator: torch.Generator
+) -> Tensor:
+    """Draws the noise of the policy and of the members for `shape` = (T, R, H)."""
+    model_noise = model.noise(shape, generator)
+    return torch.cat([policy.head.noise(shape, generator), model_noise], dim=-1)
+
+
+@torch.no_grad()
+def imagine(
+    model: LearnedModel,
+    policy: Policy,
+    weights: Tensor,
+    tasks: Tensor,
+    starts: Tensor,
+    noise: Tensor,
+) -> Rollouts:
+    """Rolls each task's policy out in its member, number `task % model.size`.
+
+    Args:
+        model: Predicts what follows each action.
+        policy: The network.
+        weights: Each task's policy weights, [T, P].
+        tasks: Task ids, [T].
+        starts: First states, [T, R, S].
+        noise: From `draw_noise`, [T, R, H, ...]. Its H is the rollouts' length.
+    """
+    head, views, encode = policy.head, policy.unpack(weights), policy.encoder.forward
+    action_noise, model_noise = noise.tensor_split([head.width], dim=-1)
+    step_noises, outputs, samples = action_noise.unbind(2), [], []
+
+    def act(state: Tensor, step: int) -> Tensor:
+        outputs.append(policy.outputs(views, encode(state)))
+        samples.append(head.sample(outputs[-1], views.log_std, step_noises[step]))
+        return head.to_env(samples[-1])
+
+    paths = model.roll_out(tasks % model.size, starts, act, len(step_noises), model_noise)
+    return Rollouts(
+        features=policy.encoder(paths.states),
+        samples=torch.stack(samples, dim=2),
+        outputs=torch.stack(outputs, dim=2),
+        rewards=paths.rewards,
+        bonus=paths.bonus,
+        terminated=paths.terminated,
+        valid=paths.valid,
+    )
+
+
+@torch.no_grad()
+def to_batch(
+    rollouts: Rollouts, weights: Tensor, job: ImaginationJob, model: LearnedModel
+) -> Batch:
+    """Adds log-probabilities, advantages and value targets to rollouts sampled with `weights`."""
+    policy, settings = job.policy, job.settings
+    limits = model.value_range(rollouts.rewards, settings.gamma)
+    values = job.critic(rollouts.features).clamp(*limits)
+    gains = advantages(
+        rollouts.rewards + rollouts.bonus,
+        values,
+        rollouts.terminated,
+        rollouts.valid,
+        settings.gamma,
+        settings.lambda_,
+    )
+    mask, samples = rollouts.valid.flatten(1).to(values.dtype), rollouts.samples.flatten(1, 2)
+    log_std = policy.unpack(weights).log_std
+    relative = beside_siblings(gains, rollouts.valid, settings.rollouts_per_start)
+    return Batch(
+        features=rollouts.features[:, :, :-1].flatten(1, 2),
+        samples=samples,
+        log_probs=policy.head.log_prob(rollouts.outputs.flatten(1, 2), log_std, samples),
+        advantages=standardise(relative.flatten(1), mask),
+        value_targets=(gains + values[..., :-1]).flatten(1),
+        mask=mask,
+    )
+
+
+def imagine_and_adapt(job: ImaginationJob, model: LearnedModel) -> MetaBatch:
+    """Imagines with the meta-policy, adapts to each task, and imagines again."""
+    policy, settings, generator = job.policy, job.settings, torch_generator(job.seed)
+    inner_count = min(settings.inner_rollouts_per_task, job.starts.shape[1])
+    counts = [inner_count] * settings.inner_adaptation_steps + [job.starts.shape[1]]
+    weights = policy.weights.detach().expand(len(job.tasks), -1)
+    batches: list[Batch] = []
+    returns = []
+    for count in counts:
+        if batches:
+            weights, _ = inner_step(policy, weights, batches[-1], settings.inner_lr)
+        shape = (job.num_tasks, count, settings.rollout_length)
+        noise = draw_noise(policy, model, shape, generator).to(weights.device)[job.tasks]
+        rollouts = imagine(model, policy, weights, job.tasks, job.starts[:, :count], noise)
+        batches.append(to_batch(rollouts, weights, job, model))
+        returns.append(rollouts.returns()[:, : counts[0]].mean(1))
+    return MetaBatch(batches, torch.stack([returns[0], returns[-1]], dim=1))

@@ -1,0 +1,83 @@
+"""The meta-policy with the acting methods of RLlib's former `Policy`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from ray.rllib.core import DEFAULT_MODULE_ID
+
+from rllib_mbmpo.control.actor import Actor
+from rllib_mbmpo.core.seeding import Purpose, derive_seed, torch_generator
+from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.training.loop import Loop
+
+
+class PolicyView:
+    """Acts with whatever meta-policy the loop holds now, also after a restore."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop, agent = loop, loop.agent
+        self.observation_space, self.action_space = agent.obs.space, agent.action.space
+        # Apart from training's streams, so that acting by hand does not change a run.
+        self._exploration = torch_generator(derive_seed(agent.seed, Purpose.ACT))
+        self._last_actor = Actor(agent.policy, agent.obs, agent.action)
+
+    @property
+    def _actor(self) -> Actor:
+        agent = self._loop.agent
+        if self._last_actor.policy is not agent.policy:
+            self._last_actor = Actor(agent.policy, agent.obs, agent.action)
+        return self._last_actor
+
+    @staticmethod
+    def check_id(policy_id: str) -> None:
+        """Refuses any policy but the default one."""
+        if policy_id != DEFAULT_MODULE_ID:
+            raise InputError(f"There is one policy, {DEFAULT_MODULE_ID!r}, and no {policy_id!r}.")
+
+    def get_initial_state(self) -> list[np.ndarray]:
+        """Like the algorithm's."""
+        width = self._actor.memory_width
+        return [np.zeros(width, dtype=np.float32)] if width else []
+
+    def compute_single_action(
+        self,
+        obs: Any,
+        state: Sequence[np.ndarray] | None = None,
+        *,
+        prev_action: Any = None,
+        prev_reward: float | None = None,
+        explore: bool | None = False,
+        policy_id: str = DEFAULT_MODULE_ID,
+    ) -> tuple[Any, list[np.ndarray], dict[str, Any]]:
+        """Like the algorithm's, but always returns `(action, next_state, info)`."""
+        self.check_id(policy_id)
+        actor, memory, network = self._actor, self._memory(state), self._actor.policy.settings
+        if memory is not None and actor.obs.batch_size(obs) is not None:
+            raise InputError("A state belongs to one observation. For batches, use load_policy.")
+        if memory is not None and prev_action is None:
+            if network.use_lstm and network.lstm_use_prev_action:
+                raise InputError("This policy needs prev_action: the action of the last step.")
+        generator = self._exploration if explore else None
+        action, memory = actor.act(obs, memory, prev_action, prev_reward, generator)
+        return action, [memory[0]] if actor.memory_width else [], {}
+
+    def _memory(self, state: Sequence[np.ndarray] | None) -> np.ndarray | None:
+        width = self._actor.memory_width
+        if not width:
+            return None
+        if state is None or not len(state):
+            raise InputError(
+                "This policy has a history, so it needs state. Start each episode with "
+                "get_initial_state(), then pass the state that the last call returned."
+            )
+        # Zeros of any shape start an episode: 2023 scripts often build them by hand.
+        if not any(np.any(part) for part in state):
+            return None
+        if np.shape(state[0]) != (width,) or len(state) != 1:
+            raise InputError(
+                f"state must be what the last call returned: one array of {width} values."
+            )
+        return np.asarray(state)

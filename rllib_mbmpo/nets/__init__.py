@@ -1,0 +1,1 @@
+"""Stacked networks, the scaling of their inputs, and their optimisers."""

@@ -1,0 +1,76 @@
+"""Scaling of network inputs, kept inside the networks so that it travels with their weights."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from rllib_mbmpo.core.columns import Columns
+
+FEATURE_LIMIT = 10.0
+
+
+def mean_and_spread(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the mean and standard deviation of `values` [N, D]; exactly 0 for a constant."""
+    mean = values.double().mean(0)
+    spread = values.double().std(0, correction=0)
+    spread = torch.where(spread > 1e-7 * mean.abs() + 1e-30, spread, 0.0)
+    return mean.to(values.dtype), spread.to(values.dtype)
+
+
+class Encoder(nn.Module):
+    """Standardises quantities and one-hot encodes categories, keeping the order of the columns."""
+
+    mean: Tensor
+    scale: Tensor
+    source: Tensor
+    relative_to: Tensor
+    is_relative: Tensor
+    is_class: Tensor
+    class_value: Tensor
+
+    def __init__(self, columns: Columns, successors: Mapping[int, int]) -> None:
+        """Creates an encoder that leaves quantities unscaled until `calibrate`.
+
+        Args:
+            columns: What the input holds. The one-hot widths come from here, never from data.
+            successors: Columns to encode as their difference from another. Consecutive
+                observations are nearly equal, and their small difference is what matters.
+        """
+        super().__init__()
+        slots = [(i, c, k) for i, c in enumerate(columns) for k in range(c.classes or 1)]
+        self.width = len(slots)
+        self.has_classes = any(column.classes for column in columns)
+        self.has_differences = bool(successors)
+        layout = {
+            "source": [i for i, _, _ in slots],
+            "relative_to": [successors.get(i, i) for i, _, _ in slots],
+            "is_relative": [float(i in successors and not c.classes) for i, c, _ in slots],
+            "is_class": [bool(c.classes) for _, c, _ in slots],
+            "class_value": [float(c.low + k) if c.classes else 0.0 for _, c, k in slots],
+        }
+        for name, values in layout.items():
+            self.register_buffer(name, torch.tensor(values), persistent=False)
+        self.register_buffer("mean", torch.zeros(self.width))
+        self.register_buffer("scale", torch.ones(self.width))
+
+    def unscaled(self, x: Tensor) -> Tensor:
+        """Maps columns [..., C] to features [..., F] in the env's units."""
+        features = x.index_select(-1, self.source) if self.has_classes else x
+        if self.has_differences:
+            features = features - self.is_relative * x.index_select(-1, self.relative_to)
+        if self.has_classes:
+            one_hot = (features == self.class_value).to(x.dtype)
+            features = torch.where(self.is_class, one_hot, features)
+        return features
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Maps columns [..., C] to standardised features [..., F]."""
+        return (self.unscaled(x) - self.mean).div_(self.scale).clamp_(-FEATURE_LIMIT, FEATURE_LIMIT)
+
+    def calibrate(self, x: Tensor) -> None:
+        """Takes the scaling from rows `x` [N, C]. A constant is scaled by its own size."""
+        mean, spread = mean_and_spread(self.unscaled(x))
+        scale = torch.where(spread > 0, spread, mean.abs().clamp(min=1.0))
+        self.mean.copy_(torch.where(self.is_class, 0.0, mean))
+        self.scale.copy_(torch.where(self.is_class, 1.0, scale))

@@ -1,0 +1,198 @@
+"""Every private part of Ray that we use, and every hook into Ray. Each has its reason and a test.
+
+Importing this file imports no Ray. These are why the package pins Ray's minor version.
+"""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+import sys
+from collections.abc import Mapping, Sequence
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+from rllib_mbmpo.legacy import TUNE_NAMES
+
+ALGORITHM = "rllib_mbmpo.mbmpo.mbmpo:MBMPO"
+REGISTRY = "ray.rllib.algorithms.registry"
+
+
+def register_algorithm() -> None:
+    """Makes Tune know our names, without making every import of this package pay for RLlib's.
+
+    Ray has no plugin hook, and `register_trainable` is lost at `ray.shutdown()`. But Tune looks up
+    unknown names in RLlib's `ALGORITHMS` table. So our entries go there as soon as anyone imports it.
+    """
+
+    def load() -> tuple[type, Any]:
+        algorithm = pkgutil.resolve_name(ALGORITHM)
+        return algorithm, algorithm.get_default_config()
+
+    entries = dict.fromkeys(TUNE_NAMES, load)
+    if REGISTRY in sys.modules:
+        sys.modules[REGISTRY].ALGORITHMS.update(entries)
+    else:
+        sys.meta_path.insert(0, _AfterImport(entries))
+
+
+class _AfterImport(MetaPathFinder):
+    """Finds RLlib's registry as usual, and adds `entries` once it has been executed."""
+
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        self._entries = entries
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == REGISTRY else None
+        if spec is not None:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def execute_and_register(module: ModuleType) -> None:
+                execute(module)
+                module.ALGORITHMS.update(self._entries)
+
+            loader.exec_module = execute_and_register
+        return spec
+
+
+def registered_env(name: str) -> Any:
+    """Returns what `register_env` was given under `name`, or None. Ray has no public look-up."""
+    registry = sys.modules.get("ray.tune.registry")  # Never imported, it can hold nothing.
+    if registry is None or not registry._global_registry.contains(registry.ENV_CREATOR, name):
+        return None
+    return registry._global_registry.get(registry.ENV_CREATOR, name)
+
+
+@functools.cache
+def show_trials_to_algorithms() -> None:
+    """Calls `before_trial(trial)` of an `AlgorithmHooks` class, on the driver, for each of its trials.
+
+    Tune hands an algorithm only its config. With a stop key that no result holds, it warns once and
+    then runs forever. Trials of other trainables pass through unchanged.
+    """
+    from ray.tune.experiment import Trial
+
+    original = Trial.create_placement_group_factory
+
+    @functools.wraps(original)
+    def create_placement_group_factory(trial: Any) -> None:
+        trainable = trial.get_trainable_cls()
+        if isinstance(trainable, type) and issubclass(trainable, AlgorithmHooks):
+            trainable.before_trial(trial)
+        original(trial)
+
+    Trial.create_placement_group_factory = create_placement_group_factory
+
+
+def free_resources() -> list[dict[str, float]]:
+    """Returns what is free on each node. The public call sums over nodes, but a runner needs one."""
+    from ray._private.state import available_resources_per_node
+
+    return list(available_resources_per_node().values())
+
+
+def mark_unhealthy(group: Any, runner_id: int) -> None:
+    """Takes a silent runner out of service. RLlib only does that for one that has raised."""
+    group._worker_manager.set_actor_state(runner_id, healthy=False)
+
+
+def count_variants(spec: Mapping[str, Any], num_samples: int) -> int:
+    """Counts a search's trials without making them, so that a huge grid is refused at once."""
+    from ray.tune.search.variant_generator import _count_spec_samples
+
+    return int(_count_spec_samples(spec, num_samples))
+
+
+def silence_module_notice() -> None:
+    """RLlib's own `RLModule` constructor uses a deprecated form, and would warn the user about it."""
+    from ray.util import log_once
+
+    log_once("RLModule(config=[RLModuleConfig object])")
+
+
+class AlgorithmHooks:
+    """Goes before `Algorithm` among the bases, and gives its private parts names of ours."""
+
+    _iteration: int
+    _time_total: float
+
+    @classmethod
+    def before_trial(cls, trial: Any) -> None:
+        """See `show_trials_to_algorithms`."""
+
+    @staticmethod
+    def env_creator_of(config: Any) -> Any:
+        """Returns what builds the env of `config`."""
+
+    def finish_setup(self) -> None:
+        """Runs once the runners and the learner exist, and before `on_algorithm_init`."""
+
+    @classmethod
+    def _get_env_id_and_creator(cls, env_specifier: Any, config: Any) -> tuple[Any, Any]:
+        # RLlib's version calls every class with one config argument, and knows no dotted path.
+        return env_specifier, cls.env_creator_of(config)
+
+    @classmethod
+    def _should_create_evaluation_env_runners(cls, eval_config: Any) -> bool:
+        # RLlib's version builds a second env for any evaluation, and envs may be scarce.
+        return bool(eval_config.evaluation_num_env_runners or eval_config.get("__own_env__"))
+
+    def _set_up_metrics(self) -> None:
+        # `setup` has no public seam before `on_algorithm_init`, whose callbacks may act and train.
+        super()._set_up_metrics()  # type: ignore[misc]
+        self.finish_setup()
+
+    def set_clock(self, iteration: int, seconds: float) -> None:
+        """Sets what `train()` counts on from. RLlib restores these only from Tune's own metadata."""
+        self._iteration, self._time_total = iteration, seconds
+
+    def trial_folder(self: Any) -> tuple[str, Any] | None:
+        """Returns where Tune stores this trial, and on which filesystem; `logdir` is only a stage."""
+        return self._storage and (self._storage.trial_fs_path, self._storage.storage_filesystem)
+
+    def is_asked_for(self: Any, component: str, components: Any, not_components: Any) -> bool:
+        """Reads the arguments of `get_state` as RLlib's own components do."""
+        return bool(self._check_component(component, components, not_components))
+
+    def parts_asked_for(self: Any, component: str, components: Any) -> Any:
+        """Returns the paths in `components` that lie below `component`."""
+        return self._get_subcomponents(component, components)
+
+
+class ConfigHooks:
+    """Goes before `AlgorithmConfig` among the bases, and gives its private parts names of ours."""
+
+    # Attributes of RLlib's config that are no settings, or that have a public name too.
+    INTERNAL = frozenset(
+        """_is_atari _is_frozen _learner_class _per_module_overrides _train_batch_size_per_learner
+        _validate_config""".split()
+    )
+
+    def module_settings(self) -> dict[str, Any]:
+        """Returns what the RLModule is built from."""
+        return {}
+
+    @property
+    def _model_config_auto_includes(self) -> dict[str, Any]:
+        # Only this reaches the module; `model` does not on the new API stack.
+        return self.module_settings()
+
+    def _validate_new_api_stack_settings(self) -> None:
+        """RLlib would warn here that `model` has no effect. With us it has."""
+
+    def attribute_for(self: Any, key: str) -> str:
+        """Returns where RLlib keeps a dict's `key`, such as `framework_str` for `framework`."""
+        return str(self._translate_special_keys(key, warn_deprecated=False))
+
+    def given_batch_size_per_learner(self: Any) -> Any:
+        """Returns it, or None. The public property makes one up if the user gave none."""
+        return self._train_batch_size_per_learner
+
+    def has_custom_module(self: Any) -> bool:
+        """Says whether the user gave an RLModule. The public property falls back to ours."""
+        return self._rl_module_spec is not None

@@ -1,0 +1,205 @@
+"""A copy of all that a run has learned and collected, and the way back from it."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from rllib_mbmpo.core.options import parse, with_shapes_of
+from rllib_mbmpo.core.settings import Settings
+from rllib_mbmpo.core.spaces import FlatSpace, space_from_json, space_to_json
+from rllib_mbmpo.core.trajectories import Transitions
+from rllib_mbmpo.errors import InputError, warn
+from rllib_mbmpo.storage import archive
+from rllib_mbmpo.storage.stored_settings import from_stored, to_stored
+from rllib_mbmpo.training.agent import Agent
+from rllib_mbmpo.training.counters import Counters, Progress, Score
+from rllib_mbmpo.training.loop import Loop
+from rllib_mbmpo.training.own_loop import PendingAction
+from rllib_mbmpo.training.results import numbers
+
+# These have one entry per task or inner step, and start afresh if that count has changed.
+RESIZABLE = ("adapted", "meta_optimiser.kl_coeffs")
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Plain values and arrays. docs/architecture.md describes the format.
+
+    Attributes:
+        description: The settings, spaces, counters and progress.
+        arrays: `agent/...` for the networks and optimisers, `data/...` for the real steps.
+    """
+
+    description: dict[str, Any]
+    arrays: dict[str, np.ndarray]
+
+    @classmethod
+    def of(cls, loop: Loop) -> Checkpoint:
+        """Captures a run."""
+        agent, data, progress = loop.agent, loop.agent.buffer.data, loop.progress
+        arrays = {f"agent/{k}": v.cpu().numpy().copy() for k, v in agent.state_dict().items()}
+        # Of the stored rows only `truncated` can change, so views of the rest are as good as copies.
+        arrays |= {f"data/{name}": array for name, array in vars(data).items()}
+        arrays["data/truncated"] = data.truncated.copy()
+        options, code = to_stored(agent.settings)
+        env = agent.settings.environment.env
+        env_name = (
+            env if isinstance(env, str | None) else getattr(env, "__name__", type(env).__name__)
+        )
+        evaluation = progress.evaluation and numbers(progress.evaluation)
+        description = {
+            "format_version": archive.FORMAT_VERSION,
+            "settings": options,
+            "env_name": env_name or loop.absent.env_name,
+            "code": code | loop.absent.code,
+            "uses_env_methods": loop.uses_env_methods,
+            "unknown": loop.absent.unknown,
+            "observation_space": space_to_json(agent.obs.space),
+            "action_space": space_to_json(agent.action.space),
+            "counters": asdict(agent.counters),
+            "progress": asdict(replace(progress, evaluation=evaluation)),
+            "pending_action": loop.own.pending and asdict(loop.own.pending),
+        }
+        return cls(_plain(description), arrays)
+
+    @classmethod
+    def read(cls, folder: PathLike, prefixes: tuple[str, ...] = ("agent/", "data/")) -> Checkpoint:
+        """Loads the description, and the arrays whose names start with one of `prefixes`."""
+        return cls(*archive.read(Path(folder), prefixes))
+
+    def write(self, folder: Path) -> None:
+        """Saves into `folder`, which must exist."""
+        archive.write(folder, self.description, self.arrays)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The settings that it was trained with, apart from those in `code`."""
+        return from_stored(self.description["settings"])
+
+    @property
+    def code(self) -> dict[str, str]:
+        """The name of each class, function or object among the settings, by its setting."""
+        return dict(self.description["code"])
+
+    @property
+    def settings(self) -> Settings:
+        """`options`, checked."""
+        return parse(self.options)
+
+    @property
+    def counters(self) -> Counters:
+        """The lifetime counts."""
+        return Counters(**self.description["counters"])
+
+    @property
+    def progress(self) -> Progress:
+        """How far the run had come."""
+        progress = Progress(**self.description["progress"])
+        evaluation = {
+            k: math.nan if v is None else v for k, v in (progress.evaluation or {}).items()
+        }
+        return replace(
+            progress,
+            history=list(progress.history),
+            recent_episodes=[Score(*score) for score in progress.recent_episodes],
+            new_episodes=[Score(*score) for score in progress.new_episodes],
+            evaluation=evaluation or None,
+        )
+
+    def spaces(self) -> tuple[FlatSpace, FlatSpace]:
+        """Returns the flat forms of its observation and action spaces."""
+        obs, action = (self.description[f"{name}_space"] for name in ("observation", "action"))
+        names = self.description["settings"]
+        return (
+            FlatSpace(space_from_json(obs), "obs", names.get("obs_names")),
+            FlatSpace(space_from_json(action), "action", names.get("action_names")),
+        )
+
+    def check_spaces(self, obs: FlatSpace, action: FlatSpace) -> None:
+        """Refuses spaces in whose entries its numbers would mean something else."""
+        stored = self.spaces()
+        for theirs, ours in zip(stored, (obs, action), strict=True):
+            paths = [[str(path) for path, _ in flat.leaves] for flat in (theirs, ours)]
+            is_reordered = any(
+                first != second and sorted(first) == sorted(second)
+                for first, second in (paths, (theirs.names, ours.names))
+            )
+            if is_reordered:
+                raise InputError(
+                    f"The checkpoint has the entries {', '.join(theirs.names)}, in that order, but "
+                    f"here they are {', '.join(ours.names)}."
+                )
+            if theirs.columns != ours.columns:
+                raise InputError(
+                    f"The checkpoint is of an env with other spaces: {stored[0].space} and "
+                    f"{stored[1].space}."
+                )
+
+    def part(self, prefix: str) -> dict[str, np.ndarray]:
+        """Returns the arrays whose names start with `prefix`, without it."""
+        return {k.removeprefix(prefix): v for k, v in self.arrays.items() if k.startswith(prefix)}
+
+    def transitions(self) -> Transitions:
+        """Returns the real data."""
+        return Transitions(**self.part("data/"))
+
+    def agent(self) -> Agent:
+        """Rebuilds the agent with its own settings, on the CPU."""
+        return self._filled(Agent(*self.spaces(), self.settings))
+
+    def _filled(self, agent: Agent) -> Agent:
+        tensors = {name: torch.from_numpy(array) for name, array in self.part("agent/").items()}
+        for name in RESIZABLE:
+            if tensors[name].shape != (own := agent.get_buffer(name)).shape:
+                is_weights = name == "adapted"
+                tensors[name] = tensors["policy.weights"].expand_as(own) if is_weights else own
+        agent.load_state_dict(tensors)
+        agent.counters = self.counters
+        agent.buffer.add(self.transitions())
+        return agent
+
+    def restore(self, loop: Loop, wanted: Settings, given: Collection[str]) -> None:
+        """Makes `loop` continue from here. A misfit changes nothing.
+
+        Args:
+            loop: Keeps its spaces and its device.
+            wanted: The settings to go on with. The seed and the shapes come from the checkpoint.
+            given: Those that the user set. A shape among them must match.
+        """
+        stored, present = self.settings, loop.agent
+        self.check_spaces(present.obs, present.action)
+        settings = with_shapes_of(stored, wanted, given)
+        names = {
+            key: getattr(wanted.environment, key) or getattr(stored.environment, key)
+            for key in ("obs_names", "action_names")
+        }
+        environment = replace(wanted.environment, **names)
+        settings = replace(settings, seed=stored.seed, environment=environment)
+        obs = FlatSpace(present.obs.space, "obs", environment.obs_names)
+        action = FlatSpace(present.action.space, "action", environment.action_names)
+        agent = self._filled(Agent(obs, action, settings)).to(present.device)
+        if wanted.seed not in (None, stored.seed):
+            warn(f"The run goes on with its own seed {stored.seed}, not seed={wanted.seed}.")
+        pending = self.description["pending_action"]
+        pending = pending and PendingAction(**pending | {"may_lapse": True})
+        loop.continue_from(agent, self.progress, pending)
+
+
+def _plain(value: Any) -> Any:
+    """Copies `value` as JSON would hold it. A metric that is not known (NaN) becomes None."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    value = value.item() if isinstance(value, np.generic) else value
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,30 @@
+"""Reads one part of a checkpoint, for use without the trainer."""
+
+import torch
+
+from rllib_mbmpo.control.actor import Actor, LoadedPolicy
+from rllib_mbmpo.core.window import Window
+from rllib_mbmpo.maml.policy import Policy
+from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike
+from rllib_mbmpo.storage.locations import checkpoint_at
+
+
+def load_actor(path: PathLike) -> Actor:
+    """Reads the policy alone from a checkpoint or a run's folder."""
+    with checkpoint_at(path) as folder:
+        checkpoint = Checkpoint.read(folder, prefixes=("agent/policy.",))
+    (obs, action), settings = checkpoint.spaces(), checkpoint.settings
+    window = Window.of(obs.columns, action.columns, settings)
+    policy = Policy(window, settings.network, torch.Generator())
+    arrays = checkpoint.part("agent/policy.")
+    policy.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
+    return Actor(policy, obs, action)
+
+
+def load_policy(path: PathLike) -> LoadedPolicy:
+    """Loads a trained policy. Starts no Ray, needs no env class and reads no pickle.
+
+    Args:
+        path: A checkpoint, or a run's folder, whose newest checkpoint is taken.
+    """
+    return LoadedPolicy(load_actor(path))

@@ -1,0 +1,68 @@
+"""Brings the description of an older checkpoint up to today's format. Its arrays need no change.
+
+Nothing here may read today's defaults: a stored run keeps the behaviour that it was trained with.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from rllib_mbmpo.core.columns import num_features
+from rllib_mbmpo.core.spaces import FlatSpace, space_from_json
+
+Description = dict[str, Any]
+
+# What format 1 meant by a setting that its description does not hold.
+FORMAT_1_DEFAULTS: dict[str, Any] = {
+    "critic_lr": 6e-3,
+    "entropy_coeff_schedule": None,
+    "evaluation_duration": 10,
+    "gamma_schedule": None,
+    "lr_schedule": None,
+    "metrics_num_episodes_for_smoothing": 5,
+    "num_consecutive_env_runner_failures_tolerance": 5,
+    "num_cpus_for_main_process": 1,
+    "precondition_critic": False,
+    "reset_start_share": 0.0,
+    "sample_timeout_s": 600.0,
+    "start_recency": 1.0,
+    "use_gae": True,
+}
+FORMAT_1_DYNAMICS: dict[str, Any] = {"precondition": False, "probabilistic": False}
+# Format 1 holds these only in RLlib's pickle.
+FORMAT_1_UNKNOWN = ["env_config", "horizon", "reward_fn", "termination_fn", "evaluation_interval"]
+
+
+def _from_format_1(old: Description) -> Description:
+    settings, run = dict(old["settings"]), dict(old["run"])
+    meta, dynamics, network = (settings.pop(key) for key in ("meta", "dynamics", "network"))
+    dynamics = FORMAT_1_DYNAMICS | dynamics
+    if dynamics["fcnet_hiddens"] is None:
+        obs = FlatSpace(space_from_json(old["observation_space"]), "obs")
+        dynamics["fcnet_hiddens"] = [64, 64] if num_features(obs.columns) <= 8 else [128, 128, 128]
+    env = run.pop("env")
+    return {
+        "format_version": 2,
+        "settings": FORMAT_1_DEFAULTS
+        | settings
+        | meta
+        | {"dynamics_model": dynamics, "model": network},
+        "env_name": env,
+        "code": {} if env == "logged data" else {"env": env},
+        "uses_env_methods": True,
+        "unknown": FORMAT_1_UNKNOWN,
+        "observation_space": old["observation_space"],
+        "action_space": old["action_space"],
+        "counters": old["counters"],
+        "progress": run,
+        "pending_action": None,
+    }
+
+
+_STEPS: dict[int, Callable[[Description], Description]] = {1: _from_format_1}
+
+
+def migrated(description: Description) -> Description:
+    """Applies each migration from the description's version on."""
+    while step := _STEPS.get(description["format_version"]):
+        description = step(description)
+    return description

@@ -1,0 +1,56 @@
+"""Settings as a checkpoint holds them: plain values, and only the names of anything else."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rllib_mbmpo.core.options import as_options
+from rllib_mbmpo.core.settings import Settings
+from rllib_mbmpo.env.making import name_of
+
+# The spaces are stored by themselves. The others describe a machine, not the run.
+NOT_STORED = ("observation_space", "action_space", "num_gpus")
+# These hold any values, which JSON would change: tuples, or keys that are no text.
+LITERALS = ("env_config", "evaluation_config")
+
+
+def to_stored(settings: Settings) -> tuple[dict[str, Any], dict[str, str]]:
+    """Returns the options that JSON can hold, and a name for the value of each other one."""
+    options, code = {}, {}
+    for key, value in as_options(settings).items():
+        if key in NOT_STORED:
+            continue
+        if foreign := _foreign_parts(value):
+            code[key] = ", ".join(dict.fromkeys(foreign))
+        else:
+            options[key] = repr(_builtin(value)) if key in LITERALS else value
+    return options, code
+
+
+def from_stored(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Undoes the first part of `to_stored`."""
+    return {k: ast.literal_eval(v) if k in LITERALS else v for k, v in options.items()}
+
+
+def _foreign_parts(value: Any) -> list[str]:
+    """Names whatever in `value` has no Python literal."""
+    if isinstance(value, dict):
+        return _foreign_parts([*value.items()])
+    if type(value) in (list, tuple):
+        return [name for item in value for name in _foreign_parts(item)]
+    value = value.item() if isinstance(value, np.generic) else value
+    if type(value) is float:
+        return [] if np.isfinite(value) else [repr(value)]
+    return [] if value is None or type(value) in (bool, int, str) else [name_of(value)]
+
+
+def _builtin(value: Any) -> Any:
+    if isinstance(value, dict):
+        return dict(_builtin([*value.items()]))
+    if type(value) in (list, tuple):
+        return type(value)(map(_builtin, value))
+    return value.item() if isinstance(value, np.generic) else value

@@ -1,0 +1,1 @@
+"""The learned state, and the loop that changes it."""

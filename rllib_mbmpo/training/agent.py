@@ -1,0 +1,239 @@
+"""All learned state, and the steps of MB-MPO that change it."""
+
+from __future__ import annotations
+
+import math
+from copy import deepcopy
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rllib_mbmpo.control.controllers import Controller, PolicyController, RandomController
+from rllib_mbmpo.core.limits import check_memory
+from rllib_mbmpo.core.options import resolved
+from rllib_mbmpo.core.seeding import Purpose, derive_seed, torch_generator
+from rllib_mbmpo.core.settings import MetaSettings, Settings
+from rllib_mbmpo.core.spaces import FlatSpace
+from rllib_mbmpo.core.trajectories import Transitions
+from rllib_mbmpo.core.window import Window
+from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.dynamics.ensemble import Ensemble
+from rllib_mbmpo.dynamics.fitting import FitReport, fit, gather
+from rllib_mbmpo.dynamics.model import KnownFunctions, LearnedModel
+from rllib_mbmpo.dynamics.shaping import choose_shaping
+from rllib_mbmpo.errors import TrainingError, warn
+from rllib_mbmpo.maml.critic import Critic
+from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, draw_noise, imagine
+from rllib_mbmpo.maml.objective import inner_step
+from rllib_mbmpo.maml.policy import Policy
+from rllib_mbmpo.maml.update import MetaOptimiser
+from rllib_mbmpo.nets.preconditioning import make_optimiser
+from rllib_mbmpo.training.counters import Counters
+
+MAX_FAILED_FITS = 3
+MAX_FAILED_UPDATES = 10
+CALIBRATION_ROWS = 4_000
+MAX_FORECAST_STEPS = 1_000
+
+
+class Agent(nn.Module):
+    """The ensemble, the real data, the policy and their optimisers.
+
+    Attributes:
+        adapted: The adapted policies' weights after the last meta-step, [T, P].
+        settings: The user's, with all that they left to us settled.
+    """
+
+    adapted: Tensor
+
+    def __init__(self, obs: FlatSpace, action: FlatSpace, settings: Settings) -> None:
+        super().__init__()
+        self.obs, self.action = obs, action
+        self.settings = settings = resolved(settings, obs.columns)
+        check_memory(obs.columns, action.columns, settings)
+        network, dynamics = settings.network, settings.dynamics
+        self.window = Window.of(obs.columns, action.columns, settings)
+        generator = torch_generator(derive_seed(self.seed, Purpose.WEIGHTS))
+        self.policy = Policy(self.window, network, generator)
+        self.critic = Critic(self.policy.encoder.width, network, generator)
+        self.ensemble = Ensemble(self.window, dynamics, generator)
+        self.model_optimiser = make_optimiser(
+            self.ensemble.weights, self.ensemble.network, dynamics.precondition
+        )
+        self.meta_optimiser = MetaOptimiser(self.policy, self.critic, settings.meta)
+        self.register_buffer("adapted", self.policy.weights.detach().repeat(settings.task_count, 1))
+        self.buffer = RealBuffer(len(obs.columns), len(action.columns))
+        self.counters = Counters()
+
+    @property
+    def device(self) -> torch.device:
+        """Where the networks are."""
+        return self.adapted.device
+
+    @property
+    def _meta(self) -> MetaSettings:
+        return self.settings.meta.at(len(self.buffer))
+
+    @property
+    def seed(self) -> int:
+        """The run's seed."""
+        assert self.settings.seed is not None
+        return self.settings.seed
+
+    @property
+    def budget(self) -> float:
+        """The real steps that may still be taken."""
+        cap = self.settings.max_real_steps
+        return math.inf if cap is None else max(0, cap - self.counters.real_steps)
+
+    def explorer(self, episode: int) -> Controller:
+        """Returns what acts in a training episode: chance at first, then each adapted policy in turn."""
+        seed = derive_seed(self.seed, Purpose.EPISODE, episode)
+        if not self.counters.updates:
+            return RandomController(self.window, seed)
+        weights = self.adapted[[episode % len(self.adapted)]].cpu()
+        return PolicyController(self._cpu_policy(), weights, seed)
+
+    def meta_policy(self, seed: int | None = None) -> Controller:
+        """Returns the meta-policy as a controller, with its noise if given a `seed`."""
+        return PolicyController(self._cpu_policy(), self.policy.weights.detach().cpu(), seed)
+
+    def _cpu_policy(self) -> Policy:
+        return self.policy if self.device.type == "cpu" else deepcopy(self.policy).cpu()
+
+    def add_logged(self, logged: Transitions) -> None:
+        """Takes in a log. It stands in for the next collection, so for the random warm-up."""
+        self.buffer.check_room(len(logged))
+        self.buffer.end_episode()
+        self.buffer.add(logged)
+        self.counters.logged_steps += len(logged)
+        self.counters.unfitted_steps += max(len(logged), self.settings.train_batch_size)
+
+    def fit_models(self, known: KnownFunctions) -> tuple[LearnedModel, FitReport]:
+        """Fits the ensemble to all real data. A fit that diverges is undone and tried more gently."""
+        self.counters.fit_draws += 1
+        rng = np.random.default_rng(derive_seed(self.seed, Purpose.FIT, self.counters.fit_draws))
+        settings = self.settings.dynamics
+        for _ in range(MAX_FAILED_FITS):
+            snapshot = _Snapshot(self.ensemble, self.model_optimiser)
+            report = fit(self.ensemble, self.model_optimiser, self.buffer, settings, rng)
+            if snapshot.still_finite() and report.train_loss < 1e4 and _finite(report):
+                break
+            snapshot.restore()
+            self.counters.fits_undone += 1
+            warn(f"The dynamics fit diverged at lr={settings.lr:g} and was undone.")
+            settings = replace(settings, lr=settings.lr / 10)
+        else:
+            raise TrainingError(
+                f"The dynamics fit diverged {MAX_FAILED_FITS} times in a row (last loss: "
+                f"{report.train_loss:g}). Lower dynamics_model['lr'], which is "
+                f"{self.settings.dynamics.lr:g}, and look for extreme values in the env's data."
+            )
+        self.counters.fits += 1
+        self.counters.unfitted_steps = 0
+        rows = rng.permutation(len(self.buffer)) if len(self.buffer) <= CALIBRATION_ROWS else None
+        rows = rng.integers(len(self.buffer), size=CALIBRATION_ROWS) if rows is None else rows
+        examples = gather(self.buffer, rows, self.window, self.device)
+        width = self.policy.encoder.width
+        self.policy.encoder.mean.copy_(self.ensemble.encoder.mean[:width])
+        self.policy.encoder.scale.copy_(self.ensemble.encoder.scale[:width])
+        offline = self.settings.max_real_steps == 0
+        shaping = choose_shaping(self.ensemble, known, examples, report, offline)
+        if self.counters.is_shaped != (shaping is not None):
+            self.counters.is_shaped = shaping is not None
+            self.counters.weights_draws += 1
+            seed = derive_seed(self.seed, Purpose.WEIGHTS, self.counters.weights_draws)
+            self.critic.forget(torch_generator(seed))
+        return LearnedModel(self.ensemble, known, shaping), report
+
+    def imagination_job(self, horizon: int) -> ImaginationJob:
+        """Plans one meta-step's rollouts, from real states and no longer than `horizon`."""
+        self.counters.imagine_draws += 1
+        seed = derive_seed(self.seed, Purpose.IMAGINE, self.counters.imagine_draws)
+        meta, tasks, rng = self._meta, len(self.adapted), np.random.default_rng(seed)
+        count = tasks * meta.rollouts_per_task // meta.rollouts_per_start
+        rows = self.buffer.draw_starts(count, meta.start_recency, meta.reset_start_share, rng)
+        rows = rows.repeat(meta.rollouts_per_start)
+        starts = self.buffer.states(rows, self.window).unflatten(0, (tasks, -1)).to(self.device)
+        settings = replace(meta, rollout_length=min(meta.rollout_length, horizon))
+        ids = torch.arange(tasks, device=self.device)
+        return ImaginationJob(self.policy, self.critic, ids, tasks, starts, seed, settings)
+
+    def meta_update(self, sampled: MetaBatch, step: int = 0) -> dict[str, float]:
+        """Takes the outer step and returns its metrics; none if it diverged and was undone.
+
+        Args:
+            sampled: The rollouts before and after adaptation.
+            step: The meta-step's number in its iteration. Over the second half of these the rate
+                falls to 0, so that the policy which meets the real env is not a noisy one.
+        """
+        self.counters.update_draws += 1
+        seed = derive_seed(self.seed, Purpose.UPDATE, self.counters.update_draws)
+        meta, generator = self._meta, torch_generator(seed)
+        meta = replace(meta, lr=meta.lr * min(1.0, 2 * (1 - step / meta.num_maml_steps)))
+        self.counters.imagined_steps += int(sum(batch.mask.sum() for batch in sampled.batches))
+        snapshot = _Snapshot(self.policy, self.critic, self.meta_optimiser)
+        metrics = self.meta_optimiser.update(
+            self.policy, self.critic, sampled.batches, meta, generator
+        )
+        adapted = self.policy.weights.detach().expand_as(self.adapted)
+        for batch in sampled.batches[:-1]:
+            adapted, _ = inner_step(self.policy, adapted, batch, meta.inner_lr)
+        if not (snapshot.still_finite() and adapted.isfinite().all()):
+            snapshot.restore()
+            self._count_failed_update(sampled)
+            return {}
+        self.counters.failed_updates_in_a_row = 0
+        self.counters.updates += 1
+        self.adapted.copy_(adapted)
+        before, after = sampled.returns.mean(0).tolist()
+        return metrics | {"return_before_adaptation": before, "return_after_adaptation": after}
+
+    def _count_failed_update(self, sampled: MetaBatch) -> None:
+        self.counters.updates_undone += 1
+        self.counters.failed_updates_in_a_row += 1
+        meta = self._meta
+        if not sampled.batches[0].mask.any():
+            cause = "the reward function gives NaN or infinity for imagined steps"
+        else:
+            cause = (
+                f"the gradient is not finite; check the size of the rewards, lr={meta.lr:g}, "
+                f"critic_lr={meta.critic_lr:g} and inner_lr={meta.inner_lr:g}"
+            )
+        if self.counters.failed_updates_in_a_row >= MAX_FAILED_UPDATES:
+            raise TrainingError(f"{MAX_FAILED_UPDATES} policy updates in a row failed: {cause}.")
+        warn(f"A policy update was undone: {cause}.")
+
+    def forecast_return(self, model: LearnedModel, horizon: int) -> float:
+        """Returns the mean return that the adapted policies get in whole imagined episodes."""
+        seed = derive_seed(self.seed, Purpose.DIAGNOSE, self.counters.fits)
+        rows, count = self.buffer.episode_starts[-5:], len(self.adapted)
+        starts = self.buffer.states(rows, self.window).expand(count, -1, -1).to(self.device)
+        shape = (count, len(rows), min(horizon, MAX_FORECAST_STEPS))
+        noise = draw_noise(self.policy, model, shape, torch_generator(seed)).to(self.device)
+        tasks = torch.arange(count, device=self.device)
+        rollouts = imagine(
+            replace(model, shaping=None), self.policy, self.adapted, tasks, starts, noise
+        )
+        return rollouts.returns().mean().item()
+
+
+def _finite(report: FitReport) -> bool:
+    return math.isfinite(sum(report.member_errors) + report.disagreement)
+
+
+class _Snapshot:
+    """A copy of some modules' state, to go back to."""
+
+    def __init__(self, *modules: nn.Module) -> None:
+        self._tensors = [t for module in modules for t in module.state_dict().values()]
+        self._copies = [tensor.clone() for tensor in self._tensors]
+
+    def still_finite(self) -> bool:
+        return bool(torch.cat([t.flatten().float() for t in self._tensors]).isfinite().all())
+
+    def restore(self) -> None:
+        for tensor, copy in zip(self._tensors, self._copies, strict=True):
+            tensor.copy_(copy)

@@ -1,0 +1,156 @@
+"""The steps of an iteration. `Trainer` and `MBMPO` both take them from here."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.maml.imagination import MetaBatch
+from rllib_mbmpo.training import results
+from rllib_mbmpo.training.absent import Absent
+from rllib_mbmpo.training.advice import advise, check_functions
+from rllib_mbmpo.training.agent import Agent
+from rllib_mbmpo.training.collection import Collector
+from rllib_mbmpo.training.counters import Progress
+from rllib_mbmpo.training.own_loop import OwnLoop, PendingAction
+from rllib_mbmpo.training.runners import Runners
+
+
+class Loop:
+    """An agent, its runners, and the record of how far it has come.
+
+    Attributes:
+        runners: Collect and imagine.
+        evaluation_runners: Evaluate; the same ones, unless evaluation has envs of its own.
+        absent: What the run was trained with, and now lacks.
+        log: What the present iteration has measured.
+    """
+
+    def __init__(
+        self, agent: Agent, runners: Runners, evaluation_runners: Runners | None = None
+    ) -> None:
+        self.runners, self.evaluation_runners = runners, evaluation_runners or runners
+        self.log, self.absent = results.Iteration(), Absent()
+        self.continue_from(agent, Progress())
+
+    def continue_from(
+        self, agent: Agent, progress: Progress, pending: PendingAction | None = None
+    ) -> None:
+        """Replaces all state. The runners hold none."""
+        self.agent, self.progress = agent, progress
+        self.collector = Collector(agent, progress)
+        self.own = OwnLoop(agent, progress, pending)
+        self._restored_at = (progress.iteration, progress.time_total_s)
+
+    @property
+    def uses_env_methods(self) -> bool:
+        """Whether learning needs the env's own `reward` or `done`. Builds no env to find out."""
+        simulator, given = self.runners.built, self.agent.settings.environment
+        if simulator is None or "env" in self.absent.code:
+            return self.absent.uses_env_methods
+        pairs = [(simulator.reward, given.reward_fn), (simulator.termination, given.termination_fn)]
+        return any(used and function is None for used, function in pairs)
+
+    def collect(self) -> None:
+        """Runs real episodes: at random first, later with the adapted policies in turn."""
+        with self.log.timing("sampling"):
+            self.own.end_episode()
+            self.collector.collect(self.runners)
+
+    def fit_ensemble(self) -> None:
+        """Fits the members to all real data, and says what that shows about the env."""
+        agent, log = self.agent, self.log
+        if not len(agent.buffer):
+            raise InputError(
+                "There is no real step to learn from yet. Call act() and observe() first, or give "
+                "initial_data."
+            )
+        with log.timing("model_fit"):
+            simulator = self.runners.simulator
+            check_functions(agent, simulator)
+            log.model, log.fit = agent.fit_models(simulator.known)
+            advise(agent, log.fit, reward_is_learned=simulator.reward is None)
+
+    def imagine_and_adapt(self) -> MetaBatch:
+        """Imagines with the meta-policy, adapts it to each member, and imagines again."""
+        assert self.log.model is not None, "fit_ensemble() comes first."
+        with self.log.timing("imagination"):
+            job = self.agent.imagination_job(self.runners.simulator.horizon)
+            return self.runners.imagine_and_adapt(job, self.log.model)
+
+    def update_meta_policy(self, rollouts: MetaBatch, step: int) -> None:
+        """Takes the outer step on the post-adaptation `rollouts`, through the inner step."""
+        with self.log.timing("meta_update"):
+            self.log.updates.append(self.agent.meta_update(rollouts, step))
+
+    def learn(self) -> None:
+        """Does all of an iteration that takes no real step."""
+        self.fit_ensemble()
+        for step in range(self.agent.settings.meta.num_maml_steps):
+            self.update_meta_policy(self.imagine_and_adapt(), step)
+
+    def evaluate(self) -> dict[str, Any]:
+        """Runs the meta-policy in the real env, and returns the evaluation's nested result."""
+        self.own.end_episode()
+        result = results.evaluation_result(self.collector.evaluate(self.evaluation_runners))
+        self.progress.evaluation = results.flattened(result)
+        return result
+
+    def iterate(
+        self, training_step: Callable[[], object], evaluate: Callable[[], object]
+    ) -> dict[str, Any]:
+        """Runs `training_step`, then `evaluate` if that is due, and returns the flat result."""
+        settings, started = self.agent.settings, time.perf_counter()
+        self.log = log = results.Iteration()
+        with _torch_threads(settings.num_cpus_for_main_process):
+            training_step()
+            if log.model is not None:
+                with log.timing("imagination"):
+                    log.forecast = self.agent.forecast_return(log.model, self._episode_length())
+            interval = settings.evaluation_interval
+            if interval and (self.progress.iteration + 1) % interval == 0:
+                with log.timing("evaluation"):
+                    evaluate()
+        return self._end_iteration(time.perf_counter() - started)
+
+    def _episode_length(self) -> int:
+        simulator, progress = self.runners.simulator, self.progress
+        seen = [score.length for score in progress.recent_episodes + progress.new_episodes]
+        is_known = simulator.has_env or self.agent.settings.environment.horizon
+        return simulator.horizon if is_known or not seen else max(seen)
+
+    def _end_iteration(self, seconds: float) -> dict[str, Any]:
+        settings, counters, progress = self.agent.settings, self.agent.counters, self.progress
+        for runners in (self.runners, self.evaluation_runners):
+            runners.count_faults(counters)
+        recent = progress.recent_episodes + progress.new_episodes
+        progress.recent_episodes = recent[-settings.metrics_num_episodes_for_smoothing :]
+        result = results.iteration_result(self.log, counters, progress, settings)
+        progress.history.append(results.numbers(result))
+        progress.new_episodes = []
+        progress.iteration += 1
+        progress.time_total_s += seconds
+        return result | {
+            "done": bool(settings.max_real_steps) and self.agent.budget == 0,
+            "training_iteration": progress.iteration,
+            "iterations_since_restore": progress.iteration - self._restored_at[0],
+            "time_this_iter_s": seconds,
+            "time_total_s": progress.time_total_s,
+            "time_since_restore": progress.time_total_s - self._restored_at[1],
+        }
+
+
+@contextmanager
+def _torch_threads(cpus: float) -> Iterator[None]:
+    """Uses the cores reserved for this process. Tune would leave it one thread, whatever it has."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(max(1, int(cpus)))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,0 +1,173 @@
+"""Takes in real steps one at a time, from a loop that the user owns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rllib_mbmpo.control.controllers import Controller, real_action
+from rllib_mbmpo.core.spaces import FlatSpace, unusable_entry
+from rllib_mbmpo.core.trajectories import Transition, Transitions, as_float
+from rllib_mbmpo.errors import InputError, TrainingError
+from rllib_mbmpo.training.agent import Agent
+from rllib_mbmpo.training.counters import Progress, Score
+
+
+@dataclass
+class PendingAction:
+    """What `act` last returned, until `observe` says what came of it.
+
+    Attributes:
+        obs: What it was chosen for, flat.
+        action: The action, flat.
+        explore: Whether it was chosen for training.
+        may_lapse: Whether the next `act` may give it up. The user has been told of it by then.
+    """
+
+    obs: list[float]
+    action: list[float]
+    explore: bool
+    may_lapse: bool = False
+
+
+class OwnLoop:
+    """Pairs each `act` with its `observe`. The open episode is in the buffer, and nowhere else."""
+
+    def __init__(self, agent: Agent, progress: Progress, pending: PendingAction | None) -> None:
+        self._agent, self._progress, self.pending = agent, progress, pending
+        self._controller: tuple[object, Controller] | None = None
+
+    def act(self, obs: Any, explore: bool) -> Any:
+        """Returns the action for `obs`, and remembers both."""
+        agent = self._agent
+        row = _checked_row(agent.obs, obs, "act() got")
+        self._settle_pending()
+        if explore and agent.budget == 0:
+            raise TrainingError(
+                f"max_real_steps={agent.settings.max_real_steps} is used up. Load the run with a "
+                "higher cap, or act with explore=False."
+            )
+        agent.buffer.check_room(1)
+        rows = agent.buffer.open_rows
+        if self._continues(row):
+            episode, step = agent.counters.episodes_started - 1, int(rows.stop - rows.start)
+            state = self._latest_state()
+        else:
+            episode, step = agent.counters.episodes_started, 0
+            state = agent.window.start(as_float(row[None]))
+        action = real_action(
+            self._controller_for(episode, step, explore), state, step, agent.action
+        )
+        self.pending = PendingAction(row.tolist(), agent.action.flatten(action).tolist(), explore)
+        return action
+
+    def _settle_pending(self) -> None:
+        """Refuses once to pass over an action whose outcome is needed, and then gives it up."""
+        pending = self.pending
+        if pending is None or not (pending.explore or self._agent.window.length > 1):
+            return
+        if not pending.may_lapse:
+            pending.may_lapse = True
+            raise InputError(
+                "act() was called again before observe() said what came of the last action. Call "
+                "observe(next_obs, reward) now; or, if there is no outcome, repeat act() to give "
+                "that step up. To act without learning, use load_policy."
+            )
+        self._agent.counters.lost_steps += pending.explore
+        self.pending = None
+
+    def _continues(self, obs: np.ndarray) -> bool:
+        buffer = self._agent.buffer
+        open_rows = buffer.data.next_obs[buffer.open_rows]
+        return len(open_rows) > 0 and np.array_equal(open_rows[-1], obs)
+
+    def _latest_state(self) -> Tensor:
+        buffer, window = self._agent.buffer, self._agent.window
+        last = buffer.data[-1:]
+        before = buffer.states(np.array([len(buffer) - 1]), window)
+        return window.shift(before, *map(as_float, (last.action, last.reward, last.next_obs)))
+
+    def _controller_for(self, episode: int, step: int, explore: bool) -> Controller:
+        key = (episode, explore, self._agent.counters.updates)
+        if self._controller is None or self._controller[0] != key or step == 0:
+            agent = self._agent
+            self._controller = key, agent.explorer(episode) if explore else agent.meta_policy()
+        return self._controller[1]
+
+    def observe(
+        self, next_obs: Any, reward: Any, terminated: Any, truncated: Any, applied_action: Any
+    ) -> None:
+        """Stores the step. If it is refused, nothing changes, so it can be given again."""
+        agent, pending = self._agent, self.pending
+        if pending is None:
+            raise InputError("observe() needs an action to report on: call act(obs) first.")
+        pending.may_lapse = True
+        action = np.array(pending.action)
+        if applied_action is not None:
+            action = _checked_row(agent.action, applied_action, "observe() got the applied action")
+        row = Transition(
+            np.array(pending.obs),
+            action,
+            _checked_reward(reward),
+            _checked_row(agent.obs, next_obs, "observe() got"),
+            _checked_flag("terminated", terminated),
+            _checked_flag("truncated", truncated),
+        )
+        self.add(row)
+
+    def add(self, row: Transition) -> None:
+        """Appends a checked step to the open episode, or begins a new one with it."""
+        agent, buffer, counters = self._agent, self._agent.buffer, self._agent.counters
+        if not self._continues(row.obs):
+            buffer.end_episode()
+            counters.episodes_started += 1
+        first = buffer.open_rows.start
+        if len(buffer) + 1 - first >= (agent.settings.environment.horizon or np.inf):
+            row = row._replace(truncated=True)
+        buffer.add(Transitions.of_rows([row]))
+        self.pending = None
+        counters.sampled_steps += 1
+        counters.unfitted_steps += 1
+        if row.terminated or row.truncated:
+            rewards = buffer.data.reward[first:]
+            counters.episodes += 1
+            self._progress.new_episodes.append(Score(float(rewards.sum()), len(rewards)))
+
+    def end_episode(self) -> None:
+        """Cuts the open episode, since the env is about to be reset."""
+        self._agent.buffer.end_episode()
+
+
+def _checked_row(space: FlatSpace, value: Any, source: str) -> np.ndarray:
+    row = space.flatten(value)
+    if problem := unusable_entry(row, space.names):
+        raise InputError(
+            f"{source} {problem}, and NaN or infinity cannot be learned from. Nothing was stored."
+        )
+    for name, column, entry in zip(space.names, space.columns, row, strict=True):
+        if column.classes and (entry != round(entry) or not column.low <= entry <= column.high):
+            raise InputError(
+                f"{source} {name} = {entry:g}, but it must be a whole number from {column.low:g} "
+                f"to {column.high:g}. Nothing was stored."
+            )
+    return row
+
+
+def _checked_reward(reward: Any) -> float:
+    value = np.asarray(reward.cpu() if torch.is_tensor(reward) else reward)
+    if value.size != 1 or value.dtype.kind not in "biuf" or unusable_entry(value, ["reward"]):
+        raise InputError(
+            f"observe() needs one finite number as the reward, not {reward!r:.200}. Nothing was stored."
+        )
+    return float(value.item())
+
+
+def _checked_flag(name: str, flag: Any) -> bool:
+    value = np.asarray(flag)
+    if value.size != 1 or value.item() not in (True, False):
+        raise InputError(f"{name} must be True or False, but is {flag!r:.200}. Nothing was stored.")
+    return bool(value.item())

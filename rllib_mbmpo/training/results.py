@@ -1,0 +1,157 @@
+"""Lays out one iteration's result. Every key is in every result; what is not known yet is NaN.
+
+That keeps stop criteria, schedulers and CSV columns working from the first iteration.
+docs/metrics.md explains each key.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import reduce
+from statistics import fmean
+from typing import Any
+
+from rllib_mbmpo.core.settings import Settings
+from rllib_mbmpo.dynamics.fitting import FitReport
+from rllib_mbmpo.dynamics.model import LearnedModel
+from rllib_mbmpo.legacy import RENAMED_RESULTS
+from rllib_mbmpo.training.counters import Counters, Progress, Score
+
+PHASES = ("sampling", "model_fit", "imagination", "meta_update", "evaluation")
+UPDATE_METRICS = (
+    "total_loss",
+    "policy_loss",
+    "vf_loss",
+    "entropy",
+    "gradient_norm",
+    "inner_kl",
+    "kl_coeff",
+)
+FAULTS = (
+    "runners_lost",
+    "jobs_redone",
+    "env_errors",
+    "non_finite_steps",
+    "fits_undone",
+    "updates_undone",
+)
+Scores = Sequence[Score]
+
+
+@dataclass
+class Iteration:
+    """What one iteration measured."""
+
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    fit: FitReport | None = None
+    model: LearnedModel | None = None
+    updates: list[dict[str, float]] = field(default_factory=list)
+    forecast: float = math.nan
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        """Adds the time of a block to one of `PHASES`."""
+        start = time.perf_counter()
+        yield
+        self.seconds[phase] += time.perf_counter() - start
+
+
+def episode_statistics(scores: Scores) -> dict[str, float]:
+    """Summarises (return, length) pairs."""
+    returns, lengths = zip(*scores, strict=True) if scores else ((math.nan,), (math.nan,))
+    return {
+        "episode_return_mean": fmean(returns),
+        "episode_return_min": min(returns),
+        "episode_return_max": max(returns),
+        "episode_len_mean": fmean(lengths),
+    }
+
+
+def evaluation_result(scores: Scores) -> dict[str, Any]:
+    """Lays out one evaluation."""
+    return {"env_runners": episode_statistics(scores) | {"num_episodes": len(scores)}}
+
+
+def iteration_result(
+    iteration: Iteration, counters: Counters, progress: Progress, settings: Settings
+) -> dict[str, Any]:
+    """Returns the result as a flat dict with "/" in its keys, the 2023 names included."""
+
+    def mean(name: str) -> float:
+        return fmean([update[name] for update in iteration.updates if name in update] or [math.nan])
+
+    fit, shaping = iteration.fit, iteration.model and iteration.model.shaping
+    errors = fit.member_errors if fit else [math.nan] * settings.dynamics.ensemble_size
+    new = episode_statistics(progress.new_episodes)
+    result: dict[str, Any] = {
+        "num_env_steps_sampled_lifetime": counters.sampled_steps,
+        "num_env_steps_evaluated_lifetime": counters.evaluation_steps,
+        "num_env_steps_lost_lifetime": counters.lost_steps,
+        "num_real_steps_lifetime": counters.real_steps,
+        "num_logged_steps": counters.logged_steps,
+        "num_imagined_steps_lifetime": counters.imagined_steps,
+        "env_runners": {
+            **episode_statistics(progress.recent_episodes),
+            "new_episode_return_mean": new["episode_return_mean"],
+            "num_episodes": len(progress.new_episodes),
+            "num_episodes_lifetime": counters.episodes,
+            "num_env_steps_sampled_lifetime": counters.sampled_steps,
+        },
+        "dynamics": {
+            "train_loss": fit.train_loss if fit else math.nan,
+            "validation_error": fmean(errors),
+            "member_validation_error": {str(i): error for i, error in enumerate(errors)},
+            "reward_error": fit.reward_error if fit else math.nan,
+            "disagreement": fit.disagreement if fit else math.nan,
+            "disagreement_weight": shaping.weight if shaping else 0.0,
+        },
+        "imagination": {
+            "episode_return_mean": iteration.forecast,
+            "return_before_adaptation": mean("return_before_adaptation"),
+            "return_after_adaptation": mean("return_after_adaptation"),
+        },
+        "learners": {"default_policy": {name: mean(name) for name in UPDATE_METRICS}},
+        "fault_tolerance": {
+            **{f"num_{name}": getattr(counters, name) for name in FAULTS},
+            "num_healthy_workers": 0,
+            "num_remote_worker_restarts": 0,
+        },
+        "timers": {f"{phase}_s": iteration.seconds[phase] for phase in PHASES},
+    }
+    if progress.evaluation or settings.evaluation_interval:
+        result["evaluation"] = progress.evaluation or evaluation_result([])
+    flat = flattened(result)
+    return flat | {old: flat[new] for old, new in RENAMED_RESULTS.items() if new in flat}
+
+
+def result_keys(settings: Settings) -> list[str]:
+    """Lists what MB-MPO itself puts in a result."""
+    return list(iteration_result(Iteration(), Counters(), Progress(), settings))
+
+
+def flattened(result: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Joins nested keys with "/"."""
+    flat: dict[str, Any] = {}
+    for key, value in result.items():
+        is_group = isinstance(value, Mapping)
+        flat |= flattened(value, f"{prefix}{key}/") if is_group else {f"{prefix}{key}": value}
+    return flat
+
+
+def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Undoes `flattened`."""
+    result: dict[str, Any] = {}
+    for key, value in flat.items():
+        *groups, name = key.split("/")
+        reduce(lambda part, group: part.setdefault(group, {}), groups, result)[name] = value
+    return result
+
+
+def numbers(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Keeps what a checkpoint can hold of a result."""
+    return {key: value for key, value in flat.items() if isinstance(value, int | float)}

@@ -1,0 +1,75 @@
+"""Where episodes and imagination run: the interface, and its form without Ray."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from rllib_mbmpo.dynamics.model import LearnedModel
+from rllib_mbmpo.env.episodes import Episode, EpisodeJob
+from rllib_mbmpo.env.runner import EpisodeRunner
+from rllib_mbmpo.env.simulator import Simulator
+from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, imagine_and_adapt
+from rllib_mbmpo.training.counters import Counters
+
+
+class Runners(Protocol):
+    """Somewhere to run jobs. Each job brings its weights and seeds."""
+
+    @property
+    def simulator(self) -> Simulator:
+        """What is known about their env."""
+
+    @property
+    def built(self) -> Simulator | None:
+        """The same, or None if no env has been needed so far."""
+
+    def available(self) -> int:
+        """Returns how many episodes can run side by side now; at least 1."""
+
+    def run_episodes(self, jobs: list[EpisodeJob]) -> list[Episode | None]:
+        """Runs that many jobs or fewer. None stands for one whose runner was lost."""
+
+    def imagine_and_adapt(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch:
+        """Does one meta-step's sampling."""
+
+    def count_faults(self, counters: Counters) -> None:
+        """Adds the losses since the last call to `counters`."""
+
+    def close(self) -> None:
+        """Closes their envs. The next episode builds a new one."""
+
+
+class LocalRunners:
+    """Runs every job in this process."""
+
+    def __init__(self, runner: EpisodeRunner) -> None:
+        self._runner = runner
+
+    @property
+    def simulator(self) -> Simulator:
+        """What is known about the env."""
+        return self._runner.simulator
+
+    @property
+    def built(self) -> Simulator | None:
+        """The same, if it has been built."""
+        return self._runner.built
+
+    def available(self) -> int:
+        """There is one env."""
+        return 1
+
+    def run_episodes(self, jobs: list[EpisodeJob]) -> list[Episode | None]:
+        """Runs the job."""
+        return [self._runner.run(job) for job in jobs]
+
+    def imagine_and_adapt(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch:
+        """Does all tasks at once."""
+        return imagine_and_adapt(job, model)
+
+    def count_faults(self, counters: Counters) -> None:
+        """Adds nothing: this process cannot be lost and go on."""
+
+    def close(self) -> None:
+        """Closes the env."""
+        self._runner.close()

@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+import torch
+
+from rllib_mbmpo.core.columns import Column
+from rllib_mbmpo.core.trajectories import Transitions
+from rllib_mbmpo.core.window import Window
+from rllib_mbmpo.data import buffer as buffer_module
+from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.dynamics.fitting import split_rows
+from rllib_mbmpo.errors import InputError
+
+
+def episode(first, length, terminated=False):
+    obs, last = (
+        np.arange(first, first + length, dtype=float)[:, None],
+        np.arange(length) == length - 1,
+    )
+    return Transitions(
+        obs, -obs, obs[:, 0] / 2, obs + 1, last & terminated, last & (not terminated)
+    )
+
+
+def filled(*episodes):
+    buffer = RealBuffer(1, 1)
+    for steps in episodes:
+        buffer.add(steps)
+    return buffer
+
+
+def test_keeps_every_step_in_order_far_beyond_ten_thousand():
+    buffer = filled(*(episode(1000 * i, 1000, terminated=i == 3) for i in range(30)))
+    np.testing.assert_array_equal(buffer.data.obs[:, 0], np.arange(30_000))
+    assert buffer.terminal_rows.tolist() == [3999]
+    assert buffer.data.truncated.sum() == 29
+
+
+def test_validation_rows_never_become_training_rows():
+    buffer, trained, held = filled(), set(), set()
+    for i in range(8):
+        buffer.add(episode(0, 100, terminated=True))
+        train, validation = split_rows(buffer, 0.2, np.random.default_rng(i))
+        trained |= set(train)
+        held |= set(validation)
+    assert not trained & held
+    assert len(trained | held) == 800
+    assert 150 < len(held) < 170
+
+
+def test_windows_shift_exactly_and_stop_at_the_start_of_an_episode():
+    window = Window((Column(),), (Column(),), length=3, with_rewards=True)
+    states = filled(episode(10, 4), episode(50, 3)).states(np.arange(3, 7), window)
+    assert states.tolist() == [
+        [13, 12, -12, 6, 11, -11, 5.5],
+        [50, 50, 0, 0, 50, 0, 0],
+        [51, 50, -50, 25, 50, 0, 0],
+        [52, 51, -51, 25.5, 50, -50, 25],
+    ]
+    step = torch.tensor([-51.0]), torch.tensor(25.5), torch.tensor([52.0])
+    assert torch.equal(window.shift(states[2], *step), states[3])
+
+
+def test_refuses_to_pass_its_limit():
+    filled().check_room(10_000_000)
+    with pytest.raises(InputError, match="limit of 8 GiB"):
+        filled().check_room(buffer_module.MAX_BUFFER_BYTES // 30)
+
+
+@pytest.mark.parametrize(("recency", "newest_eighth"), [(1, 1 / 8), (3, 1 / 2)])
+def test_starts_favour_new_rows_and_reach_all(recency, newest_eighth):
+    rows = filled(episode(0, 80)).draw_starts(20_000, recency, 0, np.random.default_rng(0))
+    assert set(rows) == set(range(80))
+    assert (rows >= 70).mean() == pytest.approx(newest_eighth, abs=0.02)
+
+
+def test_a_share_of_the_starts_are_resets():
+    buffer = filled(episode(0, 500), episode(500, 500))
+    rows = buffer.draw_starts(20_000, 1, 0.2, np.random.default_rng(0))
+    assert [(rows == first).mean() for first in (0, 500)] == pytest.approx([0.1, 0.1], abs=0.02)

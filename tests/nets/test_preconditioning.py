@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+from rllib_mbmpo.errors import MBMPOWarning
+from rllib_mbmpo.nets.adam import Adam
+from rllib_mbmpo.nets.networks import MLP
+from rllib_mbmpo.nets.preconditioning import PreconditionedAdam
+from tests.helpers import Run, small
+
+
+def test_a_block_is_a_layers_matrix_above_its_bias():
+    network = MLP((3, 4, 2))
+    weights = network.initial(2, torch.Generator().manual_seed(0))
+    for block, layer in zip(network.blocks(weights), network.unpack(weights), strict=True):
+        assert torch.equal(block, torch.cat(layer, dim=1))
+
+
+def error_on_correlated_inputs(make_optimiser):
+    generator, network = torch.Generator().manual_seed(0), MLP((6, 6))
+    hidden = torch.randn(2, 200, 6, generator=generator)
+    inputs = hidden[..., :1] + 0.05 * hidden
+    weights = network.initial(2, generator).requires_grad_()
+    optimiser = make_optimiser(weights, network)
+    for step in range(300):
+        loss = (network(network.unpack(weights), inputs) - hidden).square().mean()
+        optimiser.step(weights, torch.autograd.grad(loss, weights)[0], 0.3 * (1 - step / 300))
+    return loss.item()
+
+
+def test_fits_correlated_inputs_far_better_than_adam():
+    plain = error_on_correlated_inputs(lambda weights, _: Adam(weights))
+    assert error_on_correlated_inputs(PreconditionedAdam) < plain / 10
+
+
+def test_a_diverged_fit_is_undone_with_its_axes():
+    run = Run(settings=small(dynamics={"precondition": True, "lr": 300.0, "train_steps": 120}))
+    with pytest.warns(MBMPOWarning, match="diverged"):
+        run.fit()
+    assert run.agent.model_optimiser.steps == 120
+    assert all(tensor.isfinite().all() for tensor in run.agent.state_dict().values())

@@ -1,0 +1,92 @@
+"""One test for each private part of Ray that we use. If one fails, Ray has changed that part."""
+
+import logging
+
+import pytest
+from ray import tune
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+
+from rllib_mbmpo import MBMPO, MBMPOConfig, ray_hooks
+from rllib_mbmpo.errors import InputError
+from tests.helpers import python, small_config
+from tests.toy_envs import Point
+
+
+@pytest.mark.parametrize("first", ["rllib_mbmpo", "ray.rllib, rllib_mbmpo"])
+def test_tune_knows_the_name_whichever_is_imported_first(first):
+    check = (
+        "from ray.rllib.algorithms.registry import ALGORITHMS as A; print(A['MBMPO']()[0].__name__)"
+    )
+    assert python(f"import {first}; {check}").split()[-1] == "MBMPO"
+
+
+def test_a_registered_env_is_found():
+    tune.register_env("a point", lambda config: Point())
+    assert isinstance(ray_hooks.registered_env("a point")({}), Point)
+    assert ray_hooks.registered_env("no such env") is None
+
+
+def test_tune_refuses_a_stop_key_that_no_result_will_hold(ray_cluster, tmp_path):
+    stop = {"episode_reward_man": 0, "training_iteration": 1}
+    run = tune.RunConfig(storage_path=str(tmp_path), stop=stop, verbose=0)
+    with pytest.raises(InputError, match="Did you mean 'episode_reward_mean'"):
+        tune.Tuner("MBMPO", param_space=small_config(), run_config=run).fit()
+
+
+def test_free_resources_are_listed_by_node(ray_cluster):
+    (node,) = ray_hooks.free_resources()
+    assert node["memory"] == ray_cluster.available_resources()["memory"]
+
+
+def test_a_runner_can_be_taken_out_of_service(build):
+    group = build(small_config(num_env_runners=1)).env_runner_group
+    ray_hooks.mark_unhealthy(group, 1)
+    assert group.healthy_worker_ids() == []
+
+
+def test_a_grid_is_counted_without_being_made():
+    grid = {name: tune.grid_search(list(range(1000))) for name in "abc"}
+    assert ray_hooks.count_variants({"config": grid}, 2) == 2 * 10**9
+
+
+@pytest.mark.parametrize(
+    ("hooks", "base"),
+    [(ray_hooks.AlgorithmHooks, Algorithm), (ray_hooks.ConfigHooks, AlgorithmConfig)],
+)
+def test_each_override_has_something_to_override(hooks, base):
+    private = [name for name in vars(hooks) if name.startswith("_") and not name.endswith("__")]
+    assert private and all(hasattr(base, name) for name in private)
+
+
+def test_the_algorithm_is_built_through_its_hooks_and_quietly(build, caplog):
+    seen, logger = [], logging.getLogger("ray")
+    config = small_config("tests.toy_envs.Point", evaluation_interval=1, history_length=2)
+    config.callbacks(on_algorithm_init=lambda algorithm, **_: seen.append(algorithm.trainer))
+    logger.addHandler(caplog.handler)
+    try:
+        algo = build(config)
+    finally:
+        logger.removeHandler(caplog.handler)
+    assert "RLModuleConfig" not in caplog.text and "model=" not in caplog.text
+    assert seen == [algo.trainer] and algo.eval_env_runner_group is None
+    assert algo.config.model_config["settings"]["history_length"] == 2
+    assert algo.trial_folder() is None
+    algo.set_clock(7, 1.5)
+    assert (algo.iteration, algo.get_auto_filled_metrics()["time_total_s"]) == (7, 1.5)
+    assert "mbmpo" not in algo.get_state(not_components="mbmpo")
+    assert list(algo.get_state("learner_group/learner/rl_module")["learner_group"]["learner"]) == [
+        "should_module_be_updated",
+        "weights_seq_no",
+        "rl_module",
+    ]
+
+
+def test_the_configs_private_attributes_mean_what_we_take_them_for():
+    config = MBMPOConfig(algo_class=MBMPO)
+    assert config.INTERNAL <= vars(AlgorithmConfig()).keys()
+    assert config.attribute_for("framework") == "framework_str"
+    assert config.given_batch_size_per_learner() is None and not config.has_custom_module()
+    config.training(train_batch_size_per_learner=7).rl_module(rl_module_spec=RLModuleSpec())
+    assert config.given_batch_size_per_learner() == 7 and config.has_custom_module()

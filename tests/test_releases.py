@@ -1,0 +1,119 @@
+"""What a release offered still works, and what it stored still opens."""
+
+import inspect
+import json
+import pkgutil
+
+import numpy as np
+import pytest
+import typer
+
+from rllib_mbmpo import MBMPO, MBMPOConfig, Trainer, load_policy
+from rllib_mbmpo.cli import app
+from rllib_mbmpo.errors import InputError, MBMPOWarning
+from rllib_mbmpo.storage.checkpoint import Checkpoint
+from rllib_mbmpo.training.results import flattened
+from tests.helpers import DATA, arrays_of, assert_same_arrays, small_config
+
+INTERFACE = json.loads((DATA / "interface-0.1.0.json").read_text())
+# Each folder holds 2 iterations of 20 Pendulum steps. actions.json has what its writer did.
+STORED = sorted(path for path in DATA.glob("format-*/*") if path.is_dir())
+
+
+def test_every_name_is_there_with_its_arguments():
+    for name, arguments in INTERFACE["names"].items():
+        found = pkgutil.resolve_name(name)
+        if arguments:
+            assert [p for p in inspect.signature(found).parameters if p in arguments] == arguments
+
+
+def test_every_setting_is_taken():
+    defaults = MBMPOConfig()
+    config = MBMPOConfig().update_from_dict(
+        {key: vars(defaults)[key] for key in INTERFACE["settings"]}
+    )
+    for group in ("model", "dynamics_model"):
+        config.training(**{group: {key: vars(defaults)[group][key] for key in INTERFACE[group]}})
+    config.training(num_tasks=2, max_real_steps=9, initial_data=None, history_length=3)
+    config.environment("Pendulum-v1", env_config={}, horizon=5, reward_fn=None, termination_fn=None)
+    config.validate()
+    assert (config.num_tasks, config.max_real_steps, config.horizon) == (2, 9, 5)
+
+
+def test_every_flag_is_there():
+    commands = typer.main.get_command(app).commands
+    for name, flags in INTERFACE["flags"].items():
+        assert set(flags) <= {f for p in commands[name].params for f in p.opts + p.secondary_opts}
+
+
+def test_every_result_key_is_there(build):
+    config = small_config(evaluation_interval=1, dynamics_model={"ensemble_size": 5})
+    assert set(INTERFACE["result_keys"]) <= set(flattened(build(config).train()))
+
+
+def assert_acts_as_it_did(folder, act):
+    stored = json.loads((folder.parent / "actions.json").read_text())
+    actions = [act(obs)[0] for obs in stored["observations"]]
+    assert actions == pytest.approx(stored["actions"][folder.name], abs=1e-6)
+
+
+def assert_whole_and_trains_on(folder, trainer, train):
+    with np.load(folder / "mbmpo_state.npz") as archive:
+        stored = {name: archive[name] for name in archive if "/" in name}
+    arrays = arrays_of(trainer)
+    assert_same_arrays({name: arrays[name] for name in stored}, stored)
+    result = train()
+    assert (result["training_iteration"], result["timesteps_total"]) == (3, 60)
+    assert np.isfinite(result["learners"]["default_policy"]["total_loss"])
+    np.testing.assert_array_equal(arrays_of(trainer)["data/obs"][:40], stored["data/obs"])
+
+
+def acting(algo):
+    memory = {"state": algo.get_initial_state(), "prev_action": None}
+
+    def act(obs):
+        action, state, _ = algo.compute_single_action(obs, prev_reward=-1.0, **memory)
+        memory.update(state=state, prev_action=action)
+        return action
+
+    return act
+
+
+@pytest.mark.parametrize("folder", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
+class TestAStoredCheckpoint:
+    def test_opens_by_load_policy(self, folder):
+        policy = load_policy(folder)
+        assert_acts_as_it_did(folder, lambda obs: policy(obs, prev_reward=-1.0))
+
+    @pytest.mark.filterwarnings("ignore:This checkpoint has format 1")
+    def test_opens_by_trainer_load(self, folder, tmp_path):
+        trainer = Trainer.load(folder, "Pendulum-v1", horizon=20)
+        policy = load_policy(trainer.save(tmp_path))
+        assert_acts_as_it_did(folder, lambda obs: policy(obs, prev_reward=-1.0))
+        assert_whole_and_trains_on(folder, trainer, trainer.train)
+
+    def test_opens_by_from_checkpoint(self, folder, ray_cluster):
+        algo = MBMPO.from_checkpoint(folder)
+        assert_acts_as_it_did(folder, acting(algo))
+        assert_whole_and_trains_on(folder, algo.trainer, algo.train)
+        algo.stop()
+
+    def test_opens_in_a_config_that_sets_no_shape(self, folder, build):
+        config = MBMPOConfig().environment("Pendulum-v1", horizon=20)
+        algo = build(config.training(train_batch_size=20, num_maml_steps=1))
+        algo.restore_from_path(folder)
+        assert_acts_as_it_did(folder, acting(algo))
+        assert_whole_and_trains_on(folder, algo.trainer, algo.train)
+
+
+def test_format_1_needs_its_env_to_train_and_says_what_it_cannot_know(tmp_path):
+    again = Trainer.load(DATA / "format-1" / "plain").save(tmp_path)
+    with pytest.raises(InputError, match=r"env \(Pendulum-v1\).*env=\.\.\."):
+        Trainer.load(again).train()
+    with pytest.warns(MBMPOWarning, match="whether the run had env_config, reward_fn"):
+        Trainer.load(again, "Pendulum-v1", horizon=20)
+
+
+def test_format_1_keeps_the_defaults_of_its_time():
+    settings = Checkpoint.read(DATA / "format-1" / "plain").settings
+    assert settings.dynamics.fcnet_hiddens == (64, 64) and not settings.dynamics.probabilistic
