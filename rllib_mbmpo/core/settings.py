@@ -240,7 +240,9 @@ class Settings:
         1, "the number of torch threads, and what Tune reserves", "resources"
     )
     num_gpus: NotNegative = setting(
-        0, "1 puts fit, imagination and update on [the GPU](benchmarks.md#gpu)", "resources"
+        0,
+        "1 puts fit, imagination and update on the GPU. **The CUDA path is untested.**",
+        "resources",
     )
     restart_failed_sub_environments: Flag = setting(
         False, "whether an env that raises is replaced", "fault_tolerance"

@@ -179,12 +179,16 @@ def test_a_log_replaces_the_warm_up(build, tmp_path, monkeypatch, cap):
 
 
 def test_a_log_needs_no_env_at_all(build, tmp_path):
-    write_log(tmp_path / "log.npz", Run().fit().agent.buffer.data)
+    write_log(tmp_path / "log.npz", Run(train_batch_size=200).fit().agent.buffer.data)
     config = small_config(None, initial_data=tmp_path / "log.npz", max_real_steps=0)
     config.environment(observation_space=Point.observation_space, action_space=Point.action_space)
-    algo = build(config.training(num_maml_steps=30, lr=0.02, dynamics_model={"train_steps": 300}))
+    algo = build(
+        config.training(
+            num_maml_steps=30, rollouts_per_task=32, dynamics_model={"train_steps": 300}
+        )
+    )
     result = algo.train()
-    assert (result["num_logged_steps"], result["num_real_steps_lifetime"]) == (30, 0)
+    assert (result["num_logged_steps"], result["num_real_steps_lifetime"]) == (200, 0)
     left, right = (algo.compute_single_action([x])[0] for x in (-1.5, 1.5))
     assert left > 0.5 and right < -0.5  # It has learned to head for 0.
 
