@@ -18,6 +18,7 @@ from rllib_mbmpo.legacy import TUNE_NAMES
 
 ALGORITHM = "rllib_mbmpo.mbmpo.mbmpo:MBMPO"
 REGISTRY = "ray.rllib.algorithms.registry"
+NAMESPACE, STORE_TIMEOUT_S, NO_ANSWER = b"rllib_mbmpo", 1.0, "no answer"
 
 
 def register_algorithm() -> None:
@@ -70,23 +71,69 @@ def registered_env(name: str) -> Any:
 
 @functools.cache
 def show_trials_to_algorithms() -> None:
-    """Calls `before_trial(trial)` of an `AlgorithmHooks` class, on the driver, for each of its trials.
+    """Calls `before_trial` and `after_trials` of an `AlgorithmHooks` class, on Tune's driver.
 
     Tune hands an algorithm only its config. With a stop key that no result holds, it warns once and
-    then runs forever. Trials of other trainables pass through unchanged.
+    then runs forever. After Ctrl-C, it lets each trial finish its iteration, however many real steps
+    that takes. Trials of other trainables pass through unchanged.
     """
+    from ray.tune.execution.tune_controller import TuneController
     from ray.tune.experiment import Trial
 
-    original = Trial.create_placement_group_factory
+    reserve, clean_up = Trial.create_placement_group_factory, TuneController.cleanup
 
-    @functools.wraps(original)
+    def ours(trial: Any) -> Any:
+        kind = trial.get_trainable_cls()
+        return kind if isinstance(kind, type) and issubclass(kind, AlgorithmHooks) else None
+
+    @functools.wraps(reserve)
     def create_placement_group_factory(trial: Any) -> None:
-        trainable = trial.get_trainable_cls()
-        if isinstance(trainable, type) and issubclass(trainable, AlgorithmHooks):
-            trainable.before_trial(trial)
-        original(trial)
+        if kind := ours(trial):
+            kind.before_trial(trial, trial.storage.experiment_fs_path)
+        reserve(trial)
+
+    @functools.wraps(clean_up)
+    def cleanup(controller: Any) -> None:
+        for trial in controller.get_trials():
+            if kind := ours(trial):
+                kind.after_trials(trial.storage.experiment_fs_path)
+        clean_up(controller)
 
     Trial.create_placement_group_factory = create_placement_group_factory
+    TuneController.cleanup = cleanup
+
+
+def share(key: str, value: str | None) -> bool:
+    """Sets or deletes a value that every process of the cluster can read. False if Ray is gone.
+
+    Ray's internal store is the one channel to an actor that is busy in a call, and needs no actor
+    of its own.
+    """
+    from ray.experimental.internal_kv import internal_kv_get_gcs_client
+
+    if (client := internal_kv_get_gcs_client()) is None:
+        return False
+    try:
+        if value is None:
+            client.internal_kv_del(key.encode(), False, NAMESPACE, timeout=STORE_TIMEOUT_S)
+        else:
+            client.internal_kv_put(key.encode(), value.encode(), True, NAMESPACE, STORE_TIMEOUT_S)
+    except Exception:  # The cluster's head is slow or gone. A lease that is not renewed lapses.
+        pass
+    return True
+
+
+def shared(key: str) -> str | None:
+    """Returns what `share` has set, or None. If the cluster's head does not answer, `NO_ANSWER`."""
+    from ray.experimental.internal_kv import internal_kv_get_gcs_client
+
+    try:
+        value = internal_kv_get_gcs_client().internal_kv_get(
+            key.encode(), NAMESPACE, STORE_TIMEOUT_S
+        )
+    except Exception:
+        return NO_ANSWER
+    return value and value.decode()
 
 
 def free_resources() -> list[dict[str, float]]:
@@ -122,8 +169,12 @@ class AlgorithmHooks:
     _time_total: float
 
     @classmethod
-    def before_trial(cls, trial: Any) -> None:
-        """See `show_trials_to_algorithms`."""
+    def before_trial(cls, trial: Any, experiment: str) -> None:
+        """Runs before a trial of the experiment in that folder is started."""
+
+    @classmethod
+    def after_trials(cls, experiment: str) -> None:
+        """Runs when that experiment ends or is interrupted, before Tune stops its trials."""
 
     @staticmethod
     def env_creator_of(config: Any) -> Any:
@@ -151,9 +202,19 @@ class AlgorithmHooks:
         """Sets what `train()` counts on from. RLlib restores these only from Tune's own metadata."""
         self._iteration, self._time_total = iteration, seconds
 
-    def trial_folder(self: Any) -> tuple[str, Any] | None:
-        """Returns where Tune stores this trial, and on which filesystem; `logdir` is only a stage."""
-        return self._storage and (self._storage.trial_fs_path, self._storage.storage_filesystem)
+    @staticmethod
+    def trial_places(storage: Any) -> tuple[str, Any, str, str]:
+        """Reads the `storage` that Tune passes to a constructor. `logdir` is only a stage.
+
+        Returns:
+            The trial's folder, its filesystem, the experiment's folder, and that stage.
+        """
+        return (
+            storage.trial_fs_path,
+            storage.storage_filesystem,
+            storage.experiment_fs_path,
+            storage.trial_working_directory,
+        )
 
     def is_asked_for(self: Any, component: str, components: Any, not_components: Any) -> bool:
         """Reads the arguments of `get_state` as RLlib's own components do."""

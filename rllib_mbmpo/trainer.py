@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import gymnasium as gym
@@ -19,7 +21,16 @@ from rllib_mbmpo.env.runner import EpisodeRunner
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import warn
 from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike
-from rllib_mbmpo.storage.locations import checkpoint_at, folder_for, is_remote
+from rllib_mbmpo.storage.locations import folder_for, location_of
+from rllib_mbmpo.storage.rescue import RESCUE_FOLDER, rescuing
+from rllib_mbmpo.storage.resuming import (
+    STORED,
+    Resumption,
+    resumption,
+    state_to_load,
+    warn_of_resumption,
+)
+from rllib_mbmpo.storage.run_journal import RunJournal
 from rllib_mbmpo.training.absent import Absent
 from rllib_mbmpo.training.agent import Agent
 from rllib_mbmpo.training.loop import Loop
@@ -39,6 +50,7 @@ class Trainer:
     """
 
     _loop: Loop
+    _journal: RunJournal
 
     def __init__(self, env: Any = None, **settings: Any) -> None:
         """Builds the env and the networks.
@@ -48,13 +60,24 @@ class Trainer:
                 `observation_space` and `action_space`.
             **settings: Any key of docs/config.md.
         """
-        wanted, _ = _read({"env": env, **settings})
+        wanted, given = _read({"env": env, **settings})
         options.check_data_source(wanted)
-        runners = _runners(wanted.environment, wanted)
-        simulator = runners.simulator
+        journal = _journal_folder(wanted)
+        resumed = journal and resumption(journal)
+        seeded = options.with_seed(wanted)
+        if resumed:
+            seeded = replace(wanted, seed=resumed.checkpoint.settings.seed)
+        runners = _runners(wanted.environment, seeded)
         try:
-            self._loop = _new_loop(simulator.obs, simulator.action, wanted, runners)
-            self._add_log(wanted.initial_data)
+            simulator = runners.simulator
+            self._take(_new_loop(simulator.obs, simulator.action, seeded, runners), journal)
+            if resumed:
+                self._restore(resumed.checkpoint, resumed, wanted, given)
+                warn_of_resumption(resumed)
+            else:
+                self._add_log(wanted.initial_data)
+            with self._loop.evaluating():  # An evaluation env that cannot work is refused now.
+                pass
         except BaseException:
             runners.close()
             raise
@@ -64,13 +87,15 @@ class Trainer:
         """Continues a run that a `Trainer` or an `MBMPO` saved. Reads no pickle.
 
         Args:
-            folder: A checkpoint, or a run's folder, whose newest checkpoint is taken.
+            folder: A run's folder or its last save, which resume with the journal; or any other
+                checkpoint, which is taken as it is.
             env: The env to go on with. Needed to train unless the run named its env in text.
             **changes: Settings to change, and any function that the run was trained with.
         """
-        with checkpoint_at(folder) as local:
-            checkpoint = Checkpoint.read(local)
+        checkpoint, resumed = state_to_load(folder, changes.get("journal", STORED))
         stored, changes = checkpoint.options, changes | ({} if env is None else {"env": env})
+        if resumed:
+            stored["journal"] = str(resumed.segment.folder.parent)
         if isinstance(env, gym.Env):
             stored.pop("env_config", None)
         wanted, given = _read(changes, stored)
@@ -86,12 +111,12 @@ class Trainer:
                 environment, **{k: v for k, v in spaces.items() if k not in given}
             )
         # An env that only the checkpoint names is built when it is first needed.
-        runners = _runners(environment, wanted, checkpoint)
+        runners = _runners(environment, replace(wanted, seed=stored["seed"]), checkpoint)
         try:
             if {"env", "observation_space", "action_space"} & set(given):
                 obs, action = runners.simulator.obs, runners.simulator.action
-            trainer = cls._around(_new_loop(obs, action, wanted, runners))
-            checkpoint.restore(trainer._loop, wanted, given)
+            trainer = cls._around(_new_loop(obs, action, wanted, runners), _journal_folder(wanted))
+            trainer._restore(checkpoint, resumed, wanted, given)
             trainer._loop.absent = absent
             if wanted.initial_data != stored.get("initial_data"):
                 trainer._add_log(wanted.initial_data)
@@ -101,10 +126,24 @@ class Trainer:
         return trainer
 
     @classmethod
-    def _around(cls, loop: Loop) -> Self:
+    def _around(cls, loop: Loop, journal: Path | None) -> Self:
         trainer = cls.__new__(cls)
-        trainer._loop = loop
+        trainer._take(loop, journal)
         return trainer
+
+    def _take(self, loop: Loop, journal: Path | None) -> None:
+        self._loop, self._journal = loop, RunJournal(journal, loop)
+        loop.keep_journal(self._journal)
+
+    def _restore(
+        self,
+        checkpoint: Checkpoint,
+        resumed: Resumption | None,
+        wanted: Settings,
+        given: Collection[str],
+    ) -> None:
+        checkpoint.restore(self._loop, wanted, given)
+        self._journal.follow(checkpoint, resumed)
 
     def _add_log(self, source: str | None) -> None:
         if source is not None:
@@ -159,21 +198,39 @@ class Trainer:
         return self._iterate(loop.learn)
 
     def _iterate(self, training_step: Callable[[], None]) -> dict[str, Any]:
-        return nested(self._loop.iterate(training_step, self.evaluate))
+        with rescuing(self._loop, self._rescue, "Trainer.load"):
+            return nested(self._loop.iterate(training_step, self._evaluate))
+
+    def _rescue(self) -> str:
+        run = self._journal.folder or Path(tempfile.mkdtemp(prefix="mbmpo-"))
+        self._save(run / RESCUE_FOLDER, is_rescue=True)
+        return str(run)
 
     def evaluate(self) -> dict[str, Any]:
         """Runs the deterministic meta-policy in the env. The steps count against the cap."""
+        with rescuing(self._loop, self._rescue, "Trainer.load"):
+            return self._evaluate()
+
+    def _evaluate(self) -> dict[str, Any]:
         self._loop.absent.check([*ENV_KEYS, "evaluation_config"])
         return self._loop.evaluate()
 
     def save(self, folder: PathLike) -> str:
         """Writes a checkpoint into `folder`, a path or a URI, and returns where it is."""
-        with folder_for(folder) as local:
-            Checkpoint.of(self._loop).write(local)
-        return os.fspath(folder if is_remote(folder) else local)
+        return self._save(folder, is_rescue=False)
+
+    def _save(self, folder: PathLike, is_rescue: bool) -> str:
+        checkpoint, location = Checkpoint.of(self._loop), location_of(folder)
+        with (
+            self._journal.handing_over(checkpoint, location, is_rescue),
+            folder_for(folder) as local,
+        ):
+            checkpoint.write(local)
+        return location
 
     def close(self) -> None:
         """Closes the envs that the trainer built. An instance that it was given stays open."""
+        self._loop.own.close_file()
         self._loop.runners.close()
         self._loop.evaluation_runners.close()
 
@@ -191,9 +248,15 @@ def _read(
     given, reasons = options.read_keywords(keywords)
     if isinstance(given.get("initial_data"), str | os.PathLike):
         given["initial_data"] = anchored(given["initial_data"])
+    if isinstance(given.get("journal"), str | os.PathLike):
+        given["journal"] = options.absolute(given["journal"])
     settings = options.parse(options.merged(stored or {}, given))
     options.warn_without_effect(reasons | ({} if stored else options.overruled(settings)))
     return settings, options.labels(given)
+
+
+def _journal_folder(settings: Settings) -> Path | None:
+    return Path(settings.journal).resolve() if settings.journal else None
 
 
 def _absent(checkpoint: Checkpoint, given: Collection[str], is_instance: bool) -> Absent:
@@ -214,7 +277,7 @@ def _runners(
     environment: EnvSettings, settings: Settings, checkpoint: Checkpoint | None = None
 ) -> LocalRunners:
     def make() -> Simulator:
-        simulator = Simulator(environment)
+        simulator = Simulator(environment, seed=settings.seed)
         if checkpoint is not None:
             try:
                 checkpoint.check_spaces(simulator.obs, simulator.action)
@@ -233,7 +296,7 @@ def _new_loop(obs: FlatSpace, action: FlatSpace, settings: Settings, runners: Lo
     if not settings.evaluates_elsewhere:
         return Loop(agent, runners)
     env = replace(settings.evaluation_env, observation_space=obs.space, action_space=action.space)
-    make = partial(Simulator, env)
+    make = partial(Simulator, env, seed=settings.seed)
     return Loop(agent, runners, LocalRunners(EpisodeRunner(make, settings)))
 
 

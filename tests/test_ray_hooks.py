@@ -46,6 +46,12 @@ def test_a_runner_can_be_taken_out_of_service(build):
     assert group.healthy_worker_ids() == []
 
 
+def test_a_shared_value_reaches_another_process_and_can_be_deleted(ray_cluster):
+    assert ray_hooks.share("key", "value")
+    assert ray_cluster.get(ray_cluster.remote(ray_hooks.shared).remote("key")) == "value"
+    assert ray_hooks.share("key", None) and ray_hooks.shared("key") is None
+
+
 def test_a_grid_is_counted_without_being_made():
     grid = {name: tune.grid_search(list(range(1000))) for name in "abc"}
     assert ray_hooks.count_variants({"config": grid}, 2) == 2 * 10**9
@@ -72,7 +78,6 @@ def test_the_algorithm_is_built_through_its_hooks_and_quietly(build, caplog):
     assert "RLModuleConfig" not in caplog.text and "model=" not in caplog.text
     assert seen == [algo.trainer] and algo.eval_env_runner_group is None
     assert algo.config.model_config["settings"]["history_length"] == 2
-    assert algo.trial_folder() is None
     algo.set_clock(7, 1.5)
     assert (algo.iteration, algo.get_auto_filled_metrics()["time_total_s"]) == (7, 1.5)
     assert "mbmpo" not in algo.get_state(not_components="mbmpo")

@@ -1,7 +1,10 @@
 """Small envs, shared by the tests."""
 
 import ctypes
+import fcntl
 import os
+import signal
+import sys
 import time
 from pathlib import Path
 
@@ -49,6 +52,10 @@ class Faulty(Point):
                 raise ZeroDivisionError("the valve is stuck")
             if self.fault == "interrupt":
                 raise KeyboardInterrupt
+            if self.fault == "exit":
+                sys.exit(0)
+            if self.fault in ("SIGINT", "SIGTERM", "SIGKILL"):
+                os.kill(os.getpid(), getattr(signal, self.fault))
             if self.fault == "die":
                 os._exit(1)
             if self.fault == "hang":
@@ -60,6 +67,21 @@ class Faulty(Point):
             obs = obs * np.nan if self.fault == "nan" else obs
             reward = np.inf if self.fault == "inf" else reward
         return obs, reward, *rest
+
+
+class OneSeat(Point):
+    """Allows one connection at a time, across processes."""
+
+    def __init__(self, lock, gain=1):
+        self.seat = open(lock, "a")
+        fcntl.flock(self.seat, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def step(self, action):
+        assert not self.seat.closed
+        return super().step(action)
+
+    def close(self):
+        self.seat.close()
 
 
 def steps_taken(log):

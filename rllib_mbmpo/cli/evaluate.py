@@ -63,7 +63,8 @@ def evaluate(
 
     from rllib_mbmpo.cli.recording import Recorder
     from rllib_mbmpo.control.controllers import PolicyController
-    from rllib_mbmpo.env.episodes import EpisodeJob, run_episode
+    from rllib_mbmpo.env.episodes import run_episode
+    from rllib_mbmpo.env.jobs import EpisodeJob
     from rllib_mbmpo.storage.loading import load_actor
     from rllib_mbmpo.storage.run_folders import find_checkpoint
 
@@ -85,6 +86,8 @@ def evaluate(
             controller = PolicyController(policy, policy.weights.detach(), noise_seed)
             job = EpisodeJob(reset_seed, allowance, controller)
             episode = run_episode(simulator, job, observer=recorder.observe)
+            if episode.interrupted:
+                raise KeyboardInterrupt
             if problem := episode.error or episode.bad_value:
                 raise TrainingError(f"Episode {len(returns) + 1} failed.\n{problem}")
             recorder.tables.append(episode.transitions)
@@ -132,7 +135,7 @@ def _own_env(folder: Path, checkpoint: Checkpoint) -> dict[str, Any]:
     """Returns the env that the run was evaluated in. Only code and format 1 need the pickle."""
     settings = checkpoint.settings
     code = {k: v for k, v in checkpoint.code.items() if k.startswith(("env", "evaluation"))}
-    if code and any(folder.glob("*.pkl")):
+    if code and checkpoint.description["rllib_files"]:
         from rllib_mbmpo.mbmpo.rllib_files import read_algorithm
         from rllib_mbmpo.mbmpo.validation import settings_of
 

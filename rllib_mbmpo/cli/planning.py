@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,32 +13,23 @@ from ray.tune.search.variant_generator import format_vars, generate_variants
 
 from rllib_mbmpo import legacy, ray_hooks
 from rllib_mbmpo.cli.experiments import Experiment
+from rllib_mbmpo.cli.trial_plans import TrialPlan, settle_resumption
 from rllib_mbmpo.core.options import check_data_source
 from rllib_mbmpo.env.making import find_creator
 from rllib_mbmpo.errors import InputError, suggestion
-from rllib_mbmpo.mbmpo import MBMPO, MBMPOConfig, validation
+from rllib_mbmpo.mbmpo import MBMPOConfig, validation
 from rllib_mbmpo.mbmpo.stop_keys import check_our_keys
 from rllib_mbmpo.storage import run_folders
-from rllib_mbmpo.storage.checkpoint import Checkpoint
+from rllib_mbmpo.storage.resuming import latest_state
 
 MAX_TRIALS = 10_000
-RLLIB_STATE = f"{MBMPO.STATE_FILE_NAME}.pkl"
-
-
-@dataclass
-class TrialPlan:
-    """One trial: its settled config, its folder, and the checkpoint that it starts from."""
-
-    config: dict[str, Any]
-    label: str
-    folder: str
-    restore: Path | None
-    is_finished: bool = False
 
 
 def folder_of(experiment: Experiment) -> Path:
     """Returns where an experiment's trials go, if `local_dir` is not a URI."""
-    return Path(experiment.local_dir).expanduser().absolute() / experiment.name
+    return (
+        Path(experiment.local_dir.removeprefix("file://")).expanduser().absolute() / experiment.name
+    )
 
 
 def plan(experiment: Experiment, resume: bool) -> list[TrialPlan]:
@@ -52,26 +42,64 @@ def plan(experiment: Experiment, resume: bool) -> list[TrialPlan]:
     is_ours, folder = experiment.run in legacy.TUNE_NAMES, folder_of(experiment)
     if not is_ours:
         _rename_keys(experiment)
-    stamp = run_folders.latest_stamp(folder.glob("*")) if resume else run_folders.new_stamp()
+    stamp = run_folders.latest_stamp(folder.glob("*")) if resume else run_folders.new_stamp(folder)
     if stamp is None:
         raise InputError(
             f"There is no run to resume in {folder}. Check --local-dir and the experiment's name, "
             "or give a checkpoint to --restore."
         )
     restore = Path(experiment.restore).expanduser().absolute() if experiment.restore else None
+    start = None
     if restore and is_ours:
-        Checkpoint.read(restore := run_folders.find_checkpoint(restore))
+        start, resumed = latest_state(restore)
+        if resumed is None or not resumed.segment.files:
+            restore, start = (
+                Path(resumed.location) if resumed else run_folders.find_checkpoint(restore),
+                None,
+            )
     elif restore and not restore.exists():
         raise InputError(f"The checkpoint {restore} does not exist.")
 
-    plans = []
+    plans, earlier_folders = [], []
     for number, (label, config) in enumerate(_variants(experiment, stamp)):
         (_check_ours if is_ours else _check_theirs)(experiment, config)
         earlier, name = run_folders.trial_folders(folder, stamp, number)
-        last = _last_checkpoint(earlier, is_ours) if resume else None
-        is_finished = is_ours and last is not None and _has_stopped(last, experiment.stop)
-        plans.append(TrialPlan(config, label, name, last or restore, is_finished))
+        trial = TrialPlan(config, label, name, restore, start=start)
+        if start is not None:
+            trial.restore = folder / name / "checkpoint_restored"
+        if is_ours and is_local(experiment):
+            trial.journal = run_folders.journal_of(folder / name, config.get("journal"))
+        plans.append(trial)
+        earlier_folders.append(earlier)
+    if resume:
+        settle_resumption(plans, earlier_folders, is_ours, experiment.stop)
     return plans
+
+
+def is_local(experiment: Experiment) -> bool:
+    """Says whether its results go to a folder here."""
+    return "://" not in experiment.local_dir.removeprefix("file://")
+
+
+def claim(experiment: Experiment, plans: list[TrialPlan]) -> bool:
+    """Creates the trials' folders. Returns False if another run has just taken their name."""
+    if not is_local(experiment):
+        return True
+    for index, trial in enumerate(trial for trial in plans if not trial.is_finished):
+        try:
+            (folder_of(experiment) / trial.folder).mkdir(parents=True, exist_ok=index > 0)
+        except FileExistsError:
+            if (folder_of(experiment) / trial.folder).is_dir():
+                return False
+            raise
+        if (
+            trial.journal is not None
+        ):  # So that a trial which has taken no step can be told from a loss.
+            trial.journal.mkdir(parents=True, exist_ok=True)
+        if trial.start is not None and trial.restore is not None:
+            trial.restore.mkdir()
+            trial.start.write(trial.restore)
+    return True
 
 
 def _variants(experiment: Experiment, stamp: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -91,22 +119,6 @@ def _variants(experiment: Experiment, stamp: str) -> Iterator[tuple[str, dict[st
         raise InputError(f"The grid_search cannot be expanded: {error}.") from None
 
 
-def _last_checkpoint(trial_folders: list[Path], is_ours: bool) -> Path | None:
-    found = [path for folder in trial_folders for path in sorted(folder.glob("checkpoint_*"))]
-    if is_ours:
-        return run_folders.newest_checkpoint(
-            path for path in found if (path / RLLIB_STATE).exists()
-        )
-    return found[-1] if found else None
-
-
-def _has_stopped(checkpoint: Path, stop: Mapping[str, float]) -> bool:
-    progress = Checkpoint.read(checkpoint, prefixes=()).progress
-    last = progress.history[-1] if progress.history else {}
-    last = last | {"training_iteration": progress.iteration, "time_total_s": progress.time_total_s}
-    return any(last.get(key) is not None and last[key] >= value for key, value in stop.items())
-
-
 def watched_keys(experiment: Experiment) -> list[str]:
     """Returns the result keys that stopping and keeping checkpoints rely on."""
     score = experiment.checkpoint_score_attr
@@ -120,6 +132,8 @@ def _check_ours(experiment: Experiment, settings: dict[str, Any]) -> None:
         _check_env(config.env)
     if config.initial_data is not None:
         settings["initial_data"] = config.initial_data
+    if isinstance(config.journal, str):
+        settings["journal"] = config.journal
     check_our_keys(watched_keys(experiment), config)
 
 

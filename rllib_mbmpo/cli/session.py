@@ -5,9 +5,11 @@ from __future__ import annotations
 import logging
 import os
 import shlex
+import signal
 import sys
 import warnings
 from pathlib import Path
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -17,9 +19,7 @@ from rllib_mbmpo.errors import InputError, TrainingError, warn
 from rllib_mbmpo.legacy import TUNE_NAMES
 
 if TYPE_CHECKING:
-    from rllib_mbmpo.cli.planning import TrialPlan
-
-INTERRUPTED = 130
+    from rllib_mbmpo.cli.trial_plans import TrialPlan
 
 
 def run_all(
@@ -31,26 +31,40 @@ def run_all(
         _silence_ray()
     import ray
 
-    from rllib_mbmpo.cli.planning import folder_of, plan
+    from rllib_mbmpo.cli.planning import claim, folder_of, plan
 
     for name in ("ray", "ray.rllib", "ray.tune"):
         logging.getLogger(name).setLevel(level)
-    plans = []
+    plans, resumes = [], []
     any_started = resume and any(folder_of(e).exists() for e in experiments)
     for experiment in experiments:
         # An interrupted file may have experiments that were never reached.
-        is_resumed = resume and (folder_of(experiment).exists() or not any_started)
+        resumes.append(resume and (folder_of(experiment).exists() or not any_started))
         with experiment.naming_the_line():
-            plans.append(plan(experiment, is_resumed))
-    failed = False
+            plans.append(plan(experiment, resumes[-1]))
+    failed, signals = False, [signal.SIGINT]
+
+    def as_ctrl_c(number: int, frame: FrameType | None) -> None:
+        signals.append(signal.SIGTERM)
+        handler = signal.getsignal(signal.SIGINT)  # Tune's, while it runs.
+        (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
+
     try:
+        signal.signal(signal.SIGTERM, as_ctrl_c)
+        for index, experiment in enumerate(experiments):
+            while not claim(experiment, plans[index]):
+                plans[index] = plan(experiment, resumes[index])
         ray.init(logging_level=level, **cluster)
+        signal.signal(signal.SIGTERM, as_ctrl_c)  # Ray has put in its own.
         for experiment, trials in zip(experiments, plans, strict=True):
             failed |= not _run(experiment, trials, verbose)
     except KeyboardInterrupt:
         words = ["rllib", *(word for word in sys.argv[1:] if word != "--resume"), "--resume"]
-        print(f"\nInterrupted. To continue with the data collected so far:\n  {shlex.join(words)}")
-        raise typer.Exit(INTERRUPTED) from None
+        print(
+            f"\nInterrupted. To continue with the data collected so far:\n  {shlex.join(words)}",
+            flush=True,
+        )
+        raise typer.Exit(128 + signals[-1]) from None
     except ConnectionError as error:
         raise InputError(f"Cannot reach the Ray cluster: {error}") from None
     finally:
@@ -84,6 +98,9 @@ def _run(experiment: Experiment, plans: list[TrialPlan], verbose: int) -> bool:
     for trial in plans:
         if trial.is_finished:
             print(f"Already finished; give another --stop to go on. Checkpoint: {trial.restore}")
+        elif trial.resumed_steps is not None:
+            source = trial.restore or trial.journal
+            print(f"Continuing from {source}, after {trial.resumed_steps:,} real steps")
         elif trial.restore:
             print(f"Continuing from {trial.restore}")
     labels = {p.folder: f"#{n} {p.label}" if len(plans) > 1 else "" for n, p in enumerate(plans)}

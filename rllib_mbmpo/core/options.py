@@ -59,6 +59,10 @@ def _check_together(settings: Settings) -> None:
             "Evaluation takes real steps, which max_real_steps=0 forbids. Set evaluation_interval "
             "to None, and use `rllib evaluate` afterwards."
         )
+    if settings.journal and "://" in settings.journal:
+        raise InputError(
+            f"journal must be a folder, whose files can be appended to, not {settings.journal!r}."
+        )
     for key, value in (settings.evaluation_config or {}).items():
         if key in EVALUATION_KEYS and key in FLAT:
             FLAT[key].checked(value, f"evaluation_config[{key!r}]")
@@ -139,7 +143,8 @@ def resolved(settings: Settings, obs: Columns) -> Settings:
 def absolute(location: str | os.PathLike[str]) -> str:
     """Anchors a path at the folder that the user started in. A Tune trial runs in one of its own."""
     start = os.environ.get("TUNE_ORIG_WORKING_DIR", os.getcwd())
-    return os.path.join(start, os.path.expanduser(location))
+    path = os.path.expanduser(location)
+    return path if "://" in path else os.path.join(start, path)
 
 
 def refuse_unknown(where: str, keys: Iterable[str], known: Collection[str]) -> None:

@@ -4,6 +4,9 @@ A stream depends on the run's seed, a purpose and a counter, and on nothing else
 depend on which process does the work, and a checkpoint needs no generator state.
 """
 
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 
 import numpy as np
@@ -21,6 +24,7 @@ class Purpose(IntEnum):
     EVALUATE = 5
     DIAGNOSE = 6
     ACT = 7
+    GLOBAL = 8
 
 
 def derive_seed(seed: int, purpose: Purpose, counter: int = 0) -> int:
@@ -31,6 +35,21 @@ def derive_seed(seed: int, purpose: Purpose, counter: int = 0) -> int:
 def torch_generator(seed: int) -> torch.Generator:
     """Returns a CPU generator. Draws are made there and moved, so all devices see the same ones."""
     return torch.Generator().manual_seed(seed)
+
+
+@contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """Seeds the global generators, which many envs draw from, and gives the user's back afterwards."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    random.seed(derive_seed(seed, Purpose.GLOBAL, 0))
+    np.random.seed(derive_seed(seed, Purpose.GLOBAL, 1))
+    torch.default_generator.manual_seed(derive_seed(seed, Purpose.GLOBAL, 2))
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
 
 
 def gumbel_noise(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:

@@ -220,6 +220,11 @@ class Settings:
         None, "a [hard cap](clusters.md#the-cap-on-real-steps), evaluation included"
     )
     initial_data: Location | None = setting(None, "[a log](logged-data.md) to start from")
+    journal: Annotated[Location | Literal[False], described("a path or False")] | None = setting(
+        None,
+        "a folder that keeps [each real step as it is taken](clusters.md#no-real-step-is-lost); by "
+        "default the trial's under Tune and `rllib train`, and none elsewhere",
+    )
     history_length: Annotated[int, Field(ge=1, le=256), NUMERIC] = setting(
         1, "observations that the ensemble and the policy see", shape=True
     )

@@ -14,8 +14,9 @@ from rllib_mbmpo.control.controllers import RandomController
 from rllib_mbmpo.core.options import parse
 from rllib_mbmpo.core.trajectories import Transitions
 from rllib_mbmpo.core.window import Window
-from rllib_mbmpo.env.episodes import Episode, EpisodeJob, run_episode
+from rllib_mbmpo.env.episodes import run_episode
 from rllib_mbmpo.env.functions import disagreements
+from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.env.watchdog import Watchdog
 from rllib_mbmpo.errors import InputError

@@ -4,34 +4,21 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rllib_mbmpo.control.controllers import Controller, real_action
+from rllib_mbmpo.control.controllers import real_action
+from rllib_mbmpo.core.seeding import seeded_globals
 from rllib_mbmpo.core.spaces import unusable_entry
 from rllib_mbmpo.core.trajectories import Transition, Transitions, as_float
+from rllib_mbmpo.env import interrupts
+from rllib_mbmpo.env.episode_files import EpisodeWriter
+from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.env.simulator import Simulator
-from rllib_mbmpo.env.watchdog import SimulatorTimeout, Watchdog
+from rllib_mbmpo.env.watchdog import Watchdog
 from rllib_mbmpo.errors import InputError, TrainingError
-
-
-@dataclass(frozen=True)
-class EpisodeJob:
-    """All that a runner needs for one episode.
-
-    Attributes:
-        seed: For the env's reset.
-        max_steps: The most calls to `step()`.
-        controller: Picks the actions.
-        horizon: The episode's limit, if not the simulator's.
-    """
-
-    seed: int
-    max_steps: int
-    controller: Controller
-    horizon: int | None = None
 
 
 class Step(NamedTuple):
@@ -45,27 +32,6 @@ class Step(NamedTuple):
     info: dict[str, Any]
 
 
-@dataclass
-class Episode:
-    """The outcome of an `EpisodeJob`.
-
-    Attributes:
-        transitions: The usable steps.
-        num_steps: The calls to `step()`, one that failed included.
-        complete: Whether the env or the horizon ended it, so that its return is meaningful.
-        bad_value: Describes the NaN or infinity that ended it early.
-        error: The traceback of the exception that ended it early.
-        interrupted: Whether Ctrl-C ended it.
-    """
-
-    transitions: Transitions
-    num_steps: int = 0
-    complete: bool = False
-    bad_value: str | None = None
-    error: str | None = None
-    interrupted: bool = False
-
-
 class _BadValue(Exception):
     pass
 
@@ -75,36 +41,66 @@ def run_episode(
     job: EpisodeJob,
     watchdog: Watchdog | None = None,
     observer: Callable[[Step], None] | None = None,
+    permit: Callable[[], None] = interrupts.check,
 ) -> Episode:
-    """Steps the env until it ends, or the horizon or `job.max_steps` is reached. Never raises."""
-    episode = Episode(simulator.no_steps())
+    """Steps the env until it ends, or the horizon or `job.max_steps` is reached.
+
+    Args:
+        simulator: The env.
+        job: What to do.
+        watchdog: Times each call into the env.
+        observer: Is shown the reset and each step.
+        permit: Is called before each of them. It may wait, or raise what ends the episode.
+
+    Returns:
+        The steps taken, and whatever went wrong. Only a signal's exception is raised.
+    """
+    episode, watchdog = Episode(simulator.no_steps()), watchdog or Watchdog(None)
     rows: list[Transition] = []
+    writer = None
     try:
-        with simulator.in_use(job.horizon), watchdog or Watchdog(None) as guard:
-            for step, row in _steps(simulator, job, episode):
-                if row:
-                    rows.append(row)
-                if observer:
-                    observer(step)
-                guard.feed()
-    except _BadValue as error:
-        episode.bad_value = str(error)
-    except (InputError, TrainingError) as error:
-        episode.error = str(error)
-    except (Exception, SimulatorTimeout):
-        episode.error = traceback.format_exc()
-    except KeyboardInterrupt:
-        episode.interrupted = True
+        with interrupts.deferred(), simulator.in_use(job.horizon), seeded_globals(job.seed):
+            with watchdog, _reporting_faults(episode):
+                writer = EpisodeWriter.of(job)
+                for step, row in _steps(simulator, job, episode, watchdog.excusing(permit)):
+                    if row:
+                        rows.append(row)
+                        if writer:
+                            writer.add(row)
+                    if observer:
+                        observer(step)
+    finally:
+        if writer:
+            with _reporting_faults(episode):
+                writer.finish(episode)
     if rows:
         episode.transitions = Transitions.of_rows(rows)
         episode.transitions.truncated[-1] |= not episode.transitions.terminated[-1]
     return episode
 
 
+@contextmanager
+def _reporting_faults(episode: Episode) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        if error is interrupts.pending() or isinstance(error, KeyboardInterrupt):
+            episode.interrupted = True
+            return
+        episode.num_steps, episode.lost_steps = episode.num_steps + episode.lost_steps, 0
+        if isinstance(error, _BadValue):
+            episode.bad_value = str(error)
+        elif isinstance(error, InputError | TrainingError):
+            episode.error = str(error)
+        else:  # SystemExit too: an env does not get to end the program.
+            episode.error = traceback.format_exc()
+
+
 def _steps(
-    simulator: Simulator, job: EpisodeJob, episode: Episode
+    simulator: Simulator, job: EpisodeJob, episode: Episode, permit: Callable[[], None]
 ) -> Iterator[tuple[Step, Transition | None]]:
     env, window, horizon = simulator.env, job.controller.window, job.horizon or simulator.horizon
+    permit()
     raw_obs, info = _unpack(env.reset(seed=job.seed), "reset", "obs, info")
     obs = _finite(simulator.obs.flatten(raw_obs), simulator.obs.names, "reset()")
     yield Step(raw_obs, None, 0.0, False, False, info), None
@@ -112,9 +108,12 @@ def _steps(
     while not episode.complete and episode.num_steps < job.max_steps:
         raw_action = real_action(job.controller, state, episode.num_steps, simulator.action)
         action = simulator.action.flatten(raw_action)
-        episode.num_steps += 1
+        permit()
+        episode.lost_steps = 1  # Until the call has ended.
+        result = env.step(raw_action)
+        episode.num_steps, episode.lost_steps = episode.num_steps + 1, 0
         raw_obs, reward, terminated, truncated, info = _unpack(
-            env.step(raw_action), "step", "obs, reward, terminated, truncated, info"
+            result, "step", "obs, reward, terminated, truncated, info"
         )
         next_obs = _finite(simulator.obs.flatten(raw_obs), simulator.obs.names, "step()")
         reward = _finite(_scalar(reward), ["reward"], "step()")[0]

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from rllib_mbmpo.core.spaces import FlatSpace
 from rllib_mbmpo.core.trajectories import Transitions
+from rllib_mbmpo.env.interrupts import exit_as_error
 from rllib_mbmpo.env.making import Env, layers
 from rllib_mbmpo.errors import InputError
 
@@ -44,7 +45,7 @@ class UserFunction:
         count = len(rows[0])
         arguments = [flat.unflatten(part) for flat, part in zip(self.flats, rows, strict=True)]
         try:
-            with self.context():
+            with self.context(), exit_as_error(self.name):
                 result = np.asarray(self.function(*arguments))
         except Exception as error:
             error.add_note(f"{self.name} was given NumPy batches of {count} steps, a row per step.")

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from rllib_mbmpo.core.settings import Settings
-from rllib_mbmpo.env.episodes import Episode, EpisodeJob, Step, run_episode
+from rllib_mbmpo.env import interrupts
+from rllib_mbmpo.env.episodes import Step, run_episode
+from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.env.watchdog import Watchdog
 
@@ -33,15 +35,25 @@ class EpisodeRunner:
             self.built, self._is_open = self._make(), True
         return self.built
 
-    def run(self, job: EpisodeJob, observer: Callable[[Step], None] | None = None) -> Episode:
-        """Runs one real episode. Raises only if the env cannot be built."""
+    def run(
+        self,
+        job: EpisodeJob,
+        observer: Callable[[Step], None] | None = None,
+        permit: Callable[[], None] = interrupts.check,
+    ) -> Episode:
+        """Runs one real episode, as `run_episode` does. Raises if the env cannot be built."""
         if self._has_failed and self._settings.restart_failed_sub_environments:
             with suppress(Exception):  # It has failed once already, and that error is reported.
                 self.close()
         watchdog = Watchdog(self._settings.sample_timeout_s, self._expendable)
-        episode = run_episode(self.open(), job, watchdog, observer)
+        episode = run_episode(self.open(), job, watchdog, observer, permit)
         self._has_failed = episode.error is not None
         return episode
+
+    def release(self) -> None:
+        """Closes the env for now, to free its connection. An instance could not be built again."""
+        if self.built is not None and not self.built.is_instance:
+            self.close()
 
     def close(self) -> None:
         """Closes the env. The next episode builds a new one."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,12 +11,14 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers import TimeLimit
 
+from rllib_mbmpo.core.seeding import seeded_globals
 from rllib_mbmpo.core.settings import EnvSettings
 from rllib_mbmpo.core.spaces import FlatSpace
 from rllib_mbmpo.core.trajectories import Transitions
 from rllib_mbmpo.dynamics.model import KnownFunctions
 from rllib_mbmpo.env.adapting import adapted
 from rllib_mbmpo.env.functions import UserFunction, find_method, takes
+from rllib_mbmpo.env.interrupts import exit_as_error
 from rllib_mbmpo.env.making import Creator, Env, PlainContext, SpacesOnly, find_creator, layers
 from rllib_mbmpo.errors import InputError
 
@@ -34,7 +36,8 @@ class Simulator:
         reward: The user's reward function, or None if the reward is learned.
         termination: The same for termination.
         notes: What the user should be told.
-        is_lent: Whether the env is the user's own instance.
+        is_instance: Whether the env was given as an object.
+        is_lent: Whether that object is the user's own.
     """
 
     def __init__(
@@ -43,6 +46,7 @@ class Simulator:
         creator: Creator | None = None,
         context: Mapping[str, Any] | None = None,
         is_copy: bool = False,
+        seed: int | None = None,
     ) -> None:
         """Builds the env that `settings` describe.
 
@@ -51,10 +55,14 @@ class Simulator:
             creator: Builds it, if its name is known only in another process.
             context: Its `env_config`, with RLlib's attributes.
             is_copy: Whether an env instance in `settings` is this process's copy of the user's.
+            seed: For the global generators, while the env is being built.
         """
         self.env_config = PlainContext(settings.env_config) if context is None else context
-        self.env = _checked((creator or creator_of(settings))(self.env_config))
-        self.is_lent = self.env is settings.env and not is_copy
+        seeding = nullcontext() if seed is None else seeded_globals(seed)
+        with seeding, exit_as_error("The env's constructor"):
+            self.env = _checked((creator or creator_of(settings))(self.env_config))
+        self.is_instance = self.env is settings.env
+        self.is_lent = self.is_instance and not is_copy
         self._limit, self._adaptations = settings.horizon, ExitStack()
         try:
             self._inspect(settings)
@@ -143,7 +151,7 @@ class Simulator:
     def close(self) -> None:
         """Releases the env, unless it is the user's own instance."""
         if not self.is_lent:
-            with self.in_use():
+            with self.in_use(), exit_as_error("The env's close()"):
                 self.env.close()
         self._adaptations.close()
 

@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from types import TracebackType
 
 from rllib_mbmpo.core.settings import DEFAULT_TIMEOUT_S
@@ -57,6 +58,15 @@ class Watchdog:
             faulthandler.dump_traceback_later(
                 self._timeout + GRACE_S, exit=True, file=sys.__stderr__ or 2
             )
+
+    def excusing(self, wait: Callable[[], None]) -> Callable[[], None]:
+        """Returns `wait` as a call that restarts the countdown when it ends."""
+
+        def wait_and_feed() -> None:
+            wait()
+            self.feed()
+
+        return wait_and_feed
 
     def _interrupt(self, *_: object) -> None:
         raise SimulatorTimeout(

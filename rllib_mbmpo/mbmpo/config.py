@@ -16,11 +16,12 @@ from ray.rllib.models import MODEL_DEFAULTS
 from ray.rllib.utils.from_config import NotProvided
 
 from rllib_mbmpo import legacy, ray_hooks
-from rllib_mbmpo.core.options import FLAT, NESTED, as_options, check_data_source, labels
-from rllib_mbmpo.core.settings import Settings
+from rllib_mbmpo.core.declaring import declarations
+from rllib_mbmpo.core.options import FLAT, NESTED, absolute, as_options, check_data_source, labels
+from rllib_mbmpo.core.settings import EnvSettings, Settings
 from rllib_mbmpo.data.logs import anchored
 from rllib_mbmpo.errors import InputError, suggestion
-from rllib_mbmpo.mbmpo import validation
+from rllib_mbmpo.mbmpo import live_objects, validation
 from rllib_mbmpo.mbmpo.env_runner import MBMPOEnvRunner
 from rllib_mbmpo.mbmpo.learner import MBMPOLearner
 from rllib_mbmpo.mbmpo.rl_module import MBMPOModule, model_config_of
@@ -126,6 +127,8 @@ class MBMPOConfig(ray_hooks.ConfigHooks, AlgorithmConfig):
             setattr(self, key, {**getattr(self, key), **value})
         elif key == "initial_data" and isinstance(value, str | os.PathLike):
             self.initial_data = anchored(value)
+        elif key == "journal" and isinstance(value, str | os.PathLike):
+            self.journal = absolute(value)
         elif key == "_retired":
             self._retired |= value
         elif key in legacy.RETIRED_KEYS:
@@ -146,6 +149,21 @@ class MBMPOConfig(ray_hooks.ConfigHooks, AlgorithmConfig):
                 self._set("model", value)
             else:
                 setattr(self, name, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        config = type(self).__new__(type(self))
+        config.__dict__.update(live_objects.copied(dict(vars(self))))
+        return config
+
+    def __getstate__(self) -> dict[str, Any]:
+        return live_objects.picklable(vars(self))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns a copy of all settings. RLlib's version fails on one that cannot be copied."""
+        own = {key: vars(self)[key] for key in (*declarations(EnvSettings), "evaluation_config")}
+        rest = type(self).__new__(type(self))
+        rest.__dict__.update(vars(self) | dict.fromkeys(own))
+        return dict(AlgorithmConfig.to_dict(rest) | live_objects.copied(own))
 
     def get_state(self) -> dict[str, Any]:
         """Returns all settings. RLlib's version drops any that equals -1, its mark for "unset"."""

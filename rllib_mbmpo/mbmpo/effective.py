@@ -14,7 +14,7 @@ from rllib_mbmpo.core.options import FLAT, check_data_source
 from rllib_mbmpo.core.settings import EVALUATION_KEYS
 from rllib_mbmpo.env.making import SHARED_PREFIX, find_creator
 from rllib_mbmpo.errors import warn
-from rllib_mbmpo.mbmpo import resources, validation
+from rllib_mbmpo.mbmpo import live_objects, resources, validation
 from rllib_mbmpo.mbmpo.config import MBMPOConfig
 
 # RLlib would act on these, though we say that they have no effect.
@@ -57,6 +57,10 @@ def for_rllib(requested: MBMPOConfig) -> MBMPOConfig:
     for name, declared in FLAT.items():  # RLlib needs 2 runners to be 2, not 2.0.
         if type(checked := declared.checked(vars(config)[name])) in (int, float):
             setattr(config, name, checked)
+    if config.num_env_runners or config.evaluation_num_env_runners:
+        live_objects.refuse_left_out(live_objects.picklable(vars(config)))
+    # An env instance that could be copied is ours to close. Otherwise it is the user's own.
+    config.__dict__["__owns_env__"] = config.env is not requested.env
     gpus = config.num_gpus_per_learner or config.num_gpus
     if gpus > 1:
         warn(f"MB-MPO uses one GPU, so it reserves 1 instead of {gpus:g}.")

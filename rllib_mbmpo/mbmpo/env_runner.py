@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import uuid
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,11 +18,13 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils import force_list
 
 from rllib_mbmpo.dynamics.model import LearnedModel
-from rllib_mbmpo.env.episodes import Episode, EpisodeJob, Step
+from rllib_mbmpo.env.episodes import Step
+from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.env.making import Creator
 from rllib_mbmpo.env.runner import EpisodeRunner
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, imagine_and_adapt
+from rllib_mbmpo.mbmpo.leases import Permit
 from rllib_mbmpo.mbmpo.validation import settings_of
 
 EPISODE_EVENTS = ("episode_created", "episode_start", "episode_step", "episode_end", "sample_end")
@@ -30,9 +33,9 @@ EPISODE_EVENTS = ("episode_created", "episode_start", "episode_step", "episode_e
 def make_simulator(creator: Creator, config: Any, worker_index: int = 0) -> Simulator:
     """Builds the env that `config` describes."""
     context = EnvContext(config.env_config, worker_index, num_workers=config.num_env_runners)
-    in_trial = ray.is_initialized() and ray.util.get_current_placement_group() is not None
-    is_copy = worker_index > 0 or in_trial
-    return Simulator(settings_of(config).environment, creator, context, is_copy)
+    is_copy = worker_index > 0 or config.get("__owns_env__")
+    seed = config.get("__run_seed__")
+    return Simulator(settings_of(config).environment, creator, context, bool(is_copy), seed)
 
 
 class MBMPOEnvRunner(EnvRunner):
@@ -76,9 +79,9 @@ class MBMPOEnvRunner(EnvRunner):
         """Builds the env now."""
         return self.episodes.open() is not None
 
-    def close_env(self, _: None = None) -> bool:
+    def release(self, _: None = None) -> bool:
         """Closes the env until the next episode."""
-        self.episodes.close()
+        self.episodes.release()
         return True
 
     def _call_back(self, event: str, **arguments: Any) -> None:
@@ -89,9 +92,14 @@ class MBMPOEnvRunner(EnvRunner):
             kwargs={"env_runner": self, "metrics_logger": self.metrics, **arguments},
         )
 
-    def sample(self, job: EpisodeJob) -> tuple[Episode, Any]:
-        """Runs one real episode. Returns it, and what the user's callbacks logged."""
-        episode = self.episodes.run(job, self._observe if self._is_observed else None)
+    def sample(self, job: EpisodeJob, leases: Sequence[str] = ()) -> tuple[Episode, Any]:
+        """Runs one real episode while `leases` hold. Returns it, and what the callbacks logged."""
+        try:
+            observer = self._observe if self._is_observed else None
+            episode = self.episodes.run(job, observer, Permit(leases))
+        except SystemExit:  # This process has been told to end.
+            self.episodes.close()
+            raise
         return episode, self.metrics.reduce()
 
     def _observe(self, step: Step) -> None:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,14 +21,15 @@ from rllib_mbmpo.core.options import warn_without_effect
 from rllib_mbmpo.env.making import Creator
 from rllib_mbmpo.env.simulator import creator_of
 from rllib_mbmpo.errors import InputError, warn
-from rllib_mbmpo.mbmpo import effective, rllib_files, stop_keys, validation
+from rllib_mbmpo.mbmpo import effective, leases, live_objects, rllib_files, stop_keys, validation
 from rllib_mbmpo.mbmpo.config import MBMPOConfig
 from rllib_mbmpo.mbmpo.env_runner import make_simulator
+from rllib_mbmpo.mbmpo.persistence import COMPONENT, Persistence
 from rllib_mbmpo.mbmpo.policy_view import PolicyView
 from rllib_mbmpo.mbmpo.runner_pool import RunnerPool
+from rllib_mbmpo.mbmpo.trials import Trial
 from rllib_mbmpo.storage.checkpoint import Checkpoint
-from rllib_mbmpo.storage.locations import folder_for, is_remote
-from rllib_mbmpo.storage.run_folders import find_checkpoint
+from rllib_mbmpo.storage.resuming import Resumption
 from rllib_mbmpo.trainer import Trainer
 from rllib_mbmpo.training.agent import Agent
 from rllib_mbmpo.training.loop import Loop
@@ -37,10 +37,8 @@ from rllib_mbmpo.training.results import flattened, nested
 
 __all__ = ["MBMPO", "MBMPOConfig"]
 
-COMPONENT = "mbmpo"
-RESCUE_FOLDER = "checkpoint_rescue"
-# Set while a checkpoint is being opened. It holds the logged data, whose file may be long gone.
-_IS_RESTORING = ContextVar("is_restoring", default=False)
+# The checkpoint that is being opened. It holds the seed, and a log whose file may be long gone.
+_OPENING: ContextVar[Checkpoint | None] = ContextVar("opening", default=None)
 
 ray_hooks.show_trials_to_algorithms()
 
@@ -63,9 +61,9 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
 
     def step(self) -> dict[str, Any]:
         """Trains for one iteration, evaluates if that is due, and returns the result."""
-        progress, group = self._loop.progress, self._pool.group
-        self.set_clock(progress.iteration, progress.time_total_s)
-        with self._rescuing_real_data():
+        self.set_clock(self._loop.progress.iteration, self._loop.progress.time_total_s)
+        group = self._pool.group
+        with self._persistence.rescuing():
             self._revive(self._pool, self.config)
             result = self._loop.iterate(self.training_step, self.evaluate)
         self._take_logged(self._pool, "env_runners")
@@ -80,8 +78,9 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         if self._evaluation_pool is not self._pool:
             self._revive(self._evaluation_pool, self.evaluation_config)
         if function := self.config.custom_evaluation_function:
-            result, steps, _ = function(self, self._evaluation_pool.group)
-            self._loop.agent.counters.evaluation_steps += steps
+            with self._loop.evaluating():
+                result, steps, _ = function(self, self._evaluation_pool.group)
+            self._loop.collector.charge(steps, "evaluation_steps")
         else:
             result = self._loop.evaluate()
         self._take_logged(self._evaluation_pool, "evaluation", "env_runners")
@@ -117,6 +116,12 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         self._requested_config = effective.as_config(config, env)
         warn_without_effect(validation.without_effect(self._requested_config))
         config = effective.for_rllib(self._requested_config)
+        storage = kwargs.get("storage")
+        self._trial = Trial(*self.trial_places(storage)) if storage else None
+        self._persistence = Persistence(
+            self, self._requested_config, self._trial, _OPENING.get(), self._follow_trainer
+        )
+        config.__dict__["__run_seed__"] = self._persistence.seed
         # The env comes first, so that one which cannot work is refused before Ray's slow start.
         self._first_simulator = simulator = make_simulator(self.env_creator_of(config), config)
         config.observation_space, config.action_space = simulator.obs.space, simulator.action.space
@@ -137,10 +142,16 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         return MBMPOConfig(algo_class=cls)
 
     @classmethod
-    def before_trial(cls, trial: Any) -> None:
-        """Refuses a stop key that no result will hold. A user's subclass may report more."""
-        if cls.__module__ == __name__:
+    def before_trial(cls, trial: Any, experiment: str) -> None:
+        """Refuses a stop key that no result will hold, and lets the trials step while we live."""
+        if cls.__module__ == __name__:  # A user's subclass may report more.
             stop_keys.check_our_keys(trial.stopping_criterion, effective.as_config(trial.config))
+        leases.hold_for(experiment)
+
+    @classmethod
+    def after_trials(cls, experiment: str) -> None:
+        """Interrupts the trials that are still running."""
+        leases.revoke_for(experiment)
 
     @classmethod
     def default_resource_request(cls, config: Any) -> tune.PlacementGroupFactory:
@@ -154,24 +165,37 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
 
     def finish_setup(self) -> None:
         """Builds the trainer over the runners, on the learner's device."""
-        simulator, timeout = self._first_simulator, self.config.env_runner_health_probe_timeout_s
+        simulator, config = self._first_simulator, self.config
         self._learner = next(iter(self.learner_group.foreach_learner(lambda local: local))).get()
-        self._settings = validation.settings_of(self._requested_config, cpus_of=self.config)
-        agent = Agent(simulator.obs, simulator.action, self._settings).to(self._learner.device)
+        persistence = self._persistence
+        persistence.settings = replace(
+            persistence.settings,
+            num_cpus_for_main_process=config.num_cpus_for_main_process,
+            cluster=validation.settings_of(config).cluster,
+        )
+        seeded = replace(persistence.settings, seed=persistence.seed)
+        agent = Agent(simulator.obs, simulator.action, seeded).to(self._learner.device)
         self.env_runner.adopt(simulator)
-        self._pool = self._evaluation_pool = RunnerPool(self.env_runner_group, timeout)
+        self._pool = self._evaluation_pool = self._pool_of(self.env_runner_group)
+        self._pool.prepare()
         if self.eval_env_runner_group is not None:
-            self._evaluation_pool = RunnerPool(self.eval_env_runner_group, timeout)
-            self._evaluation_pool.simulator  # noqa: B018  # Building it checks its spaces.
+            self._evaluation_pool = self._pool_of(self.eval_env_runner_group)
         self._loop = Loop(agent, self._pool, self._evaluation_pool)
-        self.trainer = Trainer._around(self._loop)
-        self._share_policy()
+        self.trainer = Trainer._around(self._loop, persistence.journal)
+        self._follow_trainer()
+        with self._loop.evaluating():  # An evaluation env that cannot work is refused now.
+            self._evaluation_pool.inspect()
         for note in simulator.notes:
             warn(note)
-        if not _IS_RESTORING.get():
-            self.trainer._add_log(self._settings.initial_data)
+        persistence.start()
 
-    def _share_policy(self) -> None:
+    def _pool_of(self, group: Any) -> RunnerPool:
+        own = [leases.experiment_key(self._trial.experiment)] if self._trial else []
+        return RunnerPool(group, self.config.env_runner_health_probe_timeout_s, own)
+
+    def _follow_trainer(self) -> None:
+        """Points RLlib's module and clock at what the trainer holds now."""
+        self.set_clock(self._loop.progress.iteration, self._loop.progress.time_total_s)
         self._learner.adopt(self._loop.agent)
         self._policy = PolicyView(self._loop)
 
@@ -242,7 +266,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
 
     def get_ctor_args_and_kwargs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Saves the config as it was asked for, so that a larger cluster can honour it later."""
-        return (self._requested_config.get_state(),), {}
+        return (live_objects.picklable(self._requested_config.get_state()),), {}
 
     def get_state(
         self, components: Any = None, *, not_components: Any = None, **kwargs: Any
@@ -261,14 +285,16 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
     def set_state(self, state: dict[str, Any]) -> None:
         """Takes over what `get_state` returned. The next call to each runner carries it there."""
         if COMPONENT in state:
-            given = validation.given_by_user(self._requested_config)
-            state[COMPONENT].restore(self._loop, self._settings, given)
-            self._share_policy()
-            self.set_clock(self._loop.progress.iteration, self._loop.progress.time_total_s)
+            self._persistence.take_over(state[COMPONENT], None)
         if COMPONENT_LEARNER_GROUP in state:
             self.learner_group.set_state(state[COMPONENT_LEARNER_GROUP])
         if COMPONENT_METRICS_LOGGER in state:
             self.metrics.set_state(state[COMPONENT_METRICS_LOGGER])
+
+    def save(self, checkpoint_dir: Any = None) -> Any:
+        """Saves as Tune does, and returns its record of the checkpoint."""
+        with self._persistence.saved_by_tune():
+            return super().save(checkpoint_dir)
 
     def save_to_path(
         self,
@@ -282,27 +308,20 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         if use_msgpack:
             raise InputError("use_msgpack is not supported. Our own state holds no pickle anyway.")
         path = path or Path(tempfile.gettempdir(), f"mbmpo-{uuid.uuid4().hex}")
-        rest = dict(state or self.get_state())
-        ours: Checkpoint = rest.pop(COMPONENT)
-        with folder_for(path, filesystem) as folder:
-            rllib_files.write(self, folder, rest)
-            ours.write(folder)  # Last, since a folder counts as a checkpoint once it has this file.
-        return os.fspath(path if is_remote(path, filesystem) else folder)
+        return self._persistence.write(path, filesystem, state)
 
     def restore_from_path(self, path: Any, *, filesystem: Any = None) -> None:
-        """Continues from a checkpoint, or from the newest in a run's folder, with this config."""
-        with rllib_files.local_folder(path, filesystem) as folder:
-            ours = Checkpoint.read(folder)
+        """Continues from a checkpoint; or from a run's folder, with its journal."""
+        with rllib_files.opened(path, filesystem) as (folder, resumed):
+            ours = resumed.checkpoint if resumed else Checkpoint.read(folder)
             self.set_state({**rllib_files.read_state(folder), COMPONENT: ours})
+            if resumed:
+                self._persistence.take_over(ours, resumed)
 
     def restore(self, checkpoint_path: Any) -> None:
         """Like `restore_from_path`. Also takes whatever `save()` returned."""
-        if isinstance(checkpoint_path, str | os.PathLike):
-            path = os.fspath(checkpoint_path)
-            checkpoint_path = tune.Checkpoint(
-                path if is_remote(path) else find_checkpoint(path).absolute()
-            )
-        super().restore(checkpoint_path)
+        with self._persistence.to_restore(checkpoint_path) as (folder, resumed):
+            self._load(folder, resumed)
 
     @classmethod
     def from_checkpoint(cls, path: Any, filesystem: Any = None, *, config: Any = None) -> Self:
@@ -313,36 +332,25 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
             filesystem: The pyarrow filesystem that `path` is on, if not the local one.
             config: Replaces the saved config; or, as a dict, changes some of its settings.
         """
-        with rllib_files.local_folder(path, filesystem) as folder:
-            Checkpoint.read(folder, prefixes=())
+        with rllib_files.opened(path, filesystem) as (folder, resumed):
+            opening = Checkpoint.read(folder, prefixes=())
             kind = cls
             if config is None or isinstance(config, dict):
                 kind, config = rllib_files.read_algorithm(folder, config or {})
-            token = _IS_RESTORING.set(True)
+            token = _OPENING.set(opening)
             try:
                 algo: Self = (kind if kind and issubclass(kind, cls) else cls)(config)
             finally:
-                _IS_RESTORING.reset(token)
+                _OPENING.reset(token)
             try:
-                algo.load_checkpoint(str(folder))
+                algo._load(folder, resumed)
             except BaseException:
                 algo.stop()
                 raise
         return algo
 
-    @contextmanager
-    def _rescuing_real_data(self) -> Iterator[None]:
-        """Saves a checkpoint if an error would otherwise take fresh real steps with it."""
-        steps_before = self._loop.agent.counters.real_steps
-        try:
-            yield
-        except Exception as error:
-            if self._loop.agent.counters.real_steps > steps_before:
-                folder, filesystem = self.trial_folder() or (self.logdir, None)
-                try:
-                    path = self.save_to_path(f"{folder}/{RESCUE_FOLDER}", filesystem=filesystem)
-                except Exception as second:
-                    error.add_note(f"Saving the real steps taken so far failed too: {second}")
-                else:
-                    error.add_note(f"All real steps taken so far are saved in {path}")
-            raise
+    def _load(self, folder: Path, resumed: Resumption | None) -> None:
+        """Loads as Tune does, with RLlib's callback and any subclass's files; then adds the journal."""
+        super().restore(tune.Checkpoint(folder))
+        if resumed:
+            self._persistence.take_over(resumed.checkpoint, resumed)

@@ -5,10 +5,12 @@ A checkpoint that a `Trainer` saved has none of them.
 
 from __future__ import annotations
 
+import os
 import pickle
 import tempfile
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +22,29 @@ from rllib_mbmpo.core.options import NESTED
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.mbmpo.config import MBMPOConfig
 from rllib_mbmpo.storage.checkpoint import Checkpoint
-from rllib_mbmpo.storage.locations import checkpoint_at
+from rllib_mbmpo.storage.locations import checkpoint_at, is_remote
+from rllib_mbmpo.storage.resuming import Resumption, resumption
+from rllib_mbmpo.storage.run_folders import find_journal
 
 STATE_FILE = f"{Algorithm.STATE_FILE_NAME}.pkl"
 
 
-def local_folder(source: Any, filesystem: Any) -> AbstractContextManager[Path]:
-    """Like `checkpoint_at`, also for Tune's checkpoints and results."""
+def place_of(source: Any, filesystem: Any = None) -> tuple[str, Any]:
+    """Returns the path and filesystem of a path, of Tune's checkpoint, or of a result with one."""
     source = getattr(source, "checkpoint", source)
     if isinstance(source, tune.Checkpoint):
-        source, filesystem = source.path, source.filesystem
-    return checkpoint_at(source, filesystem)
+        return source.path, source.filesystem
+    return os.fspath(source), filesystem
+
+
+@contextmanager
+def opened(source: Any, filesystem: Any) -> Iterator[tuple[Path, Resumption | None]]:
+    """Yields a checkpoint's local folder; and for a run's folder, how its journal continues it."""
+    path, filesystem = place_of(source, filesystem)
+    journal = None if is_remote(path, filesystem) else find_journal(path)
+    resumed = resumption(journal, near=path) if journal else None
+    with checkpoint_at(resumed.location if resumed else path, filesystem) as folder:
+        yield folder, resumed
 
 
 def write(algorithm: Algorithm, folder: Path, state: Mapping[str, Any]) -> None:
@@ -38,20 +52,24 @@ def write(algorithm: Algorithm, folder: Path, state: Mapping[str, Any]) -> None:
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
         Checkpointable.save_to_path(algorithm, staging, state=state)
         for file in Path(staging).iterdir():
+            if file.suffix == ".pkl":  # Pickle has no checksum, and ignores what follows its end.
+                content = file.read_bytes()
+                file.write_bytes(content + _checksum(content))
             file.replace(folder / file.name)
 
 
 def read_state(folder: Path) -> dict[str, Any]:
     """Returns what `write` was given."""
-    return dict(_unpickle(folder / STATE_FILE)) if _are_in(folder) else {}
+    checkpoint = Checkpoint.read(folder, prefixes=())
+    return dict(_unpickle(folder / STATE_FILE, checkpoint)) if are_in(checkpoint) else {}
 
 
 def read_algorithm(folder: Path, changes: Mapping[str, Any]) -> tuple[Any, MBMPOConfig]:
     """Returns the class that wrote the checkpoint in `folder`, if any, and its changed config."""
     checkpoint = Checkpoint.read(folder, prefixes=())
-    if not _are_in(folder):
+    if not are_in(checkpoint):
         return None, _config_of_trainer(checkpoint, changes)
-    saved = _unpickle(folder / Checkpointable.CLASS_AND_CTOR_ARGS_FILE_NAME)
+    saved = _unpickle(folder / Checkpointable.CLASS_AND_CTOR_ARGS_FILE_NAME, checkpoint)
     (state,), _ = saved["ctor_args_and_kwargs"]
     known = {"class", *vars(state["class"]())}  # Another Ray version may have had other settings.
     state = {key: state[key] for key in state.keys() & known}
@@ -74,18 +92,26 @@ def _config_of_trainer(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> MB
     return config
 
 
-def _are_in(folder: Path) -> bool:
-    names = (STATE_FILE, Checkpointable.CLASS_AND_CTOR_ARGS_FILE_NAME)
-    return any((folder / name).exists() for name in names)
+def are_in(checkpoint: Checkpoint) -> bool:
+    """Says whether a checkpoint that has been read came with these files."""
+    return bool(checkpoint.description["rllib_files"])
 
 
-def _unpickle(path: Path) -> Any:
+def _checksum(content: bytes) -> bytes:
+    return b"crc32:%08x" % zlib.crc32(content)
+
+
+def _unpickle(path: Path, checkpoint: Checkpoint) -> Any:
     try:
-        return pickle.loads(path.read_bytes())
+        content, size = path.read_bytes(), len(_checksum(b""))
+        has_checksum = checkpoint.description["rllib_files"] is True
+        if has_checksum and content[-size:] != _checksum(content[:-size]):
+            raise ValueError("it fails its checksum")
+        return pickle.loads(content)
     except (ImportError, AttributeError) as error:
         raise InputError(
             f"{path} refers to code that cannot be imported here: {error}. Make it importable, or "
             "build the algorithm from a config and call restore_from_path."
         ) from None
-    except (OSError, EOFError, ValueError, pickle.UnpicklingError) as error:
+    except Exception as error:  # A damaged pickle may raise anything.
         raise InputError(f"The checkpoint's file {path} is damaged or missing ({error}).") from None

@@ -17,28 +17,27 @@ from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
 from rllib_mbmpo import ray_hooks
 from rllib_mbmpo.dynamics.model import KnownFunctions, LearnedModel
-from rllib_mbmpo.env.episodes import Episode, EpisodeJob
+from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import TrainingError, warn
 from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, imagine_and_adapt
 from rllib_mbmpo.mbmpo.env_runner import MBMPOEnvRunner
+from rllib_mbmpo.mbmpo.leases import Permit, granted
 from rllib_mbmpo.training.counters import Counters
 
 
 class RunnerPool:
     """Runs jobs on the remote runners that answer, or in this process if none does."""
 
-    def __init__(self, group: EnvRunnerGroup, probe_timeout_s: float) -> None:
+    def __init__(self, group: EnvRunnerGroup, probe_timeout_s: float, leases: list[str]) -> None:
+        """`leases` are those under which this process itself works."""
+        self._permit = Permit(leases)
         self.group, self._probe_timeout_s = group, probe_timeout_s
         self._runners_lost = self._jobs_redone = 0
         self._logged: list[Any] = []
         self._incarnations: dict[int, str] = {}
         self._shared_model: tuple[LearnedModel, ray.ObjectRef[LearnedModel]] | None = None
         self._ping(timeout_s=None)
-        if self._incarnations:
-            _raise_failures(
-                self._call("prepare", [None] * len(self._incarnations)), "Making the env"
-            )
 
     @property
     def local(self) -> MBMPOEnvRunner:
@@ -67,11 +66,31 @@ class RunnerPool:
         logged, self._logged = [entry for entry in self._logged if entry], []
         return logged
 
-    def close(self) -> None:
-        """Closes every runner's env."""
-        self.local.stop()
+    def prepare(self) -> None:
+        """Builds the env of each remote runner, or else the one in this process."""
         if self._incarnations:
-            self._call("close_env", [None] * len(self._incarnations))
+            _raise_failures(
+                self._call("prepare", [None] * len(self._incarnations)), "Making the env"
+            )
+        else:
+            self.local.prepare()
+
+    def inspect(self) -> None:
+        """Builds the env once in this process, to know its limit; and never beside a runner's."""
+        if self.built is None:
+            self.release()
+            self.local.prepare()
+
+    def release(self) -> None:
+        """Closes every env that can be built again."""
+        self.local.release()
+        if self._incarnations:
+            self._call("release", [None] * len(self._incarnations))
+
+    def close(self) -> None:
+        """Closes the envs. `MBMPO.stop` ends the runners too."""
+        self.release()
+        self.local.stop()
 
     def revive(self) -> list[int]:
         """Takes restarted runners back into service, without waiting for any. Returns their ids."""
@@ -108,6 +127,7 @@ class RunnerPool:
 
     def _call(self, method: str, jobs: Sequence[Any], *shared: Any) -> list[Any]:
         """Gives one job to each runner. The reply of a lost one is None."""
+        self.local.release()  # Its env only stands in for theirs, and may hold the one connection.
         ids = list(self._incarnations)[: len(jobs)]
         calls: list[Callable[..., Any]] = [
             partial(_guarded, method, index, job, *shared) for index, job in enumerate(jobs)
@@ -125,9 +145,10 @@ class RunnerPool:
     def run_episodes(self, jobs: list[EpisodeJob]) -> list[Episode | None]:
         """Runs up to `available()` episodes side by side."""
         if self._incarnations:
-            replies = self._call("sample", jobs)
+            with granted() as lease:
+                replies = self._call("sample", jobs, [*self._permit.keys, lease])
         else:
-            replies = [_guarded("sample", 0, job, self.local)[1] for job in jobs]
+            replies = [_guarded("sample", 0, job, self._permit.keys, self.local)[1] for job in jobs]
         episodes: list[Episode | None] = []
         for reply in replies:
             if isinstance(reply, _Failure):  # The env could not be rebuilt, so it took no step.
@@ -139,6 +160,7 @@ class RunnerPool:
 
     def imagine_and_adapt(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch:
         """Shares the tasks out. A lost share is redone here, with the same result."""
+        self._permit()
         self.available()
         if not self._incarnations or job.starts.device.type != "cpu":
             return imagine_and_adapt(job, model)

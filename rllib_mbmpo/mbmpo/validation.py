@@ -9,6 +9,7 @@ from rllib_mbmpo.core import options
 from rllib_mbmpo.core.options import FLAT, NESTED, refuse_unknown
 from rllib_mbmpo.core.settings import Settings
 from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.mbmpo.live_objects import refuse_left_out
 
 # RLlib's own settings that take effect, and attributes that are not settings.
 USED = frozenset(
@@ -25,12 +26,13 @@ def same(a: Any, b: Any) -> bool:
     return a is b or (a == b) is True
 
 
-def settings_of(config: Any, cpus_of: Any = None) -> Settings:
-    """Checks an `MBMPOConfig`, and returns its settings; with the CPUs of `cpus_of`, if given."""
+def settings_of(config: Any) -> Settings:
+    """Checks an `MBMPOConfig`, and returns its settings."""
     defaults, values = type(config)(), dict(vars(config))
     refuse_unknown(
         "The config", [key for key in values if not key.startswith("__")], vars(defaults)
     )
+    refuse_left_out(values)
     values["model"] = legacy.current_model(config.model)
     for key in NESTED:
         refuse_unknown(key, values[key], vars(defaults)[key])
@@ -39,8 +41,6 @@ def settings_of(config: Any, cpus_of: Any = None) -> Settings:
     if (size := config.given_batch_size_per_learner()) is not None:
         name = "train_batch_size_per_learner"
         values["train_batch_size"] = FLAT["train_batch_size"].checked(size, name)
-    if cpus_of is not None:
-        values["num_cpus_for_main_process"] = cpus_of.num_cpus_for_main_process
     return options.parse(values)
 
 

@@ -6,10 +6,10 @@ reveal damage.
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -29,15 +29,21 @@ def write(folder: Path, description: Mapping[str, Any], arrays: Mapping[str, np.
     if bad := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
         raise TrainingError(f"{bad[0]} holds NaN or infinity, so no checkpoint was written.")
     partial = folder / f"{FILE_NAME}.partial"
-    with partial.open("wb") as file:
-        with zipfile.ZipFile(file, "w") as archive:
-            archive.writestr(DESCRIPTION, json.dumps(description, allow_nan=False))
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array, allow_pickle=False)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(folder / FILE_NAME)
+    try:
+        with partial.open("wb") as file:
+            with zipfile.ZipFile(file, "w") as archive:
+                listed = {**description, "arrays": list(arrays)}
+                archive.writestr(DESCRIPTION, json.dumps(listed, allow_nan=False))
+                for name, array in arrays.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.lib.format.write_array(member, array, allow_pickle=False)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(folder / FILE_NAME)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(folder / FILE_NAME)) from None
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def read(folder: Path, prefixes: tuple[str, ...]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -45,25 +51,38 @@ def read(folder: Path, prefixes: tuple[str, ...]) -> tuple[dict[str, Any], dict[
     path = folder / FILE_NAME
     if not path.is_file():
         raise InputError(f"{folder} is not an MB-MPO checkpoint: it has no {FILE_NAME}.")
-    try:
-        with zipfile.ZipFile(path) as archive:
+    with path.open("rb") as file:
+        try:
+            archive = zipfile.ZipFile(file)
             description = json.loads(archive.read(DESCRIPTION))
             if (version := int(description["format_version"])) <= FORMAT_VERSION:
-                names = [name for name in archive.namelist() if name.startswith(prefixes)]
-                arrays = {name.removesuffix(".npy"): _array(archive, name) for name in names}
+                names = description.pop("arrays", None) or _listed_names(archive)
+                arrays = {
+                    name: _array(archive, name) for name in names if name.startswith(prefixes)
+                }
                 return migrated(description), arrays
-    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
-        raise InputError(
-            f"The checkpoint {path} is damaged ({error}). Use an earlier one."
-        ) from None
+        except MemoryError:
+            raise
+        except (
+            Exception
+        ) as error:  # zipfile raises a dozen kinds, depending on the byte that is hit.
+            raise InputError(f"The checkpoint {path} is damaged ({error!r}).") from None
     raise InputError(
         f"The checkpoint {path} has format version {version}, and this release reads up to "
         f"{FORMAT_VERSION}. Upgrade rllib-mbmpo."
     )
 
 
+def _listed_names(archive: zipfile.ZipFile) -> list[str]:
+    """Format 1 does not list its arrays, and the ZIP's own list has no checksum. So check it."""
+    _, *members = archive.infolist()
+    for member in members:
+        archive.open(member).close()  # Compares the name with the member's own.
+    if members[-1].filename != "data/truncated.npy":
+        raise ValueError("arrays are missing")
+    return [member.filename.removesuffix(".npy") for member in members]
+
+
 def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
-    with archive.open(name) as member:
-        array = np.lib.format.read_array(member, allow_pickle=False)
-        member.read()  # The checksum is compared at the end of the member.
-    return array
+    # Read whole, so that the checksum is compared before any of it is believed.
+    return np.lib.format.read_array(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)

@@ -18,9 +18,11 @@ from rllib_mbmpo.core.spaces import FlatSpace, space_from_json, space_to_json
 from rllib_mbmpo.core.trajectories import Transitions
 from rllib_mbmpo.errors import InputError, warn
 from rllib_mbmpo.storage import archive
+from rllib_mbmpo.storage.migrations import digest
 from rllib_mbmpo.storage.stored_settings import from_stored, to_stored
 from rllib_mbmpo.training.agent import Agent
 from rllib_mbmpo.training.counters import Counters, Progress, Score
+from rllib_mbmpo.training.ledger import Ledger
 from rllib_mbmpo.training.loop import Loop
 from rllib_mbmpo.training.own_loop import PendingAction
 from rllib_mbmpo.training.results import numbers
@@ -48,15 +50,12 @@ class Checkpoint:
         """Captures a run."""
         agent, data, progress = loop.agent, loop.agent.buffer.data, loop.progress
         arrays = {f"agent/{k}": v.cpu().numpy().copy() for k, v in agent.state_dict().items()}
-        # Of the stored rows only `truncated` can change, so views of the rest are as good as copies.
-        arrays |= {f"data/{name}": array for name, array in vars(data).items()}
-        arrays["data/truncated"] = data.truncated.copy()
+        arrays |= _data_arrays(data)
         options, code = to_stored(agent.settings)
         env = agent.settings.environment.env
         env_name = (
             env if isinstance(env, str | None) else getattr(env, "__name__", type(env).__name__)
         )
-        evaluation = progress.evaluation and numbers(progress.evaluation)
         description = {
             "format_version": archive.FORMAT_VERSION,
             "settings": options,
@@ -66,20 +65,34 @@ class Checkpoint:
             "unknown": loop.absent.unknown,
             "observation_space": space_to_json(agent.obs.space),
             "action_space": space_to_json(agent.action.space),
-            "counters": asdict(agent.counters),
-            "progress": asdict(replace(progress, evaluation=evaluation)),
-            "pending_action": loop.own.pending and asdict(loop.own.pending),
+            **_step_state(agent.counters, progress, loop.own.pending),
         }
-        return cls(_plain(description), arrays)
+        return cls(_identified(description), arrays)
+
+    def with_steps(self, ledger: Ledger, pending: PendingAction | None) -> Checkpoint:
+        """Returns this checkpoint as it would be after more real steps."""
+        description = self.description | _step_state(ledger.counters, ledger.progress, pending)
+        return Checkpoint(_identified(description), self.arrays | _data_arrays(ledger.buffer.data))
 
     @classmethod
     def read(cls, folder: PathLike, prefixes: tuple[str, ...] = ("agent/", "data/")) -> Checkpoint:
         """Loads the description, and the arrays whose names start with one of `prefixes`."""
         return cls(*archive.read(Path(folder), prefixes))
 
-    def write(self, folder: Path) -> None:
-        """Saves into `folder`, which must exist."""
-        archive.write(folder, self.description, self.arrays)
+    def write(self, folder: Path, rllib_files: bool = False) -> None:
+        """Saves into `folder`, which must exist. `rllib_files` says whether RLlib's are there too."""
+        archive.write(folder, self.description | {"rllib_files": rllib_files}, self.arrays)
+
+    @property
+    def id(self) -> str:
+        """Tells it from any other."""
+        return str(self.description["id"])
+
+    @property
+    def pending(self) -> PendingAction | None:
+        """The action that awaited `observe`. Whoever loads the run may know no outcome."""
+        stored = self.description["pending_action"]
+        return PendingAction(**stored | {"may_lapse": True}) if stored else None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -190,9 +203,29 @@ class Checkpoint:
         agent = self._filled(Agent(obs, action, settings)).to(present.device)
         if wanted.seed not in (None, stored.seed):
             warn(f"The run goes on with its own seed {stored.seed}, not seed={wanted.seed}.")
-        pending = self.description["pending_action"]
-        pending = pending and PendingAction(**pending | {"may_lapse": True})
-        loop.continue_from(agent, self.progress, pending)
+        loop.continue_from(agent, self.progress, self.pending)
+
+
+def _data_arrays(data: Transitions) -> dict[str, np.ndarray]:
+    """Of the stored rows only `truncated` can change, so views of the rest are as good as copies."""
+    arrays = vars(data) | {"truncated": data.truncated.copy()}
+    return {f"data/{name}": array for name, array in arrays.items()}
+
+
+def _step_state(
+    counters: Counters, progress: Progress, pending: PendingAction | None
+) -> dict[str, Any]:
+    evaluation = progress.evaluation and numbers(progress.evaluation)
+    return {
+        "counters": asdict(counters),
+        "progress": asdict(replace(progress, evaluation=evaluation)),
+        "pending_action": pending and asdict(pending),
+    }
+
+
+def _identified(description: dict[str, Any]) -> dict[str, Any]:
+    plain = _plain(description)
+    return plain | {"id": digest(plain)}
 
 
 def _plain(value: Any) -> Any:

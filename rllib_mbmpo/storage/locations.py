@@ -17,6 +17,11 @@ def is_remote(path: PathLike, filesystem: Any = None) -> bool:
     return "://" in os.fspath(path) or (filesystem is not None and filesystem.type_name != "local")
 
 
+def location_of(path: PathLike, filesystem: Any = None) -> str:
+    """Returns `path` in a form that holds in any folder."""
+    return os.fspath(path if is_remote(path, filesystem) else Path(path).expanduser().absolute())
+
+
 @contextmanager
 def checkpoint_at(path: PathLike, filesystem: Any = None) -> Iterator[Path]:
     """Yields a local folder with the checkpoint at `path`, or with the newest one of that run."""
@@ -37,7 +42,7 @@ def checkpoint_at(path: PathLike, filesystem: Any = None) -> Iterator[Path]:
 def folder_for(path: PathLike, filesystem: Any = None) -> Iterator[Path]:
     """Yields a local folder whose files end up at `path`."""
     if not is_remote(path, filesystem):
-        folder = Path(path).expanduser().absolute()
+        folder = Path(location_of(path))
         folder.mkdir(parents=True, exist_ok=True)
         yield folder
         return

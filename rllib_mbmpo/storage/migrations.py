@@ -3,6 +3,8 @@
 Nothing here may read today's defaults: a stored run keeps the behaviour that it was trained with.
 """
 
+import hashlib
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +34,11 @@ FORMAT_1_DYNAMICS: dict[str, Any] = {"precondition": False, "probabilistic": Fal
 FORMAT_1_UNKNOWN = ["env_config", "horizon", "reward_fn", "termination_fn", "evaluation_interval"]
 
 
+def digest(description: Description) -> str:
+    """Makes a checkpoint's id."""
+    return hashlib.sha256(json.dumps(description).encode()).hexdigest()[:20]
+
+
 def _from_format_1(old: Description) -> Description:
     settings, run = dict(old["settings"]), dict(old["run"])
     meta, dynamics, network = (settings.pop(key) for key in ("meta", "dynamics", "network"))
@@ -42,6 +49,8 @@ def _from_format_1(old: Description) -> Description:
     env = run.pop("env")
     return {
         "format_version": 2,
+        "id": digest(old),
+        "rllib_files": "without checksums",
         "settings": FORMAT_1_DEFAULTS
         | settings
         | meta

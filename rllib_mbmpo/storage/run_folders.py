@@ -1,24 +1,33 @@
 """How `rllib train` names trial folders, and how a checkpoint is found in them.
 
 A trial's folder is `trial_<start of the run>_<number>`. Each resumption continues in a new one,
-with `+1`, `+2` and so on appended, so that nothing written earlier is overwritten.
+with `+1`, `+2` and so on appended, so that nothing written earlier is overwritten. They share the
+journal in the first.
 """
 
+import glob
 import re
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.storage.archive import FILE_NAME
 from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike
+from rllib_mbmpo.storage.segments import PATTERN
 
 TRIAL = re.compile(r"(trial_(\d{8}-\d{6})_\d+)(\+\d+)?")
 
 
-def new_stamp() -> str:
-    """Names a run after the present moment."""
-    return datetime.now().strftime("%Y%m%d-%H%M%S")
+JOURNAL = "journal"
+STAMP = "%Y%m%d-%H%M%S"
+
+
+def new_stamp(experiment: Path) -> str:
+    """Names a run after the present moment, or after the next second that sorts last."""
+    latest = latest_stamp(experiment.glob("*"))
+    after = datetime.strptime(latest, STAMP) + timedelta(seconds=1) if latest else datetime.min
+    return max(datetime.now(), after).strftime(STAMP)
 
 
 def latest_stamp(folders: Iterable[Path]) -> str | None:
@@ -28,12 +37,41 @@ def latest_stamp(folders: Iterable[Path]) -> str | None:
 
 def trial_folders(experiment: Path, stamp: str, number: int) -> tuple[list[Path], str]:
     """Returns a trial's folders so far, oldest first, and the name of its next one."""
-    first = name = f"trial_{stamp}_{number:03d}"
-    folders: list[Path] = []
-    while (experiment / name).exists():
-        folders.append(experiment / name)
-        name = f"{first}+{len(folders)}"
-    return folders, name
+    first = f"trial_{stamp}_{number:03d}"
+    folders = _attempts(experiment / first)
+    return folders, f"{first}+{_attempt(folders[-1]) + 1}" if folders else first
+
+
+def _attempts(first: Path) -> list[Path]:
+    found = first.parent.glob(f"{glob.escape(first.name)}*")
+    return sorted((folder for folder in found if first_folder(folder) == first), key=_attempt)
+
+
+def _attempt(folder: Path) -> int:
+    match = TRIAL.fullmatch(folder.name)
+    return int(match[3] or 0) if match else 0
+
+
+def first_folder(trial: Path) -> Path:
+    """Returns the folder of the first attempt at a trial."""
+    match = TRIAL.fullmatch(trial.name)
+    return trial.with_name(match[1]) if match else trial
+
+
+def journal_of(trial: Path, setting: str | bool | None) -> Path | None:
+    """Returns a trial's journal: in its folder, or under its name in the folder that the user set."""
+    if setting is False:
+        return None
+    first = first_folder(trial)
+    return (Path(setting) / first.name if isinstance(setting, str) else first / JOURNAL).resolve()
+
+
+def checkpoints_beside(journal: Path) -> list[Path]:
+    """Returns the folders of a run that may hold a checkpoint, given its journal. Later ones first."""
+    runs = [journal, *(_attempts(journal.parent) if journal.name == JOURNAL else [])]
+    return [
+        path for run in reversed(runs) for path in sorted(run.glob("checkpoint_*"), reverse=True)
+    ]
 
 
 def newest_checkpoint(folders: Iterable[Path]) -> Path | None:
@@ -57,13 +95,53 @@ def find_checkpoint(path: PathLike) -> Path:
     if path.name == FILE_NAME or (path / FILE_NAME).exists():
         return path.parent if path.name == FILE_NAME else path
     found = [file.parent for depth in (1, 2, 3) for file in path.glob("*/" * depth + FILE_NAME)]
+    found = [folder for folder in found if not folder.match(PATTERN)]
     if not found:
         raise InputError(f"{path} holds no MB-MPO checkpoint (no {FILE_NAME} in it or below it).")
+    found = _of_one_trial(path, found)
+    return newest_checkpoint(found) or max(found)
+
+
+def find_journal(path: PathLike) -> Path | None:
+    """Returns the journal of the run whose folder is `path`; None for a checkpoint of a run."""
+    path = Path(path).expanduser().resolve()
+    is_checkpoint = path.is_file() or (path / FILE_NAME).exists()
+    if not is_checkpoint:
+        path = first_folder(path)
+    depths = (0, 1) if is_checkpoint else (0, 1, 2, 3)
+    journals = {found.parent for depth in depths for found in path.glob("*/" * depth + PATTERN)}
+    if not journals and not is_checkpoint:
+        return _journal_elsewhere(path)
+    if len(journals) == 1 and not TRIAL.fullmatch(next(iter(journals)).parent.name):
+        return journals.pop()
+    # The run that counts may be one that has checkpoints and no journal.
+    others = [file.parent for depth in depths[1:] for file in path.glob("*/" * depth + FILE_NAME)]
+    others = [folder for folder in others if TRIAL.fullmatch(folder.parent.name)]
+    chosen = journals & set(_of_one_trial(path, [*journals, *others])) if journals else set()
+    if len(chosen) > 1:
+        raise InputError(
+            f"{path} holds several journals. Name one of: {', '.join(map(str, chosen))}."
+        )
+    return chosen.pop() if chosen else None
+
+
+def _journal_elsewhere(run: Path) -> Path | None:
+    """Returns the journal that a trial was told to keep outside its folder, if it has one."""
+    try:
+        folder = find_checkpoint(run)
+        setting = Checkpoint.read(folder, prefixes=()).options.get("journal")
+    except InputError:
+        return None
+    places = [journal_of(folder.parent, setting), Path(setting).resolve()] if setting else []
+    return next((place for place in places if place and any(place.glob(PATTERN))), None)
+
+
+def _of_one_trial(path: Path, found: list[Path]) -> list[Path]:
+    """Keeps those of `found`, each in a trial's folder, that belong to the latest run under `path`."""
     if len({folder.parent.parent for folder in found}) == 1:
         stamp = latest_stamp(folder.parent for folder in found) or ""
         found = [folder for folder in found if stamp in folder.parent.name]
-    trials = {f.parent.parent / TRIAL.sub(r"\1", f.parent.name) for f in found}
-    if len(trials) > 1:
+    if len({first_folder(folder.parent) for folder in found}) > 1:
         names = ", ".join(sorted({str(folder.parent) for folder in found}))
         raise InputError(f"{path} holds several trials. Name one of: {names}.")
-    return newest_checkpoint(found) or max(found)
+    return found

@@ -1,4 +1,4 @@
-"""Decides which real episodes to run, and accounts for every real step."""
+"""Decides which real episodes to run, within the cap, and what becomes of one that fails."""
 
 from __future__ import annotations
 
@@ -6,19 +6,25 @@ from collections import Counter
 from dataclasses import replace
 
 from rllib_mbmpo.core.seeding import Purpose, derive_seed
-from rllib_mbmpo.env.episodes import Episode, EpisodeJob
+from rllib_mbmpo.data.journal import JournalFile
+from rllib_mbmpo.env import interrupts
+from rllib_mbmpo.env.episode_files import is_journalled, recover, write_episode
+from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.errors import InputError, TrainingError, warn
 from rllib_mbmpo.training.agent import Agent
-from rllib_mbmpo.training.counters import Progress, Score
+from rllib_mbmpo.training.counters import Score
+from rllib_mbmpo.training.ledger import Journal, Ledger
 from rllib_mbmpo.training.runners import Runners
+
+CHARGE = "charge"
 
 
 class Collector:
     """Takes real steps for an agent, within its `max_real_steps`."""
 
-    def __init__(self, agent: Agent, progress: Progress) -> None:
-        self._agent, self._progress = agent, progress
-        self._failures_in_a_row = 0
+    def __init__(self, agent: Agent, ledger: Ledger, journal: Journal) -> None:
+        self._agent, self._ledger, self._journal = agent, ledger, journal
+        self._failures_in_a_row = self._losses_in_a_row = 0
 
     def collect(self, runners: Runners) -> None:
         """Adds whole episodes to the buffer until there are `train_batch_size` new steps.
@@ -27,9 +33,8 @@ class Collector:
         collected beyond the target, nothing is thrown away, and the runner count changes nothing.
         """
         agent, counters = self._agent, self._agent.counters
-        while (
-            missing := min(agent.settings.train_batch_size - counters.unfitted_steps, agent.budget)
-        ) > 0:
+        wanted = agent.settings.train_batch_size
+        while (missing := min(wanted - counters.unfitted_steps, agent.budget)) > 0:
             horizon = _horizon(runners)
             agent.buffer.check_room(int(missing))
             jobs: list[EpisodeJob] = []
@@ -37,14 +42,8 @@ class Collector:
                 number = counters.episodes_started + len(jobs)
                 allowance = int(min(horizon, agent.budget - len(jobs) * horizon))
                 seed = derive_seed(agent.seed, Purpose.EPISODE, number)
-                jobs.append(EpisodeJob(seed, allowance, agent.explorer(number)))
-            counters.episodes_started += len(jobs)
-            results: dict[int, Episode] = {}
-            try:
-                self._run(runners, jobs, results, is_evaluation=False)
-            finally:
-                for index in sorted(results):
-                    self._store(results[index])
+                jobs.append(EpisodeJob(seed, allowance, agent.explorer(number), number=number))
+            self._run(runners, jobs)
 
     def evaluate(self, runners: Runners) -> list[Score]:
         """Runs the meta-policy for `evaluation_duration` episodes, or as many as surely fit the cap.
@@ -52,80 +51,106 @@ class Collector:
         Returns:
             The score of each complete episode.
         """
-        agent, settings, counters = self._agent, self._agent.settings, self._agent.counters
+        agent, settings = self._agent, self._agent.settings
         options, count = settings.evaluation_config or {}, settings.evaluation_duration
         horizon, jobs = options.get("horizon") or _horizon(runners), []
         for index in range(int(min(count * horizon, agent.budget)) // horizon):
-            counters.evaluation_episodes += 1
-            seed = derive_seed(agent.seed, Purpose.EVALUATE, counters.evaluation_episodes)
+            number = agent.counters.evaluation_episodes + index
+            seed = derive_seed(agent.seed, Purpose.EVALUATE, number + 1)
             seed = seed if options.get("seed") is None else options["seed"] + index
             controller = agent.meta_policy(seed if options.get("explore") else None)
-            jobs.append(EpisodeJob(seed, horizon, controller, options.get("horizon")))
+            limit = options.get("horizon")
+            jobs.append(EpisodeJob(seed, horizon, controller, limit, number, is_evaluation=True))
         if len(jobs) < count:
             warn(
                 f"max_real_steps={settings.max_real_steps} leaves room for only {len(jobs)} of "
                 f"{count} evaluation episodes."
             )
-        results: dict[int, Episode] = {}
-        self._run(runners, jobs, results, is_evaluation=True)
-        return [_score(results[index]) for index in sorted(results) if results[index].complete]
+        tables = [episode.transitions for episode in self._run(runners, jobs) if episode.complete]
+        return [Score(float(steps.reward.sum()), len(steps)) for steps in tables]
 
-    def _store(self, episode: Episode) -> None:
-        self._agent.buffer.add(episode.transitions)
-        self._agent.counters.unfitted_steps += len(episode.transitions)
-        if episode.complete:
-            self._agent.counters.episodes += 1
-            self._progress.new_episodes.append(_score(episode))
+    def charge(self, steps: int, counter: str) -> None:
+        """Counts real steps of which nothing is kept, as "lost_steps" or "evaluation_steps"."""
+        self._journal.begin()
+        counters = self._agent.counters
+        setattr(counters, counter, getattr(counters, counter) + steps)
+        self._journal_charge(steps, counter)
 
-    def _run(
-        self,
-        runners: Runners,
-        jobs: list[EpisodeJob],
-        results: dict[int, Episode],
-        is_evaluation: bool,
+    def _journal_charge(self, steps: int, counter: str) -> None:
+        if path := self._journal.new_file():
+            JournalFile(path).finish({"kind": CHARGE, "counter": counter, "end": steps})
+
+    def _run(self, runners: Runners, jobs: list[EpisodeJob]) -> list[Episode]:
+        """Runs the jobs in waves, and books their episodes in the jobs' order whatever happens."""
+        self._journal.begin()
+        done: dict[int, Episode] = {}
+        try:
+            self._run_waves(runners, jobs, done)
+        finally:
+            for index in sorted(done):
+                self._ledger.add_episode(done[index], jobs[index].is_evaluation)
+                self._ledger.count_start(jobs[index].number, jobs[index].is_evaluation)
+        return [done[index] for index in sorted(done)]
+
+    def _run_waves(
+        self, runners: Runners, jobs: list[EpisodeJob], done: dict[int, Episode]
     ) -> None:
-        """Fills `results` by job index. A lost job is charged its allowance and run again."""
-        agent, counters, pending = self._agent, self._agent.counters, list(range(len(jobs)))
-        tolerance = agent.settings.num_consecutive_env_runner_failures_tolerance
+        tolerance = self._agent.settings.num_consecutive_env_runner_failures_tolerance
         losses: Counter[int] = Counter()
-        while pending and agent.budget > 0:
-            wave, left = {}, agent.budget
+        while pending := [index for index in range(len(jobs)) if index not in done]:
+            interrupts.check()
+            left = self._agent.budget - sum(e.num_steps + e.lost_steps for e in done.values())
+            wave = {}
             for index in pending[: runners.available()]:
-                if left > 0:
-                    allowance = int(min(jobs[index].max_steps, left))
-                    wave[index] = replace(jobs[index], max_steps=allowance)
+                if (allowance := int(min(jobs[index].max_steps, left))) > 0:
+                    file = self._journal.new_file()
+                    wave[index] = replace(jobs[index], max_steps=allowance, journal=file)
                     left -= allowance
-            # Charged in advance, so that the cap holds even if this call never returns.
-            counters.lost_steps += sum(job.max_steps for job in wave.values())
-            outcomes = dict(zip(wave, runners.run_episodes([*wave.values()]), strict=True))
-            for index, episode in outcomes.items():
-                if episode is None:
-                    losses[index] += 1
-                    continue
-                counters.lost_steps -= wave[index].max_steps
-                if is_evaluation:
-                    counters.evaluation_steps += episode.num_steps
-                else:
-                    counters.sampled_steps += episode.num_steps
-                results[index] = episode
-                pending.remove(index)
-            for episode in filter(None, outcomes.values()):
+            if not wave:
+                return
+            outcomes: list[Episode | None] = [None] * len(wave)
+            try:
+                outcomes = runners.run_episodes([*wave.values()])
+            finally:  # Also if that call never returned.
+                returned = dict(zip(wave, outcomes, strict=True))
+                done |= {index: episode for index, episode in returned.items() if episode}
+                lost = [index for index in wave if index not in done]
+                for index in lost:
+                    if kept := self._salvage(wave[index]):
+                        done[index] = kept
+            for index, episode in returned.items():
+                if episode is not None and not is_journalled(wave[index]):
+                    write_episode(wave[index], episode)
+            for episode in filter(None, outcomes):
                 self._review(episode)
-            if max(losses.values(), default=0) >= tolerance:
+            losses.update(lost)
+            self._losses_in_a_row = 0 if any(outcomes) else self._losses_in_a_row + 1
+            if max([self._losses_in_a_row, *losses.values()]) >= tolerance:
                 raise TrainingError(
-                    f"{tolerance} runners died on the same episode. The env probably crashes, "
-                    "or hangs in native code for longer than sample_timeout_s: see their logs."
+                    f"{tolerance} runners died on the same episode, or one after another. The env "
+                    "probably crashes, or hangs in native code for longer than sample_timeout_s: see "
+                    "their logs."
                 )
 
+    def _salvage(self, job: EpisodeJob) -> Episode | None:
+        """Returns the journalled steps of a lost job, or charges for it so that it can be redone."""
+        episode = recover(job, self._ledger.buffer.data[:0])
+        if episode is None:  # Nobody knows how far it got.
+            self._agent.counters.lost_steps += job.max_steps
+            self._journal_charge(job.max_steps, "lost_steps")
+        elif job.is_evaluation or not len(episode.transitions):
+            self._ledger.add_episode(episode, job.is_evaluation)
+        else:
+            return episode
+        return None
+
     def _review(self, episode: Episode) -> None:
-        settings, counters = self._agent.settings, self._agent.counters
+        settings = self._agent.settings
         if episode.interrupted:
-            raise KeyboardInterrupt
+            raise interrupts.pending() or KeyboardInterrupt
         if not (episode.error or episode.bad_value):
             self._failures_in_a_row = 0
             return
-        counters.env_errors += bool(episode.error)
-        counters.non_finite_steps += not episode.error
         if episode.error and not settings.restart_failed_sub_environments:
             raise TrainingError(f"A real episode failed.\n{episode.error}")
         # An episode that fails late still brings data, and training can go on like that.
@@ -148,7 +173,3 @@ def _horizon(runners: Runners) -> int:
             "act() and observe(), and call learn()."
         )
     return runners.simulator.horizon
-
-
-def _score(episode: Episode) -> Score:
-    return Score(float(episode.transitions.reward.sum()), len(episode.transitions))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.maml.imagination import MetaBatch
 from rllib_mbmpo.training import results
@@ -17,6 +18,7 @@ from rllib_mbmpo.training.advice import advise, check_functions
 from rllib_mbmpo.training.agent import Agent
 from rllib_mbmpo.training.collection import Collector
 from rllib_mbmpo.training.counters import Progress
+from rllib_mbmpo.training.ledger import Journal, Ledger, NoJournal
 from rllib_mbmpo.training.own_loop import OwnLoop, PendingAction
 from rllib_mbmpo.training.runners import Runners
 
@@ -36,15 +38,22 @@ class Loop:
     ) -> None:
         self.runners, self.evaluation_runners = runners, evaluation_runners or runners
         self.log, self.absent = results.Iteration(), Absent()
+        self._journal: Journal = NoJournal()
         self.continue_from(agent, Progress())
+
+    def keep_journal(self, journal: Journal) -> None:
+        """Writes each real step to `journal` from now on."""
+        self._journal = journal
+        self.continue_from(self.agent, self.progress, self.own.pending)
 
     def continue_from(
         self, agent: Agent, progress: Progress, pending: PendingAction | None = None
     ) -> None:
         """Replaces all state. The runners hold none."""
         self.agent, self.progress = agent, progress
-        self.collector = Collector(agent, progress)
-        self.own = OwnLoop(agent, progress, pending)
+        ledger = Ledger(agent.buffer, agent.counters, progress)
+        self.collector = Collector(agent, ledger, self._journal)
+        self.own = OwnLoop(agent, ledger, self._journal, pending)
         self._restored_at = (progress.iteration, progress.time_total_s)
 
     @property
@@ -70,6 +79,7 @@ class Loop:
                 "There is no real step to learn from yet. Call act() and observe() first, or give "
                 "initial_data."
             )
+        interrupts.check()
         with log.timing("model_fit"):
             simulator = self.runners.simulator
             check_functions(agent, simulator)
@@ -79,6 +89,7 @@ class Loop:
     def imagine_and_adapt(self) -> MetaBatch:
         """Imagines with the meta-policy, adapts it to each member, and imagines again."""
         assert self.log.model is not None, "fit_ensemble() comes first."
+        interrupts.check()
         with self.log.timing("imagination"):
             job = self.agent.imagination_job(self.runners.simulator.horizon)
             return self.runners.imagine_and_adapt(job, self.log.model)
@@ -97,9 +108,33 @@ class Loop:
     def evaluate(self) -> dict[str, Any]:
         """Runs the meta-policy in the real env, and returns the evaluation's nested result."""
         self.own.end_episode()
-        result = results.evaluation_result(self.collector.evaluate(self.evaluation_runners))
+        with self.evaluating():
+            result = results.evaluation_result(self.collector.evaluate(self.evaluation_runners))
         self.progress.evaluation = results.flattened(result)
         return result
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Opens the evaluation's envs. With one runner at most, the two kinds of env take turns.
+
+        A rig or a licence seat may allow one connection. Another `env` is taken for another plant.
+        """
+        settings, own = self.agent.settings, self.evaluation_runners
+        cluster, is_same = settings.cluster, settings.evaluation_env.env == settings.environment.env
+        is_scarce = is_same and cluster.num_env_runners + cluster.evaluation_num_env_runners <= 1
+        if own is self.runners:
+            yield
+            return
+        if is_scarce:
+            self.runners.release()
+        try:
+            own.prepare()
+            yield
+        finally:
+            if is_scarce:
+                own.release()
+        if is_scarce:
+            self.runners.prepare()
 
     def iterate(
         self, training_step: Callable[[], object], evaluate: Callable[[], object]

@@ -11,10 +11,13 @@ from torch import Tensor
 
 from rllib_mbmpo.control.controllers import Controller, real_action
 from rllib_mbmpo.core.spaces import FlatSpace, unusable_entry
-from rllib_mbmpo.core.trajectories import Transition, Transitions, as_float
+from rllib_mbmpo.core.trajectories import Transition, as_float
+from rllib_mbmpo.data.journal import JournalFile
 from rllib_mbmpo.errors import InputError, TrainingError
 from rllib_mbmpo.training.agent import Agent
-from rllib_mbmpo.training.counters import Progress, Score
+from rllib_mbmpo.training.ledger import Journal, Ledger
+
+OWN = "own loop"
 
 
 @dataclass
@@ -37,8 +40,11 @@ class PendingAction:
 class OwnLoop:
     """Pairs each `act` with its `observe`. The open episode is in the buffer, and nowhere else."""
 
-    def __init__(self, agent: Agent, progress: Progress, pending: PendingAction | None) -> None:
-        self._agent, self._progress, self.pending = agent, progress, pending
+    def __init__(
+        self, agent: Agent, ledger: Ledger, journal: Journal, pending: PendingAction | None
+    ) -> None:
+        self._agent, self._ledger, self._journal, self.pending = agent, ledger, journal, pending
+        self._file: JournalFile | None = None
         self._controller: tuple[object, Controller] | None = None
 
     def act(self, obs: Any, explore: bool) -> Any:
@@ -53,7 +59,7 @@ class OwnLoop:
             )
         agent.buffer.check_room(1)
         rows = agent.buffer.open_rows
-        if self._continues(row):
+        if self._ledger.continues(row):
             episode, step = agent.counters.episodes_started - 1, int(rows.stop - rows.start)
             state = self._latest_state()
         else:
@@ -62,7 +68,10 @@ class OwnLoop:
         action = real_action(
             self._controller_for(episode, step, explore), state, step, agent.action
         )
-        self.pending = PendingAction(row.tolist(), agent.action.flatten(action).tolist(), explore)
+        pending = PendingAction(row.tolist(), agent.action.flatten(action).tolist(), explore)
+        if explore and (file := self._open_file()):
+            file.write({"act": vars(pending)})
+        self.pending = pending
         return action
 
     def _settle_pending(self) -> None:
@@ -77,13 +86,25 @@ class OwnLoop:
                 "observe(next_obs, reward) now; or, if there is no outcome, repeat act() to give "
                 "that step up. To act without learning, use load_policy."
             )
+        if pending.explore and (file := self._open_file()):
+            file.write({"lost": 1})
         self._agent.counters.lost_steps += pending.explore
         self.pending = None
 
-    def _continues(self, obs: np.ndarray) -> bool:
-        buffer = self._agent.buffer
-        open_rows = buffer.data.next_obs[buffer.open_rows]
-        return len(open_rows) > 0 and np.array_equal(open_rows[-1], obs)
+    def _open_file(self) -> JournalFile | None:
+        """Returns the journal's file. Call it before any change that is to be journalled."""
+        if self._file is None or self._file.is_closed:
+            self._journal.begin()
+            path = self._journal.new_file()
+            self._file = JournalFile(path) if path else None
+            if self._file:
+                self._file.write({"kind": OWN})
+        return self._file
+
+    def close_file(self) -> None:
+        """Lets the next record begin a new file."""
+        if self._file is not None:
+            self._file.close()
 
     def _latest_state(self) -> Tensor:
         buffer, window = self._agent.buffer, self._agent.window
@@ -117,29 +138,21 @@ class OwnLoop:
             _checked_flag("terminated", terminated),
             _checked_flag("truncated", truncated),
         )
-        self.add(row)
-
-    def add(self, row: Transition) -> None:
-        """Appends a checked step to the open episode, or begins a new one with it."""
-        agent, buffer, counters = self._agent, self._agent.buffer, self._agent.counters
-        if not self._continues(row.obs):
-            buffer.end_episode()
-            counters.episodes_started += 1
-        first = buffer.open_rows.start
-        if len(buffer) + 1 - first >= (agent.settings.environment.horizon or np.inf):
+        rows = agent.buffer.open_rows
+        length = 1 + (rows.stop - rows.start) * self._ledger.continues(row.obs)
+        if length >= (agent.settings.environment.horizon or np.inf):
             row = row._replace(truncated=True)
-        buffer.add(Transitions.of_rows([row]))
-        self.pending = None
-        counters.sampled_steps += 1
-        counters.unfitted_steps += 1
-        if row.terminated or row.truncated:
-            rewards = buffer.data.reward[first:]
-            counters.episodes += 1
-            self._progress.new_episodes.append(Score(float(rewards.sum()), len(rewards)))
+        try:
+            if file := self._open_file():
+                file.write_step(row)
+        finally:  # A full disk must not cost the step too.
+            self._ledger.add_step(row)
+            self.pending = None
 
     def end_episode(self) -> None:
         """Cuts the open episode, since the env is about to be reset."""
         self._agent.buffer.end_episode()
+        self.close_file()
 
 
 def _checked_row(space: FlatSpace, value: Any, source: str) -> np.ndarray:

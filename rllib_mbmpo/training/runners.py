@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import traceback
 from typing import Protocol
 
 from rllib_mbmpo.dynamics.model import LearnedModel
-from rllib_mbmpo.env.episodes import Episode, EpisodeJob
+from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.env.runner import EpisodeRunner
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, imagine_and_adapt
@@ -35,8 +36,14 @@ class Runners(Protocol):
     def count_faults(self, counters: Counters) -> None:
         """Adds the losses since the last call to `counters`."""
 
+    def prepare(self) -> None:
+        """Opens their envs."""
+
+    def release(self) -> None:
+        """Closes those that can be built again. The next episode does that."""
+
     def close(self) -> None:
-        """Closes their envs. The next episode builds a new one."""
+        """Closes their envs."""
 
 
 class LocalRunners:
@@ -61,7 +68,10 @@ class LocalRunners:
 
     def run_episodes(self, jobs: list[EpisodeJob]) -> list[Episode | None]:
         """Runs the job."""
-        return [self._runner.run(job) for job in jobs]
+        try:
+            return [self._runner.run(job) for job in jobs]
+        except Exception:  # The env could not be built again, so it took no step.
+            return [Episode(self.simulator.no_steps(), error=traceback.format_exc())]
 
     def imagine_and_adapt(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch:
         """Does all tasks at once."""
@@ -69,6 +79,14 @@ class LocalRunners:
 
     def count_faults(self, counters: Counters) -> None:
         """Adds nothing: this process cannot be lost and go on."""
+
+    def prepare(self) -> None:
+        """Opens the env."""
+        self._runner.open()
+
+    def release(self) -> None:
+        """Closes the env, if it can be built again."""
+        self._runner.release()
 
     def close(self) -> None:
         """Closes the env."""

@@ -1,17 +1,13 @@
 """`rllib train`, in processes of its own."""
 
 import json
-import os
 import re
-import shlex
-import signal
-import subprocess
 
-import psutil
 import pytest
 
+from benchmarks.kills import CAP, stop_and_resume
 from rllib_mbmpo.storage.checkpoint import Checkpoint
-from tests.helpers import DATA, SMALL_CONFIG, rllib, rllib_command
+from tests.helpers import DATA, SMALL_CONFIG, rllib
 from tests.toy_envs import steps_taken
 
 pytestmark = pytest.mark.slow
@@ -53,32 +49,18 @@ def test_a_2023_file_runs_quietly_and_stops_on_its_reward(tmp_path):
     assert len(list(tmp_path.glob("*/*/checkpoint_*"))) == 3
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_run_resumes_with_its_data(tmp_path, how):
-    arguments = train(tmp_path, {"delay": 0.05}, iterations=5)
-    environment = os.environ | {"RAY_ADDRESS": "local"}
-    with subprocess.Popen(
-        rllib_command(*arguments),
-        stdout=subprocess.PIPE,
-        text=True,
-        env=environment,
-        start_new_session=True,
-    ) as process:
-        next(line for line in process.stdout if line.split()[:1] == ["3"])
-        children = psutil.Process(process.pid).children(recursive=True)
-        os.killpg(process.pid, how)
-        for child in psutil.wait_procs(children, timeout=0 if how == signal.SIGKILL else 60)[1]:
-            child.kill()
-        rest = process.stdout.read()
-    if how == signal.SIGINT:
-        assert process.returncode == 130
-        assert shlex.split(rest.splitlines()[-1]) == ["rllib", *map(str, arguments), "--resume"]
-    done = rllib(*arguments, "--resume")
-    state = last_state(done.stdout)
-    assert (state.progress.iteration, len(state.transitions())) == (5, 150)
-    assert 150 <= steps_taken(tmp_path / "log") <= 180
-    if how == signal.SIGKILL:
-        assert "Already finished" in rllib(*arguments, "--resume").stdout
+@pytest.mark.parametrize(("name", "runners"), [("SIGTERM", 0), ("SIGKILL", 2)])
+def test_a_stopped_run_resumes_with_every_step_and_within_its_cap(tmp_path, name, runners):
+    audit = stop_and_resume(tmp_path, name, "stepping", runners, whole_group=False, seed=runners)
+    assert 0 < audit["paid_at_stop"] < CAP
+    assert audit["paid"] <= audit["reported"] == CAP
+    assert audit["paid"] - runners <= audit["kept"] == audit["distinct"]
+    if name == "SIGTERM":
+        assert (audit["status"], audit["says_how_to_resume"], audit["envs_left_open"]) == (
+            143,
+            True,
+            0,
+        )
 
 
 def test_a_failed_trial_gives_its_cause_and_its_steps_can_be_restored(tmp_path):

@@ -120,7 +120,7 @@ def test_ctrl_c_keeps_the_steps_so_far(tmp_path):
     run = Run(Faulty, env_config={"log": tmp_path / "log", "fault": "interrupt", "at": [15]})
     with pytest.raises(KeyboardInterrupt):
         run.trained()
-    assert len(run.agent.buffer) == 14
+    assert (len(run.agent.buffer), run.agent.counters.lost_steps) == (14, 1)
 
 
 def test_evaluation_starts_no_episode_that_the_cap_would_cut():

@@ -1,0 +1,112 @@
+"""The journal's files: JSON Lines, in which each record is written as soon as it is known.
+
+A line is `{"crc":"XXXXXXXX","record":...}`. The CRC-32 runs on from line to line, so a changed or a
+missing line shows. A file is named `N.open.jsonl` until its episode has ended, and then `N.jsonl`.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rllib_mbmpo.core.trajectories import Transition
+from rllib_mbmpo.errors import InputError, TrainingError
+
+Record = dict[str, Any]
+OPEN_SUFFIX = ".open.jsonl"
+_START = len(b'{"crc":"XXXXXXXX","record":')
+
+
+class JournalFile:
+    """Appends records, each with one system call. What has been written survives any kill."""
+
+    def __init__(self, path: Path) -> None:
+        """Creates `path`, which ends in `OPEN_SUFFIX` if the file is to be finished later."""
+        self.path, self._crc = path, 0
+        try:
+            self._file = path.open("xb", buffering=0)
+        except OSError as error:
+            raise self._failure(error) from None
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether it takes no more records, as after a failed write."""
+        return self._file.closed
+
+    def write(self, record: Mapping[str, Any]) -> None:
+        """Appends one record."""
+        text = json.dumps(record).encode()
+        self._crc = zlib.crc32(text, self._crc)
+        line = _line(self._crc, text) + b"\n"
+        try:
+            while line:
+                line = line[self._file.write(line) :]
+        except OSError as error:
+            self.close()  # The torn record must stay the last.
+            raise self._failure(error) from None
+
+    def write_step(self, row: Transition) -> None:
+        """Appends a step, as little-endian float64 in Base64: exact, and far quicker than digits."""
+        rest = (row.reward, row.terminated, row.truncated)
+        values = np.concatenate([row.obs, row.next_obs, row.action, rest], dtype="<f8")
+        self.write({"step": base64.b64encode(values.tobytes()).decode()})
+
+    def finish(self, record: Mapping[str, Any]) -> None:
+        """Appends the last record, and marks the file as whole."""
+        self.write(record)
+        self.close()
+        self.path.replace(finished(self.path))
+
+    def close(self) -> None:
+        """Leaves the file as it is."""
+        self._file.close()
+
+    def _failure(self, error: OSError) -> TrainingError:
+        return TrainingError(f"Cannot write the journal {self.path}: {error.strerror}.")
+
+
+def finished(path: Path) -> Path:
+    """Returns the name that an open file gets once it is whole."""
+    return path.with_name(path.name.replace(OPEN_SUFFIX, ".jsonl"))
+
+
+def _line(crc: int, text: bytes) -> bytes:
+    return b'{"crc":"%08x","record":%s}' % (crc, text)
+
+
+def read_records(path: Path) -> list[Record]:
+    """Returns a file's records. A torn last one is dropped, and any other damage is refused."""
+    lines, crc, records = path.read_bytes().split(b"\n"), 0, []
+    for number, line in enumerate(lines, start=1):
+        # The last line has no line end. It may still be whole, with or without a stray byte after it.
+        forms = [line, line[:-1]] if number == len(lines) else [line]
+        for form in forms:
+            text = form[_START:-1]
+            if form == _line(zlib.crc32(text, crc), text):
+                crc = zlib.crc32(text, crc)
+                records.append(json.loads(text))
+                break
+        else:
+            if number < len(lines):
+                raise damaged(path, f"line {number} fails its checksum")
+    return records
+
+
+def damaged(path: Path, problem: str) -> InputError:
+    """Names a journal file that cannot be trusted."""
+    return InputError(
+        f"The journal's file {path} is damaged ({problem}). Delete it to go on without its steps."
+    )
+
+
+def step_of(record: Record, obs_width: int) -> Transition:
+    """Undoes `JournalFile.write_step`."""
+    values = np.frombuffer(base64.b64decode(record["step"]), dtype="<f8")
+    obs, next_obs, action, rest = np.split(values, [obs_width, 2 * obs_width, -3])
+    return Transition(obs, action, float(rest[0]), next_obs, bool(rest[1]), bool(rest[2]))

@@ -1,0 +1,85 @@
+"""An episode in the journal: a header, a record per step, and how it ended."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rllib_mbmpo.core.trajectories import Transition, Transitions
+from rllib_mbmpo.data.journal import JournalFile, Record, finished, read_records, step_of
+from rllib_mbmpo.env.jobs import Episode, EpisodeJob
+
+TRAINING, EVALUATION = "training", "evaluation"
+EARLIER_FAULT = "The episode ended on a fault, in a process that is gone."
+
+
+@dataclass
+class EpisodeWriter:
+    """Journals one job's episode. Of an evaluation it keeps only that each step was taken."""
+
+    file: JournalFile
+    kind: str
+
+    @classmethod
+    def of(cls, job: EpisodeJob) -> EpisodeWriter | None:
+        """Begins the job's file; unless it has none, or this node does not see its folder."""
+        if job.journal is None or not job.journal.parent.is_dir():
+            return None
+        writer = cls(JournalFile(job.journal), EVALUATION if job.is_evaluation else TRAINING)
+        writer.file.write({"kind": writer.kind, "number": job.number, "allowance": job.max_steps})
+        return writer
+
+    def add(self, row: Transition) -> None:
+        """Appends a step."""
+        if self.kind == TRAINING:
+            self.file.write_step(row)
+        else:
+            self.file.write({"ended": row.terminated or row.truncated})
+
+    def finish(self, episode: Episode) -> None:
+        """Appends how it ended."""
+        if not self.file.is_closed:
+            faults = {"error": bool(episode.error), "bad_value": bool(episode.bad_value)}
+            self.file.finish({"end": episode.num_steps, "lost": episode.lost_steps, **faults})
+
+
+def is_journalled(job: EpisodeJob) -> bool:
+    """Says whether the job's file has been begun, where this process can see it."""
+    return job.journal is not None and (job.journal.exists() or finished(job.journal).exists())
+
+
+def write_episode(job: EpisodeJob, episode: Episode) -> None:
+    """Journals at once an episode whose runner could not."""
+    if writer := EpisodeWriter.of(job):
+        steps = episode.transitions
+        for row in map(Transition._make, zip(*vars(steps).values(), strict=True)):
+            truncated = bool(row.truncated and episode.complete)
+            writer.add(row._replace(terminated=bool(row.terminated), truncated=truncated))
+        writer.finish(episode)
+
+
+def recover(job: EpisodeJob, no_steps: Transitions) -> Episode | None:
+    """Returns as much of a lost job's episode as the journal has, or None if it has no file."""
+    paths: list[Path] = [] if job.journal is None else [job.journal, finished(job.journal)]
+    found = [path for path in paths if path.exists()]
+    return episode_of(read_records(found[0]), no_steps) if found else None
+
+
+def episode_of(records: list[Record], no_steps: Transitions) -> Episode:
+    """Rebuilds an episode. If its end is missing, the step that was in flight counts as lost."""
+    if not records:
+        return Episode(no_steps)
+    header, *steps = records
+    end = steps.pop() if steps and "end" in steps[-1] else None
+    episode = Episode(no_steps, num_steps=len(steps))
+    if steps and header["kind"] == TRAINING:
+        rows = [step_of(record, no_steps.obs.shape[1]) for record in steps]
+        episode.complete = rows[-1].terminated or rows[-1].truncated
+        rows[-1] = rows[-1]._replace(truncated=rows[-1].truncated or not rows[-1].terminated)
+        episode.transitions = Transitions.of_rows(rows)
+    if end is None:
+        is_over = episode.complete or any(record.get("ended") for record in steps[-1:])
+        return replace(episode, lost_steps=int(not is_over and len(steps) < header["allowance"]))
+    episode.error = EARLIER_FAULT if end["error"] else None
+    episode.bad_value = EARLIER_FAULT if end["bad_value"] else None
+    return replace(episode, num_steps=end["end"], lost_steps=end["lost"])

@@ -1,0 +1,55 @@
+"""Settings that can be neither copied nor pickled, such as an env that holds a lock or a socket.
+
+RLlib copies and pickles its config even where no other process needs it.
+"""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+from ray import cloudpickle
+
+from rllib_mbmpo.errors import InputError
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """Stands in a pickle for such a setting, with the reason."""
+
+    reason: str
+
+
+def copied(value: Any) -> Any:
+    """Returns a deep copy that shares what cannot be copied."""
+    try:
+        return deepcopy(value)
+    except Exception:
+        return {k: copied(item) for k, item in value.items()} if type(value) is dict else value
+
+
+def picklable(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `values` with a `LeftOut` for each that cannot be pickled."""
+    if _why_not_picklable(values) is None:
+        return dict(values)
+    reasons = {key: _why_not_picklable(value) for key, value in values.items()}
+    return {key: LeftOut(reason) if (reason := reasons[key]) else v for key, v in values.items()}
+
+
+def _why_not_picklable(value: Any) -> str | None:
+    try:
+        cloudpickle.dumps(value)
+    except Exception as error:
+        return str(error)
+    return None
+
+
+def refuse_left_out(values: Mapping[str, Any]) -> None:
+    """Names a setting that did not come along to this process."""
+    for key, value in values.items():
+        if isinstance(value, LeftOut):
+            raise InputError(
+                f"{key} cannot be sent to another process or kept in a checkpoint ({value.reason}). "
+                "For runners and Tune, give a class or function that builds it. To open a "
+                f"checkpoint, pass it again in config={{{key!r}: ...}}."
+            )

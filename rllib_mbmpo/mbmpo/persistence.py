@@ -1,0 +1,131 @@
+"""When an algorithm's saves take over its journal's steps, and when a restore takes them in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from rllib_mbmpo.core.options import with_seed
+from rllib_mbmpo.errors import TrainingError
+from rllib_mbmpo.mbmpo import rllib_files, validation
+from rllib_mbmpo.mbmpo.config import MBMPOConfig
+from rllib_mbmpo.mbmpo.trials import Trial, journal_folder
+from rllib_mbmpo.storage.checkpoint import Checkpoint
+from rllib_mbmpo.storage.locations import checkpoint_at, folder_for, is_remote, location_of
+from rllib_mbmpo.storage.rescue import RESCUE_FOLDER, rescuing
+from rllib_mbmpo.storage.resuming import Resumption, resumption, warn_of_resumption
+from rllib_mbmpo.trainer import Trainer
+
+COMPONENT = "mbmpo"
+
+
+class Persistence:
+    """An algorithm that is built on a journal continues it, so a retry needs no checkpoint.
+
+    Attributes:
+        settings: Those that a restored run goes on with.
+        journal: The journal's folder, if there is one.
+        seed: The run's seed, which is needed before its env is built.
+    """
+
+    def __init__(
+        self,
+        algorithm: Any,
+        config: MBMPOConfig,
+        trial: Trial | None,
+        opening: Checkpoint | None,
+        on_restore: Callable[[], None],
+    ) -> None:
+        """Reads the journal, unless the algorithm is being built to open the checkpoint `opening`."""
+        self._algorithm, self._trial, self._on_restore = algorithm, trial, on_restore
+        self.settings, self._given = (
+            validation.settings_of(config),
+            validation.given_by_user(config),
+        )
+        self.journal = journal_folder(self.settings, trial)
+        self._is_opening = opening is not None
+        # What the journal held at the start. It is forgotten with the first step or save.
+        self._found = resumption(self.journal) if self.journal and not opening else None
+        earlier = self._found.checkpoint if self._found else opening
+        self.seed = (earlier.settings if earlier else with_seed(self.settings)).seed
+
+    @property
+    def _trainer(self) -> Trainer:
+        trainer: Trainer = self._algorithm.trainer
+        return trainer
+
+    def start(self) -> None:
+        """Fills a new trainer: from the journal, or else with `initial_data`."""
+        if self._found:
+            self.take_over(self._found.checkpoint, self._found)
+            if self._trial is None:
+                warn_of_resumption(self._found)
+        elif not self._is_opening:
+            self._trainer._add_log(self.settings.initial_data)
+
+    def take_over(self, checkpoint: Checkpoint, resumed: Resumption | None) -> None:
+        """Continues from `checkpoint`; or from a retried trial's journal, if that set out from it."""
+        if resumed is None and self._trial and (own := self._found):
+            if checkpoint.id in (own.about.origin, own.about.checkpoint):
+                checkpoint, resumed = own.checkpoint, own
+        self._trainer._restore(checkpoint, resumed, self.settings, self._given)
+        self._on_restore()
+
+    @contextmanager
+    def to_restore(self, source: Any) -> Iterator[tuple[Path, Resumption | None]]:
+        """Like `rllib_files.opened`, but knows when Tune is only retrying this trial."""
+        (path, filesystem), own = rllib_files.place_of(source), self._found
+        if self._trial and own and self._trial.is_retry(path, filesystem, own):
+            if rllib_files.are_in(own.checkpoint):  # Tune may name an older one, or a damaged one.
+                path, filesystem = own.location, None
+            with checkpoint_at(path, filesystem) as folder:
+                yield folder, own
+        else:
+            with rllib_files.opened(path, filesystem) as opened:
+                yield opened
+
+    def saved_by_tune(self) -> AbstractContextManager[None]:
+        """Surrounds `save`. In a trial, the checkpoint is safe only once Tune has stored it."""
+        if self._trial is None:
+            return nullcontext()
+        state = Checkpoint.of(self._trainer._loop)
+        return self._handing_over(state, "" if self._trial.is_local else None, is_rescue=False)
+
+    def write(self, path: Any, filesystem: Any, state: Any = None, is_rescue: bool = False) -> str:
+        """Writes `state`, by default the present one, and returns where."""
+        rest, location = dict(state or self._algorithm.get_state()), location_of(path, filesystem)
+        ours: Checkpoint = rest.pop(COMPONENT)
+        journal: AbstractContextManager[None] = nullcontext()
+        # An older state holds none of the journal's steps, and a trial's are for Tune's saves to take.
+        if is_rescue or not (state or self._trial):
+            is_readable = filesystem is None or not is_remote(path, filesystem)
+            journal = self._handing_over(ours, location if is_readable else None, is_rescue)
+        with journal, folder_for(path, filesystem) as folder:
+            rllib_files.write(self._algorithm, folder, rest)
+            ours.write(folder, rllib_files=True)  # Last: with this file, a folder is a checkpoint.
+        return location
+
+    def _handing_over(
+        self, state: Checkpoint, location: str | None, is_rescue: bool
+    ) -> AbstractContextManager[None]:
+        self._found = None
+        return self._trainer._journal.handing_over(state, location, is_rescue)
+
+    @contextmanager
+    def rescuing(self) -> Iterator[None]:
+        """Surrounds an iteration. If it is cut short, the run is saved in its folder."""
+        self._found, trial = None, self._trial
+        run = trial.folder if trial else self.journal or self._algorithm.logdir
+
+        def save() -> str:
+            return self.write(f"{run}/{RESCUE_FOLDER}", trial and trial.filesystem, is_rescue=True)
+
+        try:
+            with rescuing(self._trainer._loop, save, None if trial else "MBMPO.from_checkpoint"):
+                yield
+        except KeyboardInterrupt:
+            if trial:  # Ray would take this exception for a cancelled task.
+                raise TrainingError("The trial was interrupted, and its steps are saved.") from None
+            raise
