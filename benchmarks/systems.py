@@ -24,8 +24,10 @@ import ray
 from benchmarks.learning import acting
 from benchmarks.tasks import TASKS, judge
 from rllib_mbmpo import MBMPOConfig, Trainer
-from rllib_mbmpo.core.trajectories import Transitions
+from rllib_mbmpo.core.trajectories import Transition, Transitions
+from rllib_mbmpo.data.journal import JournalFile
 from rllib_mbmpo.data.logs import read_log, write_log
+from rllib_mbmpo.env.episode_files import BEGUN
 
 PENDULUM = TASKS["pendulum"]
 
@@ -150,9 +152,40 @@ def offline() -> None:
         algo.stop()
 
 
+def journal() -> None:
+    """Times the journal: per step, and as a share of three iterations on Pendulum with their saves."""
+    for width in (3, 17, 376):
+        row = Transition(np.ones(width), np.ones(width // 3), 1.0, np.ones(width), False, False)
+        with tempfile.TemporaryDirectory() as folder:
+            file, start = JournalFile(Path(folder, "file")), time.perf_counter()
+            for _ in range(10_000):
+                file.write(BEGUN)
+                file.write_step(row)
+            print(f"{width} entries: {(time.perf_counter() - start) * 100:.0f} µs a step")
+    extra = {}
+    for is_on in (False, True):
+        seconds = []
+        for _ in range(9):
+            with tempfile.TemporaryDirectory() as folder:
+                trainer = Trainer("Pendulum-v1", seed=0, journal=is_on and folder)
+                start = time.perf_counter()
+                for _ in range(
+                    3
+                ):  # All that the journal touches; the learning would only add noise.
+                    trainer._loop.collect()
+                    trainer._loop.agent.counters.unfitted_steps = 0
+                    trainer.save(Path(folder, "saved"))
+                seconds.append(time.perf_counter() - start)
+        extra[is_on] = median(seconds)
+    whole = [trainer.train()["time_total_s"] for trainer in [Trainer("Pendulum-v1")] * 3]
+    cost = extra[True] - extra[False]
+    print(f"{cost * 1e3:.0f} ms, or {cost / 600 * 1e6:.0f} µs a step")
+    print(f"{cost / whole[-1]:.2%} of {whole[-1]:.1f} s")
+
+
 def main() -> None:
     """Runs the named benchmarks."""
-    known = (parallel_sampling, killed_runners, memory, stored_data, large_log, offline)
+    known = (parallel_sampling, killed_runners, memory, stored_data, large_log, offline, journal)
     by_name = {function.__name__.replace("_", "-"): function for function in known}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=by_name)

@@ -1,4 +1,4 @@
-"""An episode in the journal: a header, a record per step, and how it ended."""
+"""An episode in the journal: a header, two records per step, and how it ended."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from rllib_mbmpo.data.journal import JournalFile, Record, finished, read_records
 from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 
 TRAINING, EVALUATION = "training", "evaluation"
+BEGUN = {"begun": 1}
 EARLIER_FAULT = "The episode ended on a fault, in a process that is gone."
 
 
@@ -26,15 +27,19 @@ class EpisodeWriter:
         if job.journal is None or not job.journal.parent.is_dir():
             return None
         writer = cls(JournalFile(job.journal), EVALUATION if job.is_evaluation else TRAINING)
-        writer.file.write({"kind": writer.kind, "number": job.number, "allowance": job.max_steps})
+        writer.file.write({"kind": writer.kind, "number": job.number})
         return writer
+
+    def begin_step(self) -> None:
+        """Notes that a step is about to be taken, so that it is counted even if it never returns."""
+        self.file.write(BEGUN)
 
     def add(self, row: Transition) -> None:
         """Appends a step."""
         if self.kind == TRAINING:
             self.file.write_step(row)
         else:
-            self.file.write({"ended": row.terminated or row.truncated})
+            self.file.write({"evaluated": 1})
 
     def finish(self, episode: Episode) -> None:
         """Appends how it ended."""
@@ -66,10 +71,10 @@ def recover(job: EpisodeJob, no_steps: Transitions) -> Episode | None:
 
 
 def episode_of(records: list[Record], no_steps: Transitions) -> Episode:
-    """Rebuilds an episode. If its end is missing, the step that was in flight counts as lost."""
+    """Rebuilds an episode. If its end is missing, a step that was in flight counts as lost."""
     if not records:
         return Episode(no_steps)
-    header, *steps = records
+    header, *steps = (record for record in records if record != BEGUN)
     end = steps.pop() if steps and "end" in steps[-1] else None
     episode = Episode(no_steps, num_steps=len(steps))
     if steps and header["kind"] == TRAINING:
@@ -78,8 +83,7 @@ def episode_of(records: list[Record], no_steps: Transitions) -> Episode:
         rows[-1] = rows[-1]._replace(truncated=rows[-1].truncated or not rows[-1].terminated)
         episode.transitions = Transitions.of_rows(rows)
     if end is None:
-        is_over = episode.complete or any(record.get("ended") for record in steps[-1:])
-        return replace(episode, lost_steps=int(not is_over and len(steps) < header["allowance"]))
+        return replace(episode, lost_steps=int(records[-1] == BEGUN))
     episode.error = EARLIER_FAULT if end["error"] else None
     episode.bad_value = EARLIER_FAULT if end["bad_value"] else None
     return replace(episode, num_steps=end["end"], lost_steps=end["lost"])

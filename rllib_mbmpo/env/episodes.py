@@ -62,7 +62,7 @@ def run_episode(
         with interrupts.deferred(), simulator.in_use(job.horizon), seeded_globals(job.seed):
             with watchdog, _reporting_faults(episode):
                 writer = EpisodeWriter.of(job)
-                for step, row in _steps(simulator, job, episode, watchdog.excusing(permit)):
+                for step, row in _steps(simulator, job, episode, watchdog.excusing(permit), writer):
                     if row:
                         rows.append(row)
                         if writer:
@@ -97,7 +97,11 @@ def _reporting_faults(episode: Episode) -> Iterator[None]:
 
 
 def _steps(
-    simulator: Simulator, job: EpisodeJob, episode: Episode, permit: Callable[[], None]
+    simulator: Simulator,
+    job: EpisodeJob,
+    episode: Episode,
+    permit: Callable[[], None],
+    writer: EpisodeWriter | None,
 ) -> Iterator[tuple[Step, Transition | None]]:
     env, window, horizon = simulator.env, job.controller.window, job.horizon or simulator.horizon
     permit()
@@ -109,6 +113,8 @@ def _steps(
         raw_action = real_action(job.controller, state, episode.num_steps, simulator.action)
         action = simulator.action.flatten(raw_action)
         permit()
+        if writer:
+            writer.begin_step()
         episode.lost_steps = 1  # Until the call has ended.
         result = env.step(raw_action)
         episode.num_steps, episode.lost_steps = episode.num_steps + 1, 0

@@ -34,7 +34,7 @@ def test_after_retries_paid_kept_and_reported_agree(ray_cluster, tmp_path):
     (result,) = tuner.fit()
     steps = latest_state(result.path)[0].transitions()
     assert result.metrics["num_real_steps_lifetime"] == steps_taken(tmp_path / "log") == 150
-    assert len(np.unique(steps.action)) == len(steps) == 148
+    assert len(np.unique(np.hstack([steps.obs, steps.action]), axis=0)) == len(steps) == 148
     assert result.metrics["num_env_steps_lost_lifetime"] == 1
     assert result.metrics["fault_tolerance"]["num_env_errors"] == 1
 

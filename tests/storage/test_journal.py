@@ -225,7 +225,7 @@ def test_a_torn_last_record_is_dropped_and_the_run_goes_on(tmp_path):
     Run(POINT, journal=tmp_path).trained()
     last = step_files(tmp_path)[-1]
     lines = last.read_bytes().splitlines(keepends=True)
-    last.write_bytes(b"".join(lines[:6]) + lines[6][:20])
+    last.write_bytes(b"".join(lines[:12]) + lines[12][:20])
     again = Run.load(tmp_path)
     assert (len(again.agent.buffer), again.agent.counters.lost_steps) == (25, 1)
     assert len(Run.load(again.trained() and tmp_path).agent.buffer) == 35
