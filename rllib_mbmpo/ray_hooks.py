@@ -8,7 +8,8 @@ from __future__ import annotations
 import functools
 import pkgutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
@@ -101,6 +102,28 @@ def show_trials_to_algorithms() -> None:
 
     Trial.create_placement_group_factory = create_placement_group_factory
     TuneController.cleanup = cleanup
+
+
+@contextmanager
+def daemons_in_their_own_groups() -> Iterator[None]:
+    """Keeps a signal to our process group from the daemons that `ray.init` starts in this block.
+
+    They would end at once, and take the trials with them before those have closed their envs. On
+    Linux the kernel ends them with this process anyway. Elsewhere Ray needs the group for that.
+    """
+    from ray._private import services
+
+    usual = services.ConsolePopen
+    if sys.platform == "linux":
+        services.ConsolePopen = type(
+            usual.__name__,
+            (usual,),
+            {"__init__": functools.partialmethod(usual.__init__, process_group=0)},
+        )
+    try:
+        yield
+    finally:
+        services.ConsolePopen = usual
 
 
 def share(key: str, value: str | None) -> bool:

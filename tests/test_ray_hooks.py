@@ -1,6 +1,7 @@
 """One test for each private part of Ray that we use. If one fails, Ray has changed that part."""
 
 import logging
+import os
 
 import pytest
 from ray import tune
@@ -50,6 +51,15 @@ def test_a_shared_value_reaches_another_process_and_can_be_deleted(ray_cluster):
     assert ray_hooks.share("key", "value")
     assert ray_cluster.get(ray_cluster.remote(ray_hooks.shared).remote("key")) == "value"
     assert ray_hooks.share("key", None) and ray_hooks.shared("key") is None
+
+
+def test_rays_daemons_can_be_kept_out_of_our_process_group():
+    from ray._private.services import start_ray_process
+
+    with ray_hooks.daemons_in_their_own_groups():
+        daemon = start_ray_process(["sleep", "60"], "raylet", fate_share=True).process
+    assert os.getpgid(daemon.pid) == daemon.pid
+    daemon.kill()
 
 
 def test_a_grid_is_counted_without_being_made():

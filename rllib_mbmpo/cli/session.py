@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import logging
 import os
-import shlex
-import signal
 import sys
 import warnings
 from pathlib import Path
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import typer
 
+from rllib_mbmpo import ray_hooks
 from rllib_mbmpo.cli.experiments import Experiment
+from rllib_mbmpo.cli.stopping import Stopping
 from rllib_mbmpo.errors import InputError, TrainingError, warn
 from rllib_mbmpo.legacy import TUNE_NAMES
 
@@ -42,29 +41,20 @@ def run_all(
         resumes.append(resume and (folder_of(experiment).exists() or not any_started))
         with experiment.naming_the_line():
             plans.append(plan(experiment, resumes[-1]))
-    failed, signals = False, [signal.SIGINT]
-
-    def as_ctrl_c(number: int, frame: FrameType | None) -> None:
-        signals.append(signal.SIGTERM)
-        handler = signal.getsignal(signal.SIGINT)  # Tune's, while it runs.
-        (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
-
+    failed, stopping = False, Stopping()
     try:
-        signal.signal(signal.SIGTERM, as_ctrl_c)
+        stopping.listen()
         for index, experiment in enumerate(experiments):
             while not claim(experiment, plans[index]):
                 plans[index] = plan(experiment, resumes[index])
-        ray.init(logging_level=level, **cluster)
-        signal.signal(signal.SIGTERM, as_ctrl_c)  # Ray has put in its own.
+        with ray_hooks.daemons_in_their_own_groups():
+            ray.init(logging_level=level, **cluster)
+        stopping.listen()
         for experiment, trials in zip(experiments, plans, strict=True):
             failed |= not _run(experiment, trials, verbose)
     except KeyboardInterrupt:
-        words = ["rllib", *(word for word in sys.argv[1:] if word != "--resume"), "--resume"]
-        print(
-            f"\nInterrupted. To continue with the data collected so far:\n  {shlex.join(words)}",
-            flush=True,
-        )
-        raise typer.Exit(128 + signals[-1]) from None
+        stopping.say_how_to_resume()
+        raise typer.Exit(stopping.status) from None
     except ConnectionError as error:
         raise InputError(f"Cannot reach the Ray cluster: {error}") from None
     finally:

@@ -51,7 +51,9 @@ def test_a_2023_file_runs_quietly_and_stops_on_its_reward(tmp_path):
 
 @pytest.mark.parametrize(("name", "runners"), [("SIGTERM", 0), ("SIGKILL", 2)])
 def test_a_stopped_run_resumes_with_every_step_and_within_its_cap(tmp_path, name, runners):
-    audit = stop_and_resume(tmp_path, name, "stepping", runners, whole_group=False, seed=runners)
+    audit = stop_and_resume(
+        tmp_path, name, "stepping", runners, whole_group=not runners, seed=runners
+    )
     assert 0 < audit["paid_at_stop"] < CAP
     assert audit["paid"] <= audit["reported"] == CAP
     assert audit["paid"] - runners <= audit["kept"] == audit["distinct"]
