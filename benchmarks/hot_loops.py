@@ -41,11 +41,12 @@ def main() -> None:
     loop = trainer._loop
     loop.collect()
     loop.fit_ensemble()
-    agent, batch = loop.agent, loop.imagine_and_adapt()
+    last = loop.agent.settings.meta.num_maml_steps - 1  # This one always adapts.
+    agent, batch = loop.agent, loop.imagine_and_adapt(last)
     loops = {
         "meta-update": (lambda: agent.meta_update(batch), 31),
         "model fit": (lambda: agent.fit_models(loop.runners.simulator.known), 3),
-        "imagination": (lambda: loop.imagine_and_adapt().returns.cpu(), 31),
+        "imagination": (lambda: loop.imagine_and_adapt(last).returns.cpu(), 31),
     }
     for name, (function, repeats) in loops.items():
         with FlopCounterMode(display=False) as counter:

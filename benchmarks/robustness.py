@@ -8,39 +8,53 @@ In every iteration, each member's predicted Pendulum observation gets a bias of 
 
 import argparse
 import time
-from statistics import fmean
+from pathlib import Path
 
+import pandas as pd
 import torch
 from torch import Tensor
 
-from benchmarks.learning import ROOT, SEEDS, acting, write_curve
+from benchmarks.learning import ROOT, acting, write_curve
 from benchmarks.tasks import TASKS, judge
 from rllib_mbmpo import Trainer
 from rllib_mbmpo.dynamics.ensemble import Ensemble
+from rllib_mbmpo.nets.networks import Layers
 
 NOISE = 0.1
 ITERATIONS = 7
+METHODS = {
+    "mbmpo-no-adaptation": {"inner_adaptation_steps": 0},
+    "mbmpo": {},
+    "mbmpo-always-adapting": {"adaptation_share": 1.0},
+}
 
 
 class Biased(Ensemble):
-    """Fitting is untouched. Imagination has one task per member, in the members' order."""
+    """Fitting is untouched, since only rollouts choose members by their numbers."""
 
     bias: Tensor
 
+    def members(self, indices: Tensor | None = None) -> Layers:
+        """Shifts each chosen member's last layer."""
+        *hidden, (matrix, offset) = super().members(indices)
+        return [*hidden, (matrix, offset if indices is None else offset + self.bias[indices])]
+
     def next_obs(self, outputs: Tensor, state: Tensor, noise: Tensor | None = None) -> Tensor:
-        """Distorts the standardised change."""
-        distortion = self.bias + NOISE * torch.randn_like(outputs)
-        return super().next_obs(outputs + distortion, state, noise)
+        """Adds the noise of each step."""
+        return super().next_obs(outputs + NOISE * torch.randn_like(outputs), state, noise)
 
 
-def run(bias: float, inner_steps: int, seed: int) -> list[dict[str, float]]:
+def run(bias: float, method: str, seed: int) -> list[dict[str, float]]:
     """Returns one learning curve."""
-    task = TASKS["pendulum"]
-    trainer = Trainer(task.make, inner_adaptation_steps=inner_steps, seed=seed)
-    ensemble, rows, seconds = trainer._loop.agent.ensemble, [], 0.0
+    task, rows, seconds = TASKS["pendulum"], [], 0.0
+    trainer = Trainer(task.make, seed=seed, **METHODS[method])
+    ensemble, generator = trainer._loop.agent.ensemble, torch.Generator().manual_seed(seed)
     ensemble.__class__ = Biased
+    torch.manual_seed(seed)
     for _ in range(ITERATIONS):
-        ensemble.bias = bias * torch.rand(ensemble.size, 1, ensemble.network.sizes[-1])
+        shape = (ensemble.size, 1, ensemble.network.sizes[-1])
+        ensemble.bias = bias * torch.rand(shape, generator=generator)
+        ensemble.bias[..., ensemble.num_quantities :] = 0.0
         start = time.process_time()
         steps = trainer.train()["num_env_steps_sampled_lifetime"]
         seconds += time.process_time() - start
@@ -50,22 +64,32 @@ def run(bias: float, inner_steps: int, seed: int) -> list[dict[str, float]]:
 
 
 def main() -> None:
-    """Prints each seed's mean return over the last three iterations. Finished runs are kept."""
-    import pandas as pd
-
+    """Compares mean returns over the last three iterations, seed by seed. Finished runs are kept."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--biases", default="0.5,1.0")
-    parser.add_argument("--seeds", default=SEEDS)
+    parser.add_argument("--bias", type=float, default=0.1)
+    parser.add_argument("--seeds", default="0,1,2,3,4,5,6,7,8,9")
+    parser.add_argument("--methods", default=",".join(METHODS))
+    parser.add_argument("--out", type=Path, default=ROOT / "results")
     args = parser.parse_args()
-    for bias in map(float, args.biases.split(",")):
-        for inner_steps, method in [(1, "mbmpo"), (0, "mbmpo-no-adaptation")]:
-            scores = []
-            for seed in map(int, args.seeds.split(",")):
-                path = ROOT / "results" / f"pendulum-bias-{bias}" / f"{method}-{seed}.csv"
-                if not path.exists():
-                    write_curve(path, run(bias, inner_steps, seed))
-                scores.append(round(fmean(pd.read_csv(path)["return"][-3:])))
-            print(f"bias {bias}, {method}: {scores}", flush=True)
+    torch.set_num_threads(1)
+    first = None
+    for method in args.methods.split(","):
+        curves = []
+        for seed in map(int, args.seeds.split(",")):
+            path = args.out / f"pendulum-bias-{args.bias}" / f"{method}-{seed}.csv"
+            if not path.exists():
+                write_curve(path, run(args.bias, method, seed))
+            curves.append(pd.read_csv(path))
+        scores = torch.tensor([curve["return"][-3:].mean() for curve in curves])
+        seconds = sum(curve["cpu_seconds"].iloc[-1] for curve in curves) / len(curves)
+        first = scores if first is None else first
+        gains = (scores - first)[torch.randint(len(scores), (10_000, len(scores)))].mean(1)
+        low, high = gains.quantile(gains.new_tensor([0.025, 0.975]))
+        print(
+            f"{method}: {scores.round().int().tolist()}, mean {scores.mean():.0f}, {seconds:.1f} s; "
+            f"gain over the first {(scores - first).mean():.0f} (95%: {low:.0f} to {high:.0f})",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The tasks, and the one way that every method is judged on them."""
 
+import os
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -60,6 +61,43 @@ class DelayedPendulum(gym.Wrapper[Any, Any, Any, Any]):
         return self.env.step(self._waiting.popleft())
 
 
+class NoisySensors(gym.ObservationWrapper[Any, Any, Any]):
+    """Adds Gaussian noise of the given standard deviations to each observation."""
+
+    def __init__(self, env_id: str, spreads: tuple[float, ...]) -> None:
+        super().__init__(gym.make(env_id))
+        self.observation_space = spaces.Box(-np.inf, np.inf, (len(spreads),))
+        self._spreads = spreads
+
+    def observation(self, observation: Any) -> Any:
+        """Draws from the env's own generator, so that a seed repeats an episode."""
+        return (observation + self.np_random.normal(0, self._spreads)).astype(np.float32)
+
+
+def control_suite(name: str, repeat: int = 2) -> Env:
+    """A DeepMind Control task such as "cheetah-run", from states. Needs dm_control and shimmy."""
+    os.environ.setdefault("MUJOCO_GL", "disable")
+    return RepeatedAction(gym.make(f"shimmy:dm_control/{name}-v0"), repeat, 1_000)
+
+
+class RepeatedAction(gym.Wrapper[Any, Any, Any, Any]):
+    """Holds each action for `repeat` steps of an env whose episodes have `limit` steps."""
+
+    def __init__(self, env: Env, repeat: int, limit: int) -> None:
+        super().__init__(env)
+        self._repeat, self._max_episode_steps = repeat, limit // repeat
+
+    def step(self, action: Any) -> Any:
+        """Returns the last observation and the sum of the rewards."""
+        total = 0.0
+        for _ in range(self._repeat):
+            obs, reward, terminated, truncated, info = self.env.step(action)
+            total += float(reward)
+            if terminated or truncated:
+                break
+        return obs, total, terminated, truncated, info
+
+
 def messy_pendulum() -> Env:
     """Pendulum-v1 with a Dict observation, a constant, odd scales and a (1, 1) action in [0, 100]."""
     parts = {"angle": (2,), "goal": (1,), "speed": (1,)}
@@ -93,6 +131,9 @@ TASKS = {
     "hopper": _gym("Hopper-v5", 2_000, 100_000, 100_000, 5_000),
     "walker2d": _gym("Walker2d-v5", 2_000, 100_000, 100_000, 5_000),
     "messy-pendulum": Task(messy_pendulum, -200, 3_000),
+    "noisy-pendulum": Task(partial(NoisySensors, "Pendulum-v1", (0.1, 0.1, 0.8)), -300, 3_000),
+    "lunarlander": _gym("LunarLander-v3", 200, 30_000),
+    "cheetah-run": Task(partial(control_suite, "cheetah-run"), 373, 25_000),
     "blind-pendulum": Task(partial(observing, "Pendulum-v1", [0, 1]), -250, 4_000),
     "blind-cartpole": Task(partial(observing, "CartPole-v1", [0, 2]), 475, 10_000),
     "delayed-pendulum": Task(DelayedPendulum, -300, 5_000),

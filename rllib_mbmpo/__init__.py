@@ -11,10 +11,10 @@ from rllib_mbmpo import ray_hooks
 if TYPE_CHECKING:
     from rllib_mbmpo.env.check import check_env
     from rllib_mbmpo.mbmpo import MBMPO, MBMPOConfig
-    from rllib_mbmpo.storage.loading import load_policy
+    from rllib_mbmpo.storage.loading import load_model, load_policy
     from rllib_mbmpo.trainer import Trainer
 
-__all__ = ["MBMPO", "MBMPOConfig", "Trainer", "check_env", "load_policy"]
+__all__ = ["MBMPO", "MBMPOConfig", "Trainer", "check_env", "load_model", "load_policy"]
 __version__ = "0.1.0"
 
 _HOMES = {
@@ -22,6 +22,7 @@ _HOMES = {
     "MBMPOConfig": "mbmpo",
     "Trainer": "trainer",
     "check_env": "env.check",
+    "load_model": "storage.loading",
     "load_policy": "storage.loading",
 }
 

@@ -59,6 +59,14 @@ class Run(Trainer):
         self.loop.fit_ensemble()
         return self
 
+    def imagined(self):
+        """Samples the last meta-step, which always adapts."""
+        return self.loop.imagine_and_adapt(self.agent.settings.meta.num_maml_steps - 1)
+
+    def job(self, horizon):
+        last = self.agent.settings.meta.num_maml_steps - 1
+        return self.agent.imagination_job(self.agent.pace(self.model, horizon), last)
+
     def trained(self, iterations=1):
         for _ in range(iterations):
             self.train()

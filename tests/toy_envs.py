@@ -150,3 +150,13 @@ class Gusty(Point):
     def step(self, action):
         self.x = self.x + np.float32(0.3 * self.np_random.normal() * (self.x[0] > 0))
         return super().step(action)
+
+
+class NoisyPoint(Point):
+    """Its sensor adds noise of standard deviation 0.3."""
+
+    _max_episode_steps = 40
+
+    def step(self, action):
+        obs, *rest = super().step(action)
+        return obs + np.float32(0.3 * self.np_random.normal()), *rest

@@ -25,6 +25,7 @@ class Purpose(IntEnum):
     DIAGNOSE = 6
     ACT = 7
     GLOBAL = 8
+    PROBE = 9
 
 
 def derive_seed(seed: int, purpose: Purpose, counter: int = 0) -> int:

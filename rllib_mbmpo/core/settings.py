@@ -76,24 +76,39 @@ class DynamicsSettings:
         "by default `[64, 64]` for up to 8 observation entries, else `[128, 128, 128]`",
         shape=True,
     )
-    lr: Positive = setting(5e-3, "AdamW's peak rate, which decays within each fit")
+    skip_connection: Flag = setting(
+        True,
+        "the last layer sees the inputs too, so that a linear plant stays linear far from the data",
+        shape=True,
+    )
+    lr: Positive = setting(2e-2, "AdamW's peak rate, which decays within each fit")
     batch_size: Annotated[int, Field(ge=1, le=65_536), NUMERIC] = setting(
         128, "per member and step"
     )
-    train_steps: Count = setting(500, "gradient steps per fit")
+    train_steps: Count = setting(300, "gradient steps per fit")
     train_epochs: Count = setting(500, "fewer steps are taken if they would pass this many epochs")
     valid_split_ratio: Annotated[float, Field(ge=0, le=0.5), NUMERIC] = setting(
         0.1, "share of real steps that is never trained on"
     )
-    weight_decay: NotNegative = setting(0.1, "AdamW's")
+    valid_block_length: Count = setting(
+        10, "those steps come in runs of this many, since a step's neighbours give it away"
+    )
+    leave_out_share: Annotated[float, Field(ge=0, le=0.5), NUMERIC] = setting(
+        0.1, "share of such runs that each member skips, another part for each, so that they differ"
+    )
+    weight_decay: NotNegative = setting(0.05, "AdamW's; raised where sensors are noisy")
+    filter_noise: Flag = setting(
+        True,
+        "[noisy sensors](algorithm.md#noise-and-ignorance) are recognised, and filtered for the models",
+    )
     precondition: Flag = setting(
-        False,
-        "AdamW works in each layer's principal axes: dearer steps that gain more. Use an `lr` near "
-        "0.02",
+        True,
+        "AdamW works in each layer's principal axes: dearer steps that gain more. Without it, use an "
+        "`lr` near 0.005",
         shape=True,
     )
     probabilistic: Flag = setting(
-        False,
+        True,
         "members also learn the size of their error at each step, and imagine noise of that size",
         shape=True,
     )
@@ -128,13 +143,23 @@ class MetaSettings:
     inner_adaptation_steps: Annotated[int, Field(ge=0, le=32), NUMERIC] = setting(
         1, "gradient steps per task; 0 is plain PPO in the ensemble"
     )
-    inner_lr: NotNegative = setting(0.02, "their size")
+    inner_lr: NotNegative = setting(0.05, "their size")
+    adaptation_share: Annotated[float, Field(gt=0, le=1), NUMERIC] | None = setting(
+        None,
+        "share of the meta-steps that adapt; by default [as the members' disagreement "
+        "asks](algorithm.md#when-it-adapts)",
+    )
     rollout_length: Annotated[int, Field(ge=1, le=10_000), NUMERIC] = setting(
-        40, "imagined steps from each start, at most the horizon"
+        40, "imagined steps from each start, at most"
+    )
+    max_uncertainty: Positive | None = setting(
+        0.5,
+        "a rollout [is cut](algorithm.md#how-far-it-imagines) once the members have drifted this far "
+        "apart, in spreads of the data",
     )
     rollouts_per_task: Count = setting(24, "rollouts of the adapted policy")
     inner_rollouts_per_task: Count = setting(
-        4, "rollouts for each inner step, at most `rollouts_per_task`"
+        24, "rollouts for each inner step, at most `rollouts_per_task`"
     )
     rollouts_per_start: Count = setting(
         4, "rollouts that share a start state; must divide both counts above"

@@ -61,9 +61,9 @@ class FlatSpace:
             raise InputError(f"{self.role}_names has {repeated[0]!r} more than once.")
         return names
 
-    def flatten(self, value: Any, count: int | None = None) -> np.ndarray:
-        """Maps one value to [C], or a batch of `count` values to [count, C]."""
-        lead = () if count is None else (count,)
+    def flatten(self, value: Any, count: int | tuple[int, ...] | None = None) -> np.ndarray:
+        """Maps one value to [C], or a batch of `count` values to [count, C]. A batch may have axes."""
+        lead = () if count is None else (count,) if isinstance(count, int) else count
         rows = np.empty((*lead, len(self.columns)))
         for (path, leaf), start, stop in zip(
             self.leaves, self._edges, self._edges[1:], strict=False
@@ -78,19 +78,38 @@ class FlatSpace:
                 ) from None
         return rows
 
+    def leading_shape(self, value: Any) -> tuple[int, ...]:
+        """Returns the shape of the first array in `value`, batch axes included."""
+        try:
+            return np.shape(_pick(value, self.leaves[0][0]))
+        except (KeyError, IndexError, TypeError, ValueError):
+            return ()
+
     def batch_size(self, value: Any) -> int | None:
         """Returns the length of `value` if it is a batch, or None if it is one value."""
-        path, leaf = self.leaves[0]
-        try:
-            shape = np.shape(_pick(value, path))
-        except (KeyError, IndexError, TypeError, ValueError):
-            return None
-        return shape[0] if len(shape) > len(leaf.shape) else None
+        shape = self.leading_shape(value)
+        return shape[0] if len(shape) > len(self.leaves[0][1].shape) else None
 
-    def unflatten(self, rows: np.ndarray, clip: bool = False) -> Any:
+    def wrong_class(self, rows: np.ndarray) -> str | None:
+        """Describes the first category in `rows` [..., C] that is none of its classes."""
+        for index, column in enumerate(self.columns):
+            if column.classes:
+                values = np.ravel(rows[..., index])
+                bad = values[
+                    (values != values.round()) | (values < column.low) | (values > column.high)
+                ]
+                if len(bad):
+                    return (
+                        f"{self.names[index]} = {bad[0]:g}, but it must be a whole number from "
+                        f"{column.low:g} to {column.high:g}"
+                    )
+        return None
+
+    def unflatten(self, rows: np.ndarray, clip: bool = False, saturate: bool = False) -> Any:
         """Maps [C] to one value, or [N, C] to a batch, with the space's structure and dtypes.
 
         `clip` enforces the bounds in the space's own precision, which rounding could overstep.
+        `saturate` only keeps whole numbers from wrapping around in their dtype.
         """
         parts = []
         for (_, leaf), start, stop in zip(self.leaves, self._edges, self._edges[1:], strict=False):
@@ -98,6 +117,8 @@ class FlatSpace:
             part = part if np.issubdtype(leaf.dtype, np.floating) else np.rint(part)
             if clip and isinstance(leaf, spaces.Box):
                 part = np.clip(part.astype(np.float64), leaf.low, leaf.high)
+            if saturate and np.issubdtype(leaf.dtype, np.integer):
+                part = np.clip(part, np.iinfo(leaf.dtype).min, np.iinfo(leaf.dtype).max)
             part = np.array(part, dtype=leaf.dtype)
             parts.append(part[()] if isinstance(leaf, spaces.Discrete) else part)
         return _assemble(self.space, iter(parts))

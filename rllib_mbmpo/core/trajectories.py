@@ -91,7 +91,8 @@ class Rollouts:
         rewards: The env's reward, [T, R, H].
         bonus: What the members' disagreement adds to it for learning, [T, R, H].
         terminated: Whether the episode ends with this step, [T, R, H].
-        valid: False after a termination, [T, R, H].
+        valid: False after a termination, and once the rollout is not trusted, [T, R, H].
+        uncertainty: How far the members have drifted apart, if that was asked for, [T, R, H].
     """
 
     features: Tensor
@@ -101,6 +102,7 @@ class Rollouts:
     bonus: Tensor
     terminated: Tensor
     valid: Tensor
+    uncertainty: Tensor
 
     def returns(self) -> Tensor:
         """Sums the env's reward over each rollout, [T, R]."""

@@ -102,12 +102,17 @@ class RealBuffer:
         resets = rng.choice(self.episode_starts, count)
         return np.where(rng.random(count) < reset_share, resets, rows)
 
-    def held_out(self, rows: np.ndarray, ratio: float) -> np.ndarray:
-        """Says which of `rows` are validation data.
+    def held_out(self, rows: np.ndarray, ratio: float, block: int = 1) -> np.ndarray:
+        """Says which of `rows` are validation data, which comes in runs of `block` rows.
 
         The answer depends on the row alone, so it never changes and validation data is never
         trained on. Multiples of the golden ratio spread it evenly without following any period of
         the env. Terminal steps are too rare to spare.
         """
-        position = ((rows + 1) * 0.6180339887498949) % 1.0
+        position = ((rows // block + 1) * 0.6180339887498949) % 1.0
         return (position < ratio) & ~self._store.terminated[rows] & (rows > 0)
+
+    def left_out(self, rows: np.ndarray, share: float, block: int, member: int) -> np.ndarray:
+        """Says which of `rows` one member never trains on. Each member's part follows the last one's."""
+        position = ((rows // block + 1) * 0.41421356237309515 - member * share) % 1.0
+        return (position < share) & ~self._store.terminated[rows] & (rows > 0)

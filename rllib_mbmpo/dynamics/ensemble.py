@@ -37,7 +37,7 @@ class Ensemble(nn.Module):
     A member's outputs are, in order: the standardised change of each quantity, the standardised
     reward, a logit per class of each category, each quantity's expected absolute error if the
     members are probabilistic, and a logit for termination. All scaling is held in buffers, so a
-    copy of the module is the whole model.
+    copy of the module is the whole model. `gain` is that of `filtering`.
     """
 
     target_mean: Tensor
@@ -45,6 +45,8 @@ class Ensemble(nn.Module):
     low: Tensor
     high: Tensor
     can_terminate: Tensor
+    gain: Tensor
+    input_range: Tensor
     space_low: Tensor
     space_high: Tensor
     quantities: Tensor
@@ -66,13 +68,18 @@ class Ensemble(nn.Module):
         self.num_noisy = self.num_quantities if settings.probabilistic else 0
         hiddens = settings.fcnet_hiddens or ()
         num_outputs = self.obs_encoder.width + self.num_noisy + 2
-        self.network = MLP((self.encoder.width, *hiddens, num_outputs))
+        self.network = MLP(
+            (self.encoder.width, *hiddens, num_outputs), skip=settings.skip_connection
+        )
         self.weights = nn.Parameter(self.network.initial(self.size, generator, last_gain=0.3))
 
         regressed = self.num_quantities + 1
         for name in ("target_mean", "target_spread", "low", "high"):
             self.register_buffer(name, torch.zeros(regressed))
         self.register_buffer("can_terminate", torch.tensor(False))
+        unbounded = torch.tensor([[-FLOAT_MAX], [FLOAT_MAX]])
+        self.register_buffer("input_range", unbounded.repeat(1, self.encoder.width))
+        self.register_buffer("gain", torch.ones(len(window.obs)))
 
         classes = torch.tensor([window.obs[i].classes for i in categories], dtype=torch.long)
         self.max_classes = int(classes.max()) if categories else 0
@@ -110,6 +117,8 @@ class Ensemble(nn.Module):
     def calibrate(self, examples: Examples) -> None:
         """Takes the scaling, and the range that predictions may not leave, from training data."""
         self.encoder.calibrate(torch.cat([examples.state, examples.action], dim=-1))
+        inputs = self.inputs(examples.state, examples.action)
+        self.input_range.copy_(torch.stack(inputs.aminmax(dim=0)))
         mean, spread = mean_and_spread(self._regressed(examples))
         self.target_mean.copy_(mean)
         self.target_spread.copy_(spread)
@@ -128,6 +137,11 @@ class Ensemble(nn.Module):
         """Encodes `state` [..., S] and `action` [..., A]."""
         return self.encoder.forward(torch.cat([state, action], dim=-1))
 
+    def novelty(self, state: Tensor, action: Tensor) -> Tensor:
+        """Returns how far the inputs lie outside the range of the data, in its spreads, [...]."""
+        inputs = self.inputs(state, action)
+        return (inputs - inputs.clamp(*self.input_range)).norm(dim=-1)
+
     def targets(self, examples: Examples) -> Tensor:
         """Returns what the outputs should be, [N, D], with 0 or 1 in place of each logit."""
         spread = torch.where(self.target_spread > 0, self.target_spread, 1.0)
@@ -142,6 +156,11 @@ class Ensemble(nn.Module):
     def forward(self, members: Layers, state: Tensor, action: Tensor) -> Tensor:
         """Returns raw outputs [K, N, D] for `state` [K, N, S] and `action` [K, N, A]."""
         return self.network(members, self.inputs(state, action))
+
+    @torch.no_grad()
+    def outputs_of_all(self, state: Tensor, action: Tensor) -> Tensor:
+        """Gives every member the same `state` [N, S] and `action` [N, A]; returns [E, N, D]."""
+        return self.network(self.members(), self.inputs(state, action).expand(self.size, -1, -1))
 
     def _class_logits(self, outputs: Tensor) -> Tensor:
         return outputs[..., self.class_slots].masked_fill(self.class_padding, -1e4)
@@ -158,14 +177,14 @@ class Ensemble(nn.Module):
         n = self.num_quantities + 1
         loss = F.smooth_l1_loss(outputs[..., :n], targets[..., :n], beta=0.1, reduction="sum")
         if k := self.num_noisy:
-            error = (outputs[..., :k].detach() - targets[..., :k]).abs()
+            error = (outputs[..., :k] - targets[..., :k]).detach().abs()
             expected = self._expected_error(outputs) + LEAST_ERROR
             loss = loss + ERROR_LOSS_WEIGHT * (error / expected + expected.log()).sum()
         if self.num_categories:
             log_probs = self._class_logits(outputs).log_softmax(-1)[..., ~self.class_padding]
             loss = loss - (log_probs * targets[..., n:-1]).sum()
         if self.can_terminate:
-            logits, ended = outputs[..., -1], targets[..., -1]
+            logits, ended = outputs[..., -1], targets[..., -1].detach()
             loss = loss + F.binary_cross_entropy_with_logits(logits, ended, reduction="sum")
         return loss
 
@@ -211,3 +230,17 @@ class Ensemble(nn.Module):
         """Root mean square difference of two predictions, in spreads of the change, [...]."""
         difference = self.observation_part(self.expected(outputs) - self.expected(other_outputs))
         return difference.square().mean(-1).sqrt()
+
+    def drift(self, outputs: Tensor, other_outputs: Tensor) -> Tensor:
+        """Like `disagreement`, in spreads of the observation itself: so steps can be added up."""
+        n, is_class = self.num_quantities, self.obs_encoder.is_class
+        difference = self.observation_part(self.expected(outputs) - self.expected(other_outputs))
+        difference[..., :n] *= (
+            self.target_spread[:n] / self.encoder.scale[: len(is_class)][~is_class]
+        )
+        return difference.square().mean(-1).sqrt()
+
+    def change_spreads(self) -> Tensor:
+        """Returns the standard deviation of one step's change, [O]; 1 for a category."""
+        ones = self.target_spread.new_ones(self.num_categories)
+        return torch.cat([self.target_spread[:-1], ones]).index_select(0, self.column_order)

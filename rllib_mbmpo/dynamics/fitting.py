@@ -1,6 +1,7 @@
 """Fits the ensemble to the real data, at a cost that does not grow with the data."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,14 +10,16 @@ from torch import Tensor
 
 from rllib_mbmpo.core.settings import DynamicsSettings
 from rllib_mbmpo.core.trajectories import as_float
-from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.dynamics.ensemble import Ensemble, Examples
+from rllib_mbmpo.dynamics.filtering import estimates, sensor_gain, stretch_loss
 from rllib_mbmpo.nets.adam import Adam
 
 MAX_WORKING_ROWS = 50_000
 MAX_VALIDATION_ROWS = 2_000
 TERMINAL_SHARE = 0.03
+NOISE_DECAY = 10.0
+EXAMPLES_PER_STRETCH = 4
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class FitReport:
 
 
 def split_rows(
-    buffer: RealBuffer, ratio: float, rng: np.random.Generator
+    buffer: RealBuffer, ratio: float, rng: np.random.Generator, block: int = 1
 ) -> tuple[np.ndarray, np.ndarray]:
     """Picks the training and validation rows of one fit.
 
@@ -53,7 +56,7 @@ def split_rows(
     rows = (
         np.arange(size) if size <= MAX_WORKING_ROWS else rng.integers(size, size=MAX_WORKING_ROWS)
     )
-    held_out = buffer.held_out(rows, ratio)
+    held_out = buffer.held_out(rows, ratio, block)
     train = rows[~held_out]
     missing = int(TERMINAL_SHARE * len(train)) - int(buffer.data.terminated[train].sum())
     if len(buffer.terminal_rows) and missing > 0:
@@ -61,12 +64,35 @@ def split_rows(
     return train, rng.permutation(rows[held_out])[:MAX_VALIDATION_ROWS]
 
 
-def gather(buffer: RealBuffer, rows: np.ndarray, window: Window, device: torch.device) -> Examples:
-    """Reads `rows` as tensors on `device`."""
-    steps = buffer.data[rows]
+def gather(buffer: RealBuffer, rows: np.ndarray, ensemble: Ensemble) -> Examples:
+    """Reads `rows` as tensors on the ensemble's device, with the states that it works on."""
+    steps, states = buffer.data[rows], estimates(ensemble, buffer, rows, ensemble.gain)
     values = map(as_float, (steps.action, steps.reward, steps.next_obs))
-    tensors = (buffer.states(rows, window), *values, torch.from_numpy(steps.terminated))
-    return Examples(*(tensor.to(device) for tensor in tensors))
+    tensors = (*values, torch.from_numpy(steps.terminated))
+    return Examples(states, *(tensor.to(states.device) for tensor in tensors))
+
+
+def _batches(
+    buffer: RealBuffer,
+    rows: np.ndarray,
+    shape: tuple[int, int, int],
+    settings: DynamicsSettings,
+    rng: np.random.Generator,
+) -> Iterator[np.ndarray]:
+    """Yields positions in `rows` for each step's batches; `shape` is (steps, members, batch size)."""
+    steps, members, size = shape
+    share, block = settings.leave_out_share * (members > 1), settings.valid_block_length
+    pools = [
+        np.flatnonzero(~buffer.left_out(rows, share, block, member)) for member in range(members)
+    ]
+    for _ in range(steps):
+        if share and all(map(len, pools)):
+            draws = rng.random((members, size))
+            yield np.concatenate(
+                [p[(d * len(p)).astype(int)] for p, d in zip(pools, draws, strict=True)]
+            )
+        else:
+            yield rng.integers(len(rows), size=members * size)
 
 
 def fit(
@@ -78,37 +104,50 @@ def fit(
 ) -> FitReport:
     """Continues training every member from its present weights, each on its own batches."""
     device = ensemble.weights.device
-    train_rows, validation_rows = split_rows(buffer, settings.valid_split_ratio, rng)
-    train = gather(buffer, train_rows, ensemble.window, device)
+    block = settings.valid_block_length
+    train_rows, validation_rows = split_rows(buffer, settings.valid_split_ratio, rng, block)
+    ensemble.gain.fill_(1.0)  # The scaling is taken from the readings themselves.
+    train = gather(buffer, train_rows, ensemble)
+    if settings.filter_noise:
+        ensemble.gain.copy_(sensor_gain(ensemble.window, buffer))
+    noisy_share = ensemble.gain.lt(1).float().mean().item()
     ensemble.calibrate(train)
     inputs, targets = ensemble.inputs(train.state, train.action), ensemble.targets(train)
 
     batch_size = min(settings.batch_size, len(train_rows))
     steps_per_epoch = math.ceil(len(train_rows) / batch_size)
     steps = min(settings.train_steps, settings.train_epochs * steps_per_epoch)
+    if noisy_share:
+        batch_size = math.ceil(batch_size / EXAMPLES_PER_STRETCH)
     shape = (ensemble.size, batch_size, -1)
-    for step in range(steps):
-        picks = torch.from_numpy(rng.integers(len(train_rows), size=shape[0] * shape[1])).to(device)
-        outputs = ensemble.network(ensemble.members(), inputs.index_select(0, picks).view(shape))
-        loss = ensemble.loss(outputs, targets.index_select(0, picks).view(shape)) / batch_size
+    # The noisier and the fewer the readings, the less each of them may move the weights.
+    decay = settings.weight_decay + NOISE_DECAY * noisy_share / math.sqrt(len(buffer))
+    for step, batch in enumerate(_batches(buffer, train_rows, (steps, *shape[:2]), settings, rng)):
+        if noisy_share:
+            loss = stretch_loss(ensemble, buffer, train_rows[batch].reshape(shape[:2]), settings)
+        else:
+            picks = torch.from_numpy(batch).to(device)
+            outputs = ensemble.network(
+                ensemble.members(), inputs.index_select(0, picks).view(shape)
+            )
+            loss = ensemble.loss(outputs, targets.index_select(0, picks).view(shape)) / batch_size
         (gradient,) = torch.autograd.grad(loss, ensemble.weights)
         lr = settings.lr * min((step + 1) / 10, 1.0) * (1.01 - step / steps)
-        optimiser.step(ensemble.weights, gradient, lr, settings.weight_decay)
+        optimiser.step(ensemble.weights, gradient, lr, decay)
 
     checked = validation_rows if len(validation_rows) else train_rows[:MAX_VALIDATION_ROWS]
-    examples = gather(buffer, checked, ensemble.window, device)
+    examples = gather(buffer, checked, ensemble)
     return _report(ensemble, examples, loss.item() / ensemble.size, len(validation_rows))
 
 
-@torch.no_grad()
-def outputs_of_all(ensemble: Ensemble, state: Tensor, action: Tensor) -> Tensor:
-    """Gives every member the same `state` [N, S] and `action` [N, A]; returns [E, N, D]."""
-    inputs = ensemble.inputs(state, action).expand(ensemble.size, -1, -1)
-    return ensemble.network(ensemble.members(), inputs)
+def member_errors(ensemble: Ensemble, examples: Examples) -> Tensor:
+    """Returns each member's mean square error on each standardised target, [E, targets]."""
+    outputs = ensemble.outputs_of_all(examples.state, examples.action)
+    return (ensemble.expected(outputs) - ensemble.targets(examples)).square().mean(1)
 
 
 def _report(ensemble: Ensemble, examples: Examples, loss: float, held_out: int) -> FitReport:
-    outputs = outputs_of_all(ensemble, examples.state, examples.action)
+    outputs = ensemble.outputs_of_all(examples.state, examples.action)
     errors = ensemble.expected(outputs) - ensemble.targets(examples)
     disagreement = ensemble.disagreement(outputs, outputs.roll(1, 0))
     return FitReport(

@@ -38,6 +38,9 @@ class Paths(NamedTuple):
         bonus: What the members' disagreement adds to it for learning, [K, N, H].
         terminated: Whether the episode ends with this step, [K, N, H].
         valid: False after a termination, and from an undefined reward on, [K, N, H].
+        uncertainty: How far a member and the next have drifted apart up to this step, in spreads of
+            the data, [K, N, H]. It is 0 unless asked for.
+        last_estimate: The state to go on from, [K, N, S]: the last one, without its sensor noise.
     """
 
     states: Tensor
@@ -45,6 +48,8 @@ class Paths(NamedTuple):
     bonus: Tensor
     terminated: Tensor
     valid: Tensor
+    uncertainty: Tensor
+    last_estimate: Tensor
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,32 @@ class LearnedModel:
         """The layout of a state."""
         return self.ensemble.window
 
+    @property
+    def device(self) -> torch.device:
+        """Where the members are."""
+        return self.ensemble.weights.device
+
+    @property
+    def resolution(self) -> Tensor:
+        """The least error that is worth telling from none, for each entry, [O]."""
+        return 1e-3 * self.ensemble.change_spreads() + 1e-12
+
+    def even_noise(self, shape: tuple[int, int, int], generator: torch.Generator) -> Tensor:
+        """Like `noise`, for (H, K, N) with N even: each step's has mean 0 and spread 1 exactly."""
+        noise = torch.stack([self.noise(shape[1:], generator) for _ in range(shape[0])])
+        first, second = noise[..., : self.ensemble.num_noisy].chunk(2, dim=2)
+        first /= first.square().mean((1, 2), keepdim=True).sqrt()
+        second.copy_(-first)
+        return noise
+
+    @torch.no_grad()
+    def corrected(self, state: Tensor, action: Tensor, reading: Tensor) -> Tensor:
+        """Returns the state [N, S] after a real step that led to `reading` [N, O]."""
+        ensemble = self.ensemble
+        outputs = ensemble.outputs_of_all(state, action)
+        estimate = ensemble.next_obs(outputs, state).mean(0).lerp(reading, ensemble.gain)
+        return self.window.shift(state, action, ensemble.reward(outputs).mean(0), estimate)
+
     def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         """Draws what `roll_out` needs for `shape` = (K, N, H), on the CPU."""
         return self.ensemble.noise(shape, generator)
@@ -77,6 +108,7 @@ class LearnedModel:
         act: Callable[[Tensor, int], Tensor],
         length: int,
         noise: Tensor | None = None,
+        doubting: bool = False,
     ) -> Paths:
         """Feeds each member its own predictions. A known function is called once, on all steps.
 
@@ -86,25 +118,37 @@ class LearnedModel:
             act: Maps states [K, N, S] and the step's number to actions [K, N, A].
             length: H, the number of steps.
             noise: From `noise`. Without it, each step is the most likely one.
+            doubting: Whether to work out the `uncertainty`, which takes a second member's view.
         """
         ensemble, window = self.ensemble, self.window
         layers = ensemble.members(members)
         step_noises = [None] * length if noise is None else noise.unbind(2)
-        state, reward, steps = starts, starts[..., 0], []
+        state, estimate, reward, steps = starts, starts, starts[..., 0], []
+        is_filtered = noise is not None and bool(ensemble.gain.lt(1).any())
         with torch.inference_mode():  # This loop is bound by the cost per call, not by arithmetic.
             for step, step_noise in enumerate(step_noises):
                 action = act(state, step)
-                outputs = ensemble.forward(layers, state, action)
-                next_obs = ensemble.next_obs(outputs, state, step_noise)
-                steps.append((state, action, outputs, next_obs))
+                outputs = ensemble.forward(layers, estimate, action)
+                next_obs = ensemble.next_obs(outputs, estimate, step_noise)
+                steps.append((state, estimate, action, outputs, next_obs))
                 if window.with_rewards:
                     reward = self._reward(outputs, state, action, next_obs)
                 state = window.shift(state, action, reward, next_obs)
-        states, actions, outputs, next_obs = (
+                if is_filtered:
+                    estimate = ensemble.next_obs(outputs, estimate).lerp(next_obs, ensemble.gain)
+                else:
+                    estimate = state
+        states, estimates, actions, outputs, next_obs = (
             torch.stack(column, dim=2) for column in zip(*steps, strict=True)
         )
 
         rewards = self._reward(outputs, states, actions, next_obs)
+        bonus = uncertainty = torch.zeros_like(rewards)
+        if doubting or self.shaping:
+            neighbours = ensemble.members((members + 1) % ensemble.size)
+            others = ensemble(neighbours, estimates.flatten(1, 2), actions.flatten(1, 2))
+            bonus = self._bonus(outputs, others.view_as(outputs))
+            uncertainty = ensemble.drift(outputs, others.view_as(outputs)).cumsum(-1)
         if self.known.termination is None:
             terminated = ensemble.terminated(outputs)
         else:
@@ -114,9 +158,11 @@ class LearnedModel:
         return Paths(
             states=torch.cat([states, state.unsqueeze(2)], dim=2),
             rewards=torch.where(valid, rewards, 0.0),
-            bonus=self._bonus(members, states, actions, outputs),
+            bonus=bonus,
             terminated=terminated,
             valid=valid,
+            uncertainty=uncertainty,
+            last_estimate=estimate.clone(),
         )
 
     def _reward(self, outputs: Tensor, state: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
@@ -125,13 +171,10 @@ class LearnedModel:
         rows = (x.flatten(0, -2) for x in (self.window.latest(state), action, next_obs))
         return self.known.reward(*rows).view(state.shape[:-1])
 
-    def _bonus(self, members: Tensor, states: Tensor, actions: Tensor, own: Tensor) -> Tensor:
-        ensemble, shaping = self.ensemble, self.shaping
-        if shaping is None:
-            return torch.zeros_like(states[..., 0])
-        neighbours = ensemble.members((members + 1) % ensemble.size)
-        other = ensemble(neighbours, states.flatten(1, 2), actions.flatten(1, 2)).view_as(own)
-        excess = ensemble.disagreement(own, other) / shaping.usual - 1
+    def _bonus(self, own: Tensor, others: Tensor) -> Tensor:
+        if (shaping := self.shaping) is None:
+            return torch.zeros_like(own[..., 0])
+        excess = self.ensemble.disagreement(own, others) / shaping.usual - 1
         return shaping.weight * excess.clamp(0, shaping.limit)
 
     def value_range(self, rewards: Tensor, gamma: float) -> tuple[Tensor, Tensor]:

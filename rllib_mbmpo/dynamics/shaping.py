@@ -3,7 +3,7 @@
 import torch
 
 from rllib_mbmpo.dynamics.ensemble import Ensemble, Examples
-from rllib_mbmpo.dynamics.fitting import FitReport, outputs_of_all
+from rllib_mbmpo.dynamics.fitting import FitReport
 from rllib_mbmpo.dynamics.model import KnownFunctions, Shaping
 
 FLAT_SHARE = 0.02
@@ -43,7 +43,7 @@ def _ignores_state(ensemble: Ensemble, known: KnownFunctions, examples: Examples
     def rewards(shift: int) -> torch.Tensor:
         state, next_obs = examples.state.roll(shift, 0), examples.next_obs.roll(shift, 0)
         if known.reward is None:
-            return ensemble.reward(outputs_of_all(ensemble, state, examples.action)).mean(0)
+            return ensemble.reward(ensemble.outputs_of_all(state, examples.action)).mean(0)
         return known.reward(ensemble.window.latest(state), examples.action, next_obs)
 
     change = (rewards(1) - rewards(0)).square().mean().sqrt()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from rllib_mbmpo.core.seeding import torch_generator
 from rllib_mbmpo.core.settings import MetaSettings
@@ -82,6 +83,7 @@ def imagine(
     tasks: Tensor,
     starts: Tensor,
     noise: Tensor,
+    max_uncertainty: float | None = None,
 ) -> Rollouts:
     """Rolls each task's policy out in its member, number `task % model.size`.
 
@@ -92,6 +94,7 @@ def imagine(
         tasks: Task ids, [T].
         starts: First states, [T, R, S].
         noise: From `draw_noise`, [T, R, H, ...]. Its H is the rollouts' length.
+        max_uncertainty: A rollout is truncated with the step at which its uncertainty passes this.
     """
     head, views, encode = policy.head, policy.unpack(weights), policy.encoder.forward
     action_noise, model_noise = noise.tensor_split([head.width], dim=-1)
@@ -102,7 +105,11 @@ def imagine(
         samples.append(head.sample(outputs[-1], views.log_std, step_noises[step]))
         return head.to_env(samples[-1])
 
-    paths = model.roll_out(tasks % model.size, starts, act, len(step_noises), model_noise)
+    doubting = max_uncertainty is not None
+    paths = model.roll_out(tasks % model.size, starts, act, len(step_noises), model_noise, doubting)
+    valid = paths.valid
+    if max_uncertainty is not None:
+        valid = valid & (F.pad(paths.uncertainty[..., :-1], (1, 0)) <= max_uncertainty)
     return Rollouts(
         features=policy.encoder(paths.states),
         samples=torch.stack(samples, dim=2),
@@ -110,7 +117,8 @@ def imagine(
         rewards=paths.rewards,
         bonus=paths.bonus,
         terminated=paths.terminated,
-        valid=paths.valid,
+        valid=valid,
+        uncertainty=paths.uncertainty,
     )
 
 
@@ -156,7 +164,8 @@ def imagine_and_adapt(job: ImaginationJob, model: LearnedModel) -> MetaBatch:
             weights, _ = inner_step(policy, weights, batches[-1], settings.inner_lr)
         shape = (job.num_tasks, count, settings.rollout_length)
         noise = draw_noise(policy, model, shape, generator).to(weights.device)[job.tasks]
-        rollouts = imagine(model, policy, weights, job.tasks, job.starts[:, :count], noise)
+        starts, trust = job.starts[:, :count], settings.max_uncertainty
+        rollouts = imagine(model, policy, weights, job.tasks, starts, noise, trust)
         batches.append(to_batch(rollouts, weights, job, model))
         returns.append(rollouts.returns()[:, : counts[0]].mean(1))
     return MetaBatch(batches, torch.stack([returns[0], returns[-1]], dim=1))

@@ -64,7 +64,9 @@ class MetaOptimiser(nn.Module):
             self.policy_moments.step(policy.weights, gradient, settings.lr)
             self.critic_moments.step(critic.weights, critic_gradient, settings.critic_lr)
             policy.limit_spread(settings.min_log_std)
-        self.kl_coeffs.copy_(adjusted_kl_coeffs(self.kl_coeffs, loss.inner_kl, settings.kl_target))
+        if before:
+            adjusted = adjusted_kl_coeffs(self.kl_coeffs, loss.inner_kl, settings.kl_target)
+            self.kl_coeffs.copy_(adjusted)
         metrics = {
             "total_loss": loss.total,
             "policy_loss": -loss.surrogate,

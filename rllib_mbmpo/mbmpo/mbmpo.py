@@ -56,7 +56,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         loop.collect()
         loop.fit_ensemble()
         for step in range(loop.agent.settings.meta.num_maml_steps):
-            rollouts = loop.imagine_and_adapt()
+            rollouts = loop.imagine_and_adapt(step)
             loop.update_meta_policy(rollouts, step)
 
     def step(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from ray.tune.result import AUTO_RESULT_KEYS
 
 from rllib_mbmpo.errors import InputError, suggestion
 from rllib_mbmpo.mbmpo.validation import settings_of
-from rllib_mbmpo.training.results import result_keys
+from rllib_mbmpo.training.results import ENTRIES, result_keys
 
 TUNE_KEYS = (*AUTO_RESULT_KEYS, "done", "experiment_tag")
 
@@ -29,4 +29,5 @@ def check_our_keys(keys: Collection[str], config: AlgorithmConfig) -> None:
     defaults = vars(type(config)())
     hooks = [name for name in defaults if name.startswith(("callbacks_", "custom_evaluation"))]
     if all(vars(config)[name] is defaults[name] for name in hooks):
+        keys = [key for key in keys if not key.startswith(ENTRIES)]  # Only the env knows those.
         check_result_keys(keys, result_keys(settings_of(config)))

@@ -30,14 +30,23 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class MLP:
-    """A fully connected network with a linear last layer; `sizes` runs from input to output."""
+    """A fully connected network with a linear last layer; `sizes` runs from input to output.
+
+    With `skip`, that layer sees the network's input beside the last hidden layer.
+    """
 
     sizes: tuple[int, ...]
     activation: str = "silu"
+    skip: bool = False
+
+    @cached_property
+    def _shapes(self) -> list[tuple[int, int]]:
+        *hidden, (inputs, outputs) = pairwise(self.sizes)
+        return [*hidden, (inputs + self.sizes[0] * bool(self.skip and hidden), outputs)]
 
     @cached_property
     def _pieces(self) -> list[int]:
-        return [n for i, o in pairwise(self.sizes) for n in (i * o, o)]
+        return [n for i, o in self._shapes for n in (i * o, o)]
 
     @property
     def num_weights(self) -> int:
@@ -61,20 +70,22 @@ class MLP:
         pieces = weights.split_with_sizes(self._pieces, dim=1)
         return [
             (pieces[2 * n].unflatten(1, shape), pieces[2 * n + 1].unsqueeze(1))
-            for n, shape in enumerate(pairwise(self.sizes))
+            for n, shape in enumerate(self._shapes)
         ]
 
     def blocks(self, weights: Tensor) -> list[Tensor]:
         """Views `weights` [K, P] as one block [K, I + 1, O] per layer, whose last row is the bias."""
-        shapes = [(i + 1, o) for i, o in pairwise(self.sizes)]
+        shapes = [(i + 1, o) for i, o in self._shapes]
         pieces = weights.split_with_sizes([i * o for i, o in shapes], dim=1)
         return [piece.unflatten(1, shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
     def __call__(self, layers: Layers, x: Tensor) -> Tensor:
         """Maps `x` [K, N, I] to [K, N, O]."""
-        activation = ACTIVATIONS[self.activation]
+        activation, inputs = ACTIVATIONS[self.activation], x
         for matrix, bias in layers[:-1]:
             x = activation(torch.baddbmm(bias, x, matrix))
+        if self.skip and x is not inputs:
+            x = torch.cat([x, inputs], dim=-1)
         matrix, bias = layers[-1]
         return torch.baddbmm(bias, x, matrix)
 

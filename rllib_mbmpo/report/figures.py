@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator
 
 from rllib_mbmpo.dynamics.model import LearnedModel
 from rllib_mbmpo.dynamics.replay import replay, segment_starts
+from rllib_mbmpo.dynamics.scoring import unseen_stretch
 from rllib_mbmpo.training.agent import Agent
 
 History = Sequence[Mapping[str, Any]]
@@ -109,25 +110,20 @@ def error_against_length(agent: Agent) -> Figure:
 
 
 def trajectories(agent: Agent, names: Sequence[str]) -> Figure:
-    """One real stretch beside the members' predictions, per observation entry."""
-    rows, length = segment_starts(agent.buffer, REPLAY_STEPS)
-    start = agent.buffer.first_rows(rows[-1:])
-    predicted, real = (
-        x.numpy() for x in replay(LearnedModel(agent.ensemble), agent.buffer, start, length)
-    )
+    """A real stretch that the models had not seen, in the band that they gave it, entry by entry."""
+    real, mean, low, high = unseen_stretch(
+        LearnedModel(agent.ensemble), agent.buffer, agent.calibration, agent.settings.dynamics
+    ).numpy()
     names = names[:MAX_PANELS]
     columns = min(len(names), 4)
     lines = math.ceil(len(names) / columns)
     figure = Figure(figsize=(12.0, 0.5 + 2.3 * lines), layout="constrained")
-    steps = np.arange(1, length + 1)
+    steps = np.arange(1, len(real) + 1)
     for i, name in enumerate(names):
         axes = _styled(figure.add_subplot(lines, columns, i + 1, xlabel="steps ahead"))
-        members = predicted[:, 0, :, i]
-        axes.fill_between(
-            steps, members.min(0), members.max(0), color="C1", alpha=0.25, label="members' range"
-        )
-        axes.plot(steps, real[0, :, i], color="C0", label="real")
-        axes.plot(steps, members.mean(0), "--", color="C1", label="members' mean")
+        axes.fill_between(steps, low[:, i], high[:, i], color="C1", alpha=0.25, label="90% band")
+        axes.plot(steps, real[:, i], ".-", color="C0", label="real")
+        axes.plot(steps, mean[:, i], "--", color="C1", label="predicted")
         axes.set_title(name, parse_math=False, fontsize=10)
     figure.legend(
         *axes.get_legend_handles_labels(), frameon=False, loc="outside upper center", ncols=3

@@ -47,8 +47,7 @@ def render(checkpoint: Checkpoint, source: str) -> str:
         ),
         _section(
             "Return before and after adaptation",
-            "If the lines coincide, the members agree on what to do, and inner_adaptation_steps=0 "
-            "saves time.",
+            "If the lines coincide, the members agree on what to do.",
             figures.adaptation(history),
         ),
         _section(
@@ -62,8 +61,13 @@ def render(checkpoint: Checkpoint, source: str) -> str:
         sections += [
             _section(
                 "Predicted against real trajectories",
-                f"Each member replays the actions of a late episode ({shown} of {len(names)} entries "
-                "shown). The members have trained on most of these steps, so new states fare worse.",
+                f"From one observation and the real actions ({shown} of {len(names)} entries shown). "
+                + (
+                    "The newest episode, as the models predicted it before they were fitted to it."
+                    if agent.calibration.preview_length
+                    else "No episode has come since the first fit, so these are held-out steps, or "
+                    "in a very small run, steps that were trained on."
+                ),
                 figures.trajectories(agent, names),
                 wide=True,
             ),

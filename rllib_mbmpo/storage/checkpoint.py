@@ -176,7 +176,7 @@ class Checkpoint:
             if tensors[name].shape != (own := agent.get_buffer(name)).shape:
                 is_weights = name == "adapted"
                 tensors[name] = tensors["policy.weights"].expand_as(own) if is_weights else own
-        agent.load_state_dict(tensors)
+        agent.load_state_dict(agent.state_dict() | tensors)  # Format 1 has no gain or calibration.
         agent.counters = self.counters
         agent.buffer.add(self.transitions())
         return agent

@@ -4,6 +4,10 @@ import torch
 
 from rllib_mbmpo.control.actor import Actor, LoadedPolicy
 from rllib_mbmpo.core.window import Window
+from rllib_mbmpo.dynamics.model import LearnedModel
+from rllib_mbmpo.dynamics.scoring import held_out_rows, known_misses
+from rllib_mbmpo.env.loaded_model import LoadedModel
+from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.maml.policy import Policy
 from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike
 from rllib_mbmpo.storage.locations import checkpoint_at
@@ -28,3 +32,23 @@ def load_policy(path: PathLike) -> LoadedPolicy:
         path: A checkpoint, or a run's folder, whose newest checkpoint is taken.
     """
     return LoadedPolicy(load_actor(path))
+
+
+def load_model(path: PathLike) -> LoadedModel:
+    """Loads the learned plant. Starts no Ray, needs no env class and reads no pickle.
+
+    Args:
+        path: A checkpoint, or a run's folder, whose newest checkpoint is taken.
+    """
+    with checkpoint_at(path) as folder:
+        agent = Checkpoint.read(folder).agent()
+    if not agent.counters.fits:
+        raise InputError(
+            f"The run in {path} has not fitted its models yet. Call train() or learn()."
+        )
+    model, buffer = LearnedModel(agent.ensemble), agent.buffer
+    held_out = held_out_rows(buffer, agent.settings.dynamics)
+    misses = known_misses(model, buffer, agent.calibration, held_out)
+    starts, stops = buffer.data.episode_bounds()
+    horizon = agent.counters.episode_limit or int((stops - starts).max())  # Format 1 lacks it.
+    return LoadedModel(model, (agent.obs, agent.action), misses, buffer.data.obs[starts], horizon)

@@ -1,4 +1,4 @@
-"""Brings the description of an older checkpoint up to today's format. Its arrays need no change.
+"""Brings the description of an older checkpoint up to today's format. Arrays that it lacks start afresh.
 
 Nothing here may read today's defaults: a stored run keeps the behaviour that it was trained with.
 """
@@ -15,11 +15,13 @@ Description = dict[str, Any]
 
 # What format 1 meant by a setting that its description does not hold.
 FORMAT_1_DEFAULTS: dict[str, Any] = {
+    "adaptation_share": 1.0,
     "critic_lr": 6e-3,
     "entropy_coeff_schedule": None,
     "evaluation_duration": 10,
     "gamma_schedule": None,
     "lr_schedule": None,
+    "max_uncertainty": None,
     "metrics_num_episodes_for_smoothing": 5,
     "num_consecutive_env_runner_failures_tolerance": 5,
     "num_cpus_for_main_process": 1,
@@ -29,7 +31,14 @@ FORMAT_1_DEFAULTS: dict[str, Any] = {
     "start_recency": 1.0,
     "use_gae": True,
 }
-FORMAT_1_DYNAMICS: dict[str, Any] = {"precondition": False, "probabilistic": False}
+FORMAT_1_DYNAMICS: dict[str, Any] = {
+    "filter_noise": False,
+    "leave_out_share": 0.0,
+    "precondition": False,
+    "probabilistic": False,
+    "skip_connection": False,
+    "valid_block_length": 1,
+}
 # Format 1 holds these only in RLlib's pickle.
 FORMAT_1_UNKNOWN = ["env_config", "horizon", "reward_fn", "termination_fn", "evaluation_interval"]
 

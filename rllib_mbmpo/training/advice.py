@@ -1,13 +1,20 @@
 """Tells the user, once each, what the real data shows about their env."""
 
-from rllib_mbmpo.dynamics.diagnosis import TRIED_HISTORY, history_gain, reward_is_unpredictable
+from rllib_mbmpo.dynamics.diagnosis import (
+    TRIED_HISTORY,
+    history_gain,
+    reward_is_unpredictable,
+    unpredictable_entries,
+)
 from rllib_mbmpo.dynamics.fitting import FitReport
+from rllib_mbmpo.dynamics.scoring import evenly, held_out_rows
 from rllib_mbmpo.env.functions import disagreements
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import warn
 from rllib_mbmpo.training.agent import Agent
 
 CONVINCING_GAIN = 4.0
+MUCH_DATA = 1_000
 
 
 def check_functions(agent: Agent, simulator: Simulator) -> None:
@@ -18,7 +25,7 @@ def check_functions(agent: Agent, simulator: Simulator) -> None:
 
 
 def advise(agent: Agent, report: FitReport, reward_is_learned: bool) -> None:
-    """Warns about a reward that cannot be predicted, and about hidden state."""
+    """Warns about a reward or an entry that cannot be predicted, and about hidden state."""
     counters = agent.counters
     if reward_is_learned and not counters.told_about_reward and reward_is_unpredictable(report):
         counters.told_about_reward = True
@@ -27,9 +34,21 @@ def advise(agent: Agent, report: FitReport, reward_is_learned: bool) -> None:
             f"steps is {report.reward_error:.0%} of its variance. It may be rare or noisy, or depend "
             "on something not observed. Add that to the observation, or give a reward_fn."
         )
+    # One fit on little data may simply be a poor one. A log alone gets no more data.
+    if not counters.told_about_entries and (counters.fits > 1 or len(agent.buffer) >= MUCH_DATA):
+        rows = evenly(held_out_rows(agent.buffer, agent.settings.dynamics), MUCH_DATA)
+        if entries := unpredictable_entries(agent.ensemble, agent.buffer, rows):
+            counters.told_about_entries = True
+            names = [agent.obs.names[entry] for entry in entries]
+            listed = ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
+            warn(
+                f"The models barely beat predicting the mean for {listed}. That may be noise or an "
+                "outside influence. Or it depends on something that is not observed (try "
+                "history_length), or the fit is too short (try dynamics_model['train_steps'])."
+            )
     is_due = counters.fits.bit_count() == 1  # Fits 1, 2, 4, 8 and so on.
     if is_due and agent.window.length == 1 and not counters.told_about_history:
-        gain = history_gain(agent.ensemble, agent.buffer, agent.settings.dynamics.valid_split_ratio)
+        gain = history_gain(agent.ensemble, agent.buffer, agent.settings.dynamics)
         if gain > CONVINCING_GAIN:
             counters.told_about_history = True
             warn(

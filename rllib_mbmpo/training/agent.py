@@ -19,6 +19,7 @@ from rllib_mbmpo.core.spaces import FlatSpace
 from rllib_mbmpo.core.trajectories import Transitions
 from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.dynamics.bands import Calibration
 from rllib_mbmpo.dynamics.ensemble import Ensemble
 from rllib_mbmpo.dynamics.fitting import FitReport, fit, gather
 from rllib_mbmpo.dynamics.model import KnownFunctions, LearnedModel
@@ -27,6 +28,7 @@ from rllib_mbmpo.errors import TrainingError, warn
 from rllib_mbmpo.maml.critic import Critic
 from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, draw_noise, imagine
 from rllib_mbmpo.maml.objective import inner_step
+from rllib_mbmpo.maml.pacing import Pace, choose_pace
 from rllib_mbmpo.maml.policy import Policy
 from rllib_mbmpo.maml.update import MetaOptimiser
 from rllib_mbmpo.nets.preconditioning import make_optimiser
@@ -36,6 +38,7 @@ MAX_FAILED_FITS = 3
 MAX_FAILED_UPDATES = 10
 CALIBRATION_ROWS = 4_000
 MAX_FORECAST_STEPS = 1_000
+PROBE_ROLLOUTS = 32
 
 
 class Agent(nn.Module):
@@ -62,6 +65,7 @@ class Agent(nn.Module):
         self.model_optimiser = make_optimiser(
             self.ensemble.weights, self.ensemble.network, dynamics.precondition
         )
+        self.calibration = Calibration(len(obs.columns))
         self.meta_optimiser = MetaOptimiser(self.policy, self.critic, settings.meta)
         self.register_buffer("adapted", self.policy.weights.detach().repeat(settings.task_count, 1))
         self.buffer = RealBuffer(len(obs.columns), len(action.columns))
@@ -132,10 +136,10 @@ class Agent(nn.Module):
                 f"{self.settings.dynamics.lr:g}, and look for extreme values in the env's data."
             )
         self.counters.fits += 1
-        self.counters.unfitted_steps = 0
+        self.counters.unfitted_steps, self.counters.fitted_rows = 0, len(self.buffer)
         rows = rng.permutation(len(self.buffer)) if len(self.buffer) <= CALIBRATION_ROWS else None
         rows = rng.integers(len(self.buffer), size=CALIBRATION_ROWS) if rows is None else rows
-        examples = gather(self.buffer, rows, self.window, self.device)
+        examples = gather(self.buffer, rows, self.ensemble)
         width = self.policy.encoder.width
         self.policy.encoder.mean.copy_(self.ensemble.encoder.mean[:width])
         self.policy.encoder.scale.copy_(self.ensemble.encoder.scale[:width])
@@ -148,18 +152,40 @@ class Agent(nn.Module):
             self.critic.forget(torch_generator(seed))
         return LearnedModel(self.ensemble, known, shaping), report
 
-    def imagination_job(self, horizon: int) -> ImaginationJob:
-        """Plans one meta-step's rollouts, from real states and no longer than `horizon`."""
+    def pace(self, model: LearnedModel, horizon: int) -> Pace:
+        """Probes freshly fitted members, for rollouts no longer than `horizon`."""
+        meta, seed = self._meta, derive_seed(self.seed, Purpose.PROBE, self.counters.fits)
+        starts = self._starts(meta, PROBE_ROLLOUTS, 1, np.random.default_rng(seed))
+        shape = (len(starts), PROBE_ROLLOUTS, min(meta.rollout_length, horizon))
+        noise = draw_noise(self.policy, model, shape, torch_generator(seed)).to(self.device)
+        weights, tasks = self.policy.weights.detach().expand_as(self.adapted), self._tasks
+        probe = imagine(model, self.policy, weights, tasks, starts, noise, max_uncertainty=math.inf)
+        return choose_pace(probe, meta, is_shaped=model.shaping is not None)
+
+    @property
+    def _tasks(self) -> Tensor:
+        return torch.arange(len(self.adapted), device=self.device)
+
+    def _starts(
+        self, meta: MetaSettings, count: int, group: int, rng: np.random.Generator
+    ) -> Tensor:
+        """Draws `count` real states for each task, in runs of `group` equal ones; [T, count, S]."""
+        tasks = len(self.adapted)
+        rows = self.buffer.draw_starts(
+            tasks * count // group, meta.start_recency, meta.reset_start_share, rng
+        )
+        states = self.buffer.states(rows.repeat(group), self.window)
+        return states.unflatten(0, (tasks, -1)).to(self.device)
+
+    def imagination_job(self, pace: Pace, step: int) -> ImaginationJob:
+        """Plans the rollouts of meta-step number `step`, from real states."""
         self.counters.imagine_draws += 1
         seed = derive_seed(self.seed, Purpose.IMAGINE, self.counters.imagine_draws)
-        meta, tasks, rng = self._meta, len(self.adapted), np.random.default_rng(seed)
-        count = tasks * meta.rollouts_per_task // meta.rollouts_per_start
-        rows = self.buffer.draw_starts(count, meta.start_recency, meta.reset_start_share, rng)
-        rows = rows.repeat(meta.rollouts_per_start)
-        starts = self.buffer.states(rows, self.window).unflatten(0, (tasks, -1)).to(self.device)
-        settings = replace(meta, rollout_length=min(meta.rollout_length, horizon))
-        ids = torch.arange(tasks, device=self.device)
-        return ImaginationJob(self.policy, self.critic, ids, tasks, starts, seed, settings)
+        meta, rng = pace.applied_to(self._meta, step), np.random.default_rng(seed)
+        starts = self._starts(meta, meta.rollouts_per_task, meta.rollouts_per_start, rng)
+        return ImaginationJob(
+            self.policy, self.critic, self._tasks, len(starts), starts, seed, meta
+        )
 
     def meta_update(self, sampled: MetaBatch, step: int = 0) -> dict[str, float]:
         """Takes the outer step and returns its metrics; none if it diverged and was undone.
@@ -188,6 +214,8 @@ class Agent(nn.Module):
         self.counters.failed_updates_in_a_row = 0
         self.counters.updates += 1
         self.adapted.copy_(adapted)
+        if len(sampled.batches) == 1 and meta.inner_adaptation_steps:
+            return metrics
         before, after = sampled.returns.mean(0).tolist()
         return metrics | {"return_before_adaptation": before, "return_after_adaptation": after}
 
@@ -213,7 +241,7 @@ class Agent(nn.Module):
         starts = self.buffer.states(rows, self.window).expand(count, -1, -1).to(self.device)
         shape = (count, len(rows), min(horizon, MAX_FORECAST_STEPS))
         noise = draw_noise(self.policy, model, shape, torch_generator(seed)).to(self.device)
-        tasks = torch.arange(count, device=self.device)
+        tasks = self._tasks
         rollouts = imagine(
             replace(model, shaping=None), self.policy, self.adapted, tasks, starts, noise
         )

@@ -14,6 +14,8 @@ class Counters:
     logged_steps: int = 0
     imagined_steps: int = 0
     unfitted_steps: int = 0
+    fitted_rows: int = 0
+    episode_limit: int = 0
 
     episodes: int = 0
     episodes_started: int = 0
@@ -36,6 +38,7 @@ class Counters:
     is_shaped: bool = False
     told_about_reward: bool = False
     told_about_history: bool = False
+    told_about_entries: bool = False
 
     @property
     def real_steps(self) -> int:

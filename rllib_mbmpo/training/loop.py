@@ -16,6 +16,7 @@ from rllib_mbmpo.training import results
 from rllib_mbmpo.training.absent import Absent
 from rllib_mbmpo.training.advice import advise, check_functions
 from rllib_mbmpo.training.agent import Agent
+from rllib_mbmpo.training.assessment import Assessor
 from rllib_mbmpo.training.collection import Collector
 from rllib_mbmpo.training.counters import Progress
 from rllib_mbmpo.training.ledger import Journal, Ledger, NoJournal
@@ -72,7 +73,7 @@ class Loop:
             self.collector.collect(self.runners)
 
     def fit_ensemble(self) -> None:
-        """Fits the members to all real data, and says what that shows about the env."""
+        """Scores the members on the new steps, fits them to all, and says what that shows."""
         agent, log = self.agent, self.log
         if not len(agent.buffer):
             raise InputError(
@@ -83,15 +84,19 @@ class Loop:
         with log.timing("model_fit"):
             simulator = self.runners.simulator
             check_functions(agent, simulator)
+            assessor = Assessor(agent)
             log.model, log.fit = agent.fit_models(simulator.known)
+            log.assessment = assessor.assessment(log.fit)
+            log.pace = agent.pace(log.model, simulator.horizon)
+            agent.counters.episode_limit = self._episode_length()
             advise(agent, log.fit, reward_is_learned=simulator.reward is None)
 
-    def imagine_and_adapt(self) -> MetaBatch:
+    def imagine_and_adapt(self, step: int) -> MetaBatch:
         """Imagines with the meta-policy, adapts it to each member, and imagines again."""
-        assert self.log.model is not None, "fit_ensemble() comes first."
+        assert self.log.model and self.log.pace, "fit_ensemble() comes first."
         interrupts.check()
         with self.log.timing("imagination"):
-            job = self.agent.imagination_job(self.runners.simulator.horizon)
+            job = self.agent.imagination_job(self.log.pace, step)
             return self.runners.imagine_and_adapt(job, self.log.model)
 
     def update_meta_policy(self, rollouts: MetaBatch, step: int) -> None:
@@ -103,7 +108,7 @@ class Loop:
         """Does all of an iteration that takes no real step."""
         self.fit_ensemble()
         for step in range(self.agent.settings.meta.num_maml_steps):
-            self.update_meta_policy(self.imagine_and_adapt(), step)
+            self.update_meta_policy(self.imagine_and_adapt(step), step)
 
     def evaluate(self) -> dict[str, Any]:
         """Runs the meta-policy in the real env, and returns the evaluation's nested result."""
@@ -165,8 +170,10 @@ class Loop:
             runners.count_faults(counters)
         recent = progress.recent_episodes + progress.new_episodes
         progress.recent_episodes = recent[-settings.metrics_num_episodes_for_smoothing :]
-        result = results.iteration_result(self.log, counters, progress, settings)
-        progress.history.append(results.numbers(result))
+        result = results.iteration_result(
+            self.log, counters, progress, settings, self.agent.obs.names
+        )
+        progress.history.append(results.for_history(result))
         progress.new_episodes = []
         progress.iteration += 1
         progress.time_total_s += seconds

@@ -161,12 +161,8 @@ def _checked_row(space: FlatSpace, value: Any, source: str) -> np.ndarray:
         raise InputError(
             f"{source} {problem}, and NaN or infinity cannot be learned from. Nothing was stored."
         )
-    for name, column, entry in zip(space.names, space.columns, row, strict=True):
-        if column.classes and (entry != round(entry) or not column.low <= entry <= column.high):
-            raise InputError(
-                f"{source} {name} = {entry:g}, but it must be a whole number from {column.low:g} "
-                f"to {column.high:g}. Nothing was stored."
-            )
+    if problem := space.wrong_class(row):
+        raise InputError(f"{source} {problem}. Nothing was stored.")
     return row
 
 

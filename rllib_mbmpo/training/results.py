@@ -19,7 +19,10 @@ from typing import Any
 from rllib_mbmpo.core.settings import Settings
 from rllib_mbmpo.dynamics.fitting import FitReport
 from rllib_mbmpo.dynamics.model import LearnedModel
+from rllib_mbmpo.dynamics.scoring import Scorecard
 from rllib_mbmpo.legacy import RENAMED_RESULTS
+from rllib_mbmpo.maml.pacing import Pace
+from rllib_mbmpo.training.assessment import Assessment
 from rllib_mbmpo.training.counters import Counters, Progress, Score
 
 PHASES = ("sampling", "model_fit", "imagination", "meta_update", "evaluation")
@@ -40,6 +43,8 @@ FAULTS = (
     "fits_undone",
     "updates_undone",
 )
+ENTRIES = "dynamics/entries/"
+MAX_ENTRY_KEYS_IN_HISTORY = 120
 Scores = Sequence[Score]
 
 
@@ -50,6 +55,8 @@ class Iteration:
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     fit: FitReport | None = None
     model: LearnedModel | None = None
+    assessment: Assessment | None = None
+    pace: Pace | None = None
     updates: list[dict[str, float]] = field(default_factory=list)
     forecast: float = math.nan
 
@@ -78,7 +85,11 @@ def evaluation_result(scores: Scores) -> dict[str, Any]:
 
 
 def iteration_result(
-    iteration: Iteration, counters: Counters, progress: Progress, settings: Settings
+    iteration: Iteration,
+    counters: Counters,
+    progress: Progress,
+    settings: Settings,
+    obs_names: Sequence[str],
 ) -> dict[str, Any]:
     """Returns the result as a flat dict with "/" in its keys, the 2023 names included."""
 
@@ -86,7 +97,10 @@ def iteration_result(
         return fmean([update[name] for update in iteration.updates if name in update] or [math.nan])
 
     fit, shaping = iteration.fit, iteration.model and iteration.model.shaping
-    errors = fit.member_errors if fit else [math.nan] * settings.dynamics.ensemble_size
+    assessment, pace = iteration.assessment, iteration.pace
+    errors = (
+        assessment.member_errors if assessment else [math.nan] * settings.dynamics.ensemble_size
+    )
     new = episode_statistics(progress.new_episodes)
     result: dict[str, Any] = {
         "num_env_steps_sampled_lifetime": counters.sampled_steps,
@@ -106,12 +120,18 @@ def iteration_result(
             "train_loss": fit.train_loss if fit else math.nan,
             "validation_error": fmean(errors),
             "member_validation_error": {str(i): error for i, error in enumerate(errors)},
+            **_entry_results(assessment, obs_names),
             "reward_error": fit.reward_error if fit else math.nan,
             "disagreement": fit.disagreement if fit else math.nan,
             "disagreement_weight": shaping.weight if shaping else 0.0,
         },
         "imagination": {
             "episode_return_mean": iteration.forecast,
+            "uncertainty": pace.uncertainty if pace else math.nan,
+            "rollout_length": pace.rollout_length if pace else math.nan,
+            "num_adapting_steps": pace.adapting_steps * bool(settings.meta.inner_adaptation_steps)
+            if pace
+            else math.nan,
             "return_before_adaptation": mean("return_before_adaptation"),
             "return_after_adaptation": mean("return_after_adaptation"),
         },
@@ -129,9 +149,34 @@ def iteration_result(
     return flat | {old: flat[new] for old, new in RENAMED_RESULTS.items() if new in flat}
 
 
+def _entry_results(assessment: Assessment | None, names: Sequence[str]) -> dict[str, Any]:
+    unknown = [math.nan] * len(names)
+    card = assessment.card if assessment else Scorecard(unknown, unknown, unknown, 0)
+    columns = {name: getattr(card, name) for name in ("error", "no_change_error", "inside_band")}
+    moving = [
+        share for share, e in zip(card.inside_band, card.no_change_error, strict=True) if e > 0
+    ]
+    return {
+        "num_new_steps": card.num_new_steps,
+        "inside_band": fmean(moving or card.inside_band or [math.nan]),
+        # A slash, as in "flow [L/s]", would begin a new level of the result.
+        "entries": {
+            name.replace("/", "\N{DIVISION SLASH}"): {key: v[index] for key, v in columns.items()}
+            for index, name in enumerate(names)
+        },
+    }
+
+
+def for_history(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Keeps what every later checkpoint repeats. With many entries, theirs would be most of it."""
+    per_entry = [key for key in flat if key.startswith(ENTRIES)]
+    dropped = set(per_entry) if len(per_entry) > MAX_ENTRY_KEYS_IN_HISTORY else set()
+    return numbers({key: value for key, value in flat.items() if key not in dropped})
+
+
 def result_keys(settings: Settings) -> list[str]:
-    """Lists what MB-MPO itself puts in a result."""
-    return list(iteration_result(Iteration(), Counters(), Progress(), settings))
+    """Lists what MB-MPO itself puts in a result, apart from the keys under `ENTRIES`."""
+    return list(iteration_result(Iteration(), Counters(), Progress(), settings, ()))
 
 
 def flattened(result: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -5,7 +5,6 @@ import torch
 
 from benchmarks.tasks import TASKS
 from rllib_mbmpo.core.columns import Column
-from rllib_mbmpo.dynamics.fitting import outputs_of_all
 from rllib_mbmpo.errors import MBMPOWarning
 from rllib_mbmpo.nets.encoder import Encoder
 from tests.helpers import Run, small
@@ -18,7 +17,7 @@ def test_predicts_in_the_envs_units_and_carries_its_scaling_in_its_state():
     run, fresh = Run(settings=WELL_FITTED).fit(), Run(settings=WELL_FITTED).agent.ensemble
     fresh.load_state_dict(run.agent.ensemble.state_dict())
     state, action = torch.tensor([[1.0], [-1.5]]), torch.tensor([[0.6], [1.0]])
-    outputs = outputs_of_all(fresh, state, action)
+    outputs = fresh.outputs_of_all(state, action)
     expected = torch.tensor([[1.3], [-1.0]]).expand(3, -1, -1)
     torch.testing.assert_close(fresh.next_obs(outputs, state), expected, atol=0.03, rtol=0)
     torch.testing.assert_close(fresh.reward(outputs), -expected[..., 0].abs(), atol=0.06, rtol=0)
@@ -51,7 +50,7 @@ def test_learns_the_odds_of_a_discrete_state():
     ensemble = Run("FrozenLake-v1", settings).fit().agent.ensemble
     state, action = torch.zeros(2000, 1), torch.zeros(2000, 1)  # Top left, going left.
     noise = -torch.rand(2000, 16, generator=torch.Generator().manual_seed(0)).log().neg().log()
-    reached = ensemble.next_obs(outputs_of_all(ensemble, state, action), state, noise)
+    reached = ensemble.next_obs(ensemble.outputs_of_all(state, action), state, noise)
     assert (reached == 0).float().mean() == pytest.approx(2 / 3, abs=0.12)
     assert (reached == 4).float().mean() == pytest.approx(1 / 3, abs=0.12)
 
@@ -63,7 +62,7 @@ def test_probabilistic_members_imagine_noise_where_the_env_has_it(probabilistic,
     noise = ensemble.noise((2000,), torch.Generator().manual_seed(0))
     for x, expected in [(-1.5, 0.0), (1.5, spread)]:
         state = torch.full((2000, 1), x)
-        outputs = outputs_of_all(ensemble, state, torch.zeros(2000, 1))
+        outputs = ensemble.outputs_of_all(state, torch.zeros(2000, 1))
         reached = ensemble.next_obs(outputs, state, noise)
         assert reached.std(1).mean() == pytest.approx(expected, abs=0.05)
         assert ensemble.next_obs(outputs, state).mean() == pytest.approx(x, abs=0.06)

@@ -39,7 +39,7 @@ def test_any_counts_split_and_join_to_the_same_batch(tasks, members, horizon, ru
         num_tasks=tasks,
     )
     run = Run(settings=settings, horizon=horizon, termination_fn=lambda obs: obs[:, 0] > 1).fit()
-    job = run.agent.imagination_job(horizon)
+    job = run.job(horizon)
     whole = imagine_and_adapt(job, run.model)
     joined = MetaBatch.join([imagine_and_adapt(j, run.model) for j in job.split(runners)])
     assert len(whole.batches) == inner + 1
@@ -59,7 +59,7 @@ def test_members_are_used_evenly(tasks, members):
     ensemble.network.unpack(ensemble.weights.data)[-1][1][:, 0, 1] = torch.arange(members)
     for buffer, value in [("target_mean", 0), ("target_spread", 1), ("low", -9), ("high", 9)]:
         ensemble.get_buffer(buffer).fill_(value)
-    used = (run.loop.imagine_and_adapt().returns[:, 1] / 5).round().int().tolist()
+    used = (run.imagined().returns[:, 1] / 5).round().int().tolist()
     assert used == [task % members for task in range(tasks)]
     counts = [Counter(used)[member] for member in range(members)]
     assert max(counts) - min(counts) <= 1
@@ -67,7 +67,7 @@ def test_members_are_used_evenly(tasks, members):
 
 def test_the_objective_starts_from_the_policy_that_sampled():
     run = Run(settings=small(**{"inner_adaptation_steps": 2, "inner_lr": 0.2})).trained().fit()
-    policy, (*before, after) = run.agent.policy, run.loop.imagine_and_adapt().batches
+    policy, (*before, after) = run.agent.policy, run.imagined().batches
     weights = start = policy.weights.expand(3, -1)
     for batch in before:
         weights, kl = inner_step(policy, weights, batch, 0.2, differentiable=True)
@@ -114,7 +114,7 @@ def test_the_rate_falls_over_the_second_half_of_an_iteration():
     def movement(step):
         run = Run(settings=small(**{"num_maml_steps": 8, "maml_optimizer_steps": 1})).fit()
         before = run.agent.policy.weights.detach().clone()
-        run.agent.meta_update(run.loop.imagine_and_adapt(), step)
+        run.agent.meta_update(run.imagined(), step)
         return (run.agent.policy.weights - before).abs().max().item()
 
     assert [movement(step) for step in (0, 4, 6)] == pytest.approx([3e-3, 3e-3, 1.5e-3], rel=1e-3)
@@ -123,7 +123,7 @@ def test_the_rate_falls_over_the_second_half_of_an_iteration():
 def test_a_wild_critic_cannot_push_its_own_targets_out_of_reach():
     run = Run().fit()
     run.agent.critic.mean.fill_(1e9)
-    assert run.loop.imagine_and_adapt().batches[-1].value_targets.abs().max() < 1000
+    assert run.imagined().batches[-1].value_targets.abs().max() < 1000
 
 
 def test_disagreement_attracts_only_while_there_is_nothing_to_climb():
@@ -140,7 +140,7 @@ def test_disagreement_repels_when_the_env_is_never_stepped(tmp_path):
     logger = Run()
     logger.loop.collect()
     run = Run.load(logger.save(tmp_path), Point, max_real_steps=0)
-    job = run.fit().agent.imagination_job(10)
+    job = run.fit().job(10)
     policy, weights = job.policy, job.policy.weights.detach().expand(3, -1)
     noise = draw_noise(policy, run.model, (3, 8, 1), torch.Generator().manual_seed(0))
     near, far = (
@@ -159,7 +159,7 @@ def test_a_diverging_update_is_undone_and_stops_training_if_it_persists():
         pytest.raises(TrainingError, match=r"lr=1e\+38"),
     ):
         for _ in range(10):
-            assert run.agent.meta_update(run.loop.imagine_and_adapt()) == {}
+            assert run.agent.meta_update(run.imagined()) == {}
     torch.testing.assert_close(run.agent.state_dict(), before, rtol=0, atol=0)
 
 
@@ -184,8 +184,8 @@ def test_a_diverging_fit_is_undone_and_stops_training_if_it_persists():
 def test_the_hot_path_creates_no_tensor_on_the_default_device():
     # A default device other than the networks' stands in for a GPU.
     run = Run("CartPole-v1", small(history_length=2)).fit()
-    agent, batches = run.agent, run.loop.imagine_and_adapt().batches
-    starts = agent.imagination_job(5).starts
+    agent, batches = run.agent, run.imagined().batches
+    starts = run.job(5).starts
     noise = draw_noise(agent.policy, run.model, (3, 8, 2), torch.Generator())
     tasks = torch.arange(3)
     with torch.device("meta"):

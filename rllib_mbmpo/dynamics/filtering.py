@@ -1,0 +1,116 @@
+"""Tells the noise of a sensor from what the plant does.
+
+A model that is fitted to noisy readings learns a plant with too much friction, and imagines the noise
+as kicks. So for such entries it works on an estimate, as a Kalman filter with a fixed gain K does:
+
+    reading[t+1] = f(estimate[t], action[t]) + surprise
+    estimate[t+1] = f(estimate[t], action[t]) + K * surprise
+
+The policy still sees the readings. With K = 1, the estimate is the reading.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from rllib_mbmpo.core.seeding import torch_generator
+from rllib_mbmpo.core.settings import DynamicsSettings
+from rllib_mbmpo.core.trajectories import as_float
+from rllib_mbmpo.core.window import Window
+from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.dynamics.ensemble import Ensemble, Examples
+from rllib_mbmpo.nets.encoder import Encoder
+
+SETTLING_STEPS = 10
+MAX_ROWS, MIN_ROWS = 2_000, 100
+ROWS_PER_FEATURE, MAX_FEATURES = 8, 128
+# White noise on a reading makes one step's error the opposite of the next one's, with a correlation
+# of down to -0.5. A model's own faults make it positive.
+NOISY_CORRELATION = -0.2
+GAIN = 0.25
+# A stretch is learned from after its first steps, whose estimates are still little more than readings.
+STRETCH_STEPS, UNSETTLED_STEPS = 10, 2
+
+
+@torch.no_grad()
+def estimates(ensemble: Ensemble, buffer: RealBuffer, rows: np.ndarray, gain: Tensor) -> Tensor:
+    """Returns the state at each of `rows`, [N, S], after filtering its episode's last steps."""
+    if gain.eq(1).all():
+        return buffer.states(rows, ensemble.window).to(gain.device)
+    first, data = buffer.first_rows(rows), buffer.data
+    estimate = as_float(data.obs[np.maximum(rows - SETTLING_STEPS, first)]).to(gain.device)
+    for back in range(SETTLING_STEPS, 0, -1):
+        step = data[np.maximum(rows - back, first)]
+        action, reading = (as_float(x).to(gain.device) for x in (step.action, step.next_obs))
+        updated = _expected(ensemble, estimate, action).lerp(reading, gain)
+        has_begun = torch.from_numpy(rows - back >= first).to(gain.device)
+        estimate = torch.where(has_begun[:, None], updated, estimate)
+    return estimate
+
+
+def _expected(ensemble: Ensemble, state: Tensor, action: Tensor) -> Tensor:
+    return ensemble.next_obs(ensemble.outputs_of_all(state, action), state).mean(0)
+
+
+def stretch_loss(
+    ensemble: Ensemble, buffer: RealBuffer, starts: np.ndarray, settings: DynamicsSettings
+) -> Tensor:
+    """Filters a stretch from each of `starts` [E, B], and returns the loss per example over all steps.
+
+    The gradient flows back through the estimates. Fitted to fixed ones, they and the model would
+    drift away from the readings together.
+    """
+    offsets, device = np.arange(STRETCH_STEPS), ensemble.gain.device
+    rows, first = (
+        np.minimum(starts[..., None] + offsets, len(buffer) - 1),
+        buffer.first_rows(starts),
+    )
+    steps = buffer.data[rows]
+    counts = (rows == starts[..., None] + offsets) & (buffer.first_rows(rows) == first[..., None])
+    counts &= ~buffer.held_out(rows, settings.valid_split_ratio, settings.valid_block_length)
+    counts &= (offsets >= UNSETTLED_STEPS) | (starts == first)[..., None] | steps.terminated
+    obs, action, reward, reading = (
+        as_float(x).to(device) for x in (steps.obs, steps.action, steps.reward, steps.next_obs)
+    )
+    members, states, outputs = ensemble.members(), [obs[:, :, 0]], []
+    for step in offsets:
+        outputs.append(ensemble(members, states[-1], action[:, :, step]))
+        expected = ensemble.next_obs(outputs[-1], states[-1])
+        states.append(expected.lerp(reading[:, :, step], ensemble.gain))
+    mask, ended = (torch.from_numpy(x).to(device) for x in (counts, steps.terminated))
+    columns = (torch.stack(states[:-1], dim=2), action, reward, reading, ended)
+    targets = ensemble.targets(Examples(*(column[mask] for column in columns)))
+    total = ensemble.loss(torch.stack(outputs, dim=2)[mask], targets)
+    return total * ensemble.size / max(1, counts.sum())
+
+
+def sensor_gain(window: Window, buffer: RealBuffer) -> Tensor:
+    """Returns K for each entry, [O], from the errors of a small regression on the newest steps.
+
+    The members' own errors would not do: they can learn the noise by heart.
+    """
+    steps, plain = buffer.data[-MAX_ROWS:], torch.ones(len(window.obs))
+    goes_on = torch.from_numpy(~(steps.terminated | steps.truncated)[:-1])
+    encoder = Encoder(window.obs + window.action, {})
+    # A history can filter by itself.
+    if window.length > 1 or goes_on.sum() < max(MIN_ROWS, ROWS_PER_FEATURE * encoder.width):
+        return plain
+    inputs = as_float(np.hstack([steps.obs, steps.action]))
+    encoder.calibrate(inputs)
+    linear = F.pad(encoder(inputs), (0, 1), value=1.0).double()
+    count = min(MAX_FEATURES, len(steps) // ROWS_PER_FEATURE)
+    directions = torch.randn(linear.shape[1], count, generator=torch_generator(0)).double()
+    features = torch.cat([linear, F.silu(linear @ directions / linear.shape[1] ** 0.5)], dim=1)
+    change = torch.from_numpy(steps.next_obs - steps.obs)
+    ridge = 1e-6 * len(steps) * torch.eye(features.shape[1])
+    errors = change - features @ torch.linalg.solve(
+        features.T @ features + ridge, features.T @ change
+    )
+
+    # By their signs, so that a few jolts do not decide; for a Gaussian this gives the correlation.
+    signs = (errors - errors.median(0).values).sign()
+    correlation = torch.sin(torch.pi / 2 * (signs[:-1] * signs[1:])[goes_on].mean(0))
+    matters = errors.square().mean(0) > 1e-3 * change.var(0)
+    is_quantity = torch.tensor([not column.classes for column in window.obs])
+    return torch.where((correlation < NOISY_CORRELATION) & matters & is_quantity, GAIN, plain)
