@@ -39,7 +39,7 @@ def main() -> None:
 
     trainer = Trainer(TASKS[args.task].make, seed=0, train_batch_size=1000, num_gpus=int(args.gpu))
     loop = trainer._loop
-    loop.collect()
+    list(loop.collect())
     loop.fit_ensemble()
     last = loop.agent.settings.meta.num_maml_steps - 1  # This one always adapts.
     agent, batch = loop.agent, loop.imagine_and_adapt(last)

@@ -70,7 +70,10 @@ def curve(
     else:
         progress = mbmpo(method, name, seed, cores, task.max_steps if to_end else None)
     next(progress)  # Start-up.
-    env, limit = task.make(), task.peer_steps if is_peer else task.max_steps
+    env, limit = (
+        TASKS[task.judged_in or name].make(),
+        task.peer_steps if is_peer else task.max_steps,
+    )
     steps, judged_at, seconds, cpu_seconds, since_target = 0, 0, 0.0, 0.0, -1
     while (steps < limit) if to_end or since_target < 0 else (since_target < hold):
         start, cpu_start = time.perf_counter(), time.process_time()

@@ -38,7 +38,7 @@ def _config(**settings: Any) -> MBMPOConfig:
 
 def _random_steps(episodes: int, seed: int = 0) -> tuple[Transitions, Any]:
     loop = Trainer("Pendulum-v1", seed=5000 + seed, train_batch_size=200 * episodes)._loop
-    loop.collect()
+    list(loop.collect())
     return loop.agent.buffer.data, loop.runners.simulator
 
 
@@ -172,7 +172,7 @@ def journal() -> None:
                 for _ in range(
                     3
                 ):  # All that the journal touches; the learning would only add noise.
-                    trainer._loop.collect()
+                    list(trainer._loop.collect())
                     trainer._loop.agent.counters.unfitted_steps = 0
                     trainer.save(Path(folder, "saved"))
                 seconds.append(time.perf_counter() - start)

@@ -14,6 +14,16 @@ from gymnasium.wrappers import TransformAction, TransformObservation
 
 Env = gym.Env[Any, Any]
 Act = Callable[[Any, float], Any]
+# BRO's returns at 50,000 simulator steps: means of the result files in the SimbaV2 repository.
+BRO = {
+    "cartpole-swingup": 867,
+    "pendulum-swingup": 832,
+    "ball_in_cup-catch": 967,
+    "reacher-easy": 867,
+    "finger-spin": 937,
+    "cheetah-run": 373,
+    "walker-walk": 934,
+}
 EVALUATION_SEEDS = range(1000, 1010)
 
 
@@ -27,6 +37,7 @@ class Task:
         max_steps: The real steps that MB-MPO gets.
         peer_steps: The real steps that a peer gets.
         peer_interval: Steps between a peer's evaluations, and anyone's under `--to-end`.
+        judged_in: The task whose env judges a policy, if not this one's.
     """
 
     make: Callable[[], Env]
@@ -34,6 +45,7 @@ class Task:
     max_steps: int
     peer_steps: int = 0
     peer_interval: int = 200
+    judged_in: str | None = None
 
 
 def observing(env_id: str, entries: list[int]) -> Env:
@@ -98,6 +110,30 @@ class RepeatedAction(gym.Wrapper[Any, Any, Any, Any]):
         return obs, total, terminated, truncated, info
 
 
+def raw_angle_pendulum(wrapped: bool) -> Env:
+    """Pendulum-v1, seen as its angle and speed."""
+    env: Any = gym.make("Pendulum-v1")
+
+    def observe(obs: np.ndarray) -> np.ndarray:
+        angle = np.arctan2(obs[1], obs[0]) if wrapped else env.unwrapped.state[0]
+        return np.array([angle, obs[2]], dtype=np.float32)
+
+    return TransformObservation(env, observe, spaces.Box(-np.inf, np.inf, (2,)))
+
+
+class OddRewards(gym.RewardWrapper[Any, Any]):
+    """Pendulum-v1 with `offset` added to each reward, and `freak` to its hundredth."""
+
+    def __init__(self, offset: float = 0.0, freak: float = 0.0) -> None:
+        super().__init__(gym.make("Pendulum-v1"))
+        self._offset, self._freak, self._steps = offset, freak, 0
+
+    def reward(self, reward: Any) -> float:
+        """Counts over all episodes."""
+        self._steps += 1
+        return float(reward) + self._offset + self._freak * (self._steps == 100)
+
+
 def messy_pendulum() -> Env:
     """Pendulum-v1 with a Dict observation, a constant, odd scales and a (1, 1) action in [0, 100]."""
     parts = {"angle": (2,), "goal": (1,), "speed": (1,)}
@@ -133,7 +169,15 @@ TASKS = {
     "messy-pendulum": Task(messy_pendulum, -200, 3_000),
     "noisy-pendulum": Task(partial(NoisySensors, "Pendulum-v1", (0.1, 0.1, 0.8)), -300, 3_000),
     "lunarlander": _gym("LunarLander-v3", 200, 30_000),
-    "cheetah-run": Task(partial(control_suite, "cheetah-run"), 373, 25_000),
+    "lunarlander-continuous": _gym("LunarLanderContinuous-v3", 200, 30_000),
+    **{
+        name: Task(partial(control_suite, name), bro, 25_000, 25_000, 2_500)
+        for name, bro in BRO.items()
+    },
+    "raw-angle-pendulum": Task(partial(raw_angle_pendulum, wrapped=False), -200, 3_000),
+    "wrapped-angle-pendulum": Task(partial(raw_angle_pendulum, wrapped=True), -200, 3_000),
+    "offset-pendulum": Task(partial(OddRewards, offset=10_000), -200, 3_000, judged_in="pendulum"),
+    "freak-pendulum": Task(partial(OddRewards, freak=-1e6), -200, 3_000, judged_in="pendulum"),
     "blind-pendulum": Task(partial(observing, "Pendulum-v1", [0, 1]), -250, 4_000),
     "blind-cartpole": Task(partial(observing, "CartPole-v1", [0, 2]), 475, 10_000),
     "delayed-pendulum": Task(DelayedPendulum, -300, 5_000),

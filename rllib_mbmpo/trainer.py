@@ -15,7 +15,6 @@ import torch
 
 from rllib_mbmpo.core import options
 from rllib_mbmpo.core.settings import EnvSettings, Settings
-from rllib_mbmpo.core.spaces import FlatSpace
 from rllib_mbmpo.data.logs import anchored, read_log
 from rllib_mbmpo.env.runner import EpisodeRunner
 from rllib_mbmpo.env.simulator import Simulator
@@ -70,7 +69,10 @@ class Trainer:
         runners = _runners(wanted.environment, seeded)
         try:
             simulator = runners.simulator
-            self._take(_new_loop(simulator.obs, simulator.action, seeded, runners), journal)
+            agent = Agent.choosing(
+                simulator.obs, simulator.action, seeded, given, simulator.horizon
+            )
+            self._take(_new_loop(agent, runners), journal)
             if resumed:
                 self._restore(resumed.checkpoint, resumed, wanted, given)
                 warn_of_resumption(resumed)
@@ -115,7 +117,9 @@ class Trainer:
         try:
             if {"env", "observation_space", "action_space"} & set(given):
                 obs, action = runners.simulator.obs, runners.simulator.action
-            trainer = cls._around(_new_loop(obs, action, wanted, runners), _journal_folder(wanted))
+            trainer = cls._around(
+                _new_loop(Agent(obs, action, wanted), runners), _journal_folder(wanted)
+            )
             trainer._restore(checkpoint, resumed, wanted, given)
             trainer._loop.absent = absent
             if wanted.initial_data != stored.get("initial_data"):
@@ -156,8 +160,8 @@ class Trainer:
         loop.absent.check(options.FLAT)
 
         def training_step() -> None:
-            loop.collect()
-            loop.learn()
+            for effort in loop.collect():
+                loop.learn(effort)
 
         return self._iterate(training_step)
 
@@ -291,8 +295,9 @@ def _runners(
     return LocalRunners(EpisodeRunner(make, settings))
 
 
-def _new_loop(obs: FlatSpace, action: FlatSpace, settings: Settings, runners: LocalRunners) -> Loop:
-    agent = Agent(obs, action, settings).to(_device(settings))
+def _new_loop(agent: Agent, runners: LocalRunners) -> Loop:
+    obs, action, settings = agent.obs, agent.action, agent.settings
+    agent.to(_device(settings))
     if not settings.evaluates_elsewhere:
         return Loop(agent, runners)
     env = replace(settings.evaluation_env, observation_space=obs.space, action_space=action.space)

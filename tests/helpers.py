@@ -54,8 +54,11 @@ class Run(Trainer):
     model = property(lambda self: self._loop.log.model)
     report = property(lambda self: self._loop.log.fit)
 
+    def collect(self):
+        list(self.loop.collect())
+
     def fit(self):
-        self.loop.collect()
+        self.collect()
         self.loop.fit_ensemble()
         return self
 

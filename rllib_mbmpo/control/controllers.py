@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -35,43 +34,55 @@ class Controller(Protocol):
 class RandomController:
     """Spreads its actions evenly over the action space."""
 
-    def __init__(self, window: Window, seed: int) -> None:
-        self.window, self._head, self._draws = window, ActionHead(window.action), _Draws(seed)
+    def __init__(self, window: Window, seed: int, colour: float = 0.0) -> None:
+        self.window, self._head = window, ActionHead(window.action)
+        self._draws = _Draws(self._head, seed, colour)
 
     def act(self, state: Tensor, step: int) -> Tensor:
         """Ignores the state."""
-        return self._head.to_env(self._draws.at(step, self._head.uniform))
+        return self._head.to_env(self._head.uniform(self._draws.at(step)))
 
 
 class PolicyController:
     """Follows `policy` with `weights` [1, P], and adds its noise if given a seed."""
 
-    def __init__(self, policy: Policy, weights: Tensor, seed: int | None) -> None:
+    def __init__(
+        self, policy: Policy, weights: Tensor, seed: int | None, colour: float = 0.0
+    ) -> None:
         self.window, self._policy, self._weights = policy.window, policy, policy.unpack(weights)
-        self._draws = None if seed is None else _Draws(seed)
+        self._draws = None if seed is None else _Draws(policy.head, seed, colour)
 
     @torch.no_grad()
     def act(self, state: Tensor, step: int) -> Tensor:
         """Evaluates the policy."""
-        noise = self._draws.at(step, self._noise) if self._draws else None
+        noise = self._draws.at(step) if self._draws else None
         return self._policy.forward(state, noise, self._weights)
-
-    def _noise(self, count: int, generator: torch.Generator) -> Tensor:
-        return self._policy.head.noise((count,), generator)
 
 
 class _Draws:
     """One row of randomness per step, drawn a block at a time. Steps never go back."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, head: ActionHead, seed: int, colour: float) -> None:
+        self._head, self._colour = head, colour
         self._generator, self._drawn = torch_generator(seed), 0
         self._block: tuple[Tensor, ...] = ()
 
-    def at(self, step: int, draw: Callable[[int, torch.Generator], Tensor]) -> Tensor:
+    def at(self, step: int) -> Tensor:
         while self._drawn <= step:
-            self._block = draw(NOISE_BLOCK, self._generator).split(1)
+            noise = self._head.noise((NOISE_BLOCK,), self._generator)
+            if self._colour and (count := self._head.num_quantities):
+                noise[:, :count] = coloured(noise[:, :count], self._colour)
+            self._block = noise.split(1)
             self._drawn += NOISE_BLOCK
         return self._block[step % NOISE_BLOCK]
+
+
+def coloured(white: Tensor, exponent: float) -> Tensor:
+    """Filters `white` [steps, A] to a power of 1 / frequency ** exponent, at the same variance."""
+    amplitude = torch.fft.fftfreq(len(white)).abs().clamp(min=1 / len(white)) ** (-exponent / 2)
+    amplitude /= amplitude.square().mean().sqrt()
+    filtered: Tensor = torch.fft.ifft(torch.fft.fft(white, dim=0) * amplitude[:, None], dim=0)
+    return filtered.real
 
 
 def real_action(controller: Controller, state: Tensor, step: int, space: FlatSpace) -> Any:

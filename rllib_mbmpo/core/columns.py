@@ -16,12 +16,19 @@ class Column:
         high: Largest value.
         classes: Number of classes of a category, or 0 for a quantity.
         integer: Whether a quantity takes whole values only.
+        period: A full turn of an angle, or 0.
     """
 
     low: float = -math.inf
     high: float = math.inf
     classes: int = 0
     integer: bool = False
+    period: float = 0.0
+
+    @property
+    def width(self) -> int:
+        """Its network inputs: a class each, an angle's sine and cosine, or else itself."""
+        return self.classes or (2 if self.period else 1)
 
     @property
     def bounded(self) -> bool:
@@ -38,5 +45,5 @@ Columns = tuple[Column, ...]
 
 
 def num_features(columns: Iterable[Column]) -> int:
-    """Counts network inputs: one per quantity, and one per class of each category."""
-    return sum(column.classes or 1 for column in columns)
+    """Counts network inputs."""
+    return sum(column.width for column in columns)

@@ -71,6 +71,7 @@ Widths = Annotated[
     LISTED,
     described("a list of layer widths from 1 to 8,192"),
 ]
+Periods = Annotated[dict[CountOrZero, Positive], described("a dict from index to period")]
 Names = Annotated[
     tuple[Annotated[str, Field(pattern=r"\S")], ...],
     _only(list | tuple | np.ndarray),

@@ -106,24 +106,36 @@ def labels(options: Mapping[str, Any]) -> list[str]:
     return [key for key in options if key in FLAT] + nested
 
 
-def with_shapes_of(stored: Settings, own: Settings, given: Collection[str]) -> Settings:
-    """Returns `own` with the network shapes of a checkpoint, which those in `given` must match."""
-    theirs, options = as_options(stored), as_options(own)
-    places = [(key, key, d, theirs, options) for key, d in FLAT.items()]
-    for group, declared in NESTED.items():
-        places += [
-            (f"{group}[{key!r}]", key, d, theirs[group], options[group])
-            for key, d in declared.items()
-        ]
-    conflicts = []
-    for label, key, declaration, source, target in places:
-        if declaration.shape:
-            if label in given and target[key] not in (None, source[key]):
-                conflicts.append(f"{label}={source[key]!r} (here {target[key]!r})")
-            target[key] = source[key]
+def labelled(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns each setting of `as_options` under its label."""
+    nested = {f"{group}[{k!r}]": options[group][k] for group in NESTED for k in NESTED[group]}
+    return {key: options[key] for key in FLAT} | nested
+
+
+def with_labelled(options: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Applies `changes`, which are given by label."""
+    values = labelled(options) | dict(changes)
+    nested = {group: {k: values[f"{group}[{k!r}]"] for k in NESTED[group]} for group in NESTED}
+    return {key: values[key] for key in FLAT} | nested
+
+
+def continuing(
+    stored: Settings, own: Settings, given: Collection[str], kept: Collection[str]
+) -> Settings:
+    """Returns `own` with a checkpoint's network shapes, and its values of the settings in `kept`.
+
+    A shape in `given` must match.
+    """
+    theirs, ours = labelled(as_options(stored)), labelled(as_options(own))
+    shapes = [label for label, declared in labelled(FLAT | NESTED).items() if declared.shape]
+    conflicts = [
+        f"{label}={theirs[label]!r} (here {ours[label]!r})"
+        for label in shapes
+        if label in given and ours[label] is not None and (ours[label] or 0) != (theirs[label] or 0)
+    ]
     if conflicts:
         raise InputError(f"The checkpoint's networks were built with {', '.join(conflicts)}.")
-    return parse(options)
+    return parse(with_labelled(as_options(own), {k: theirs[k] for k in (*shapes, *kept)}))
 
 
 def with_seed(settings: Settings) -> Settings:

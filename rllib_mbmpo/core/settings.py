@@ -16,6 +16,7 @@ from rllib_mbmpo.core.declaring import (
     Names,
     NotNegative,
     Options,
+    Periods,
     Positive,
     RateSchedule,
     Share,
@@ -62,6 +63,13 @@ class EnvSettings:
         None, "a [name](your-env.md#names) for each flat entry of the observation", "environment"
     )
     action_names: Names | None = setting(None, "and of the action", "environment")
+    angles: Periods | None = setting(
+        None,
+        "the period of each [raw angle](your-env.md#angles), by its flat index; by default found in "
+        "the data, and `{}` for none",
+        "environment",
+        shape=True,
+    )
 
 
 @dataclass(frozen=True)
@@ -73,7 +81,7 @@ class DynamicsSettings:
     )
     fcnet_hiddens: Widths | None = setting(
         None,
-        "by default `[64, 64]` for up to 8 observation entries, else `[128, 128, 128]`",
+        "by default `[64, 64]`, or more for a larger observation",
         shape=True,
     )
     skip_connection: Flag = setting(
@@ -192,6 +200,9 @@ class MetaSettings:
     min_log_std: Annotated[float, Field(ge=-10, le=2), NUMERIC] = setting(
         -2.0, "floor of the noise, on a scale where the action's bounds are -1 and 1"
     )
+    noise_colour: Annotated[float, Field(ge=0, le=2), NUMERIC] = setting(
+        0.0, "of the noise on real actions: 0 is white, and 1 pink, which holds a direction longer"
+    )
     kl_coeff: NotNegative = setting(
         0.001, "first weight of the inner steps' KL penalty; 0 turns it off"
     )
@@ -241,6 +252,11 @@ class Settings:
     """All settings. The user gives a group that has a `key` as a dict, and the others flat."""
 
     train_batch_size: Count = setting(200, "real steps per iteration, rounded up to whole episodes")
+    learn_every: CountOrZero | None = setting(
+        None,
+        "real steps between [updates inside an episode](algorithm.md#learning-inside-an-episode), "
+        "or 0 for a plant that cannot wait; by default 250, but 0 if `train_batch_size` is set",
+    )
     max_real_steps: CountOrZero | None = setting(
         None, "a [hard cap](clusters.md#the-cap-on-real-steps), evaluation included"
     )

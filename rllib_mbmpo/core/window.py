@@ -7,7 +7,7 @@ if asked for, the reward that followed. With `length=1` the state is the observa
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from rllib_mbmpo.core.columns import Column, Columns
 from rllib_mbmpo.core.settings import Settings
+from rllib_mbmpo.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,13 @@ class Window:
         """Lays out the state that `settings` ask for."""
         network = settings.network
         length = max(settings.history_length, network.max_seq_len if network.use_lstm else 1)
+        angles = settings.environment.angles or {}
+        if beyond := [entry for entry in angles if entry >= len(obs) or obs[entry].classes]:
+            raise InputError(
+                f"angles has the index {beyond[0]}, which is a category, or past the observation's "
+                f"{len(obs)} entries."
+            )
+        obs = tuple(replace(column, period=angles.get(i, 0.0)) for i, column in enumerate(obs))
         return cls(obs, action, length, network.use_lstm and network.lstm_use_prev_reward)
 
     @cached_property

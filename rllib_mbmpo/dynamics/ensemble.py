@@ -1,6 +1,7 @@
 """The ensemble of dynamics models, evaluated as one batched network."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,8 @@ GAUSSIAN_SPREAD = math.sqrt(math.pi / 2)
 # Of the loss on the predicted errors. It is small, to leave the network's capacity to the means.
 ERROR_LOSS_WEIGHT = 0.1
 LEAST_ERROR = 0.01
+
+NEVER_WRAPPED = -(2.0**100)
 
 
 class Examples(NamedTuple):
@@ -46,6 +49,9 @@ class Ensemble(nn.Module):
     high: Tensor
     can_terminate: Tensor
     gain: Tensor
+    periods: Tensor
+    turn_starts: Tensor
+    obs_spread: Tensor
     input_range: Tensor
     space_low: Tensor
     space_high: Tensor
@@ -61,7 +67,7 @@ class Ensemble(nn.Module):
         super().__init__()
         self.window, self.size = window, settings.ensemble_size
         self.encoder = Encoder(window.columns + window.action, window.successors)
-        self.obs_encoder = Encoder(window.obs, {})
+        self.obs_encoder = Encoder(tuple(replace(c, period=0.0) for c in window.obs), {})
         quantities = [i for i, column in enumerate(window.obs) if not column.classes]
         categories = [i for i, column in enumerate(window.obs) if column.classes]
         self.num_quantities, self.num_categories = len(quantities), len(categories)
@@ -79,6 +85,9 @@ class Ensemble(nn.Module):
         self.register_buffer("can_terminate", torch.tensor(False))
         unbounded = torch.tensor([[-FLOAT_MAX], [FLOAT_MAX]])
         self.register_buffer("input_range", unbounded.repeat(1, self.encoder.width))
+        self.register_buffer("obs_spread", torch.ones(self.num_quantities))
+        self.register_buffer("turn_starts", torch.full((self.num_quantities,), NEVER_WRAPPED))
+        self.reward_bounds = (-math.inf, math.inf)
         self.register_buffer("gain", torch.ones(len(window.obs)))
 
         classes = torch.tensor([window.obs[i].classes for i in categories], dtype=torch.long)
@@ -92,6 +101,7 @@ class Ensemble(nn.Module):
             "space_low": space[:, 0].clamp(min=-FLOAT_MAX).float(),
             "space_high": space[:, 1].clamp(max=FLOAT_MAX).float(),
             "quantities": torch.tensor(quantities, dtype=torch.long),
+            "periods": torch.tensor([window.obs[i].period for i in quantities]),
             "class_slots": slots.masked_fill(padding, 0),
             "class_padding": padding,
             "first_class": torch.tensor([float(window.obs[i].low) for i in categories]),
@@ -112,7 +122,15 @@ class Ensemble(nn.Module):
 
     def _regressed(self, examples: Examples) -> Tensor:
         change = self._quantities(examples.next_obs) - self._quantities(examples.state)
-        return torch.cat([change, examples.reward[:, None]], dim=-1)
+        return torch.cat([self._wrapped(change, -self.periods / 2), examples.reward[:, None]], -1)
+
+    def _wrapped(self, quantities: Tensor, starts: Tensor) -> Tensor:
+        """Brings each angle into the turn that begins at its entry of `starts`."""
+        if not self.encoder.has_angles:
+            return quantities
+        wraps = (self.periods > 0) & (starts != NEVER_WRAPPED)
+        period, first = torch.where(wraps, self.periods, 1.0), torch.where(wraps, starts, 0.0)
+        return torch.where(wraps, (quantities - first).remainder(period) + first, quantities)
 
     def calibrate(self, examples: Examples) -> None:
         """Takes the scaling, and the range that predictions may not leave, from training data."""
@@ -127,6 +145,12 @@ class Ensemble(nn.Module):
         seen = torch.cat([self._quantities(examples.state), self._quantities(examples.next_obs)])
         seen = torch.cat([seen, examples.reward.repeat(2)[:, None]], dim=-1)
         low, high = seen.aminmax(dim=0)
+        spread = mean_and_spread(seen[:, :-1])[1]
+        self.obs_spread.copy_(torch.where(spread > 0, spread, 1.0))
+        jumps = self._quantities(examples.next_obs) - self._quantities(examples.state)
+        first = (low[:-1] + high[:-1] - self.periods) / 2
+        has_wrapped = (jumps.abs() > self.periods / 2).any(0)
+        self.turn_starts.copy_(torch.where(has_wrapped, first, NEVER_WRAPPED))
         # Observations may go well past the data, but rewards hardly: the policy would go there.
         margin = (high - low) * seen.new_tensor([10.0] * self.num_quantities + [0.25])
         # The data outranks the space: some envs leave their declared bounds.
@@ -208,7 +232,9 @@ class Ensemble(nn.Module):
                 self._expected_error(outputs), noise[..., :n], value=GAUSSIAN_SPREAD
             )
         change = torch.addcmul(self.target_mean[:n], change, self.target_spread[:n])
-        quantities = (self._quantities(state) + change).clamp(self.low[:n], self.high[:n])
+        quantities = self._wrapped(self._quantities(state) + change, self.turn_starts).clamp(
+            self.low[:n], self.high[:n]
+        )
         if not self.num_categories:
             return quantities
         scores = self._class_logits(outputs)
@@ -233,11 +259,9 @@ class Ensemble(nn.Module):
 
     def drift(self, outputs: Tensor, other_outputs: Tensor) -> Tensor:
         """Like `disagreement`, in spreads of the observation itself: so steps can be added up."""
-        n, is_class = self.num_quantities, self.obs_encoder.is_class
+        n = self.num_quantities
         difference = self.observation_part(self.expected(outputs) - self.expected(other_outputs))
-        difference[..., :n] *= (
-            self.target_spread[:n] / self.encoder.scale[: len(is_class)][~is_class]
-        )
+        difference[..., :n] *= self.target_spread[:n] / self.obs_spread
         return difference.square().mean(-1).sqrt()
 
     def change_spreads(self) -> Tensor:

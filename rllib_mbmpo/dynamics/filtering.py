@@ -12,19 +12,17 @@ The policy still sees the readings. With K = 1, the estimate is the reading.
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from rllib_mbmpo.core.seeding import torch_generator
+from rllib_mbmpo.core.columns import num_features
 from rllib_mbmpo.core.settings import DynamicsSettings
 from rllib_mbmpo.core.trajectories import as_float
 from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.dynamics.ensemble import Ensemble, Examples
-from rllib_mbmpo.nets.encoder import Encoder
+from rllib_mbmpo.dynamics.regression import ROWS_PER_FEATURE, residuals
 
 SETTLING_STEPS = 10
 MAX_ROWS, MIN_ROWS = 2_000, 100
-ROWS_PER_FEATURE, MAX_FEATURES = 8, 128
 # White noise on a reading makes one step's error the opposite of the next one's, with a correlation
 # of down to -0.5. A model's own faults make it positive.
 NOISY_CORRELATION = -0.2
@@ -92,25 +90,16 @@ def sensor_gain(window: Window, buffer: RealBuffer) -> Tensor:
     """
     steps, plain = buffer.data[-MAX_ROWS:], torch.ones(len(window.obs))
     goes_on = torch.from_numpy(~(steps.terminated | steps.truncated)[:-1])
-    encoder = Encoder(window.obs + window.action, {})
+    columns = window.obs + window.action
     # A history can filter by itself.
-    if window.length > 1 or goes_on.sum() < max(MIN_ROWS, ROWS_PER_FEATURE * encoder.width):
+    if window.length > 1 or goes_on.sum() < max(MIN_ROWS, ROWS_PER_FEATURE * num_features(columns)):
         return plain
-    inputs = as_float(np.hstack([steps.obs, steps.action]))
-    encoder.calibrate(inputs)
-    linear = F.pad(encoder(inputs), (0, 1), value=1.0).double()
-    count = min(MAX_FEATURES, len(steps) // ROWS_PER_FEATURE)
-    directions = torch.randn(linear.shape[1], count, generator=torch_generator(0)).double()
-    features = torch.cat([linear, F.silu(linear @ directions / linear.shape[1] ** 0.5)], dim=1)
     change = torch.from_numpy(steps.next_obs - steps.obs)
-    ridge = 1e-6 * len(steps) * torch.eye(features.shape[1])
-    errors = change - features @ torch.linalg.solve(
-        features.T @ features + ridge, features.T @ change
-    )
+    errors = residuals(columns, as_float(np.hstack([steps.obs, steps.action])), change)
 
     # By their signs, so that a few jolts do not decide; for a Gaussian this gives the correlation.
     signs = (errors - errors.median(0).values).sign()
     correlation = torch.sin(torch.pi / 2 * (signs[:-1] * signs[1:])[goes_on].mean(0))
     matters = errors.square().mean(0) > 1e-3 * change.var(0)
-    is_quantity = torch.tensor([not column.classes for column in window.obs])
+    is_quantity = torch.tensor([not (column.classes or column.period) for column in window.obs])
     return torch.where((correlation < NOISY_CORRELATION) & matters & is_quantity, GAIN, plain)

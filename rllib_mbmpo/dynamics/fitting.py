@@ -13,11 +13,13 @@ from rllib_mbmpo.core.trajectories import as_float
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.dynamics.ensemble import Ensemble, Examples
 from rllib_mbmpo.dynamics.filtering import estimates, sensor_gain, stretch_loss
+from rllib_mbmpo.dynamics.rewards import rare_rewards, reward_bounds, tamed
 from rllib_mbmpo.nets.adam import Adam
 
 MAX_WORKING_ROWS = 50_000
 MAX_VALIDATION_ROWS = 2_000
 TERMINAL_SHARE = 0.03
+RARE_REWARD_SHARE, MOST_REPEATS = 0.05, 10
 NOISE_DECAY = 10.0
 EXAMPLES_PER_STRETCH = 4
 
@@ -58,6 +60,9 @@ def split_rows(
     )
     held_out = buffer.held_out(rows, ratio, block)
     train = rows[~held_out]
+    rare = train[rare_rewards(buffer.data.reward[train])]
+    if len(rare) and (wanted := int(RARE_REWARD_SHARE * len(train)) - len(rare)) > 0:
+        train = np.concatenate([train, rng.choice(rare, min(wanted, MOST_REPEATS * len(rare)))])
     missing = int(TERMINAL_SHARE * len(train)) - int(buffer.data.terminated[train].sum())
     if len(buffer.terminal_rows) and missing > 0:
         train = np.concatenate([train, rng.choice(buffer.terminal_rows, missing)])
@@ -67,7 +72,7 @@ def split_rows(
 def gather(buffer: RealBuffer, rows: np.ndarray, ensemble: Ensemble) -> Examples:
     """Reads `rows` as tensors on the ensemble's device, with the states that it works on."""
     steps, states = buffer.data[rows], estimates(ensemble, buffer, rows, ensemble.gain)
-    values = map(as_float, (steps.action, steps.reward, steps.next_obs))
+    values = map(as_float, (steps.action, tamed(steps, ensemble.reward_bounds), steps.next_obs))
     tensors = (*values, torch.from_numpy(steps.terminated))
     return Examples(states, *(tensor.to(states.device) for tensor in tensors))
 
@@ -106,6 +111,7 @@ def fit(
     device = ensemble.weights.device
     block = settings.valid_block_length
     train_rows, validation_rows = split_rows(buffer, settings.valid_split_ratio, rng, block)
+    ensemble.reward_bounds = reward_bounds(buffer.data[-MAX_WORKING_ROWS:])
     ensemble.gain.fill_(1.0)  # The scaling is taken from the readings themselves.
     train = gather(buffer, train_rows, ensemble)
     if settings.filter_noise:

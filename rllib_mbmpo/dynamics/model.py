@@ -59,6 +59,8 @@ class LearnedModel:
     ensemble: Ensemble
     known: KnownFunctions = field(default_factory=KnownFunctions)
     shaping: Shaping | None = None
+    reward_offset: float = 0.0
+    reward_after_end: float = 0.0
 
     @property
     def size(self) -> int:
@@ -177,14 +179,22 @@ class LearnedModel:
         excess = self.ensemble.disagreement(own, others) / shaping.usual - 1
         return shaping.weight * excess.clamp(0, shaping.limit)
 
+    def gains(self, rewards: Tensor, terminated: Tensor, gamma: float) -> Tensor:
+        """Returns the `rewards` as the policy learns from them, but for the bonus."""
+        after_end = self.reward_after_end * gamma / max(1 - gamma, 1e-3)
+        return rewards - self.reward_offset + after_end * terminated
+
     def value_range(self, rewards: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
         """Bounds each task's values, [T, 1, 1], given the `rewards` [T, R, H] that it has just seen.
 
         Rollouts end in states that the critic has not been trained on. Without bounds, its guesses
         there feed back into its own targets and can grow without limit.
         """
-        low = rewards.amin((1, 2), keepdim=True).minimum(self.ensemble.low[-1]).clamp(max=0)
-        high = rewards.amax((1, 2), keepdim=True).maximum(self.ensemble.high[-1]).clamp(min=0)
+        low, high = (
+            ends[-1] - self.reward_offset for ends in (self.ensemble.low, self.ensemble.high)
+        )
+        low = (rewards.amin((1, 2), keepdim=True) - self.reward_offset).minimum(low).clamp(max=0)
+        high = (rewards.amax((1, 2), keepdim=True) - self.reward_offset).maximum(high).clamp(min=0)
         extra = self.shaping.weight * self.shaping.limit if self.shaping else 0.0
         steps = 1 / max(1 - gamma, 1e-6)
         return (low + min(extra, 0)) * steps, (high + max(extra, 0)) * steps

@@ -27,7 +27,7 @@ class EpisodeWriter:
         if job.journal is None or not job.journal.parent.is_dir():
             return None
         writer = cls(JournalFile(job.journal), EVALUATION if job.is_evaluation else TRAINING)
-        writer.file.write({"kind": writer.kind, "number": job.number})
+        writer.file.write({"kind": writer.kind, "number": job.number, "continues": bool(job.start)})
         return writer
 
     def begin_step(self) -> None:
@@ -45,7 +45,8 @@ class EpisodeWriter:
         """Appends how it ended."""
         if not self.file.is_closed:
             faults = {"error": bool(episode.error), "bad_value": bool(episode.bad_value)}
-            self.file.finish({"end": episode.num_steps, "lost": episode.lost_steps, **faults})
+            counts = {"end": episode.num_steps, "lost": episode.lost_steps}
+            self.file.finish({**counts, **faults, "paused": bool(episode.paused_at)})
 
 
 def is_journalled(job: EpisodeJob) -> bool:
@@ -76,11 +77,12 @@ def episode_of(records: list[Record], no_steps: Transitions) -> Episode:
         return Episode(no_steps)
     header, *steps = (record for record in records if record != BEGUN)
     end = steps.pop() if steps and "end" in steps[-1] else None
-    episode = Episode(no_steps, num_steps=len(steps))
+    episode = Episode(no_steps, num_steps=len(steps), continues=header["continues"])
     if steps and header["kind"] == TRAINING:
         rows = [step_of(record, no_steps.obs.shape[1]) for record in steps]
         episode.complete = rows[-1].terminated or rows[-1].truncated
-        rows[-1] = rows[-1]._replace(truncated=rows[-1].truncated or not rows[-1].terminated)
+        if not (rows[-1].terminated or (end and end["paused"])):
+            rows[-1] = rows[-1]._replace(truncated=True)
         episode.transitions = Transitions.of_rows(rows)
     if end is None:
         return replace(episode, lost_steps=int(records[-1] == BEGUN))

@@ -15,7 +15,7 @@ from rllib_mbmpo.core.spaces import unusable_entry
 from rllib_mbmpo.core.trajectories import Transition, Transitions, as_float
 from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.env.episode_files import EpisodeWriter
-from rllib_mbmpo.env.jobs import Episode, EpisodeJob
+from rllib_mbmpo.env.jobs import Episode, EpisodeJob, Position
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.env.watchdog import Watchdog
 from rllib_mbmpo.errors import InputError, TrainingError
@@ -56,10 +56,11 @@ def run_episode(
         The steps taken, and whatever went wrong. Only a signal's exception is raised.
     """
     episode, watchdog = Episode(simulator.no_steps()), watchdog or Watchdog(None)
+    episode.continues, seed = job.start is not None, job.seed + (job.start.step if job.start else 0)
     rows: list[Transition] = []
     writer = None
     try:
-        with interrupts.deferred(), simulator.in_use(job.horizon), seeded_globals(job.seed):
+        with interrupts.deferred(), simulator.in_use(job.horizon), seeded_globals(seed):
             with watchdog, _reporting_faults(episode):
                 writer = EpisodeWriter.of(job)
                 for step, row in _steps(simulator, job, episode, watchdog.excusing(permit), writer):
@@ -75,7 +76,7 @@ def run_episode(
                 writer.finish(episode)
     if rows:
         episode.transitions = Transitions.of_rows(rows)
-        episode.transitions.truncated[-1] |= not episode.transitions.terminated[-1]
+        episode.transitions.truncated[-1] |= not (rows[-1].terminated or episode.paused_at)
     return episode
 
 
@@ -104,13 +105,19 @@ def _steps(
     writer: EpisodeWriter | None,
 ) -> Iterator[tuple[Step, Transition | None]]:
     env, window, horizon = simulator.env, job.controller.window, job.horizon or simulator.horizon
-    permit()
-    raw_obs, info = _unpack(env.reset(seed=job.seed), "reset", "obs, info")
-    obs = _finite(simulator.obs.flatten(raw_obs), simulator.obs.names, "reset()")
-    yield Step(raw_obs, None, 0.0, False, False, info), None
-    state = window.start(as_float(obs[None]))
+    if job.start is None:
+        permit()
+        raw_obs, info = _unpack(env.reset(seed=job.seed), "reset", "obs, info")
+        obs = _finite(simulator.obs.flatten(raw_obs), simulator.obs.names, "reset()")
+        yield Step(raw_obs, None, 0.0, False, False, info), None
+        state, first = window.start(as_float(obs[None])), 0
+    else:
+        obs, state, first = job.start
     while not episode.complete and episode.num_steps < job.max_steps:
-        raw_action = real_action(job.controller, state, episode.num_steps, simulator.action)
+        if episode.num_steps == job.pause_after:
+            episode.paused_at = Position(obs, state, first + episode.num_steps)
+            return
+        raw_action = real_action(job.controller, state, first + episode.num_steps, simulator.action)
         action = simulator.action.flatten(raw_action)
         permit()
         if writer:
@@ -123,8 +130,9 @@ def _steps(
         )
         next_obs = _finite(simulator.obs.flatten(raw_obs), simulator.obs.names, "step()")
         reward = _finite(_scalar(reward), ["reward"], "step()")[0]
-        terminated = bool(terminated)
-        truncated = bool(truncated) or episode.num_steps >= horizon
+        is_time_up = first + episode.num_steps >= horizon
+        # An env that ends itself just then is reporting its time limit.
+        terminated, truncated = bool(terminated) and not is_time_up, bool(truncated) or is_time_up
         episode.complete = terminated or truncated
         row = Transition(obs, action, reward, next_obs, terminated, truncated)
         yield Step(raw_obs, raw_action, reward, terminated, truncated, info), row

@@ -2,9 +2,21 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
 
 from rllib_mbmpo.control.controllers import Controller
 from rllib_mbmpo.core.trajectories import Transitions
+
+
+class Position(NamedTuple):
+    """Where a paused episode stands: its observation [O], its state [1, S] and its steps so far."""
+
+    obs: np.ndarray
+    state: Tensor
+    step: int
 
 
 @dataclass(frozen=True)
@@ -19,6 +31,8 @@ class EpisodeJob:
         number: Its place among the run's training or evaluation episodes.
         is_evaluation: Whether its steps are only counted, and not learned from.
         journal: The file that gets each step as it is taken.
+        pause_after: The steps after which the episode is left open, for a later job.
+        start: Where the last job left it. The env is then not reset.
     """
 
     seed: int
@@ -28,6 +42,8 @@ class EpisodeJob:
     number: int = 0
     is_evaluation: bool = False
     journal: Path | None = None
+    pause_after: int | None = None
+    start: Position | None = None
 
 
 @dataclass
@@ -42,6 +58,8 @@ class Episode:
         bad_value: Describes the NaN or infinity that ended it early.
         error: The traceback of the exception that ended it early.
         interrupted: Whether Ctrl-C or another signal ended it.
+        paused_at: Where it stands, if it was left open.
+        continues: Whether it began where an earlier job had paused.
     """
 
     transitions: Transitions
@@ -51,3 +69,5 @@ class Episode:
     bad_value: str | None = None
     error: str | None = None
     interrupted: bool = False
+    paused_at: Position | None = None
+    continues: bool = False

@@ -23,6 +23,7 @@ class EpisodeRunner:
         self._make, self._settings, self._expendable = make, settings, expendable
         self.built: Simulator | None = None
         self._is_open = self._has_failed = False
+        self._paused: tuple[int, int] | None = None
 
     @property
     def simulator(self) -> Simulator:
@@ -42,12 +43,16 @@ class EpisodeRunner:
         permit: Callable[[], None] = interrupts.check,
     ) -> Episode:
         """Runs one real episode, as `run_episode` does. Raises if the env cannot be built."""
+        if job.start and self._paused != (job.seed, job.start.step):  # It is another env by now.
+            return Episode(self.simulator.no_steps())
+        self._paused = None
         if self._has_failed and self._settings.restart_failed_sub_environments:
             with suppress(Exception):  # It has failed once already, and that error is reported.
                 self.close()
         watchdog = Watchdog(self._settings.sample_timeout_s, self._expendable)
         episode = run_episode(self.open(), job, watchdog, observer, permit)
         self._has_failed = episode.error is not None
+        self._paused = episode.paused_at and (job.seed, episode.paused_at.step)
         return episode
 
     def release(self) -> None:
@@ -58,5 +63,5 @@ class EpisodeRunner:
     def close(self) -> None:
         """Closes the env. The next episode builds a new one."""
         if self.built is not None and self._is_open:
-            self._is_open = False
+            self._is_open, self._paused = False, None
             self.built.close()

@@ -85,10 +85,9 @@ class ActionHead(nn.Module):
             parts.append(logits.argmax(-1).to(outputs.dtype))
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
 
-    def uniform(self, count: int, generator: torch.Generator) -> Tensor:
-        """Returns `count` draws spread evenly over the space, or normally where it is unbounded."""
-        outputs = torch.zeros(count, self.width)
-        samples = self.sample(outputs, torch.zeros(()), self.noise((count,), generator))
+    def uniform(self, noise: Tensor) -> Tensor:
+        """Spreads `noise` [N, D] evenly over the space, or normally where it is unbounded."""
+        samples = self.sample(torch.zeros_like(noise), torch.zeros(()), noise)
         normal = samples[:, : self.num_quantities]
         normal.copy_(torch.where(self.bounded > 0, torch.erf(normal / math.sqrt(2)), normal))
         return samples

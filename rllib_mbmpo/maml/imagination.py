@@ -131,7 +131,7 @@ def to_batch(
     limits = model.value_range(rollouts.rewards, settings.gamma)
     values = job.critic(rollouts.features).clamp(*limits)
     gains = advantages(
-        rollouts.rewards + rollouts.bonus,
+        model.gains(rollouts.rewards, rollouts.terminated, settings.gamma) + rollouts.bonus,
         values,
         rollouts.terminated,
         rollouts.valid,

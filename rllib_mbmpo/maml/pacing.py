@@ -17,9 +17,10 @@ MOST_ADAPTATION = 1 / 6
 
 @dataclass(frozen=True)
 class Pace:
-    """How one iteration's meta-steps go.
+    """How the meta-steps after one fit go.
 
     Attributes:
+        num_steps: The meta-steps.
         rollout_length: The steps of a rollout.
         shortening: How many times as many rollouts there are, since they are shorter.
         adapting_steps: How many of the meta-steps adapt.
@@ -27,6 +28,7 @@ class Pace:
         uncertainty: The members' median drift over a whole rollout.
     """
 
+    num_steps: int
     rollout_length: int
     shortening: float
     adapting_steps: int
@@ -35,7 +37,7 @@ class Pace:
 
     def applied_to(self, settings: MetaSettings, step: int) -> MetaSettings:
         """Returns the settings of meta-step number `step`. Those that adapt are spread evenly."""
-        total, group = settings.num_maml_steps, settings.rollouts_per_start
+        total, group = self.num_steps, settings.rollouts_per_start
         adapts = (step + 1) * self.adapting_steps // total > step * self.adapting_steps // total
         counts = (settings.rollouts_per_task, settings.inner_rollouts_per_task)
         outer, inner = (group * int(count * self.shortening / group) for count in counts)
@@ -65,4 +67,11 @@ def choose_pace(probe: Rollouts, settings: MetaSettings, is_shaped: bool) -> Pac
     share = settings.adaptation_share or MOST_ADAPTATION * min(1.0, uncertainty / DISTINCT)
     # The last step always adapts, since the adapted policies collect the next real steps.
     adapting_steps = max(1, round(share * settings.num_maml_steps))
-    return Pace(trusted, length / trusted, adapting_steps, not is_shaped, uncertainty)
+    return Pace(
+        settings.num_maml_steps,
+        trusted,
+        length / trusted,
+        adapting_steps,
+        not is_shaped,
+        uncertainty,
+    )

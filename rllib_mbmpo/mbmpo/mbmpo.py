@@ -53,11 +53,11 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
     def training_step(self) -> None:
         """Runs one iteration of the paper's Algorithm 1."""
         loop = self._loop
-        loop.collect()
-        loop.fit_ensemble()
-        for step in range(loop.agent.settings.meta.num_maml_steps):
-            rollouts = loop.imagine_and_adapt(step)
-            loop.update_meta_policy(rollouts, step)
+        for effort in loop.collect():  # Real steps. A long episode pauses while the policy learns.
+            num_steps = loop.fit_ensemble(effort)
+            for step in range(num_steps):
+                rollouts = loop.imagine_and_adapt(step)
+                loop.update_meta_policy(rollouts, step)
 
     def step(self) -> dict[str, Any]:
         """Trains for one iteration, evaluates if that is due, and returns the result."""
@@ -66,6 +66,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         with self._persistence.rescuing():
             self._revive(self._pool, self.config)
             result = self._loop.iterate(self.training_step, self.evaluate)
+        self._learner.adopt(self._loop.agent)  # Its networks may have been built anew.
         self._take_logged(self._pool, "env_runners")
         result["fault_tolerance/num_healthy_workers"] = group.num_healthy_remote_workers()
         result["fault_tolerance/num_remote_worker_restarts"] = group.num_remote_worker_restarts()
@@ -174,7 +175,9 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
             cluster=validation.settings_of(config).cluster,
         )
         seeded = replace(persistence.settings, seed=persistence.seed)
-        agent = Agent(simulator.obs, simulator.action, seeded).to(self._learner.device)
+        agent = Agent.choosing(
+            simulator.obs, simulator.action, seeded, persistence.given, simulator.horizon
+        ).to(self._learner.device)
         self.env_runner.adopt(simulator)
         self._pool = self._evaluation_pool = self._pool_of(self.env_runner_group)
         self._pool.prepare()

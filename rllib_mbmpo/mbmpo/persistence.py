@@ -26,6 +26,7 @@ class Persistence:
 
     Attributes:
         settings: Those that a restored run goes on with.
+        given: Labels those that the user set.
         journal: The journal's folder, if there is one.
         seed: The run's seed, which is needed before its env is built.
     """
@@ -40,7 +41,7 @@ class Persistence:
     ) -> None:
         """Reads the journal, unless the algorithm is being built to open the checkpoint `opening`."""
         self._algorithm, self._trial, self._on_restore = algorithm, trial, on_restore
-        self.settings, self._given = (
+        self.settings, self.given = (
             validation.settings_of(config),
             validation.given_by_user(config),
         )
@@ -70,7 +71,7 @@ class Persistence:
         if resumed is None and self._trial and (own := self._found):
             if checkpoint.id in (own.about.origin, own.about.checkpoint):
                 checkpoint, resumed = own.checkpoint, own
-        self._trainer._restore(checkpoint, resumed, self.settings, self._given)
+        self._trainer._restore(checkpoint, resumed, self.settings, self.given)
         self._on_restore()
 
     @contextmanager

@@ -20,7 +20,7 @@ ray_hooks.silence_module_notice()
 def model_config_of(settings: Settings) -> dict[str, Any]:
     """Returns the shapes that the module is built from, as saved modules hold them."""
     shapes = {"history_length": settings.history_length, "network": asdict(settings.network)}
-    return {"settings": shapes}
+    return {"settings": shapes | {"angles": settings.environment.angles}}
 
 
 class MBMPOModule(TorchRLModule):
@@ -31,7 +31,7 @@ class MBMPOModule(TorchRLModule):
     def setup(self) -> None:
         """Builds the network. On the learner, the agent's own takes its place."""
         shapes = self.model_config["settings"]
-        settings = parse({"history_length": shapes["history_length"], "model": shapes["network"]})
+        settings = parse(shapes | {"model": shapes["network"]})
         obs, action = (
             FlatSpace(self.observation_space, "obs"),
             FlatSpace(self.action_space, "action"),

@@ -1,5 +1,6 @@
 """Scaling of network inputs, kept inside the networks so that it travels with their weights."""
 
+import math
 from collections.abc import Mapping
 
 import torch
@@ -19,13 +20,15 @@ def mean_and_spread(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Encoder(nn.Module):
-    """Standardises quantities and one-hot encodes categories, keeping the order of the columns."""
+    """Standardises quantities, makes categories one-hot and angles a sine and a cosine, in order."""
 
     mean: Tensor
     scale: Tensor
     source: Tensor
     relative_to: Tensor
     is_relative: Tensor
+    frequency: Tensor
+    phase: Tensor
     is_class: Tensor
     class_value: Tensor
 
@@ -38,14 +41,19 @@ class Encoder(nn.Module):
                 observations are nearly equal, and their small difference is what matters.
         """
         super().__init__()
-        slots = [(i, c, k) for i, c in enumerate(columns) for k in range(c.classes or 1)]
+        slots = [(i, c, k) for i, c in enumerate(columns) for k in range(c.width)]
         self.width = len(slots)
         self.has_classes = any(column.classes for column in columns)
+        self.has_angles = any(column.period for column in columns)
         self.has_differences = bool(successors)
         layout = {
             "source": [i for i, _, _ in slots],
             "relative_to": [successors.get(i, i) for i, _, _ in slots],
-            "is_relative": [float(i in successors and not c.classes) for i, c, _ in slots],
+            "is_relative": [
+                float(i in successors and c.width == 1 and not c.classes) for i, c, _ in slots
+            ],
+            "frequency": [2 * math.pi / c.period if c.period else 0.0 for _, c, _ in slots],
+            "phase": [k * math.pi / 2 for _, _, k in slots],
             "is_class": [bool(c.classes) for _, c, _ in slots],
             "class_value": [float(c.low + k) if c.classes else 0.0 for _, c, k in slots],
         }
@@ -56,7 +64,10 @@ class Encoder(nn.Module):
 
     def unscaled(self, x: Tensor) -> Tensor:
         """Maps columns [..., C] to features [..., F] in the env's units."""
-        features = x.index_select(-1, self.source) if self.has_classes else x
+        features = x.index_select(-1, self.source) if self.has_classes or self.has_angles else x
+        if self.has_angles:
+            turned = (features * self.frequency + self.phase).sin()
+            features = torch.where(self.frequency > 0, turned, features)
         if self.has_differences:
             features = features - self.is_relative * x.index_select(-1, self.relative_to)
         if self.has_classes:
@@ -72,5 +83,6 @@ class Encoder(nn.Module):
         """Takes the scaling from rows `x` [N, C]. A constant is scaled by its own size."""
         mean, spread = mean_and_spread(self.unscaled(x))
         scale = torch.where(spread > 0, spread, mean.abs().clamp(min=1.0))
-        self.mean.copy_(torch.where(self.is_class, 0.0, mean))
-        self.scale.copy_(torch.where(self.is_class, 1.0, scale))
+        is_fixed = self.is_class | (self.frequency > 0)
+        self.mean.copy_(torch.where(is_fixed, 0.0, mean))
+        self.scale.copy_(torch.where(is_fixed, 1.0, scale))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Collection, Mapping
+from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from rllib_mbmpo.core.options import parse, with_shapes_of
+from rllib_mbmpo.core.choosing import left_open
+from rllib_mbmpo.core.options import continuing, parse
 from rllib_mbmpo.core.settings import Settings
 from rllib_mbmpo.core.spaces import FlatSpace, space_from_json, space_to_json
 from rllib_mbmpo.core.trajectories import Transitions
@@ -29,6 +31,10 @@ from rllib_mbmpo.training.results import numbers
 
 # These have one entry per task or inner step, and start afresh if that count has changed.
 RESIZABLE = ("adapted", "meta_optimiser.kl_coeffs")
+# These shaped what the stored members have learned, so they stay unless the user says otherwise.
+MODEL_TRAITS = {
+    f"dynamics_model[{key!r}]" for key in ("filter_noise", "leave_out_share", "valid_block_length")
+}
 
 PathLike = str | os.PathLike[str]
 
@@ -112,7 +118,7 @@ class Checkpoint:
     @property
     def counters(self) -> Counters:
         """The lifetime counts."""
-        return Counters(**self.description["counters"])
+        return Counters(**deepcopy(self.description["counters"]))
 
     @property
     def progress(self) -> Progress:
@@ -191,16 +197,18 @@ class Checkpoint:
         """
         stored, present = self.settings, loop.agent
         self.check_spaces(present.obs, present.action)
-        settings = with_shapes_of(stored, wanted, given)
+        is_open = left_open(wanted, given)
+        settings = continuing(stored, wanted, given, [*is_open, *MODEL_TRAITS.difference(given)])
         names = {
             key: getattr(wanted.environment, key) or getattr(stored.environment, key)
             for key in ("obs_names", "action_names")
         }
-        environment = replace(wanted.environment, **names)
+        environment = replace(settings.environment, **names)
         settings = replace(settings, seed=stored.seed, environment=environment)
         obs = FlatSpace(present.obs.space, "obs", environment.obs_names)
         action = FlatSpace(present.action.space, "action", environment.action_names)
         agent = self._filled(Agent(obs, action, settings)).to(present.device)
+        agent.counters.left_open = [k for k in agent.counters.left_open if k in is_open]
         if wanted.seed not in (None, stored.seed):
             warn(f"The run goes on with its own seed {stored.seed}, not seed={wanted.seed}.")
         loop.continue_from(agent, self.progress, self.pending)

@@ -16,13 +16,16 @@ Description = dict[str, Any]
 # What format 1 meant by a setting that its description does not hold.
 FORMAT_1_DEFAULTS: dict[str, Any] = {
     "adaptation_share": 1.0,
+    "angles": "{}",
     "critic_lr": 6e-3,
     "entropy_coeff_schedule": None,
     "evaluation_duration": 10,
     "gamma_schedule": None,
+    "learn_every": 0,
     "lr_schedule": None,
     "max_uncertainty": None,
     "metrics_num_episodes_for_smoothing": 5,
+    "noise_colour": 0.0,
     "num_consecutive_env_runner_failures_tolerance": 5,
     "num_cpus_for_main_process": 1,
     "precondition_critic": False,

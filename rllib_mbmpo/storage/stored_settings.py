@@ -15,7 +15,7 @@ from rllib_mbmpo.env.making import name_of
 # The spaces are stored by themselves. The others describe a machine, not the run.
 NOT_STORED = ("observation_space", "action_space", "num_gpus")
 # These hold any values, which JSON would change: tuples, or keys that are no text.
-LITERALS = ("env_config", "evaluation_config")
+LITERALS = ("angles", "env_config", "evaluation_config")
 
 
 def to_stored(settings: Settings) -> tuple[dict[str, Any], dict[str, str]]:

@@ -1,5 +1,7 @@
 """Tells the user, once each, what the real data shows about their env."""
 
+import numpy as np
+
 from rllib_mbmpo.dynamics.diagnosis import (
     TRIED_HISTORY,
     history_gain,
@@ -7,6 +9,8 @@ from rllib_mbmpo.dynamics.diagnosis import (
     unpredictable_entries,
 )
 from rllib_mbmpo.dynamics.fitting import FitReport
+from rllib_mbmpo.dynamics.model import LearnedModel
+from rllib_mbmpo.dynamics.rewards import REPEATED
 from rllib_mbmpo.dynamics.scoring import evenly, held_out_rows
 from rllib_mbmpo.env.functions import disagreements
 from rllib_mbmpo.env.simulator import Simulator
@@ -24,8 +28,8 @@ def check_functions(agent: Agent, simulator: Simulator) -> None:
             warn(message)
 
 
-def advise(agent: Agent, report: FitReport, reward_is_learned: bool) -> None:
-    """Warns about a reward or an entry that cannot be predicted, and about hidden state."""
+def advise(agent: Agent, model: LearnedModel, report: FitReport, reward_is_learned: bool) -> None:
+    """Warns about rewards that mislead, about what cannot be predicted, and about hidden state."""
     counters = agent.counters
     if reward_is_learned and not counters.told_about_reward and reward_is_unpredictable(report):
         counters.told_about_reward = True
@@ -33,6 +37,20 @@ def advise(agent: Agent, report: FitReport, reward_is_learned: bool) -> None:
             "The reward cannot be predicted from the observation and action: its error on held-out "
             f"steps is {report.reward_error:.0%} of its variance. It may be rare or noisy, or depend "
             "on something not observed. Add that to the observation, or give a reward_fn."
+        )
+    if not counters.told_about_freak and np.isfinite(agent.ensemble.reward_bounds).any():
+        counters.told_about_freak, rewards = True, agent.buffer.data.reward
+        warn(
+            f"A reward of {rewards[np.abs(rewards - np.median(rewards)).argmax()]:g} lies far beyond "
+            f"all others. It is learned from as a much smaller one, unless it comes {REPEATED} times."
+        )
+    if not counters.told_about_ending and model.reward_after_end:
+        counters.told_about_ending = True
+        warn(
+            "The rewards favour ending the episode: they are costs, and a termination stops them "
+            "with no penalty. It comes in the worst states, so it is taken for a failure that goes on "
+            f"at {model.reward_after_end:.3g} a step. To decide for yourself, give the last step a "
+            "penalty, or each step a bonus."
         )
     # One fit on little data may simply be a poor one. A log alone gets no more data.
     if not counters.told_about_entries and (counters.fits > 1 or len(agent.buffer) >= MUCH_DATA):

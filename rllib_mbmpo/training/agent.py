@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from copy import deepcopy
 from dataclasses import replace
 
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from rllib_mbmpo.control.controllers import Controller, PolicyController, RandomController
+from rllib_mbmpo.core.choosing import Facts, anew, at_start, left_open
+from rllib_mbmpo.core.columns import num_features
 from rllib_mbmpo.core.limits import check_memory
 from rllib_mbmpo.core.options import resolved
 from rllib_mbmpo.core.seeding import Purpose, derive_seed, torch_generator
@@ -19,10 +22,12 @@ from rllib_mbmpo.core.spaces import FlatSpace
 from rllib_mbmpo.core.trajectories import Transitions
 from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.dynamics.angles import find_angles
 from rllib_mbmpo.dynamics.bands import Calibration
 from rllib_mbmpo.dynamics.ensemble import Ensemble
-from rllib_mbmpo.dynamics.fitting import FitReport, fit, gather
+from rllib_mbmpo.dynamics.fitting import MAX_WORKING_ROWS, FitReport, fit, gather
 from rllib_mbmpo.dynamics.model import KnownFunctions, LearnedModel
+from rllib_mbmpo.dynamics.rewards import reward_after_end, reward_offset
 from rllib_mbmpo.dynamics.shaping import choose_shaping
 from rllib_mbmpo.errors import TrainingError, warn
 from rllib_mbmpo.maml.critic import Critic
@@ -39,6 +44,8 @@ MAX_FAILED_UPDATES = 10
 CALIBRATION_ROWS = 4_000
 MAX_FORECAST_STEPS = 1_000
 PROBE_ROLLOUTS = 32
+FITS_TO_FIND_ANGLES = 6
+MOST_RESCALING = 1.5
 
 
 class Agent(nn.Module):
@@ -54,7 +61,26 @@ class Agent(nn.Module):
     def __init__(self, obs: FlatSpace, action: FlatSpace, settings: Settings) -> None:
         super().__init__()
         self.obs, self.action = obs, action
-        self.settings = settings = resolved(settings, obs.columns)
+        self.buffer = RealBuffer(len(obs.columns), len(action.columns))
+        self.counters = Counters()
+        self._build(resolved(settings, obs.columns))
+
+    @classmethod
+    def choosing(
+        cls,
+        obs: FlatSpace,
+        action: FlatSpace,
+        settings: Settings,
+        given: Collection[str],
+        horizon: int,
+    ) -> Agent:
+        """Builds a new run's agent, and chooses the settings that are not `given`."""
+        agent = cls(obs, action, at_start(settings, _facts(obs, horizon), given))
+        agent.counters.left_open = left_open(settings, given)
+        return agent
+
+    def _build(self, settings: Settings) -> None:
+        obs, action, self.settings = self.obs, self.action, settings
         check_memory(obs.columns, action.columns, settings)
         network, dynamics = settings.network, settings.dynamics
         self.window = Window.of(obs.columns, action.columns, settings)
@@ -68,8 +94,19 @@ class Agent(nn.Module):
         self.calibration = Calibration(len(obs.columns))
         self.meta_optimiser = MetaOptimiser(self.policy, self.critic, settings.meta)
         self.register_buffer("adapted", self.policy.weights.detach().repeat(settings.task_count, 1))
-        self.buffer = RealBuffer(len(obs.columns), len(action.columns))
-        self.counters = Counters()
+
+    def reconsider(self, horizon: int) -> None:
+        """Chooses again, with the data. If that shows raw angles, the networks start afresh."""
+        counters, steps, env = self.counters, self.buffer.data, self.settings.environment
+        facts = replace(_facts(self.obs, horizon), terminates=len(self.buffer.terminal_rows) > 0)
+        self.settings = anew(self.settings, facts, counters.left_open)
+        if "angles" in counters.left_open and counters.fits < FITS_TO_FIND_ANGLES:
+            found = find_angles(self.obs.columns, self.action.columns, steps[-CALIBRATION_ROWS:])
+            if found.keys() - (known := env.angles or {}).keys():
+                device, env = self.device, replace(env, angles=known | found)
+                self._build(replace(self.settings, environment=env))
+                self.to(device)
+                counters.fitted_rows = len(self.buffer)  # No model has predicted the new steps.
 
     @property
     def device(self) -> torch.device:
@@ -95,10 +132,11 @@ class Agent(nn.Module):
     def explorer(self, episode: int) -> Controller:
         """Returns what acts in a training episode: chance at first, then each adapted policy in turn."""
         seed = derive_seed(self.seed, Purpose.EPISODE, episode)
+        colour = self.settings.meta.noise_colour
         if not self.counters.updates:
-            return RandomController(self.window, seed)
+            return RandomController(self.window, seed, colour)
         weights = self.adapted[[episode % len(self.adapted)]].cpu()
-        return PolicyController(self._cpu_policy(), weights, seed)
+        return PolicyController(self._cpu_policy(), weights, seed, colour)
 
     def meta_policy(self, seed: int | None = None) -> Controller:
         """Returns the meta-policy as a controller, with its noise if given a `seed`."""
@@ -115,11 +153,14 @@ class Agent(nn.Module):
         self.counters.logged_steps += len(logged)
         self.counters.unfitted_steps += max(len(logged), self.settings.train_batch_size)
 
-    def fit_models(self, known: KnownFunctions) -> tuple[LearnedModel, FitReport]:
+    def fit_models(
+        self, known: KnownFunctions, effort: float = 1.0
+    ) -> tuple[LearnedModel, FitReport]:
         """Fits the ensemble to all real data. A fit that diverges is undone and tried more gently."""
         self.counters.fit_draws += 1
         rng = np.random.default_rng(derive_seed(self.seed, Purpose.FIT, self.counters.fit_draws))
         settings = self.settings.dynamics
+        settings = replace(settings, train_steps=math.ceil(effort * settings.train_steps))
         for _ in range(MAX_FAILED_FITS):
             snapshot = _Snapshot(self.ensemble, self.model_optimiser)
             report = fit(self.ensemble, self.model_optimiser, self.buffer, settings, rng)
@@ -140,19 +181,37 @@ class Agent(nn.Module):
         rows = rng.permutation(len(self.buffer)) if len(self.buffer) <= CALIBRATION_ROWS else None
         rows = rng.integers(len(self.buffer), size=CALIBRATION_ROWS) if rows is None else rows
         examples = gather(self.buffer, rows, self.ensemble)
-        width = self.policy.encoder.width
-        self.policy.encoder.mean.copy_(self.ensemble.encoder.mean[:width])
-        self.policy.encoder.scale.copy_(self.ensemble.encoder.scale[:width])
+        self._rescale_inputs()
         offline = self.settings.max_real_steps == 0
         shaping = choose_shaping(self.ensemble, known, examples, report, offline)
-        if self.counters.is_shaped != (shaping is not None):
-            self.counters.is_shaped = shaping is not None
+        recent = self.buffer.data[-MAX_WORKING_ROWS:]
+        offset = reward_offset(recent, self.counters.reward_offset)
+        if (self.counters.is_shaped, self.counters.reward_offset) != (shaping is not None, offset):
+            self.counters.is_shaped, self.counters.reward_offset = shaping is not None, offset
             self.counters.weights_draws += 1
             seed = derive_seed(self.seed, Purpose.WEIGHTS, self.counters.weights_draws)
             self.critic.forget(torch_generator(seed))
-        return LearnedModel(self.ensemble, known, shaping), report
+        return LearnedModel(self.ensemble, known, shaping, offset, reward_after_end(recent)), report
 
-    def pace(self, model: LearnedModel, horizon: int) -> Pace:
+    @torch.no_grad()
+    def _rescale_inputs(self) -> None:
+        """Gives the policy the ensemble's scaling. What it and the critic have learned stays."""
+        own, new = self.policy.encoder, self.ensemble.encoder
+        mean, scale = new.mean[: own.width], new.scale[: own.width]
+        if self.counters.updates and not self.policy.lstm:
+            # An entry that has only now begun to vary is better forgotten than magnified.
+            ratio = (scale / own.scale).clamp(max=MOST_RESCALING)
+            shift = (mean - own.mean) / scale * ratio
+            for matrix, bias in (
+                self.policy.unpack(self.policy.weights).layers[0],
+                self.critic.network.unpack(self.critic.weights)[0],
+            ):
+                bias += shift @ matrix
+                matrix *= ratio[:, None]
+        own.mean.copy_(mean)
+        own.scale.copy_(scale)
+
+    def pace(self, model: LearnedModel, horizon: int, effort: float = 1.0) -> Pace:
         """Probes freshly fitted members, for rollouts no longer than `horizon`."""
         meta, seed = self._meta, derive_seed(self.seed, Purpose.PROBE, self.counters.fits)
         starts = self._starts(meta, PROBE_ROLLOUTS, 1, np.random.default_rng(seed))
@@ -160,6 +219,7 @@ class Agent(nn.Module):
         noise = draw_noise(self.policy, model, shape, torch_generator(seed)).to(self.device)
         weights, tasks = self.policy.weights.detach().expand_as(self.adapted), self._tasks
         probe = imagine(model, self.policy, weights, tasks, starts, noise, max_uncertainty=math.inf)
+        meta = replace(meta, num_maml_steps=math.ceil(effort * meta.num_maml_steps))
         return choose_pace(probe, meta, is_shaped=model.shaping is not None)
 
     @property
@@ -187,18 +247,18 @@ class Agent(nn.Module):
             self.policy, self.critic, self._tasks, len(starts), starts, seed, meta
         )
 
-    def meta_update(self, sampled: MetaBatch, step: int = 0) -> dict[str, float]:
+    def meta_update(self, sampled: MetaBatch, progress: float = 0.0) -> dict[str, float]:
         """Takes the outer step and returns its metrics; none if it diverged and was undone.
 
         Args:
             sampled: The rollouts before and after adaptation.
-            step: The meta-step's number in its iteration. Over the second half of these the rate
+            progress: The share of the meta-steps since the fit. Over their second half the rate
                 falls to 0, so that the policy which meets the real env is not a noisy one.
         """
         self.counters.update_draws += 1
         seed = derive_seed(self.seed, Purpose.UPDATE, self.counters.update_draws)
         meta, generator = self._meta, torch_generator(seed)
-        meta = replace(meta, lr=meta.lr * min(1.0, 2 * (1 - step / meta.num_maml_steps)))
+        meta = replace(meta, lr=meta.lr * min(1.0, 2 * (1 - progress)))
         self.counters.imagined_steps += int(sum(batch.mask.sum() for batch in sampled.batches))
         snapshot = _Snapshot(self.policy, self.critic, self.meta_optimiser)
         metrics = self.meta_optimiser.update(
@@ -246,6 +306,10 @@ class Agent(nn.Module):
             replace(model, shaping=None), self.policy, self.adapted, tasks, starts, noise
         )
         return rollouts.returns().mean().item()
+
+
+def _facts(obs: FlatSpace, horizon: int) -> Facts:
+    return Facts(num_features(obs.columns), all(c.classes for c in obs.columns), horizon)
 
 
 def _finite(report: FitReport) -> bool:

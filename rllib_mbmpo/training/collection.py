@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 
 from rllib_mbmpo.core.seeding import Purpose, derive_seed
@@ -17,6 +18,7 @@ from rllib_mbmpo.training.ledger import Journal, Ledger
 from rllib_mbmpo.training.runners import Runners
 
 CHARGE = "charge"
+LEAST_EFFORT = 0.25
 
 
 class Collector:
@@ -26,24 +28,43 @@ class Collector:
         self._agent, self._ledger, self._journal = agent, ledger, journal
         self._failures_in_a_row = self._losses_in_a_row = 0
 
-    def collect(self, runners: Runners) -> None:
+    def collect(self, runners: Runners) -> Iterator[float]:
         """Adds whole episodes to the buffer until there are `train_batch_size` new steps.
 
         A round starts only as many episodes as are sure to be needed. So less than one horizon is
         collected beyond the target, nothing is thrown away, and the runner count changes nothing.
+
+        Yields:
+            Whenever it is time to learn: the share of a whole update that the new steps are worth.
         """
         agent, counters = self._agent, self._agent.counters
-        wanted = agent.settings.train_batch_size
-        while (missing := min(wanted - counters.unfitted_steps, agent.budget)) > 0:
+        every, learned_at = agent.settings.learn_every or 0, None
+        goal = len(agent.buffer) + agent.settings.train_batch_size - counters.unfitted_steps
+        while (missing := min(goal - len(agent.buffer), agent.budget)) > 0:
             horizon = _horizon(runners)
             agent.buffer.check_room(int(missing))
             jobs: list[EpisodeJob] = []
-            while len(jobs) * horizon < missing:
+            # The buffer holds one open episode, so those that may pause run one at a time.
+            while len(jobs) * horizon < (1 if _pause(every, horizon) else missing):
                 number = counters.episodes_started + len(jobs)
                 allowance = int(min(horizon, agent.budget - len(jobs) * horizon))
                 seed = derive_seed(agent.seed, Purpose.EPISODE, number)
-                jobs.append(EpisodeJob(seed, allowance, agent.explorer(number), number=number))
-            self._run(runners, jobs)
+                job = EpisodeJob(seed, allowance, agent.explorer(number), number=number)
+                jobs.append(replace(job, pause_after=_pause(every, allowance)))
+            episodes = self._run(runners, jobs)
+            while episodes and (position := episodes[0].paused_at):
+                yield 1.0
+                learned_at, left = (
+                    len(agent.buffer),
+                    int(min(horizon - position.step, agent.budget)),
+                )
+                controller, pause = agent.explorer(job.number), _pause(every, left)
+                job = replace(job, max_steps=left, controller=controller, pause_after=pause)
+                episodes = self._run(runners, [replace(job, start=position)])
+        if learned_at is None:
+            yield 1.0
+        elif new_steps := len(agent.buffer) - learned_at:
+            yield min(1.0, max(LEAST_EFFORT, new_steps / every))
 
     def evaluate(self, runners: Runners) -> list[Score]:
         """Runs the meta-policy for `evaluation_duration` episodes, or as many as surely fit the cap.
@@ -164,6 +185,11 @@ class Collector:
             warn(f"The env failed and was replaced: {episode.error.strip().splitlines()[-1]}")
         else:
             warn(f"{episode.bad_value}. That step is left out of the data, and ends its episode.")
+
+
+def _pause(every: int, left: int) -> int | None:
+    """Returns the steps until the next pause, unless the episode ends soon after it anyway."""
+    return every if every and left >= 1.5 * every else None
 
 
 def _horizon(runners: Runners) -> int:

@@ -36,9 +36,13 @@ class Counters:
     failed_updates_in_a_row: int = 0
 
     is_shaped: bool = False
+    reward_offset: float = 0.0
+    left_open: list[str] = field(default_factory=list)  # Labels the settings that we choose.
     told_about_reward: bool = False
     told_about_history: bool = False
     told_about_entries: bool = False
+    told_about_ending: bool = False
+    told_about_freak: bool = False
 
     @property
     def real_steps(self) -> int:

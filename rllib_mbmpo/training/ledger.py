@@ -49,7 +49,9 @@ class Ledger:
         counters.lost_steps += episode.lost_steps
         counters.env_errors += bool(episode.error)
         counters.non_finite_steps += bool(episode.bad_value)
-        self.buffer.end_episode()
+        if not (episode.continues and len(episode.transitions)):
+            self.buffer.end_episode()
+        first = self.buffer.open_rows.start
         if is_evaluation:
             counters.evaluation_steps += episode.num_steps
             return
@@ -57,7 +59,7 @@ class Ledger:
         counters.unfitted_steps += len(episode.transitions)
         self.buffer.add(episode.transitions)
         if episode.complete:
-            self._score(episode.transitions.reward)
+            self._score(self.buffer.data.reward[first:])
 
     def count_start(self, number: int, is_evaluation: bool) -> None:
         """Notes that episode `number` has run, so that its seed is not used again."""

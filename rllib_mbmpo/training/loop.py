@@ -66,14 +66,30 @@ class Loop:
         pairs = [(simulator.reward, given.reward_fn), (simulator.termination, given.termination_fn)]
         return any(used and function is None for used, function in pairs)
 
-    def collect(self) -> None:
-        """Runs real episodes: at random first, later with the adapted policies in turn."""
-        with self.log.timing("sampling"):
-            self.own.end_episode()
-            self.collector.collect(self.runners)
+    def collect(self) -> Iterator[float]:
+        """Runs real episodes: at random first, later with the adapted policies in turn.
 
-    def fit_ensemble(self) -> None:
-        """Scores the members on the new steps, fits them to all, and says what that shows."""
+        Yields:
+            The `effort` for `fit_ensemble`: in each pause of a long episode, and at the end.
+        """
+        self.own.end_episode()
+        rounds = self.collector.collect(self.runners)
+        while True:
+            with self.log.timing("sampling"):
+                effort = next(rounds, None)
+            if effort is None:
+                return
+            yield effort
+
+    def fit_ensemble(self, effort: float = 1.0) -> int:
+        """Scores the members on the new steps, fits them to all, and says what that shows.
+
+        Args:
+            effort: The share of the usual gradient steps and meta-steps to take.
+
+        Returns:
+            The number of meta-steps that should follow.
+        """
         agent, log = self.agent, self.log
         if not len(agent.buffer):
             raise InputError(
@@ -84,12 +100,14 @@ class Loop:
         with log.timing("model_fit"):
             simulator = self.runners.simulator
             check_functions(agent, simulator)
+            agent.reconsider(self._episode_length())
             assessor = Assessor(agent)
-            log.model, log.fit = agent.fit_models(simulator.known)
+            log.model, log.fit = agent.fit_models(simulator.known, effort)
             log.assessment = assessor.assessment(log.fit)
-            log.pace = agent.pace(log.model, simulator.horizon)
+            log.pace = agent.pace(log.model, simulator.horizon, effort)
             agent.counters.episode_limit = self._episode_length()
-            advise(agent, log.fit, reward_is_learned=simulator.reward is None)
+            advise(agent, log.model, log.fit, reward_is_learned=simulator.reward is None)
+        return log.pace.num_steps
 
     def imagine_and_adapt(self, step: int) -> MetaBatch:
         """Imagines with the meta-policy, adapts it to each member, and imagines again."""
@@ -101,13 +119,14 @@ class Loop:
 
     def update_meta_policy(self, rollouts: MetaBatch, step: int) -> None:
         """Takes the outer step on the post-adaptation `rollouts`, through the inner step."""
+        assert self.log.pace, "fit_ensemble() comes first."
         with self.log.timing("meta_update"):
-            self.log.updates.append(self.agent.meta_update(rollouts, step))
+            progress = step / self.log.pace.num_steps
+            self.log.updates.append(self.agent.meta_update(rollouts, progress))
 
-    def learn(self) -> None:
+    def learn(self, effort: float = 1.0) -> None:
         """Does all of an iteration that takes no real step."""
-        self.fit_ensemble()
-        for step in range(self.agent.settings.meta.num_maml_steps):
+        for step in range(self.fit_ensemble(effort)):
             self.update_meta_policy(self.imagine_and_adapt(step), step)
 
     def evaluate(self) -> dict[str, Any]:

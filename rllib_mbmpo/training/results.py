@@ -16,6 +16,7 @@ from functools import reduce
 from statistics import fmean
 from typing import Any
 
+from rllib_mbmpo.core.choosing import described
 from rllib_mbmpo.core.settings import Settings
 from rllib_mbmpo.dynamics.fitting import FitReport
 from rllib_mbmpo.dynamics.model import LearnedModel
@@ -116,6 +117,7 @@ def iteration_result(
             "num_episodes_lifetime": counters.episodes,
             "num_env_steps_sampled_lifetime": counters.sampled_steps,
         },
+        "chosen_settings": described(settings, counters.left_open),
         "dynamics": {
             "train_loss": fit.train_loss if fit else math.nan,
             "validation_error": fmean(errors),

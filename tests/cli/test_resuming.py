@@ -28,7 +28,7 @@ def started(experiment):
     assert claim(experiment, plans)
     run = Run(POINT, journal=plans[0].journal).trained()
     run.save(plans[0].journal.parent / "checkpoint_000000")
-    run.loop.collect()
+    run.collect()
     return run, [trial.journal.parent for trial in plans]
 
 

@@ -138,7 +138,7 @@ def test_a_2023_wrapper_sees_the_inner_envs_attributes():
 )
 def test_the_wrappers_functions_agree_with_step(wrapper, config):
     run = Run(wrapper, small(train_batch_size=2000), config)
-    run.loop.collect()
+    run.collect()
     data, simulator = run.agent.buffer.data, run.simulator
     assert simulator.horizon == gym.spec(wrapper.env_id).max_episode_steps
     np.testing.assert_array_equal(simulator.termination.on_rows(data.next_obs), data.terminated)

@@ -138,7 +138,7 @@ def test_disagreement_attracts_only_while_there_is_nothing_to_climb():
 
 def test_disagreement_repels_when_the_env_is_never_stepped(tmp_path):
     logger = Run()
-    logger.loop.collect()
+    logger.collect()
     run = Run.load(logger.save(tmp_path), Point, max_real_steps=0)
     job = run.fit().job(10)
     policy, weights = job.policy, job.policy.weights.detach().expand(3, -1)

@@ -31,7 +31,7 @@ def step_files(journal):
 def test_a_resumed_run_equals_the_unbroken_one_and_takes_its_steps_once(tmp_path):
     run = Run(POINT, journal=tmp_path / "run", seed=None).trained()
     run.save(tmp_path / "run")
-    run.loop.collect()
+    run.collect()
     for _ in range(2):
         again = Run.load(tmp_path / "run")
         assert_same_arrays(arrays_of(again), arrays_of(run))

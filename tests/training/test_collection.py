@@ -33,7 +33,7 @@ class Unreliable(LocalRunners):
 def test_the_cap_holds_and_the_counts_cover_every_step(width, lose, cap):
     run = Run("CartPole-v1", small(max_real_steps=cap, train_batch_size=100), horizon=25)
     runners = Unreliable(run, width, lose)
-    run.loop.collect()
+    run.collect()
     counters = run.agent.counters
     assert counters.sampled_steps == len(run.agent.buffer)
     assert counters.sampled_steps <= runners.stepped <= counters.real_steps <= cap
@@ -45,7 +45,7 @@ def test_the_data_depends_on_neither_runners_nor_losses(width, lose):
     plain, run = (Run("CartPole-v1", small(train_batch_size=100), horizon=25) for _ in range(2))
     Unreliable(run, width, lose)
     for each in (plain, run):
-        each.loop.collect()
+        each.collect()
     assert_same_arrays(vars(run.agent.buffer.data), vars(plain.agent.buffer.data))
     assert 100 <= len(run.agent.buffer) < 125
 

@@ -1,0 +1,110 @@
+"""Chooses the settings that the user left open, from the spaces, the horizon and the data."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from rllib_mbmpo.core.options import as_options, labelled, parse, with_labelled
+from rllib_mbmpo.core.settings import Settings
+
+SMALL, MEDIUM = 4, 12  # The most observation features of each class of task.
+LEARN_EVERY = 250
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What the choice rests on.
+
+    Attributes:
+        features: Of one observation: one per quantity, and one per class of each category.
+        is_discrete: Whether all of its entries are categories.
+        horizon: The most steps of an episode.
+        terminates: Whether a real episode has terminated.
+    """
+
+    features: int
+    is_discrete: bool
+    horizon: int
+    terminates: bool = False
+
+
+def shapes(facts: Facts) -> dict[str, Any]:
+    """Returns what is chosen once, since it sizes the networks."""
+    if facts.features <= SMALL or facts.is_discrete:
+        return {}
+    return {
+        "dynamics_model['ensemble_size']": 3,
+        "dynamics_model['fcnet_hiddens']": [128] * (2 if facts.features <= MEDIUM else 3),
+        "model['fcnet_hiddens']": [64, 64] if facts.features <= MEDIUM else [128, 128],
+        "precondition_critic": True,
+    }
+
+
+def rates(facts: Facts) -> dict[str, Any]:
+    """Returns what is chosen anew with each fit."""
+    if facts.features <= SMALL or facts.is_discrete:
+        return {}
+    chosen = {
+        "dynamics_model['batch_size']": 256,
+        "dynamics_model['train_steps']": 200,
+        "dynamics_model['lr']": 0.01,
+        "num_maml_steps": 40,
+        "start_recency": 2.0,
+        "reset_start_share": 0.05,
+        "inner_rollouts_per_task": 32,
+    }
+    if facts.terminates:  # An end must weigh more than whatever is gained on the way to it.
+        gamma = min(max(1 - 5 / facts.horizon, 0.95), 0.995)
+        return chosen | {
+            "gamma": gamma,
+            "lambda_": 0.95,
+            "rollout_length": 32,
+            "rollouts_per_task": 48,
+            "lr": 0.002,
+            "entropy_coeff": 0.04,
+            "min_log_std": -1.3,
+        }
+    return chosen | {
+        "gamma": min(max(1 - 5 / facts.horizon, 0.95), 0.98),
+        "lambda_": 0.9,
+        "rollout_length": 16,
+        "rollouts_per_task": 96,
+        "noise_colour": 1.0,
+    }
+
+
+_LARGE = [Facts(MEDIUM + 1, False, 1, ends) for ends in (False, True)]
+RATES = sorted({label for facts in _LARGE for label in rates(facts)})
+CHOOSABLE = sorted({*shapes(_LARGE[0]), *RATES, "angles", "learn_every"})
+
+
+def left_open(settings: Settings, given: Collection[str]) -> list[str]:
+    """Labels the settings that are ours to choose. None, where a setting takes it, says so too."""
+    values = labelled(as_options(settings))
+    return [label for label in CHOOSABLE if label not in given or values[label] is None]
+
+
+def at_start(settings: Settings, facts: Facts, given: Collection[str]) -> Settings:
+    """Chooses all that can be known before the first step."""
+    is_open = left_open(settings, given)
+    chosen = shapes(facts) | {"learn_every": 0 if "train_batch_size" in given else LEARN_EVERY}
+    sized = with_labelled(as_options(settings), {k: v for k, v in chosen.items() if k in is_open})
+    return anew(parse(sized), facts, is_open)
+
+
+def anew(settings: Settings, facts: Facts, is_open: Collection[str]) -> Settings:
+    """Chooses those of `RATES` that are in `is_open`."""
+    defaults, group = labelled(as_options(Settings())), settings.meta.rollouts_per_start
+    chosen = {label: defaults[label] for label in RATES} | rates(facts)
+    for label in ("rollouts_per_task", "inner_rollouts_per_task"):
+        chosen[label] = -(-chosen[label] // group) * group
+    changes = {label: value for label, value in chosen.items() if label in is_open}
+    return parse(with_labelled(as_options(settings), changes))
+
+
+def described(settings: Settings, is_open: Collection[str]) -> str:
+    """Lists the choices that differ from the defaults of docs/config.md."""
+    values, defaults = labelled(as_options(settings)), labelled(as_options(Settings()))
+    return ", ".join(f"{k}={values[k]}" for k in is_open if values[k] != defaults[k])
