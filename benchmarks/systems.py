@@ -26,7 +26,7 @@ from benchmarks.tasks import TASKS, judge
 from rllib_mbmpo import MBMPOConfig, Trainer
 from rllib_mbmpo.core.trajectories import Transition, Transitions
 from rllib_mbmpo.data.journal import JournalFile
-from rllib_mbmpo.data.logs import read_log, write_log
+from rllib_mbmpo.data.logs import write_log
 from rllib_mbmpo.env.episode_files import BEGUN
 
 PENDULUM = TASKS["pendulum"]
@@ -111,7 +111,7 @@ def stored_data() -> None:
     steps, _ = _random_steps(10)
     for copies in (1, 10, 100, 1000):
         algo = _config().build_algo()
-        algo.trainer._loop.agent.add_logged(Transitions.join([steps] * copies))
+        algo.trainer._loop.agent.buffer.add(Transitions.join([steps] * copies))
         times = []
         for _ in range(3):
             start = time.process_time()
@@ -122,20 +122,29 @@ def stored_data() -> None:
 
 
 def large_log() -> None:
-    """Loads CSV logs of growing size, and traces the peak of the allocations."""
-    steps, simulator = _random_steps(10)
-    for copies in (125, 250, 500):
-        with tempfile.TemporaryDirectory() as folder:
-            write_log(path := Path(folder, "log.csv"), Transitions.join([steps] * copies))
-            start = time.process_time()
-            read_log(path, simulator.obs, simulator.action)
-            seconds = time.process_time() - start
-            tracemalloc.start()
-            rows = len(read_log(path, simulator.obs, simulator.action))
-            peak = tracemalloc.get_traced_memory()[1]
-            tracemalloc.stop()
-            size = path.stat().st_size
-        print(f"{rows:,} rows, {size / 1e6:.0f} MB file: {seconds:.1f} s, peak {peak / 1e6:.0f} MB")
+    """Loads CSV logs of one and ten million rows, and traces the first's peak of allocations."""
+    steps, _ = _random_steps(10)
+
+    def load(path: Path) -> tuple[float, Transitions]:
+        trainer, start = Trainer("Pendulum-v1"), time.process_time()
+        trainer.add_data(path)
+        return time.process_time() - start, trainer._loop.agent.buffer.data
+
+    with tempfile.TemporaryDirectory() as folder:
+        write_log(path := Path(folder, "log.csv"), steps)
+        header, rows = path.read_text().split("\n", 1)
+        for copies in (500, 5_000):
+            with path.open("w") as file:
+                file.writelines([header, "\n", *[rows] * copies])
+            seconds, stored = load(path)
+            print(f"{len(stored):,} rows, {path.stat().st_size / 1e6:.0f} MB: {seconds:.1f} s")
+            if copies == 500:
+                tracemalloc.start()
+                size = sum(array.nbytes for array in vars(load(path)[1]).values())
+                print(
+                    f"peak {tracemalloc.get_traced_memory()[1] / 1e6:.0f} MB for {size / 1e6:.0f} MB"
+                )
+                tracemalloc.stop()
 
 
 def offline() -> None:

@@ -8,14 +8,14 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import gymnasium as gym
 import torch
 
 from rllib_mbmpo.core import options
 from rllib_mbmpo.core.settings import EnvSettings, Settings
-from rllib_mbmpo.data.logs import anchored, read_log
+from rllib_mbmpo.core.sources import absolute, anchored, sources_of
 from rllib_mbmpo.env.runner import EpisodeRunner
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import warn
@@ -30,11 +30,15 @@ from rllib_mbmpo.storage.resuming import (
     warn_of_resumption,
 )
 from rllib_mbmpo.storage.run_journal import RunJournal
+from rllib_mbmpo.training import logged
 from rllib_mbmpo.training.absent import Absent
 from rllib_mbmpo.training.agent import Agent
 from rllib_mbmpo.training.loop import Loop
 from rllib_mbmpo.training.results import nested
 from rllib_mbmpo.training.runners import LocalRunners
+
+if TYPE_CHECKING:
+    from rllib_mbmpo.data.logs import Reading
 
 ENV_KEYS = ("env", "env_config")
 FUNCTION_KEYS = ("reward_fn", "termination_fn")
@@ -76,8 +80,8 @@ class Trainer:
             if resumed:
                 self._restore(resumed.checkpoint, resumed, wanted, given)
                 warn_of_resumption(resumed)
-            else:
-                self._add_log(wanted.initial_data)
+            if not resumed or resumed.checkpoint.lacks_log(wanted):
+                self._add(self._read_logs(wanted.initial_data))
             with self._loop.evaluating():  # An evaluation env that cannot work is refused now.
                 pass
         except BaseException:
@@ -122,8 +126,8 @@ class Trainer:
             )
             trainer._restore(checkpoint, resumed, wanted, given)
             trainer._loop.absent = absent
-            if wanted.initial_data != stored.get("initial_data"):
-                trainer._add_log(wanted.initial_data)
+            if "initial_data" in given:
+                trainer._add(trainer._read_logs(wanted.initial_data))
         except BaseException:
             runners.close()
             raise
@@ -149,10 +153,33 @@ class Trainer:
         checkpoint.restore(self._loop, wanted, given)
         self._journal.follow(checkpoint, resumed)
 
-    def _add_log(self, source: str | None) -> None:
-        if source is not None:
-            agent = self._loop.agent
-            agent.add_logged(read_log(source, agent.obs, agent.action))
+    def add_data(
+        self, source: Any, obs: Any = None, action: Any = None, time: Any = None, **more: Any
+    ) -> int:
+        """Adds the steps of a log that the run lacks, and returns how many. An error adds none.
+
+        The next `train()` learns from them in place of new real steps.
+
+        Args:
+            source: A file, a folder, a URI, a DataFrame, a dict as for `initial_data`, or a list.
+            obs: The names of the columns that hold the observation, in the space's order.
+            action: And the action.
+            time: The name of the time column.
+            **more: The other options of docs/logged-data.md.
+        """
+        given = {"path": source, "obs": obs, "action": action, "time": time, **more}
+        return self._add(self._read_logs(given))
+
+    def _read_logs(self, given: Any) -> list[Reading]:
+        loop = self._loop
+        if given is None:
+            return []
+        return logged.read(sources_of(given), loop.agent, loop.runners.simulator)
+
+    def _add(self, readings: list[Reading]) -> int:
+        if added := len(readings) and logged.add(readings, self._loop.agent):
+            self._journal.note_change()
+        return added
 
     def train(self) -> dict[str, Any]:
         """Collects real episodes, learns from all data, and returns the result of docs/metrics.md."""
@@ -250,10 +277,10 @@ def _read(
 ) -> tuple[Settings, list[str]]:
     """Returns the settings, and the labels of those that `keywords` set."""
     given, reasons = options.read_keywords(keywords)
-    if isinstance(given.get("initial_data"), str | os.PathLike):
+    if "initial_data" in given:
         given["initial_data"] = anchored(given["initial_data"])
     if isinstance(given.get("journal"), str | os.PathLike):
-        given["journal"] = options.absolute(given["journal"])
+        given["journal"] = absolute(given["journal"])
     settings = options.parse(options.merged(stored or {}, given))
     options.warn_without_effect(reasons | ({} if stored else options.overruled(settings)))
     return settings, options.labels(given)

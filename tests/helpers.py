@@ -11,7 +11,9 @@ import numpy as np
 
 from rllib_mbmpo import Trainer
 from rllib_mbmpo.core.options import merged, parse
+from rllib_mbmpo.core.sources import sources_of
 from rllib_mbmpo.env.simulator import Simulator
+from rllib_mbmpo.errors import warn
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 from tests.toy_envs import Point
 
@@ -95,6 +97,16 @@ def steps_to(trainer, target, limit):
         if result["evaluation"]["episode_reward_mean"] >= target:
             return steps
     return np.inf
+
+
+def read_log(source, obs, action, horizon=None, reward=None):
+    """Returns the steps of one table, and warns as training would."""
+    from rllib_mbmpo.data.logs import Plant, read_logs
+
+    (reading,) = read_logs(sources_of(source), Plant(obs, action, horizon, reward))
+    for message in reading.warnings:
+        warn(message)
+    return reading.steps
 
 
 def arrays_of(trainer):

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from rllib_mbmpo.cli import log_flags
 from rllib_mbmpo.cli.experiments import Experiment, read_experiments
 from rllib_mbmpo.cli.yaml_files import parse_flag
 from rllib_mbmpo.errors import InputError, suggestion, warn
@@ -47,7 +48,12 @@ def train(
     stop: Annotated[
         Text, Option("--stop", "-s", help="JSON, replacing the file's criteria.")
     ] = None,
-    data: Annotated[Text, Option(help="A log of real steps to start from (initial_data).")] = None,
+    data: log_flags.Data = None,
+    obs: log_flags.Obs = None,
+    action: log_flags.Action = None,
+    time: log_flags.Time = None,
+    dayfirst: log_flags.DayFirst = None,
+    reward_fn: log_flags.RewardFn = None,
     name: Annotated[Text, Option("--experiment-name", "-n", help="The run's folder name.")] = None,
     num_samples: Annotated[Number, Option(help="How often to repeat each trial.")] = None,
     local_dir: Annotated[Text, Option(help="Where runs go. [default: ~/ray_results]")] = None,
@@ -80,7 +86,9 @@ def train(
     if resume and restore:
         warn("--resume continues the last run, so --restore only applies if it has no checkpoint.")
     settings = parse_flag("--config", config)
-    settings |= {k: v for k, v in {"initial_data": data, "framework": framework}.items() if v}
+    log = log_flags.log_of(data, obs, action, time, dayfirst)
+    named = {"initial_data": log, "reward_fn": reward_fn, "framework": framework}
+    settings |= {key: value for key, value in named.items() if value}
     flags: dict[str, Any] = {
         "run": run,
         "config": settings,

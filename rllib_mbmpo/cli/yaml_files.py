@@ -17,8 +17,20 @@ MAX_DEPTH = 50
 
 
 class _Loader(yaml.SafeLoader):
-    """Also reads `1e-3` as a number and `None` as null, which plain YAML 1.1 takes for text."""
+    """Also reads `1e-3` as a number and `None` as null, which plain YAML 1.1 takes for text.
 
+    `0100` is a hundred and `1:30` is text, where YAML 1.1 would count in base 8 or 60.
+    """
+
+    def construct_yaml_int(self, node: Any) -> Any:
+        if ":" in node.value:
+            return node.value
+        is_decimal = re.fullmatch(r"[-+]?[\d_]+", node.value)
+        return int(node.value.replace("_", "")) if is_decimal else super().construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
+_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"^[-+]?0\d+$"), "-+0")
 
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"

@@ -33,7 +33,8 @@ class Facts:
 def shapes(facts: Facts) -> dict[str, Any]:
     """Returns what is chosen once, since it sizes the networks."""
     if facts.features <= SMALL or facts.is_discrete:
-        return {}
+        width = 64 if facts.features <= 64 else 128
+        return {"dynamics_model['fcnet_hiddens']": [width, width]}
     return {
         "dynamics_model['ensemble_size']": 3,
         "dynamics_model['fcnet_hiddens']": [128] * (2 if facts.features <= MEDIUM else 3),

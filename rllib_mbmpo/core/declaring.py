@@ -7,6 +7,7 @@ and the help. pydantic checks values against the annotation, and its schema says
 from __future__ import annotations
 
 import os
+import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
@@ -52,6 +53,13 @@ def _only(kinds: Any, never: Any = ()) -> BeforeValidator:
     return BeforeValidator(check)
 
 
+def _imported(value: Any) -> Any:
+    try:
+        return pkgutil.resolve_name(value) if isinstance(value, str) else value
+    except (AttributeError, ImportError) as error:
+        raise InputError(f"It cannot be imported: {error}.") from None
+
+
 NUMERIC, LISTED = _only(Real, never=bool), _only(list | tuple)
 Flag = Annotated[bool, _only(int | float)]
 Count = Annotated[int, Field(ge=1), NUMERIC]
@@ -59,7 +67,9 @@ CountOrZero = Annotated[int, Field(ge=0), NUMERIC]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), NUMERIC]
 NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), NUMERIC]
 Share = Annotated[float, Field(ge=0, le=1), NUMERIC]
-Function = Annotated[Callable[..., Any], described("a function")]
+Function = Annotated[
+    Callable[..., Any], BeforeValidator(_imported), described("a function, or its dotted path")
+]
 Options = Annotated[dict[Any, Any], described("a dict")]
 Location = Annotated[
     str,
@@ -124,9 +134,11 @@ class Declaration:
         """Returns `value` in its plain form, or refuses it under the name `label`."""
         try:
             return self.adapter.validate_python(value)
-        except ValidationError:
+        except ValidationError as error:
+            cause = error.errors()[0].get("ctx", {}).get("error")
             raise InputError(
                 f"{label or self.name} must be {self.takes}, but is {value!r:.200}."
+                + f" {cause}" * isinstance(cause, InputError)
             ) from None
 
 

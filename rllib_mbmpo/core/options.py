@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import secrets
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import fields, replace
@@ -12,6 +11,7 @@ from rllib_mbmpo import legacy
 from rllib_mbmpo.core.columns import Columns, num_features
 from rllib_mbmpo.core.declaring import Declaration, declarations
 from rllib_mbmpo.core.settings import EVALUATION_KEYS, SCHEDULED, ClusterSettings, Settings
+from rllib_mbmpo.core.sources import sources_of
 from rllib_mbmpo.errors import InputError, suggestion, warn
 
 _GROUPS: dict[str, Any] = {f.name: f for f in fields(Settings) if "help" not in f.metadata}
@@ -43,6 +43,8 @@ def parse(options: Mapping[str, Any]) -> Settings:
             groups[name] = kind(**values(kind, options))
     settings = Settings(**values(Settings, options), **groups)
     _check_together(settings)
+    if settings.initial_data is not None:
+        sources_of(settings.initial_data)
     return settings
 
 
@@ -150,13 +152,6 @@ def resolved(settings: Settings, obs: Columns) -> Settings:
         hiddens = (64, 64) if num_features(obs) <= 8 else (128, 128, 128)
         dynamics = replace(dynamics, fcnet_hiddens=hiddens)
     return replace(with_seed(settings), dynamics=dynamics, num_tasks=settings.task_count)
-
-
-def absolute(location: str | os.PathLike[str]) -> str:
-    """Anchors a path at the folder that the user started in. A Tune trial runs in one of its own."""
-    start = os.environ.get("TUNE_ORIG_WORKING_DIR", os.getcwd())
-    path = os.path.expanduser(location)
-    return path if "://" in path else os.path.join(start, path)
 
 
 def refuse_unknown(where: str, keys: Iterable[str], known: Collection[str]) -> None:

@@ -260,7 +260,9 @@ class Settings:
     max_real_steps: CountOrZero | None = setting(
         None, "a [hard cap](clusters.md#the-cap-on-real-steps), evaluation included"
     )
-    initial_data: Location | None = setting(None, "[a log](logged-data.md) to start from")
+    initial_data: Annotated[Any, described("a path, a DataFrame, a dict, a list or None")] = (
+        setting(None, "[logs](logged-data.md) to start from, or to add to a restored run")
+    )
     journal: Annotated[Location | Literal[False], described("a path or False")] | None = setting(
         None,
         "a folder that keeps [each real step as it is taken](clusters.md#no-real-step-is-lost); by "

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from rllib_mbmpo.control.controllers import RandomController
 from rllib_mbmpo.core.options import parse
+from rllib_mbmpo.core.sources import sources_of
 from rllib_mbmpo.core.trajectories import Transitions
 from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.env.episodes import run_episode
@@ -59,6 +61,7 @@ def check_env(
     termination_fn: Callable[..., Any] | None = None,
     obs_names: Sequence[str] | None = None,
     action_names: Sequence[str] | None = None,
+    data: Any = None,
     steps: int = 200,
     verbose: bool = True,
 ) -> EnvReport:
@@ -72,6 +75,7 @@ def check_env(
         termination_fn: A batched termination function.
         obs_names: A name for each flat entry of the observation.
         action_names: And of the action.
+        data: Logs, as for `initial_data`. The report says how each is understood.
         steps: The real steps to take. With 0 the env is only inspected.
         verbose: Whether to print the report as well.
     """
@@ -80,9 +84,13 @@ def check_env(
         options = {"env": env, "env_config": dict(env_config or {}), "horizon": horizon}
         options |= {"reward_fn": reward_fn, "termination_fn": termination_fn}
         options |= {"obs_names": obs_names, "action_names": action_names}
+        if env is None and data is not None:
+            options |= _spaces_of(data)
         with closing(Simulator(parse(options).environment)) as simulator:
             _describe(simulator, report)
-            _try_out(simulator, steps, report)
+            if data is not None:
+                _read_logs(simulator, data, report)
+            _try_out(simulator, steps * simulator.has_env, report)
     except InputError as error:
         report.errors.append(str(error))
     except Exception:
@@ -110,6 +118,36 @@ def _describe(simulator: Simulator, report: EnvReport) -> None:
             f"{', '.join(unbounded)} has no finite bounds, so exploration there starts at a scale "
             "of 1. Give the action space the actuator's limits."
         )
+
+
+def _spaces_of(data: Any) -> dict[str, Any]:
+    """Stands in for an env, with an unbounded entry for each column that is named."""
+    source = sources_of(data)[0]
+    if not (source.obs and source.action):
+        raise InputError("To check a log, give its env, or name its obs and action columns.")
+    obs, action = (
+        names if len(names) > 1 else names[0].split(",") for names in (source.obs, source.action)
+    )
+    return {
+        "observation_space": Box(-np.inf, np.inf, (len(obs),), np.float64),
+        "action_space": Box(-1e17, 1e17, (len(action),), np.float64),
+    }
+
+
+def _read_logs(simulator: Simulator, data: Any, report: EnvReport) -> None:
+    from rllib_mbmpo.data.logs import Plant, read_logs  # pandas is slow to import.
+
+    def no_reward(obs: np.ndarray, *_: np.ndarray) -> np.ndarray:
+        report.warnings.append("The log has no reward column, so training needs a reward_fn.")
+        return np.zeros(len(obs))
+
+    reward = simulator.reward.on_rows if simulator.reward else no_reward
+    plant = Plant(simulator.obs, simulator.action, simulator.stated_horizon, reward)
+    readings = read_logs(sources_of(data), plant)
+    for number, reading in enumerate(readings, start=1):
+        suffix = f" {number}" * (len(readings) > 1)
+        report.facts |= {topic + suffix: fact for topic, fact in reading.facts.items()}
+        report.warnings += reading.warnings
 
 
 def _try_out(simulator: Simulator, steps: int, report: EnvReport) -> None:

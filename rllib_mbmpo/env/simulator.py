@@ -103,6 +103,11 @@ class Simulator:
         return KnownFunctions(self.reward, self.termination)
 
     @property
+    def stated_horizon(self) -> int | None:
+        """The horizon, unless it is only our default."""
+        return None if self.horizon_source == "the default" else self.horizon
+
+    @property
     def has_env(self) -> bool:
         """Whether there is anything to step."""
         return not isinstance(self.env, SpacesOnly)

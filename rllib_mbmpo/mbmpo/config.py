@@ -17,9 +17,9 @@ from ray.rllib.utils.from_config import NotProvided
 
 from rllib_mbmpo import legacy, ray_hooks
 from rllib_mbmpo.core.declaring import declarations
-from rllib_mbmpo.core.options import FLAT, NESTED, absolute, as_options, check_data_source, labels
+from rllib_mbmpo.core.options import FLAT, NESTED, as_options, check_data_source, labels
 from rllib_mbmpo.core.settings import EnvSettings, Settings
-from rllib_mbmpo.data.logs import anchored
+from rllib_mbmpo.core.sources import absolute, anchored
 from rllib_mbmpo.errors import InputError, suggestion
 from rllib_mbmpo.mbmpo import live_objects, validation
 from rllib_mbmpo.mbmpo.env_runner import MBMPOEnvRunner
@@ -125,7 +125,7 @@ class MBMPOConfig(ray_hooks.ConfigHooks, AlgorithmConfig):
         elif key in ("model", "dynamics_model"):
             value = legacy.current_model(value) if key == "model" else value
             setattr(self, key, {**getattr(self, key), **value})
-        elif key == "initial_data" and isinstance(value, str | os.PathLike):
+        elif key == "initial_data":
             self.initial_data = anchored(value)
         elif key == "journal" and isinstance(value, str | os.PathLike):
             self.journal = absolute(value)

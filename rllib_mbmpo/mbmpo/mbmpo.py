@@ -89,6 +89,12 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         self._loop.progress.evaluation = flattened(result)
         return dict(result)
 
+    def add_data(
+        self, source: Any, obs: Any = None, action: Any = None, time: Any = None, **more: Any
+    ) -> int:
+        """Adds the steps of a log that the run lacks, as `Trainer.add_data` does."""
+        return self.trainer.add_data(source, obs, action, time, **more)
+
     def _revive(self, pool: RunnerPool, config: MBMPOConfig) -> None:
         if restarted := pool.revive():
             arguments = {"env_runner_group": pool.group, "env_runner_indices": restarted}
@@ -337,7 +343,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         """
         with rllib_files.opened(path, filesystem) as (folder, resumed):
             opening = Checkpoint.read(folder, prefixes=())
-            kind = cls
+            kind, has_log = cls, isinstance(config, dict) and config.get("initial_data") is not None
             if config is None or isinstance(config, dict):
                 kind, config = rllib_files.read_algorithm(folder, config or {})
             token = _OPENING.set(opening)
@@ -347,6 +353,8 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
                 _OPENING.reset(token)
             try:
                 algo._load(folder, resumed)
+                if has_log:  # It may have grown, under the same name.
+                    algo.add_data(algo.config.initial_data)
             except BaseException:
                 algo.stop()
                 raise

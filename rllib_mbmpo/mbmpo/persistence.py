@@ -47,6 +47,9 @@ class Persistence:
         )
         self.journal = journal_folder(self.settings, trial)
         self._is_opening = opening is not None
+        self._readings: list[
+            Any
+        ] = []  # Kept until training begins, for a restore to add them again.
         # What the journal held at the start. It is forgotten with the first step or save.
         self._found = resumption(self.journal) if self.journal and not opening else None
         earlier = self._found.checkpoint if self._found else opening
@@ -64,7 +67,8 @@ class Persistence:
             if self._trial is None:
                 warn_of_resumption(self._found)
         elif not self._is_opening:
-            self._trainer._add_log(self.settings.initial_data)
+            self._readings = self._trainer._read_logs(self.settings.initial_data)
+            self._trainer._add(self._readings)
 
     def take_over(self, checkpoint: Checkpoint, resumed: Resumption | None) -> None:
         """Continues from `checkpoint`; or from a retried trial's journal, if that set out from it."""
@@ -72,6 +76,9 @@ class Persistence:
             if checkpoint.id in (own.about.origin, own.about.checkpoint):
                 checkpoint, resumed = own.checkpoint, own
         self._trainer._restore(checkpoint, resumed, self.settings, self.given)
+        if not self._readings and checkpoint.lacks_log(self.settings):
+            self._readings = self._trainer._read_logs(self.settings.initial_data)
+        self._trainer._add(self._readings)
         self._on_restore()
 
     @contextmanager
@@ -117,7 +124,7 @@ class Persistence:
     @contextmanager
     def rescuing(self) -> Iterator[None]:
         """Surrounds an iteration. If it is cut short, the run is saved in its folder."""
-        self._found, trial = None, self._trial
+        self._found, self._readings, trial = None, [], self._trial
         run = trial.folder if trial else self.journal or self._algorithm.logdir
 
         def save() -> str:

@@ -135,6 +135,12 @@ class Checkpoint:
             evaluation=evaluation or None,
         )
 
+    def lacks_log(self, wanted: Settings) -> bool:
+        """Says whether `wanted` may have another `initial_data` than this run had."""
+        return bool(
+            to_stored(wanted)[0].get("initial_data", ...) != self.options.get("initial_data")
+        )
+
     def spaces(self) -> tuple[FlatSpace, FlatSpace]:
         """Returns the flat forms of its observation and action spaces."""
         obs, action = (self.description[f"{name}_space"] for name in ("observation", "action"))
@@ -182,6 +188,7 @@ class Checkpoint:
             if tensors[name].shape != (own := agent.get_buffer(name)).shape:
                 is_weights = name == "adapted"
                 tensors[name] = tensors["policy.weights"].expand_as(own) if is_weights else own
+        agent.logged_keys = tensors.get("logged_keys", agent.logged_keys).clone()
         agent.load_state_dict(agent.state_dict() | tensors)  # Format 1 has no gain or calibration.
         agent.counters = self.counters
         agent.buffer.add(self.transitions())

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rllib_mbmpo.core.options import absolute
+from rllib_mbmpo.core.sources import absolute
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.data.journal import OPEN_SUFFIX, Record, damaged, read_records, step_of
 from rllib_mbmpo.env.episode_files import EVALUATION, episode_of

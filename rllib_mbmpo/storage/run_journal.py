@@ -106,6 +106,12 @@ class RunJournal:
         if old is not None:
             old.delete()
 
+    def note_change(self) -> None:
+        """Keeps a copy of the present state, which has changed by more than journalled steps."""
+        if self._segment is not None:
+            with self.handing_over(Checkpoint.of(self._loop), None, is_rescue=True):
+                pass
+
     def _create(self, about: About, own: Checkpoint | None) -> Segment:
         assert self.folder is not None
         last = Segment.all_in(self.folder)[-1:]

@@ -10,6 +10,7 @@ import numpy as np
 
 from rllib_mbmpo.core.options import as_options
 from rllib_mbmpo.core.settings import Settings
+from rllib_mbmpo.core.sources import anchored
 from rllib_mbmpo.env.making import name_of
 
 # The spaces are stored by themselves. The others describe a machine, not the run.
@@ -24,16 +25,19 @@ def to_stored(settings: Settings) -> tuple[dict[str, Any], dict[str, str]]:
     for key, value in as_options(settings).items():
         if key in NOT_STORED:
             continue
+        value = anchored(value) if key == "initial_data" else value
         if foreign := _foreign_parts(value):
-            code[key] = ", ".join(dict.fromkeys(foreign))
+            if key != "initial_data":  # Its steps are stored, so it is not needed again.
+                code[key] = ", ".join(dict.fromkeys(foreign))
         else:
             options[key] = repr(_builtin(value)) if key in LITERALS else value
     return options, code
 
 
 def from_stored(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Undoes the first part of `to_stored`."""
-    return {k: ast.literal_eval(v) if k in LITERALS else v for k, v in options.items()}
+    """Undoes the first part of `to_stored`. A checkpoint cannot name a function to be imported."""
+    plain = {key: value for key, value in options.items() if not key.endswith("_fn")}
+    return {k: ast.literal_eval(v) if k in LITERALS else v for k, v in plain.items()}
 
 
 def _foreign_parts(value: Any) -> list[str]:

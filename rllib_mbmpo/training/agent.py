@@ -19,7 +19,7 @@ from rllib_mbmpo.core.options import resolved
 from rllib_mbmpo.core.seeding import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.core.settings import MetaSettings, Settings
 from rllib_mbmpo.core.spaces import FlatSpace
-from rllib_mbmpo.core.trajectories import Transitions
+from rllib_mbmpo.core.trajectories import as_float
 from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.dynamics.angles import find_angles
@@ -45,7 +45,7 @@ CALIBRATION_ROWS = 4_000
 MAX_FORECAST_STEPS = 1_000
 PROBE_ROLLOUTS = 32
 FITS_TO_FIND_ANGLES = 6
-MOST_RESCALING = 1.5
+MOST_RESCALING = 4.0
 
 
 class Agent(nn.Module):
@@ -53,16 +53,19 @@ class Agent(nn.Module):
 
     Attributes:
         adapted: The adapted policies' weights after the last meta-step, [T, P].
+        logged_keys: Identify the logged steps that had a time.
         settings: The user's, with all that they left to us settled.
     """
 
     adapted: Tensor
+    logged_keys: Tensor
 
     def __init__(self, obs: FlatSpace, action: FlatSpace, settings: Settings) -> None:
         super().__init__()
         self.obs, self.action = obs, action
         self.buffer = RealBuffer(len(obs.columns), len(action.columns))
         self.counters = Counters()
+        self.register_buffer("logged_keys", torch.zeros(0, dtype=torch.int64))
         self._build(resolved(settings, obs.columns))
 
     @classmethod
@@ -145,14 +148,6 @@ class Agent(nn.Module):
     def _cpu_policy(self) -> Policy:
         return self.policy if self.device.type == "cpu" else deepcopy(self.policy).cpu()
 
-    def add_logged(self, logged: Transitions) -> None:
-        """Takes in a log. It stands in for the next collection, so for the random warm-up."""
-        self.buffer.check_room(len(logged))
-        self.buffer.end_episode()
-        self.buffer.add(logged)
-        self.counters.logged_steps += len(logged)
-        self.counters.unfitted_steps += max(len(logged), self.settings.train_batch_size)
-
     def fit_models(
         self, known: KnownFunctions, effort: float = 1.0
     ) -> tuple[LearnedModel, FitReport]:
@@ -176,7 +171,7 @@ class Agent(nn.Module):
                 f"{report.train_loss:g}). Lower dynamics_model['lr'], which is "
                 f"{self.settings.dynamics.lr:g}, and look for extreme values in the env's data."
             )
-        self.counters.fits += 1
+        self.counters.fits, self.counters.is_collected = self.counters.fits + 1, False
         self.counters.unfitted_steps, self.counters.fitted_rows = 0, len(self.buffer)
         rows = rng.permutation(len(self.buffer)) if len(self.buffer) <= CALIBRATION_ROWS else None
         rows = rng.integers(len(self.buffer), size=CALIBRATION_ROWS) if rows is None else rows
@@ -185,6 +180,9 @@ class Agent(nn.Module):
         offline = self.settings.max_real_steps == 0
         shaping = choose_shaping(self.ensemble, known, examples, report, offline)
         recent = self.buffer.data[-MAX_WORKING_ROWS:]
+        if known.reward:  # It may not be the one that the steps were stored with.
+            rewards = known.reward(*map(as_float, (recent.obs, recent.action, recent.next_obs)))
+            recent = replace(recent, reward=rewards.nan_to_num(0, 0, 0).double().numpy())
         offset = reward_offset(recent, self.counters.reward_offset)
         if (self.counters.is_shaped, self.counters.reward_offset) != (shaping is not None, offset):
             self.counters.is_shaped, self.counters.reward_offset = shaping is not None, offset

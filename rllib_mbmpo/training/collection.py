@@ -40,7 +40,10 @@ class Collector:
         agent, counters = self._agent, self._agent.counters
         every, learned_at = agent.settings.learn_every or 0, None
         goal = len(agent.buffer) + agent.settings.train_batch_size - counters.unfitted_steps
-        while (missing := min(goal - len(agent.buffer), agent.budget)) > 0:
+        while (
+            not counters.is_collected
+            and (missing := min(goal - len(agent.buffer), agent.budget)) > 0
+        ):
             horizon = _horizon(runners)
             agent.buffer.check_room(int(missing))
             jobs: list[EpisodeJob] = []

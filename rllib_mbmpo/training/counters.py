@@ -35,6 +35,8 @@ class Counters:
     updates_undone: int = 0
     failed_updates_in_a_row: int = 0
 
+    is_collected: bool = False  # Whether a log stands in for the next collection.
+    log_period: float = 0.0
     is_shaped: bool = False
     reward_offset: float = 0.0
     left_open: list[str] = field(default_factory=list)  # Labels the settings that we choose.

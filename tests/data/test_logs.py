@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 
 from rllib_mbmpo.core.spaces import FlatSpace
-from rllib_mbmpo.data.logs import read_log, write_log
+from rllib_mbmpo.data.logs import write_log
 from rllib_mbmpo.errors import InputError, MBMPOWarning
-from tests.helpers import Run, assert_same_arrays, simulator_of, small
+from tests.helpers import Run, assert_same_arrays, read_log, simulator_of, small
 from tests.toy_envs import SPACES, AnySpaces
 
 FLAT_SPACES = (
@@ -111,7 +111,9 @@ def test_a_bad_table_is_named_with_its_row(tmp_path, content, message):
         read(tmp_path, content)
 
 
-@pytest.mark.parametrize("name", ["log.parquet", "log.npz", "log.xlsx"])
+@pytest.mark.parametrize(
+    "name", ["log.parquet", "log.npz", "log.xlsx", "log.h5", "log.json", "log.pdf"]
+)
 def test_a_file_of_another_kind_is_refused(tmp_path, name):
     with pytest.raises(InputError, match=name):
         read(tmp_path, CLEAN, name)

@@ -1,81 +1,159 @@
 """CSV and TSV files, read a block at a time so that memory follows the numbers, not the text."""
 
 import csv
+import re
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import NoReturn, TextIO
 
 import numpy as np
+import pandas as pd
 
 from rllib_mbmpo.core.text_files import open_text
-from rllib_mbmpo.data.logs.table import CellReader, Table, column_name, used_columns
+from rllib_mbmpo.data.logs.headings import Request
+from rllib_mbmpo.data.logs.table import MAX_TITLE_ROWS, Table, find_header, table_of
 from rllib_mbmpo.errors import InputError
 
 DELIMITERS = ",;\t| "
-MAX_TITLE_ROWS = 50
-BLOCK_ROWS = 20_000
+BLOCK_CELLS = 1_000_000
+MAX_LINE = 2**20
+MAX_SPARE_CELLS = 200
+SPREADSHEET_ERRORS = ("#N/A", "#NV", "#DIV", "#VALUE", "#NUM", "#REF", "#NULL", "#NAME")
 
 
-def read(path: Path) -> Table:
-    """Reads the table under the first line that looks like its header."""
+def read(path: Path, label: str, request: Request) -> Table:
+    """Reads the table under the line that looks most like its header."""
     with open_text(path) as file:
-        header_row, delimiter, headings = _find_header(path, file)
-        positions, cells = used_columns(path, headings), CellReader(path)
-        records = _records(path, file, header_row, delimiter, headings)
-        parts: dict[str, list[np.ndarray]] = {name: [np.zeros(0)] for name in positions}
-        numbers = [np.zeros(0, dtype=np.int64)]
-        while block := list(islice(records, BLOCK_ROWS)):
-            rows = [row for row, _ in block]
-            numbers.append(np.array(rows))
-            for name, position in positions.items():
-                parts[name].append(cells.numbers(name, [r[position] for _, r in block], rows))
-    cells.check_decimal_marks()
-    columns = {name: np.concatenate(parts.pop(name)) for name in positions}
-    return Table(path, columns, np.concatenate(numbers))
-
-
-def _find_header(path: Path, file: TextIO) -> tuple[int, str, list[str]]:
-    for row, line in enumerate(islice(file, MAX_TITLE_ROWS), start=1):
-        for delimiter in DELIMITERS:
+        lines = [file.readline(MAX_LINE) for _ in range(MAX_TITLE_ROWS)]
+    splits = [
+        (row, delimiter, _cells(line, delimiter))
+        for delimiter in DELIMITERS
+        for row, line in enumerate(lines, start=1)
+        # A sentence would split at its spaces, too.
+        if delimiter != " " or not re.search(r"[,;\t|]", line)
+    ]
+    row, delimiter, headings = splits[find_header(label, [s[2] for s in splits], request)]
+    positions, is_trend = request.positions(label, headings)
+    spare = 1
+    while True:
+        with open_text(path) as file, open_text(path) as again:
+            sheet = _Sheet(
+                label, row, delimiter, headings, positions, is_trend, enumerate(again, 1)
+            )
             try:
-                headings = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            except csv.Error:
-                continue
-            names = [name for name in map(column_name, headings) if name]
-            if len(names) >= 2 and (delimiter != " " or "obs_0" in names):
-                return row, delimiter, headings
-    raise InputError(
-        f"{path} has no header in its first {MAX_TITLE_ROWS} rows. One row must name the columns: "
-        "episode, obs_0, ..., action_0, ..., reward."
-    )
+                return table_of(label, headings, sheet.blocks(file, spare), request)
+            except pd.errors.ParserError as error:
+                # pandas must be told the widest row, which may be a comment.
+                wide = re.search(r"Expected \d+ fields in line \d+, saw (\d+)", str(error))
+                if unclosed := re.search(r"EOF inside string starting at row (\d+)", str(error)):
+                    sheet.refuse_quote(row + 1 + int(unclosed[1]))
+                if not wide or (spare := int(wide[1]) - len(headings)) > MAX_SPARE_CELLS:
+                    raise InputError(f"{label}, counted from its header: {error}") from None
 
 
-def _records(
-    path: Path, file: TextIO, header_row: int, delimiter: str, headings: list[str]
-) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
-    needed = max(i for i, heading in enumerate(headings) if column_name(heading)) + 1
-    try:
-        for record in reader:
-            row = header_row + reader.line_num
-            is_empty = not "".join(record).strip(" \t\xa0\x1a")
-            if is_empty or record == headings or record[0].startswith("#"):
-                continue
-            if len(record) < needed or "".join(record[len(headings) :]).strip():
-                raise InputError(
-                    f"{path}, row {row}: it has {len(record)} cells, but the header has "
-                    f"{len(headings)}. The row begins {delimiter.join(record)[:60]!r}."
+def _cells(line: str, delimiter: str) -> list[str]:
+    with suppress(csv.Error):
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return []
+
+
+@dataclass
+class _Sheet:
+    """Sorts out the rows that are no data. `lines` runs beside pandas, for a doubtful row's text."""
+
+    label: str
+    header_row: int
+    delimiter: str
+    headings: list[str]
+    positions: dict[str, int]
+    is_trend: bool
+    lines: Iterator[tuple[int, str]]
+
+    def refuse_quote(self, row: int) -> NoReturn:
+        raise InputError(
+            f"{self.label}, line {row}: a quote is opened and not closed, so it swallows the rows "
+            "after it. Close or remove it."
+        )
+
+    def blocks(self, file: TextIO, spare: int) -> Iterator[pd.DataFrame]:
+        for _ in range(self.header_row):
+            file.readline()
+        width, labels = len(self.headings) + spare, ("episode", "time")
+        reader = pd.read_csv(
+            file,
+            sep=self.delimiter,
+            header=None,
+            names=range(width),
+            skipinitialspace=True,
+            skip_blank_lines=False,
+            keep_default_na=False,
+            na_values=[""],
+            dtype={p: "str" for name, p in self.positions.items() if name.startswith(labels)},
+            chunksize=max(1, BLOCK_CELLS // width),
+            low_memory=False,
+        )
+        last = self.header_row
+        for block in reader:
+            if not isinstance(block.index, pd.RangeIndex):  # The first row was the widest.
+                raise pd.errors.ParserError(
+                    f"Expected {width} fields in line 1, saw {width + block.index.nlevels}"
                 )
-            yield row, record
-    except csv.Error as error:
-        raise InputError(f"{path}, row {header_row + reader.line_num}: {error}.") from None
+            if len(block):
+                spans = self._line_spans(block, last)
+                block.index, last = last + 1 + spans.cumsum() - spans, last + int(spans.sum())
+                yield block[self._is_data(block)]
+
+    def _line_spans(self, block: pd.DataFrame, last: int) -> np.ndarray:
+        """Counts each row's lines. A cell may hold several, but not whole rows."""
+        spans, row_like = np.ones(len(block), dtype=np.int64), len(self.headings) - 1
+        for _, cells in block.select_dtypes("str").items():
+            for index in np.flatnonzero(cells.str.contains("\n", regex=False, na=False)):
+                _, *later = cells.iloc[index].split("\n")
+                is_row = any(line.count(self.delimiter) >= row_like - 1 > 0 for line in later)
+                if is_row and any(map(str.isdigit, later[0])):
+                    self.refuse_quote(last + 1 + int(spans[:index].sum()))
+                spans[index] += len(later)
+        return spans
+
+    def _is_data(self, block: pd.DataFrame) -> np.ndarray:
+        width, needed = len(self.headings), max(self.positions.values())
+        is_doubtful = block[needed].isna() | block.iloc[:, width:].notna().any(axis=1)
+        if block[0].dtype.kind not in "biuf":
+            first = block[0].astype("str")
+            is_doubtful |= first.str.startswith("#", na=False) | (first == self.headings[0])
+        if block[needed].dtype.kind not in "biuf":
+            last = block[needed].astype("str").str.strip(" \t\xa0")
+            is_doubtful |= (last == "") | (last == self.headings[needed].strip())
+        is_data = np.ones(len(block), dtype=bool)
+        for index in np.flatnonzero(is_doubtful):
+            row = block.index[index]
+            line = next((line for number, line in self.lines if number == row), "")
+            cells = _cells(line, self.delimiter)
+            if not "".join(cells).strip(" \t\xa0\x1a"):
+                # With no time to show it, a row whose readings are all dead must stay.
+                is_untimed = self.is_trend and "time_0" not in self.positions
+                is_data[index] = is_untimed and len(cells) == width
+            elif cells == self.headings or (cells[0].startswith("#") and len(cells) != width):
+                is_data[index] = False
+            elif line.count('"') % 2:
+                continue  # It goes on in the next line.
+            elif "".join(cells[width:]).strip() or (len(cells) <= needed and not self.is_trend):
+                raise InputError(
+                    f"{self.label}, row {row}: it has {len(cells)} cells, but the header has "
+                    f"{width}. The row begins {line.strip()[:60]!r}."
+                )
+            elif cells[0].startswith("#") and not any(map(_is_number, cells[1:])):
+                is_data[index] = cells[0].upper().startswith(SPREADSHEET_ERRORS)
+        return is_data
+
+
+def _is_number(cell: str) -> bool:
+    return re.fullmatch(r"\W*\d[\d.,eE+-]*\s*", cell) is not None
 
 
 def write(path: Path, columns: Mapping[str, np.ndarray]) -> None:
     """Writes every number with the digits that it needs to read back exactly."""
-    import pandas as pd
-
-    pd.DataFrame(columns).to_csv(
-        path, sep="\t" if path.suffix.lower() == ".tsv" else ",", index=False
-    )
+    separator = "\t" if path.suffix.lower() == ".tsv" else ","
+    pd.DataFrame(columns).to_csv(path, sep=separator, index=False)

@@ -4,19 +4,24 @@ from pathlib import Path
 
 import numpy as np
 
-from rllib_mbmpo.core.spaces import FlatSpace
-from rllib_mbmpo.data.logs.binary import table_of
+from rllib_mbmpo.data.logs.arrays import from_arrays
+from rllib_mbmpo.data.logs.headings import Request
 from rllib_mbmpo.data.logs.table import Table
 from rllib_mbmpo.errors import InputError, require
 
 
-def read(path: Path, obs: FlatSpace, action: FlatSpace) -> Table:
+def _data_folder(path: Path) -> Path | None:
+    return next((p for p in (path / "data", path) if (p / "metadata.json").exists()), None)
+
+
+def is_dataset(path: Path) -> bool:
+    """Says whether `path` is a dataset's folder."""
+    return _data_folder(path) is not None
+
+
+def read(path: Path, request: Request) -> Table:
     """Reads the dataset in the folder `path`, or the local one with that id. Downloads nothing."""
-    folder = next((p for p in (path / "data", path) if (p / "metadata.json").exists()), None)
-    if folder is None and path.is_dir():
-        raise InputError(
-            f"The folder {path} is not a Minari dataset: it has no data/metadata.json."
-        )
+    folder, obs, action = _data_folder(path), request.obs, request.action
     minari = require("minari", "minari", "Reading a Minari dataset")
     try:
         dataset = minari.MinariDataset(folder) if folder else minari.load_dataset(path.as_posix())
@@ -25,7 +30,7 @@ def read(path: Path, obs: FlatSpace, action: FlatSpace) -> Table:
         raise InputError(f"Cannot read the Minari dataset {path}: {error}") from None
     parts = []
     for number, episode in enumerate(episodes):
-        length = len(episode.rewards)
+        length = np.size(episode.rewards)
         try:
             seen = obs.flatten(episode.observations, length + 1)
             actions = action.flatten(episode.actions, length)
@@ -36,12 +41,13 @@ def read(path: Path, obs: FlatSpace, action: FlatSpace) -> Table:
                 "episode": np.full(length, number),
                 "obs": seen[:-1],
                 "action": actions,
-                "reward": episode.rewards,
+                "reward": np.ravel(episode.rewards),
                 "next_obs": seen[1:],
-                "terminated": episode.terminations,
-                "truncated": episode.truncations,
+                "terminated": np.ravel(episode.terminations),
+                "truncated": np.ravel(episode.truncations),
             }
         )
     if not parts:
         raise InputError(f"The Minari dataset {path} has no episodes.")
-    return table_of(path, {name: np.concatenate([p[name] for p in parts]) for name in parts[0]})
+    arrays = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return from_arrays(str(path), arrays, request)

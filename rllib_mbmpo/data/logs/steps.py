@@ -1,11 +1,58 @@
 """Converts between a table with a row per step and transitions."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
 import numpy as np
 
+from rllib_mbmpo.core.sources import Source
 from rllib_mbmpo.core.spaces import LARGEST_VALUE, FlatSpace
 from rllib_mbmpo.core.trajectories import Transitions
+from rllib_mbmpo.data.logs.cells import FLAG_COLUMNS
+from rllib_mbmpo.data.logs.headings import listed
 from rllib_mbmpo.data.logs.table import Table
-from rllib_mbmpo.errors import InputError, warn
+from rllib_mbmpo.data.logs.times import timeline
+from rllib_mbmpo.errors import InputError
+
+
+@dataclass(frozen=True)
+class Plant:
+    """What is known of the env that a log is of.
+
+    Attributes:
+        obs: Its observation's flat form.
+        action: Its action's.
+        horizon: Its time limit, if it states one.
+        reward: Maps rows of `(obs, action, next_obs)` to rewards, for a log that has none.
+    """
+
+    obs: FlatSpace
+    action: FlatSpace
+    horizon: int | None = None
+    reward: Callable[..., np.ndarray] | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One table's steps, and how it was understood.
+
+    Attributes:
+        label: Names the table.
+        steps: Its transitions.
+        times: When each began, if it has a time column.
+        period: The seconds of one step, or 0 if that is not known.
+        facts: By topic.
+        warnings: What was left out, or looks wrong.
+    """
+
+    label: str
+    steps: Transitions
+    times: np.ndarray | None
+    period: float
+    facts: dict[str, str]
+    warnings: list[str]
 
 
 def to_columns(steps: Transitions) -> dict[str, np.ndarray]:
@@ -19,30 +66,95 @@ def to_columns(steps: Transitions) -> dict[str, np.ndarray]:
     return columns
 
 
-def to_transitions(table: Table, obs: FlatSpace, action: FlatSpace) -> Transitions:
+def to_reading(table: Table, source: Source, plant: Plant) -> Reading:
     """Checks every cell against the env's spaces, and pairs each step with what followed it."""
     has_next = any(name.startswith("next_obs_") for name in table.columns)
-    groups = {"obs": obs, "action": action} | ({"next_obs": obs} if has_next else {})
-    _check_columns(table, groups)
-    columns, everywhere = table.columns, np.ones(len(table.rows), dtype=bool)
-    _check_cells(table, "episode", everywhere)
-    is_last = np.append(np.diff(columns["episode"]) != 0, True)
+    groups = {"obs": plant.obs, "action": plant.action} | (
+        {"next_obs": plant.obs} if has_next else {}
+    )
+    _check_columns(table, groups, plant)
+    facts = _describe(table, plant)
+    table.leave_out(table.is_dead, "a reading is dead or missing")
+    line = None if table.times is None else timeline(table, source)
+    if line is not None:
+        table.take(line.order)
+    elif "episode" in table.columns and not has_next:
+        _check_order(table)
+    columns, is_alive = table.columns, ~table.is_dead
+    is_last = np.append(table.is_dead[1:], True)[: len(is_alive)]
+    if line is not None:
+        is_last |= ~line.follows
+    if "episode" in columns:
+        _check_cells(table, "episode", is_alive)
+        is_last[:-1] |= np.diff(columns["episode"]) != 0
     # Without next_obs, an episode's last row may hold just its final observation.
-    is_step = everywhere if has_next else ~(is_last & np.isnan(columns["action_0"]))
-    _check_cells(table, "reward", is_step)
+    is_step = is_alive if has_next else is_alive & ~(is_last & np.isnan(columns["action_0"]))
+    if table.is_trend:  # A row with a dead action still shows where the last step led.
+        names = [name for name in columns if not name.startswith(("obs_", "episode"))]
+        is_whole = np.all([np.abs(columns[name]) < LARGEST_VALUE for name in names], axis=0)
+        table.leave_out(is_step & ~is_whole, "their action or reward is dead or missing")
+        is_step, is_last = is_step & is_whole, is_last | ~is_whole
+    if "reward" in columns:
+        _check_cells(table, "reward", is_step)
     arrays = {
-        name: _group(table, name, flat, is_step if name == "action" else everywhere)
+        name: _group(table, name, flat, is_step if name == "action" else is_alive)
         for name, flat in groups.items()
     }
-    terminated, truncated = (_flags(table, name, is_step) for name in ("terminated", "truncated"))
+    arrays["reward"] = columns.get("reward", np.zeros(len(is_alive)))
+    terminated, truncated = _ends(table, is_step, is_last, plant.horizon)
     if has_next:
-        follows = np.isclose(arrays["next_obs"][:-1], arrays["obs"][1:], rtol=1e-4, atol=0).all(1)
-        is_cut = (is_last | np.append(~follows, True)) & ~terminated
-        return Transitions(
-            reward=columns["reward"], terminated=terminated, truncated=truncated | is_cut, **arrays
+        follows = np.ones(len(is_last), dtype=bool)
+        for reached, seen in zip(arrays["next_obs"].T, arrays["obs"].T, strict=True):
+            follows[:-1] &= np.isclose(reached[:-1], seen[1:], rtol=1e-4, atol=0)
+        is_cut = (is_last | ~follows | ~np.roll(is_step, -1)) & ~terminated
+        steps = Transitions(terminated=terminated, truncated=truncated | is_cut, **arrays)
+        steps, kept = steps if is_step.all() else steps[is_step], np.flatnonzero(is_step)
+    else:
+        steps, kept = _pair_rows(table, arrays, terminated, truncated, is_last, is_step)
+    if not len(steps):
+        raise InputError(
+            f"{table.label} has no episode of two rows or more, and so no step. "
+            + (" ".join(table.warnings) or "Add next_obs_0, ...")
         )
-    _check_order(table, is_last)
-    return _pair_rows(table, arrays, terminated, truncated, is_last, is_step)
+    if "reward" not in columns:
+        steps = replace(steps, reward=_computed_rewards(table, steps, kept, plant))
+    facts["Steps"] = f"{len(steps):,}, in {len(steps.episode_bounds()[0]):,} segment(s)"
+    times, period = (None, 0.0) if line is None else (line.times[kept], line.period * line.has_unit)
+    return Reading(table.label, steps, times, period, facts | table.facts, table.warnings)
+
+
+def _describe(table: Table, plant: Plant) -> dict[str, str]:
+    names = {
+        f"{f.role}_{i}": name for f in (plant.obs, plant.action) for i, name in enumerate(f.names)
+    }
+    pairs = [
+        f"{str(table.headings[position]).strip()!r} as {names.get(name, name.replace('time_0', 'time'))}"
+        for name, position in table.positions.items()
+    ]
+    return {"Log": f"{table.label}, {len(table.rows):,} rows", "Columns": ", ".join(pairs)}
+
+
+def _computed_rewards(
+    table: Table, steps: Transitions, kept: np.ndarray, plant: Plant
+) -> np.ndarray:
+    assert plant.reward
+    rewards = plant.reward(steps.obs, steps.action, steps.next_obs).astype(np.float64)
+    if (bad := ~(np.abs(rewards) < LARGEST_VALUE)).any():
+        table.refuse(kept[bad.argmax()], f"the reward function gives {rewards[bad.argmax()]}")
+    return rewards
+
+
+def _ends(
+    table: Table, is_step: np.ndarray, is_last: np.ndarray, horizon: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns where episodes terminate, and where they are truncated. `done` may mean either."""
+    terminated, truncated, done = (_flags(table, name, is_step) for name in FLAG_COLUMNS)
+    if done.any():
+        rows, begins = np.arange(len(done)), np.roll(done | truncated | is_last, 1)
+        lengths = rows + 1 - np.maximum.accumulate(np.where(begins, rows, 0))
+        truncated = truncated | (done & (lengths == horizon))
+        terminated = done & ~truncated
+    return terminated, truncated
 
 
 def _pair_rows(
@@ -52,46 +164,52 @@ def _pair_rows(
     truncated: np.ndarray,
     is_last: np.ndarray,
     is_step: np.ndarray,
-) -> Transitions:
-    closes = is_last | ((terminated | truncated) & np.roll(is_step, -1))
-    kept = np.flatnonzero(~closes)
-    if not len(kept):
-        raise InputError(f"{table.path} has no episode of two rows or more. Add next_obs_0, ...")
-    if unpaired := int((closes & is_step).sum()):
-        moved = int((closes & is_step & terminated).sum())
-        warn(
-            f"{table.path} has no next_obs columns, so the last rows of {unpaired} episode(s) only "
+) -> tuple[Transitions, np.ndarray]:
+    closes = is_last | ~is_step | ((terminated | truncated) & np.roll(is_step, -1))
+    kept, moved = np.flatnonzero(~closes), int((closes & is_step & terminated).sum())
+    if (unpaired := int((closes & is_step).sum())) and len(kept) and (moved or not table.is_trend):
+        table.warnings.append(
+            f"{table.label} has no next_obs columns, so the last rows of {unpaired} episode(s) only "
             "serve as the next observation of the row before."
             + f" Their {moved} termination(s) count one step early."
             * bool(moved)
         )
     ends = closes[kept + 1]
     ended = terminated[kept] | (ends & terminated[kept + 1])
-    obs, reward = arrays["obs"], table.columns["reward"]
+    obs, action, reward = (arrays[name] for name in ("obs", "action", "reward"))
     return Transitions(
-        obs[kept], arrays["action"][kept], reward[kept], obs[kept + 1], ended, ends & ~ended
-    )
+        obs[kept], action[kept], reward[kept], obs[kept + 1], ended, ends & ~ended
+    ), kept
 
 
-def _check_columns(table: Table, groups: dict[str, FlatSpace]) -> None:
+def _check_columns(table: Table, groups: dict[str, FlatSpace], plant: Plant) -> None:
+    columns, has = table.columns, f"Its columns are {listed(table.headings)}."
     for group, flat in groups.items():
         wanted = [f"{group}_{i}" for i in range(len(flat.columns))]
-        found = [name for name in table.columns if name.startswith(f"{group}_")]
-        missing, extra = (
-            [n for n in wanted if n not in found],
-            [n for n in found if n not in wanted],
-        )
-        if missing or extra:
+        found = [name for name in columns if name.startswith(f"{group}_")]
+        missing = [name for name in wanted if name not in found]
+        if missing or (extra := [name for name in found if name not in wanted]):
             problem = f"no column {missing[0]}" if missing else f"a column {extra[0]} too many"
             raise InputError(
-                f"{table.path} has {problem}. The env's {flat.space} needs {len(wanted)} column(s), "
-                f"{wanted[0]} to {wanted[-1]}, and the file has {len(found)}."
+                f"{table.label} has {problem}. The env's {flat.space} needs {len(wanted)} column(s), "
+                f"{wanted[0]} to {wanted[-1]} unless you name them, and the file has {len(found)}. {has}"
             )
-    for name in ("episode", "reward"):
-        if name not in table.columns:
-            raise InputError(f"{table.path} has no column {name}.")
+    if "reward" not in columns and plant.reward is None:
+        raise InputError(
+            f"{table.label} has no column reward. Name one, or give a reward_fn. {has}"
+        )
+    if not (table.is_trend or {"episode", "next_obs_0", *FLAG_COLUMNS} & columns.keys()):
+        raise InputError(
+            f"{table.label} has no column episode, nor anything else that shows where one ends. Add "
+            f"one, or name its time column. {has}"
+        )
     if not len(table.rows):
-        raise InputError(f"{table.path} has a header but no rows.")
+        raise InputError(f"{table.label} has a header but no rows.")
+    for name, values in columns.items():
+        if table.is_trend and np.isnan(values).all():
+            raise InputError(
+                f"{table.label}: {table.headings[table.positions[name]]!r} holds no number."
+            )
 
 
 def _check_cells(table: Table, name: str, needed: np.ndarray) -> None:
@@ -115,8 +233,8 @@ def _group(table: Table, group: str, flat: FlatSpace, needed: np.ndarray) -> np.
                 int(bad.argmax()), f"{name} is {value:g}, not a whole number from {bounds}"
             )
         if outside.any():
-            warn(
-                f"{table.path}: {name} ({entry}) is outside the env's range of {bounds} in "
+            table.warnings.append(
+                f"{table.label}: {name} ({entry}) is outside the env's range of {bounds} in "
                 f"{outside.sum()} row(s), first in row {table.rows[outside.argmax()]}. Check its units."
             )
     return np.stack([table.columns.pop(name) for name in names], axis=1)
@@ -126,14 +244,15 @@ def _flags(table: Table, name: str, needed: np.ndarray) -> np.ndarray:
     if name not in table.columns:
         return np.zeros_like(needed)
     _check_cells(table, name, needed)
-    values = np.nan_to_num(table.columns[name])
+    values = np.where(table.is_dead, 0, np.nan_to_num(table.columns[name]))
     if (bad := (values != 0) & (values != 1)).any():
         table.refuse(int(bad.argmax()), f"{name} is {values[bad.argmax()]:g}, not true or false")
     return np.asarray(values == 1)
 
 
-def _check_order(table: Table, is_last: np.ndarray) -> None:
-    firsts = np.flatnonzero(np.roll(is_last, 1))
+def _check_order(table: Table) -> None:
+    known = np.flatnonzero(~np.isnan(table.columns["episode"]))
+    firsts = known[np.diff(table.columns["episode"][known], prepend=-1) != 0]
     labels = table.columns["episode"][firsts]
     if (again := labels != np.arange(len(labels))).any():
         table.refuse(

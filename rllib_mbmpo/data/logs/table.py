@@ -1,126 +1,152 @@
 """A log's columns as numbers, whichever kind of file they came from."""
 
-import math
-import re
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
+import pandas as pd
 
-from rllib_mbmpo.errors import InputError, warn
+from rllib_mbmpo.core.spaces import LARGEST_VALUE
+from rllib_mbmpo.data.buffer import MAX_BUFFER_BYTES
+from rllib_mbmpo.data.logs.cells import CellReader
+from rllib_mbmpo.data.logs.headings import Request, listed
+from rllib_mbmpo.errors import InputError
 
-NAME = re.compile(r"episode|reward|terminated|truncated|(obs|action|next_obs)_\d+")
-FLAGS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0, "t": 1.0, "f": 0.0, "y": 1.0, "n": 0.0}
-NOTHING = {"", "na", "n/a", "null", "none", "-"}
-# Thousands separators leave no doubt when a different decimal mark follows them.
-GROUPED = re.compile(
-    r"[+-]?\d{1,3}(?P<separator>[,.'\s])\d{3}((?P=separator)\d{3})*(?!(?P=separator))[.,]\d+"
-)
-MIGHT_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
-
-
-def column_name(text: object) -> str | None:
-    """Returns the column that a heading means, or None for one that we do not use."""
-    name = re.sub(r"[\s_-]+", "_", str(text).strip().strip("\ufeff#").strip().lower())
-    name = re.sub(r"^nextobs", "next_obs", name)
-    if numbered := re.fullmatch(r"(obs|action|next_obs)_?(\d*)", name):
-        name = f"{numbered[1]}_{int(numbered[2] or 0)}"
-    return name if NAME.fullmatch(name) else None
-
-
-def used_columns(path: Path, headings: Sequence[object]) -> dict[str, int]:
-    """Returns the position of each column that we use, and names the others in a warning."""
-    positions: dict[str, int] = {}
-    for position, name in enumerate(map(column_name, headings)):
-        if name in positions:
-            raise InputError(f"{path} has the column {name} twice.")
-        if name:
-            positions[name] = position
-    if others := [str(h) for h in headings if str(h).strip() and not column_name(h)]:
-        warn(f"{path}: these columns are not used: {', '.join(others)}.")
-    return positions
+MAX_TITLE_ROWS = 50
+MAX_UNIT_ROWS = 3
 
 
 @dataclass
 class Table:
-    """Columns of floats by name. NaN stands for an empty cell, and episodes are numbered.
+    """Columns of floats under our names. NaN stands for an empty cell, and episodes are numbered.
 
     Attributes:
-        path: The file, for messages.
+        label: The file, for messages.
+        headings: All that it has.
+        positions: Which of them each column has.
         columns: Each [N].
         rows: Each row's number as the user sees it, [N].
+        is_dead: Rows with a dead reading, [N].
+        times: The time column's cells, if one was named.
+        is_trend: Whether the user named the columns, so that it need not have episodes.
+        facts: How it was understood, by topic.
+        warnings: What was left out, or looks wrong.
     """
 
-    path: Path
+    label: str
+    headings: Sequence[object]
+    positions: dict[str, int]
     columns: dict[str, np.ndarray]
     rows: np.ndarray
+    is_dead: np.ndarray
+    times: pd.Series | None
+    is_trend: bool
+    facts: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
 
     def refuse(self, index: int, problem: str) -> NoReturn:
         """Raises an error about one row."""
-        raise InputError(f"{self.path}, row {self.rows[index]}: {problem}.")
+        raise InputError(f"{self.label}, row {self.rows[index]}: {problem}.")
 
-
-@dataclass
-class CellReader:
-    """Turns one file's cells into numbers, and watches that it keeps to one decimal mark."""
-
-    path: Path
-    _episodes: dict[Any, int] = field(default_factory=dict)
-    _first: dict[str, str] = field(default_factory=dict)
-
-    def numbers(self, name: str, cells: Iterable[Any], rows: Sequence[int]) -> np.ndarray:
-        """Converts part of a column."""
-        if name == "episode":
-            return np.array([self._episode(cell) for cell in cells], dtype=np.float64)
-        texts = list(map(str, cells))
-        try:
-            values = np.array(texts, dtype=np.float64)
-        except ValueError:
-            pairs = zip(texts, rows, strict=True)
-            return np.array([self._number(name, text, row) for text, row in pairs])
-        if "point" not in self._first:
-            for text, row in zip(texts, rows, strict=True):
-                self._number(name, text, row)
-        return values
-
-    def _episode(self, cell: Any) -> float:
-        label = str(cell).strip()
-        if label.lower() in NOTHING | {"nan"}:
-            return math.nan
-        return self._episodes.setdefault(label, len(self._episodes))
-
-    def _number(self, name: str, cell: str, row: int) -> float:
-        text = cell.strip().replace("\N{MINUS SIGN}", "-").lower()
-        if text in NOTHING:
-            return math.nan
-        if name in ("terminated", "truncated") and text in FLAGS:
-            return FLAGS[text]
-        if grouped := GROUPED.fullmatch(text):
-            text = text.replace(grouped["separator"], "")
-        try:
-            value = float(text.replace(",", "."))
-        except ValueError:
-            raise InputError(
-                f"{self.path}, row {row}: {name} is {cell!r}, which is not a plain number."
-            ) from None
-        mark = "point" if "." in text else "comma" if "," in text else "none"
-        mark = "doubtful" if not grouped and MIGHT_BE_THOUSANDS.fullmatch(text) else mark
-        if mark not in self._first:
-            self._first[mark] = f"row {row}: {name} is {cell!r}"
-        return value
-
-    def check_decimal_marks(self) -> None:
-        """Refuses a file in which a comma or a point might separate thousands."""
-        first = self._first
-        if "point" in first and (comma := first.get("comma") or first.get("doubtful")):
-            raise InputError(
-                f"{self.path}, {comma}, but {first['point']}. Use one decimal mark throughout, and "
-                "no thousands separators."
+    def leave_out(self, is_out: np.ndarray, reason: str) -> None:
+        """Says that some rows give no step."""
+        if count := int(is_out.sum()):
+            self.warnings.append(
+                f"{self.label}: {count:,} row(s) are left out, first row {self.rows[is_out].min()}, "
+                f"since {reason}."
             )
-        if "doubtful" in first and "comma" not in first:
-            raise InputError(
-                f"{self.path}, {first['doubtful']}, where the comma may separate thousands or "
-                "decimals. Save the file with decimal points and no thousands separators."
-            )
+
+    def take(self, picks: np.ndarray) -> None:
+        """Keeps the rows `picks`, in that order. The times must have been read."""
+        self.rows, self.is_dead, self.times = self.rows[picks], self.is_dead[picks], None
+        for name, column in self.columns.items():
+            self.columns[name] = column[picks]
+
+
+def check_size(label: object, size: int) -> None:
+    """Refuses a log of `size` bytes, as stored or unpacked, before it is read."""
+    if size > MAX_BUFFER_BYTES:
+        raise InputError(
+            f"{label} holds {size / 2**30:,.1f} GiB, and the limit for a log is "
+            f"{MAX_BUFFER_BYTES / 2**30:g} GiB. Export fewer rows or columns."
+        )
+
+
+def find_header(label: str, candidates: Sequence[Sequence[object]], request: Request) -> int:
+    """Returns which of the first rows, in whichever way they were split, names the columns."""
+    likenesses = [request.likeness(cells) for cells in candidates]
+    if max(likenesses, default=0) >= 2:
+        return int(np.argmax(likenesses))
+    widths = [sum(bool(str(cell).strip()) for cell in cells) for cells in candidates]
+    if max(widths, default=0) < 2:
+        raise InputError(f"{label} has no header in its first {MAX_TITLE_ROWS} rows.")
+    widest = candidates[max(range(len(widths)), key=lambda i: (likenesses[i], widths[i]))]
+    request.positions(label, widest)
+    raise InputError(
+        f"{label} has no header that names the steps' columns; it has {listed(widest)}. Say which "
+        "are obs, action and time; or call them episode, obs_0, ..., action_0, ..., reward."
+    )
+
+
+def table_of(
+    label: str, headings: Sequence[object], blocks: Iterable[pd.DataFrame], request: Request
+) -> Table:
+    """Converts `blocks` of rows, whose columns are positions and whose index is the rows' numbers."""
+    positions, is_trend = request.positions(label, headings)
+    cells, stamps = CellReader(label, is_trend), [p for n, p in positions.items() if "time" in n]
+    readings = {n: p for n, p in positions.items() if "time" not in n and n != "episode"}
+    parts: dict[str, list[np.ndarray]] = {n: [np.zeros(0)] for n in positions if "time" not in n}
+    rows, dead, times = [np.zeros(0, dtype=np.int64)], [np.zeros(0, dtype=bool)], []
+    for block in blocks:
+        if len(rows) == 1:
+            block = block.iloc[_unit_rows(block[list(readings.values())]) :]
+        rows.append(block.index.to_numpy(np.int64))
+        dead.append(np.zeros(len(block), dtype=bool))
+        for name, position in readings.items():
+            values, is_dead = cells.numbers(name, block[position], rows[-1])
+            parts[name].append(values)
+            if not is_trend:
+                dead[-1] |= is_dead
+            elif name.startswith("obs_"):
+                dead[-1] |= ~(np.abs(values) < LARGEST_VALUE)
+        if "episode" in positions:
+            parts["episode"].append(cells.episodes(block[positions["episode"]]))
+        if len(stamps) > 1:
+            first, *rest = (block[position].astype("str").str.strip() for position in stamps)
+            times.append(first.str.removesuffix(" 00:00:00").str.cat(rest, sep=" "))
+        elif stamps:
+            times.append(block[stamps[0]])
+    cells.check_decimal_marks()
+    columns = {name: np.concatenate(parts.pop(name)) for name in list(parts)}
+    table = Table(
+        label,
+        headings,
+        positions,
+        columns,
+        np.concatenate(rows),
+        np.concatenate(dead),
+        pd.concat(times, ignore_index=True) if times else None,
+        is_trend,
+    )
+    used = set(positions.values())
+    if others := [str(h) for i, h in enumerate(headings) if i not in used and str(h).strip()]:
+        if is_trend:
+            table.facts["Not used"] = listed(others)
+        else:
+            table.warnings.append(f"{label}: these columns are not used: {', '.join(others)}.")
+    return table
+
+
+def _unit_rows(readings: pd.DataFrame) -> int:
+    """Counts the rows under the header that hold text and no number, such as units."""
+    count = 0
+    for row in readings.iloc[:MAX_UNIT_ROWS].itertuples(index=False):
+        texts = pd.Series(row, dtype=object).dropna().astype("str").str.strip()
+        is_value = texts.str.fullmatch(r"\W*\d[\d\s.,eE+-]*|(?i:true|false)")
+        if not len(texts) or is_value.mean() >= 0.5 or (is_value & (texts != "1")).any():
+            break
+        count += 1
+    return count
