@@ -30,6 +30,7 @@ from rllib_mbmpo.storage.resuming import (
     warn_of_resumption,
 )
 from rllib_mbmpo.storage.run_journal import RunJournal
+from rllib_mbmpo.storage.stored_settings import FUNCTIONS
 from rllib_mbmpo.training import logged
 from rllib_mbmpo.training.absent import Absent
 from rllib_mbmpo.training.agent import Agent
@@ -41,7 +42,6 @@ if TYPE_CHECKING:
     from rllib_mbmpo.data.logs import Reading
 
 ENV_KEYS = ("env", "env_config")
-FUNCTION_KEYS = ("reward_fn", "termination_fn")
 
 
 class Trainer:
@@ -201,6 +201,7 @@ class Trainer:
             obs: One observation, in the space's structure and units.
             explore: Whether to act as training does. If not, the meta-policy acts without noise.
         """
+        self._loop.absent.check(["baseline"] * explore)
         return self._loop.own.act(obs, explore)
 
     def observe(
@@ -225,7 +226,7 @@ class Trainer:
     def learn(self) -> dict[str, Any]:
         """Like `train`, on the steps stored so far. An open episode stays open."""
         loop = self._loop
-        loop.absent.check([*FUNCTION_KEYS, *ENV_KEYS * loop.absent.uses_env_methods])
+        loop.absent.check([*FUNCTIONS, *ENV_KEYS * loop.absent.uses_env_methods])
         return self._iterate(loop.learn)
 
     def _iterate(self, training_step: Callable[[], None]) -> dict[str, Any]:

@@ -14,10 +14,16 @@ def export(
     output: Annotated[
         Path, typer.Option("--output", "-o", help="FILE.onnx, or FILE.csv, .tsv, .parquet or .npz.")
     ],
+    fallback: Annotated[
+        bool,
+        typer.Option(
+            "--fallback", "--guard", help="The graph takes a fallback_action, and gives a status."
+        ),
+    ] = False,
 ) -> None:
     """Write the policy as ONNX, or the real steps as a table."""
     from rllib_mbmpo.data.logs import WRITERS, write_log
-    from rllib_mbmpo.storage.loading import load_actor
+    from rllib_mbmpo.storage.loading import load_actor, load_guard
     from rllib_mbmpo.storage.onnx_export import export_onnx
     from rllib_mbmpo.storage.resuming import latest_state
 
@@ -26,9 +32,13 @@ def export(
         raise InputError(
             f"{output} must end in .onnx for the policy, or {', '.join(WRITERS)} for data."
         )
+    if fallback and suffix != ".onnx":
+        raise InputError(f"--fallback guards a policy, so it needs an .onnx file, not {output}.")
     with replacing(output) as file:
         if suffix == ".onnx":
-            inputs, outputs = export_onnx(load_actor(checkpoint), file)
+            inputs, outputs = export_onnx(
+                (load_guard if fallback else load_actor)(checkpoint), file
+            )
             content = f"the policy, from {', '.join(inputs)} to {', '.join(outputs)}"
         else:
             steps = latest_state(checkpoint)[0].transitions()

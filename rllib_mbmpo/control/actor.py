@@ -26,7 +26,7 @@ class Actor(nn.Module):
         self.policy, self.obs, self.action = policy, obs, action
         window = policy.window
         self._widths = [len(window.columns), len(window.action), 1]
-        self.memory_width = sum(self._widths) if window.length > 1 else 0
+        self.memory_width = sum(self._widths) if window.lookback else 0
 
     def forward(
         self,
@@ -40,15 +40,26 @@ class Actor(nn.Module):
 
         `prev_action` [N, A] is what was really applied; by default, what we last returned.
         """
+        state = self.state(obs, memory, prev_reward, prev_action)
+        action = self.policy(state, noise)
+        return action, self.memory(state, action)
+
+    def state(
+        self, obs: Tensor, memory: Tensor, prev_reward: Tensor, prev_action: Tensor | None
+    ) -> Tensor:
+        """Returns what the policy sees, [N, S]."""
         if not self.memory_width:
-            return self.policy(obs, noise), memory
+            return obs
         window = self.policy.window
         state, last_action, begun = memory.split(self._widths, dim=-1)
         last_action = last_action if prev_action is None else prev_action
         shifted = window.shift(state, last_action, prev_reward, obs)
-        state = torch.where(begun > 0, shifted, window.start(obs))
-        action = self.policy(state, noise)
-        return action, torch.cat([state, action, torch.ones_like(begun)], dim=-1)
+        return torch.where(begun > 0, shifted, window.start(obs, prev_action))
+
+    def memory(self, state: Tensor, action: Tensor) -> Tensor:
+        """Returns the memory once `action` has been taken in `state`."""
+        memory = torch.cat([state, action, torch.ones_like(action[:, :1])], dim=-1)
+        return memory[:, : self.memory_width]
 
     @torch.no_grad()
     def act(
@@ -64,6 +75,28 @@ class Actor(nn.Module):
         Returns:
             The action or actions, and the next memory, [N, M]. None starts an episode.
         """
+        count, tensors = (
+            self.obs.batch_size(obs),
+            self.inputs(obs, memory, prev_action, prev_reward),
+        )
+        device = self.policy.weights.device
+        noise = (
+            self.policy.head.noise((len(tensors[0]),), generator).to(device) if generator else None
+        )
+        actions, new_memory = self(*(tensor.to(device) for tensor in tensors), noise=noise)
+        rows = actions.cpu().numpy()
+        action = self.action.unflatten(rows[0] if count is None else rows, clip=True)
+        return action, new_memory.cpu().numpy()
+
+    def inputs(
+        self,
+        obs: Any,
+        memory: np.ndarray | None,
+        prev_action: Any,
+        prev_reward: Any,
+        may_be_dead: bool = False,
+    ) -> list[Tensor]:
+        """Checks and flattens the arguments of `forward`. With `may_be_dead`, a reading may be NaN."""
         count = self.obs.batch_size(obs)
         size = 1 if count is None else count
         rows = self.obs.flatten(obs, count).reshape(size, len(self.obs.columns))
@@ -80,20 +113,15 @@ class Actor(nn.Module):
             "state": memory,
             "prev_reward": np.broadcast_to(prev_reward if uses_reward else 0.0, size),
         }
-        if begun and prev_action is not None:
+        if prev_action is not None and (begun or self.policy.window.with_last_action):
             inputs["prev_action"] = self.action.flatten(prev_action, count).reshape(size, -1)
-        if problem := unusable_entry(rows, self.obs.names):
+        if not may_be_dead and (problem := unusable_entry(rows, self.obs.names)):
             raise InputError(f"obs holds NaN or infinity: {problem}.")
         tensors = {name: as_float(values) for name, values in inputs.items()}
-        if bad := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+        checked = [name for name in tensors if not (may_be_dead and name in ("obs", "prev_reward"))]
+        if bad := [name for name in checked if not tensors[name].isfinite().all()]:
             raise InputError(f"{bad[0]} holds NaN or infinity: {inputs[bad[0]]}.")
-
-        device = self.policy.weights.device
-        noise = self.policy.head.noise((size,), generator).to(device) if generator else None
-        actions, new_memory = self(*(t.to(device) for t in tensors.values()), noise=noise)
-        rows = actions.cpu().numpy()
-        action = self.action.unflatten(rows[0] if count is None else rows, clip=True)
-        return action, new_memory.cpu().numpy()
+        return list(tensors.values())
 
 
 class LoadedPolicy:
@@ -102,23 +130,26 @@ class LoadedPolicy:
     Attributes:
         observation_space: What it takes.
         action_space: What its actions lie in.
+        status: "ok" if the policy chose the last action; or why the fallback did, with the entries.
     """
 
     def __init__(self, actor: Actor) -> None:
         self._actor = actor
         self._memory: np.ndarray | None = None
+        self.status = "ok"
         self.observation_space, self.action_space = actor.obs.space, actor.action.space
 
     def reset(self) -> None:
         """Forgets the history. Call it at the start of each episode."""
         self._memory = None
 
-    def __call__(self, obs: Any, prev_reward: Any = None) -> Any:
+    def __call__(self, obs: Any, prev_reward: Any = None, applied_action: Any = None) -> Any:
         """Returns the action for one observation, or the actions for a batch.
 
         Args:
             obs: As the env gives it, or with a batch axis in front of each array.
             prev_reward: The last step's reward, if trained with `lstm_use_prev_reward`.
+            applied_action: What the plant really got last, if not what was last returned.
         """
-        action, self._memory = self._actor.act(obs, self._memory, prev_reward=prev_reward)
+        action, self._memory = self._actor.act(obs, self._memory, applied_action, prev_reward)
         return action

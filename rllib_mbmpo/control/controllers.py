@@ -36,11 +36,15 @@ class RandomController:
 
     def __init__(self, window: Window, seed: int, colour: float = 0.0) -> None:
         self.window, self._head = window, ActionHead(window.action)
-        self._draws = _Draws(self._head, seed, colour)
+        self._draws = Draws(self._head, seed, colour)
 
     def act(self, state: Tensor, step: int) -> Tensor:
-        """Ignores the state."""
-        return self._head.to_env(self._head.uniform(self._draws.at(step)))
+        """Takes from the state only what is allowed."""
+        head, window = self._head, self.window
+        action = head.to_env(head.uniform(self._draws.at(step), window.forbidden(state)))
+        return (
+            head.limited(action, window.last_action(state)) if window.with_last_action else action
+        )
 
 
 class PolicyController:
@@ -50,7 +54,7 @@ class PolicyController:
         self, policy: Policy, weights: Tensor, seed: int | None, colour: float = 0.0
     ) -> None:
         self.window, self._policy, self._weights = policy.window, policy, policy.unpack(weights)
-        self._draws = None if seed is None else _Draws(policy.head, seed, colour)
+        self._draws = None if seed is None else Draws(policy.head, seed, colour)
 
     @torch.no_grad()
     def act(self, state: Tensor, step: int) -> Tensor:
@@ -59,7 +63,7 @@ class PolicyController:
         return self._policy.forward(state, noise, self._weights)
 
 
-class _Draws:
+class Draws:
     """One row of randomness per step, drawn a block at a time. Steps never go back."""
 
     def __init__(self, head: ActionHead, seed: int, colour: float) -> None:
@@ -68,6 +72,7 @@ class _Draws:
         self._block: tuple[Tensor, ...] = ()
 
     def at(self, step: int) -> Tensor:
+        """Returns that step's row, [1, D]."""
         while self._drawn <= step:
             noise = self._head.noise((NOISE_BLOCK,), self._generator)
             if self._colour and (count := self._head.num_quantities):

@@ -17,6 +17,10 @@ class Column:
         classes: Number of classes of a category, or 0 for a quantity.
         integer: Whether a quantity takes whole values only.
         period: A full turn of an angle, or 0.
+        limits: What an observed entry must keep within.
+        exogenous: Whether no action influences it.
+        max_change: An action's largest move per step.
+        is_mask: Whether it says that a class of the action is allowed.
     """
 
     low: float = -math.inf
@@ -24,6 +28,10 @@ class Column:
     classes: int = 0
     integer: bool = False
     period: float = 0.0
+    limits: tuple[float, float] = (-math.inf, math.inf)
+    exogenous: bool = False
+    max_change: float = math.inf
+    is_mask: bool = False
 
     @property
     def width(self) -> int:

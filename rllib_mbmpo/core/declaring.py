@@ -60,6 +60,12 @@ def _imported(value: Any) -> Any:
         raise InputError(f"It cannot be imported: {error}.") from None
 
 
+def _open_if_infinite(bound: float) -> float | None:
+    if np.isnan(bound):
+        raise ValueError
+    return None if np.isinf(bound) else bound
+
+
 NUMERIC, LISTED = _only(Real, never=bool), _only(list | tuple)
 Flag = Annotated[bool, _only(int | float)]
 Count = Annotated[int, Field(ge=1), NUMERIC]
@@ -81,7 +87,18 @@ Widths = Annotated[
     LISTED,
     described("a list of layer widths from 1 to 8,192"),
 ]
-Periods = Annotated[dict[CountOrZero, Positive], described("a dict from index to period")]
+Entry = CountOrZero | Annotated[str, _only(str)]
+Entries = Annotated[tuple[Entry, ...], LISTED, described("a list of names or indices")]
+Periods = Annotated[dict[Entry, Positive], described("a dict from entry to period")]
+_Bound = Annotated[float, NUMERIC, AfterValidator(_open_if_infinite)] | None
+Limits = Annotated[
+    dict[Entry, Annotated[tuple[_Bound, _Bound], LISTED]],
+    described("a dict from entry to (low, high)"),
+]
+Moves = Annotated[
+    Positive | Annotated[tuple[Positive | None, ...], _only(list | tuple | np.ndarray)],
+    described("a number above 0, or a list of them"),
+]
 Names = Annotated[
     tuple[Annotated[str, Field(pattern=r"\S")], ...],
     _only(list | tuple | np.ndarray),

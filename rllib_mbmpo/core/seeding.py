@@ -26,6 +26,8 @@ class Purpose(IntEnum):
     ACT = 7
     GLOBAL = 8
     PROBE = 9
+    CLONE = 10
+    COMPARE = 11
 
 
 def derive_seed(seed: int, purpose: Purpose, counter: int = 0) -> int:

@@ -10,9 +10,12 @@ from rllib_mbmpo.core.declaring import (
     NUMERIC,
     Count,
     CountOrZero,
+    Entries,
     Flag,
     Function,
+    Limits,
     Location,
+    Moves,
     Names,
     NotNegative,
     Options,
@@ -65,10 +68,31 @@ class EnvSettings:
     action_names: Names | None = setting(None, "and of the action", "environment")
     angles: Periods | None = setting(
         None,
-        "the period of each [raw angle](your-env.md#angles), by its flat index; by default found in "
-        "the data, and `{}` for none",
+        "of each [raw angle](your-env.md#angles); by default found in the data, and `{}` for none",
         "environment",
         shape=True,
+    )
+    mask_actions: Flag = setting(
+        True,
+        "whether an observation's `action_mask` [is obeyed](your-env.md#spaces)",
+        "environment",
+        shape=True,
+    )
+    limits: Limits | None = setting(
+        None, "[bounds](real-plant.md#limits) that observed entries must keep", "environment"
+    )
+    max_action_change: Moves | None = setting(
+        None,
+        "the largest [move](real-plant.md#moves) per step, in the action's units",
+        "environment",
+    )
+    exogenous: Entries | None = setting(
+        None, "entries that [no action influences](real-plant.md#outside-influences)", "environment"
+    )
+    baseline: Function | None = setting(
+        None,
+        "[the controller in service](real-plant.md#the-baseline): `action = baseline(obs)`",
+        "environment",
     )
 
 
@@ -108,6 +132,10 @@ class DynamicsSettings:
     filter_noise: Flag = setting(
         True,
         "[noisy sensors](algorithm.md#noise-and-ignorance) are recognised, and filtered for the models",
+    )
+    separate_endings: Flag = setting(
+        True,
+        "a last step's penalty or prize is taken from the nearest real end, not from the members",
     )
     precondition: Flag = setting(
         True,
@@ -268,6 +296,9 @@ class Settings:
         "a folder that keeps [each real step as it is taken](clusters.md#no-real-step-is-lost); by "
         "default the trial's under Tune and `rllib train`, and none elsewhere",
     )
+    action_change_cost: NotNegative = setting(
+        0.0, "reward given up per unit of [move](real-plant.md#moves)"
+    )
     history_length: Annotated[int, Field(ge=1, le=256), NUMERIC] = setting(
         1, "observations that the ensemble and the policy see", shape=True
     )
@@ -319,6 +350,16 @@ class Settings:
     def task_count(self) -> int:
         """The number of tasks: one per ensemble member unless `num_tasks` says otherwise."""
         return self.num_tasks or self.dynamics.ensemble_size
+
+    @property
+    def minds_moves(self) -> bool:
+        """Whether the policy must know its last action."""
+        return self.environment.max_action_change is not None or self.action_change_cost > 0
+
+    def largest_moves(self, count: int) -> tuple[float | None, ...]:
+        """Returns `max_action_change` for each of `count` entries."""
+        given = self.environment.max_action_change
+        return given if isinstance(given, tuple) else (given,) * count
 
     @property
     def evaluates_elsewhere(self) -> bool:

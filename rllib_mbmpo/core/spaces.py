@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from rllib_mbmpo.core.columns import Column, Columns, num_features
 from rllib_mbmpo.errors import InputError
 
 MAX_FEATURES = 4_096
+MASK_KEY = "action_mask"
 LARGEST_VALUE = 1e30
 Path = tuple[str | int, ...]
 LEAF_TYPES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -43,6 +45,14 @@ class FlatSpace:
         self._edges = np.cumsum([0, *sizes]).tolist()
         self.columns: Columns = tuple(c for _, leaf in self.leaves for c in _columns(leaf))
         _check_size(num_features(self.columns), space, role)
+        is_mask = [
+            role == "obs" and path[-1:] == (MASK_KEY,)
+            for (path, _), size in zip(self.leaves, sizes, strict=True)
+            for _ in range(size)
+        ]
+        self.columns = tuple(
+            replace(c, is_mask=m) for c, m in zip(self.columns, is_mask, strict=True)
+        )
         self.names = [
             _label(role, (*path, *index))
             for path, leaf in self.leaves
@@ -70,6 +80,8 @@ class FlatSpace:
         ):
             try:
                 part = np.asarray(_pick(value, path), dtype=np.float64)
+                if _is_transposed(part.shape[len(lead) :], leaf.shape):
+                    raise ValueError(f"its shape is {part.shape[len(lead) :]}, not {leaf.shape}")
                 rows[..., start:stop] = part.reshape(*lead, stop - start)
             except (KeyError, IndexError, TypeError, ValueError) as error:
                 raise InputError(
@@ -133,6 +145,14 @@ def unusable_entry(values: np.ndarray, names: Sequence[str]) -> str | None:
     return f"{names[first % len(names)]} = {values.flat[first]}"
 
 
+def _is_transposed(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    """Spare axes of length 1 leave no doubt about the order, and nor does a flat array."""
+    if shape == wanted:
+        return False
+    ours, theirs = ([side for side in sides if side != 1] for sides in (shape, wanted))
+    return min(len(ours), len(theirs)) > 1 and ours != theirs
+
+
 def _label(role: str, path: Path) -> str:
     return role + "".join(f"[{key}]" for key in path)
 
@@ -173,6 +193,8 @@ def _leaves(space: spaces.Space[Any], path: Path, role: str) -> Iterator[tuple[P
 def _is_image(leaf: Leaf) -> bool:
     sides = sorted(leaf.shape)[-2:]
     if not isinstance(leaf, spaces.Box) or len(sides) < 2:
+        return False
+    if np.issubdtype(leaf.dtype, np.integer) and leaf.high.max() < 32:  # A board of pieces.
         return False
     return sides[0] >= (8 if leaf.dtype == np.uint8 else 32 if len(leaf.shape) == 2 else 16)
 

@@ -85,16 +85,18 @@ class Rollouts:
     """Imagined steps. A rollout that is still valid at its last step is truncated there.
 
     Attributes:
-        features: Encoded states, [T, R, H + 1, F]. The extra one is for bootstrapping.
+        states: [T, R, H + 1, S]. The extra one is for bootstrapping.
+        features: The same, encoded, [T, R, H + 1, F].
         samples: The policy's draws, before the action transform, [T, R, H, A].
         outputs: The policy's outputs that they were drawn from, [T, R, H, D].
         rewards: The env's reward, [T, R, H].
-        bonus: What the members' disagreement adds to it for learning, [T, R, H].
+        bonus: What disagreement, limits and moves add to it for learning, [T, R, H].
         terminated: Whether the episode ends with this step, [T, R, H].
         valid: False after a termination, and once the rollout is not trusted, [T, R, H].
         uncertainty: How far the members have drifted apart, if that was asked for, [T, R, H].
     """
 
+    states: Tensor
     features: Tensor
     samples: Tensor
     outputs: Tensor

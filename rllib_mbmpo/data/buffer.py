@@ -77,12 +77,24 @@ class RealBuffer:
     def states(self, rows: np.ndarray, window: Window) -> Tensor:
         """Returns the state at each of `rows`, [N, S], by replaying its own episode's last steps."""
         first, data = self.first_rows(rows), self._store
-        state = window.start(as_float(data.obs[np.maximum(rows - window.length + 1, first)]))
-        for back in range(window.length - 1, 0, -1):
+        state = window.start(as_float(data.obs[np.maximum(rows - window.lookback, first)]))
+        for back in range(window.lookback, 0, -1):
             step = data[np.maximum(rows - back, first)]
             shifted = window.shift(state, *map(as_float, (step.action, step.reward, step.next_obs)))
             state = torch.where(torch.from_numpy(rows - back >= first)[:, None], shifted, state)
         return state
+
+    def outside(self, rows: np.ndarray, length: int, window: Window) -> Tensor:
+        """Returns the exogenous entries after each of `length` steps from `rows`, [N, H, X].
+
+        Past its episode's end, each keeps its last value.
+        """
+        if not window.exogenous:
+            return torch.zeros(len(rows), length, 0)
+        stops = np.append(self.episode_starts, self._size)
+        last = stops[np.searchsorted(self.episode_starts, rows, side="right")] - 1
+        later = np.minimum(rows[:, None] + np.arange(length), last[:, None])
+        return as_float(self._store.next_obs[later[..., None], window.exogenous])
 
     def draw_starts(
         self, count: int, recency: float, reset_share: float, rng: np.random.Generator

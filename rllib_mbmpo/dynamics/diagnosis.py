@@ -40,6 +40,7 @@ def unpredictable_entries(ensemble: Ensemble, buffer: RealBuffer, rows: np.ndarr
     # An entry that seldom moves may have stood still in all of these rows.
     moves = (steps.next_obs != steps.obs).sum(0) >= MIN_HELD_OUT_ROWS / 2
     varies = np.minimum(*plain) > np.square(1e-3 * data.next_obs.std(0))
+    moves[ensemble.window.exogenous] = False
     return np.flatnonzero(moves & varies & (ours > BARELY * np.minimum(*plain))).tolist()
 
 
@@ -54,7 +55,7 @@ def history_gain(ensemble: Ensemble, buffer: RealBuffer, settings: DynamicsSetti
     device = ensemble.weights.device
     is_held_out = buffer.held_out(rows, settings.valid_split_ratio, settings.valid_block_length)
     held_out = torch.from_numpy(is_held_out).to(device)
-    window = replace(ensemble.window, length=TRIED_HISTORY)
+    window = replace(ensemble.window, length=TRIED_HISTORY, with_last_action=False)
     encoder = Encoder(window.columns + window.action, window.successors).to(device)
     if held_out.sum() < MIN_HELD_OUT_ROWS or (~held_out).sum() < 3 * encoder.width:
         return 1.0

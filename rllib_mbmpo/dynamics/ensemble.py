@@ -21,6 +21,7 @@ GAUSSIAN_SPREAD = math.sqrt(math.pi / 2)
 ERROR_LOSS_WEIGHT = 0.1
 LEAST_ERROR = 0.01
 
+ENDING_NOISE = 0.5  # Below 1, since ends are repeated among the training rows.
 NEVER_WRAPPED = -(2.0**100)
 
 
@@ -52,6 +53,11 @@ class Ensemble(nn.Module):
     periods: Tensor
     turn_starts: Tensor
     obs_spread: Tensor
+    usual_errors: Tensor
+    limited: Tensor
+    limits: Tensor
+    is_exogenous: Tensor
+    is_learned: Tensor
     input_range: Tensor
     space_low: Tensor
     space_high: Tensor
@@ -66,7 +72,7 @@ class Ensemble(nn.Module):
     ) -> None:
         super().__init__()
         self.window, self.size = window, settings.ensemble_size
-        self.encoder = Encoder(window.columns + window.action, window.successors)
+        self.encoder = Encoder(window.plant_columns + window.action, window.successors)
         self.obs_encoder = Encoder(tuple(replace(c, period=0.0) for c in window.obs), {})
         quantities = [i for i, column in enumerate(window.obs) if not column.classes]
         categories = [i for i, column in enumerate(window.obs) if column.classes]
@@ -87,7 +93,9 @@ class Ensemble(nn.Module):
         self.register_buffer("input_range", unbounded.repeat(1, self.encoder.width))
         self.register_buffer("obs_spread", torch.ones(self.num_quantities))
         self.register_buffer("turn_starts", torch.full((self.num_quantities,), NEVER_WRAPPED))
+        self.final_reward: float | None = None  # What a last step is fitted to, if not its own.
         self.reward_bounds = (-math.inf, math.inf)
+        self.register_buffer("usual_errors", torch.zeros(len(window.obs)))
         self.register_buffer("gain", torch.ones(len(window.obs)))
 
         classes = torch.tensor([window.obs[i].classes for i in categories], dtype=torch.long)
@@ -102,6 +110,15 @@ class Ensemble(nn.Module):
             "space_high": space[:, 1].clamp(max=FLOAT_MAX).float(),
             "quantities": torch.tensor(quantities, dtype=torch.long),
             "periods": torch.tensor([window.obs[i].period for i in quantities]),
+            "limited": torch.tensor(window.limited, dtype=torch.long),
+            "limits": torch.tensor([window.obs[i].limits for i in window.limited])
+            .view(-1, 2)
+            .T.clamp(-FLOAT_MAX, FLOAT_MAX),
+            "is_exogenous": torch.tensor([column.exogenous for column in window.obs]),
+            "is_learned": torch.tensor(
+                [not window.obs[i].exogenous for i in quantities]
+                + [True] * (num_outputs - self.num_quantities)
+            ),
             "class_slots": slots.masked_fill(padding, 0),
             "class_padding": padding,
             "first_class": torch.tensor([float(window.obs[i].low) for i in categories]),
@@ -111,10 +128,11 @@ class Ensemble(nn.Module):
             self.register_buffer(name, tensor, persistent=False)
 
     def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-        """Draws what `next_obs` needs for `shape` steps, on the CPU: normal, then Gumbel noise."""
+        """Draws what `next_obs` needs for `shape` steps, on the CPU: normal, Gumbel, logistic."""
         normal = torch.randn(*shape, self.num_noisy, generator=generator)
         gumbel = gumbel_noise((*shape, self.num_categories * self.max_classes), generator)
-        return torch.cat([normal, gumbel], dim=-1)
+        ending = torch.rand(*shape, int(self.num_noisy > 0), generator=generator).logit(1e-6)
+        return torch.cat([normal, gumbel, ending], dim=-1)
 
     def _quantities(self, state: Tensor) -> Tensor:
         obs = self.window.latest(state)
@@ -134,7 +152,7 @@ class Ensemble(nn.Module):
 
     def calibrate(self, examples: Examples) -> None:
         """Takes the scaling, and the range that predictions may not leave, from training data."""
-        self.encoder.calibrate(torch.cat([examples.state, examples.action], dim=-1))
+        self.encoder.calibrate(self._joined(examples.state, examples.action))
         inputs = self.inputs(examples.state, examples.action)
         self.input_range.copy_(torch.stack(inputs.aminmax(dim=0)))
         mean, spread = mean_and_spread(self._regressed(examples))
@@ -159,7 +177,18 @@ class Ensemble(nn.Module):
 
     def inputs(self, state: Tensor, action: Tensor) -> Tensor:
         """Encodes `state` [..., S] and `action` [..., A]."""
-        return self.encoder.forward(torch.cat([state, action], dim=-1))
+        return self.encoder.forward(self._joined(state, action))
+
+    def _joined(self, state: Tensor, action: Tensor) -> Tensor:
+        """Leaves out the last action, which in a closed loop would take the credit of this one."""
+        if self.window.with_last_action:
+            state = state[..., : len(self.window.plant_columns)]
+        return torch.cat([state, action], dim=-1)
+
+    def raw_outputs(self, members: Layers, inputs: Tensor) -> Tensor:
+        """Evaluates the networks. An exogenous quantity's output is none of theirs."""
+        outputs = self.network(members, inputs)
+        return outputs * self.is_learned if self.window.exogenous else outputs
 
     def novelty(self, state: Tensor, action: Tensor) -> Tensor:
         """Returns how far the inputs lie outside the range of the data, in its spreads, [...]."""
@@ -179,12 +208,14 @@ class Ensemble(nn.Module):
 
     def forward(self, members: Layers, state: Tensor, action: Tensor) -> Tensor:
         """Returns raw outputs [K, N, D] for `state` [K, N, S] and `action` [K, N, A]."""
-        return self.network(members, self.inputs(state, action))
+        return self.raw_outputs(members, self.inputs(state, action))
 
     @torch.no_grad()
     def outputs_of_all(self, state: Tensor, action: Tensor) -> Tensor:
         """Gives every member the same `state` [N, S] and `action` [N, A]; returns [E, N, D]."""
-        return self.network(self.members(), self.inputs(state, action).expand(self.size, -1, -1))
+        return self.raw_outputs(
+            self.members(), self.inputs(state, action).expand(self.size, -1, -1)
+        )
 
     def _class_logits(self, outputs: Tensor) -> Tensor:
         return outputs[..., self.class_slots].masked_fill(self.class_padding, -1e4)
@@ -224,7 +255,20 @@ class Ensemble(nn.Module):
         return torch.cat([values[..., :split], values[..., split + 1 : -1]], dim=-1)
 
     def next_obs(self, outputs: Tensor, state: Tensor, noise: Tensor | None = None) -> Tensor:
-        """Decodes the next observation [..., O]; without `noise`, the most likely one."""
+        """Decodes the next observation [..., O]; without `noise`, the most likely one.
+
+        An exogenous entry is forecast to stay, give or take its usual change.
+        """
+        decoded = self._decoded(outputs, state, noise)
+        if not self.window.exogenous:
+            return decoded
+        held = self.window.latest(state)
+        if noise is not None and self.num_noisy:
+            steps = noise[..., : self.num_noisy] * self.target_spread[:-1]
+            held = held + self._in_column_order(steps, 0.0)
+        return torch.where(self.is_exogenous, held, decoded)
+
+    def _decoded(self, outputs: Tensor, state: Tensor, noise: Tensor | None) -> Tensor:
         n = self.num_quantities
         change = outputs[..., :n]
         if noise is not None and self.num_noisy:
@@ -239,7 +283,9 @@ class Ensemble(nn.Module):
             return quantities
         scores = self._class_logits(outputs)
         if noise is not None:
-            scores = scores + noise[..., self.num_noisy :].unflatten(-1, self.class_slots.shape)
+            scores = scores + noise[
+                ..., self.num_noisy : self.num_noisy + self.class_slots.numel()
+            ].unflatten(-1, self.class_slots.shape)
         chosen = scores.argmax(-1) + self.first_class
         return torch.cat([quantities, chosen], dim=-1).index_select(-1, self.column_order)
 
@@ -248,9 +294,10 @@ class Ensemble(nn.Module):
         reward = self.target_mean[-1] + outputs[..., self.num_quantities] * self.target_spread[-1]
         return reward.clamp(self.low[-1], self.high[-1])
 
-    def terminated(self, outputs: Tensor) -> Tensor:
+    def terminated(self, outputs: Tensor, noise: Tensor | None = None) -> Tensor:
         """Decodes termination, [...]. Nothing ends until a real episode has."""
-        return (outputs[..., -1] > 0) & self.can_terminate
+        threshold = ENDING_NOISE * noise[..., -1] if noise is not None and self.num_noisy else 0
+        return (outputs[..., -1] > threshold) & self.can_terminate
 
     def disagreement(self, outputs: Tensor, other_outputs: Tensor) -> Tensor:
         """Root mean square difference of two predictions, in spreads of the change, [...]."""
@@ -266,5 +313,18 @@ class Ensemble(nn.Module):
 
     def change_spreads(self) -> Tensor:
         """Returns the standard deviation of one step's change, [O]; 1 for a category."""
-        ones = self.target_spread.new_ones(self.num_categories)
-        return torch.cat([self.target_spread[:-1], ones]).index_select(0, self.column_order)
+        return self._in_column_order(self.target_spread[:-1], 1.0)
+
+    def obs_spreads(self) -> Tensor:
+        """Returns that of each entry itself."""
+        return self._in_column_order(self.obs_spread, 1.0)
+
+    def difference(self, first: Tensor, second: Tensor) -> Tensor:
+        """Subtracts observations [..., O]; angles the shorter way round."""
+        periods, plain = self._in_column_order(self.periods, 0.0), first - second
+        turns = (plain / periods.clamp(min=1e-6)).round()
+        return torch.where(periods > 0, plain - turns * periods, plain)
+
+    def _in_column_order(self, quantities: Tensor, rest: float) -> Tensor:
+        padded = F.pad(quantities, (0, self.num_categories), value=rest)
+        return padded.index_select(-1, self.column_order)

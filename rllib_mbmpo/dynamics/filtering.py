@@ -101,5 +101,7 @@ def sensor_gain(window: Window, buffer: RealBuffer) -> Tensor:
     signs = (errors - errors.median(0).values).sign()
     correlation = torch.sin(torch.pi / 2 * (signs[:-1] * signs[1:])[goes_on].mean(0))
     matters = errors.square().mean(0) > 1e-3 * change.var(0)
-    is_quantity = torch.tensor([not (column.classes or column.period) for column in window.obs])
+    is_quantity = torch.tensor(
+        [not (column.classes or column.period or column.exogenous) for column in window.obs]
+    )
     return torch.where((correlation < NOISY_CORRELATION) & matters & is_quantity, GAIN, plain)

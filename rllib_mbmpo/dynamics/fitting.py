@@ -11,6 +11,7 @@ from torch import Tensor
 from rllib_mbmpo.core.settings import DynamicsSettings
 from rllib_mbmpo.core.trajectories import as_float
 from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.dynamics.endings import jumps
 from rllib_mbmpo.dynamics.ensemble import Ensemble, Examples
 from rllib_mbmpo.dynamics.filtering import estimates, sensor_gain, stretch_loss
 from rllib_mbmpo.dynamics.rewards import rare_rewards, reward_bounds, tamed
@@ -19,6 +20,7 @@ from rllib_mbmpo.nets.adam import Adam
 MAX_WORKING_ROWS = 50_000
 MAX_VALIDATION_ROWS = 2_000
 TERMINAL_SHARE = 0.03
+STALE_SHARE = 0.1
 RARE_REWARD_SHARE, MOST_REPEATS = 0.05, 10
 NOISE_DECAY = 10.0
 EXAMPLES_PER_STRETCH = 4
@@ -60,7 +62,7 @@ def split_rows(
     )
     held_out = buffer.held_out(rows, ratio, block)
     train = rows[~held_out]
-    rare = train[rare_rewards(buffer.data.reward[train])]
+    rare = train[rare_rewards(buffer.data.reward[train]) & ~buffer.data.terminated[train]]
     if len(rare) and (wanted := int(RARE_REWARD_SHARE * len(train)) - len(rare)) > 0:
         train = np.concatenate([train, rng.choice(rare, min(wanted, MOST_REPEATS * len(rare)))])
     missing = int(TERMINAL_SHARE * len(train)) - int(buffer.data.terminated[train].sum())
@@ -72,7 +74,10 @@ def split_rows(
 def gather(buffer: RealBuffer, rows: np.ndarray, ensemble: Ensemble) -> Examples:
     """Reads `rows` as tensors on the ensemble's device, with the states that it works on."""
     steps, states = buffer.data[rows], estimates(ensemble, buffer, rows, ensemble.gain)
-    values = map(as_float, (steps.action, tamed(steps, ensemble.reward_bounds), steps.next_obs))
+    rewards = tamed(steps, ensemble.reward_bounds)
+    if ensemble.final_reward is not None:
+        rewards = np.where(steps.terminated, ensemble.final_reward, rewards)
+    values = map(as_float, (steps.action, rewards, steps.next_obs))
     tensors = (*values, torch.from_numpy(steps.terminated))
     return Examples(states, *(tensor.to(states.device) for tensor in tensors))
 
@@ -106,12 +111,26 @@ def fit(
     buffer: RealBuffer,
     settings: DynamicsSettings,
     rng: np.random.Generator,
+    drift_row: int = 0,
 ) -> FitReport:
-    """Continues training every member from its present weights, each on its own batches."""
+    """Continues training every member from its present weights, each on its own batches.
+
+    The rows from `drift_row` on, if the plant changed there, make up most of those batches.
+    """
     device = ensemble.weights.device
     block = settings.valid_block_length
     train_rows, validation_rows = split_rows(buffer, settings.valid_split_ratio, rng, block)
-    ensemble.reward_bounds = reward_bounds(buffer.data[-MAX_WORKING_ROWS:])
+    if drift_row and len(since := train_rows[train_rows >= drift_row]):
+        count = min(MAX_WORKING_ROWS, round((len(train_rows) - len(since)) / STALE_SHARE))
+        train_rows = np.concatenate(
+            [train_rows, rng.choice(since, max(0, count - len(train_rows)))]
+        )
+        is_fresh = validation_rows >= drift_row
+        validation_rows = validation_rows[is_fresh] if is_fresh.any() else validation_rows
+    recent = buffer.data[-MAX_WORKING_ROWS:]
+    ensemble.reward_bounds, ensemble.final_reward = reward_bounds(recent), None
+    if settings.separate_endings and jumps(recent).any():
+        ensemble.final_reward = float(np.median(recent.reward[~recent.terminated]))
     ensemble.gain.fill_(1.0)  # The scaling is taken from the readings themselves.
     train = gather(buffer, train_rows, ensemble)
     if settings.filter_noise:
@@ -133,7 +152,7 @@ def fit(
             loss = stretch_loss(ensemble, buffer, train_rows[batch].reshape(shape[:2]), settings)
         else:
             picks = torch.from_numpy(batch).to(device)
-            outputs = ensemble.network(
+            outputs = ensemble.raw_outputs(
                 ensemble.members(), inputs.index_select(0, picks).view(shape)
             )
             loss = ensemble.loss(outputs, targets.index_select(0, picks).view(shape)) / batch_size
@@ -156,6 +175,9 @@ def _report(ensemble: Ensemble, examples: Examples, loss: float, held_out: int) 
     outputs = ensemble.outputs_of_all(examples.state, examples.action)
     errors = ensemble.expected(outputs) - ensemble.targets(examples)
     disagreement = ensemble.disagreement(outputs, outputs.roll(1, 0))
+    reached = ensemble.next_obs(outputs, examples.state).mean(0)
+    misses = ensemble.difference(examples.next_obs, reached).abs()
+    ensemble.usual_errors.copy_(misses.nan_to_num().quantile(0.9, dim=0))
     return FitReport(
         train_loss=loss,
         member_errors=ensemble.observation_part(errors).square().mean((1, 2)).tolist(),

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from rllib_mbmpo.core.window import Window
+from rllib_mbmpo.dynamics.constraints import limit_penalty, move_sizes
+from rllib_mbmpo.dynamics.endings import Endings
 from rllib_mbmpo.dynamics.ensemble import Ensemble
 
 
@@ -34,8 +36,9 @@ class Paths(NamedTuple):
 
     Attributes:
         states: The starts and what followed them, [K, N, H + 1, S].
+        actions: What was done in each but the last, [K, N, H, A].
         rewards: The env's reward, [K, N, H]; 0 where the step is not valid.
-        bonus: What the members' disagreement adds to it for learning, [K, N, H].
+        bonus: What disagreement, limits and moves add to it for learning, [K, N, H].
         terminated: Whether the episode ends with this step, [K, N, H].
         valid: False after a termination, and from an undefined reward on, [K, N, H].
         uncertainty: How far a member and the next have drifted apart up to this step, in spreads of
@@ -44,6 +47,7 @@ class Paths(NamedTuple):
     """
 
     states: Tensor
+    actions: Tensor
     rewards: Tensor
     bonus: Tensor
     terminated: Tensor
@@ -61,6 +65,8 @@ class LearnedModel:
     shaping: Shaping | None = None
     reward_offset: float = 0.0
     reward_after_end: float = 0.0
+    move_cost: float = 0.0
+    endings: Endings | None = None
 
     @property
     def size(self) -> int:
@@ -111,6 +117,7 @@ class LearnedModel:
         length: int,
         noise: Tensor | None = None,
         doubting: bool = False,
+        outside: Tensor | None = None,
     ) -> Paths:
         """Feeds each member its own predictions. A known function is called once, on all steps.
 
@@ -121,6 +128,7 @@ class LearnedModel:
             length: H, the number of steps.
             noise: From `noise`. Without it, each step is the most likely one.
             doubting: Whether to work out the `uncertainty`, which takes a second member's view.
+            outside: The exogenous entries after each step, [K, N, H, X]; by default forecast.
         """
         ensemble, window = self.ensemble, self.window
         layers = ensemble.members(members)
@@ -132,12 +140,15 @@ class LearnedModel:
                 action = act(state, step)
                 outputs = ensemble.forward(layers, estimate, action)
                 next_obs = ensemble.next_obs(outputs, estimate, step_noise)
+                if outside is not None and window.exogenous:
+                    next_obs[..., window.exogenous] = outside[:, :, step]
                 steps.append((state, estimate, action, outputs, next_obs))
                 if window.with_rewards:
                     reward = self._reward(outputs, state, action, next_obs)
                 state = window.shift(state, action, reward, next_obs)
                 if is_filtered:
-                    estimate = ensemble.next_obs(outputs, estimate).lerp(next_obs, ensemble.gain)
+                    settled = ensemble.next_obs(outputs, estimate).lerp(next_obs, ensemble.gain)
+                    estimate = window.shift(estimate, action, reward, settled)
                 else:
                     estimate = state
         states, estimates, actions, outputs, next_obs = (
@@ -146,19 +157,30 @@ class LearnedModel:
 
         rewards = self._reward(outputs, states, actions, next_obs)
         bonus = uncertainty = torch.zeros_like(rewards)
-        if doubting or self.shaping:
+        if doubting or self.shaping or window.limited:
             neighbours = ensemble.members((members + 1) % ensemble.size)
             others = ensemble(neighbours, estimates.flatten(1, 2), actions.flatten(1, 2))
-            bonus = self._bonus(outputs, others.view_as(outputs))
-            uncertainty = ensemble.drift(outputs, others.view_as(outputs)).cumsum(-1)
+            others = others.view_as(outputs)
+            bonus, uncertainty = (
+                self._bonus(outputs, others),
+                ensemble.drift(outputs, others).cumsum(-1),
+            )
+            if window.limited:
+                doubt = ensemble.next_obs(outputs, estimates) - ensemble.next_obs(others, estimates)
+                bonus = bonus - self._reward_range * limit_penalty(ensemble, next_obs, doubt.abs())
+        if self.move_cost:
+            bonus = bonus - self.move_cost * move_sizes(window, states, actions)
         if self.known.termination is None:
-            terminated = ensemble.terminated(outputs)
+            terminated = ensemble.terminated(outputs, noise)
         else:
             terminated = self.known.termination(next_obs.flatten(0, -2)).view(rewards.shape)
+        if self.endings and self.known.reward is None:
+            rewards = rewards + self.endings.at(next_obs, terminated)
         # A user's reward may be undefined in states that only the model reaches: stop before them.
         valid = (terminated.cumsum(-1) == terminated) & (rewards.isfinite().cumprod(-1) > 0)
         return Paths(
             states=torch.cat([states, state.unsqueeze(2)], dim=2),
+            actions=actions,
             rewards=torch.where(valid, rewards, 0.0),
             bonus=bonus,
             terminated=terminated,
@@ -166,6 +188,13 @@ class LearnedModel:
             uncertainty=uncertainty,
             last_estimate=estimate.clone(),
         )
+
+    @property
+    def _reward_range(self) -> Tensor:
+        """What a broken limit is priced in: of the rewards seen, or their size if they are all one."""
+        low, high = self.ensemble.low[-1], self.ensemble.high[-1]
+        size = torch.where(high > low, high - low, high.abs())
+        return torch.where(size > 0, size, 1.0) + abs(self.shaping.weight if self.shaping else 0)
 
     def _reward(self, outputs: Tensor, state: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
         if self.known.reward is None:
@@ -184,7 +213,7 @@ class LearnedModel:
         after_end = self.reward_after_end * gamma / max(1 - gamma, 1e-3)
         return rewards - self.reward_offset + after_end * terminated
 
-    def value_range(self, rewards: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
+    def value_range(self, rewards: Tensor, bonus: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
         """Bounds each task's values, [T, 1, 1], given the `rewards` [T, R, H] that it has just seen.
 
         Rollouts end in states that the critic has not been trained on. Without bounds, its guesses
@@ -197,4 +226,6 @@ class LearnedModel:
         high = (rewards.amax((1, 2), keepdim=True) - self.reward_offset).maximum(high).clamp(min=0)
         extra = self.shaping.weight * self.shaping.limit if self.shaping else 0.0
         steps = 1 / max(1 - gamma, 1e-6)
-        return (low + min(extra, 0)) * steps, (high + max(extra, 0)) * steps
+        costs = bonus.amin((1, 2), keepdim=True).clamp(max=min(extra, 0))
+        least, most = self.endings.jumps.aminmax() if self.endings else (0.0, 0.0)
+        return (low + costs) * steps + min(least, 0), (high + max(extra, 0)) * steps + max(most, 0)

@@ -35,7 +35,9 @@ def choose_shaping(
     if best < 0 and not ensemble.can_terminate and examples.reward.eq(best).float().mean() > 0.5:
         # Each step costs the same but for mishaps, so there must be an end to find.
         return Shaping(-10 * best, report.usual_disagreement)
-    ending_matters = ensemble.can_terminate and (spread or size)
+    ending_matters = ensemble.can_terminate and (
+        spread or size or ensemble.final_reward is not None
+    )
     if not ending_matters and (spread == 0 or _ignores_state(ensemble, known, examples)):
         return Shaping(10 * reward_unit, report.usual_disagreement)
     return None

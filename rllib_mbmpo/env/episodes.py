@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rllib_mbmpo.control.baseline import checked_action
 from rllib_mbmpo.control.controllers import real_action
 from rllib_mbmpo.core.seeding import seeded_globals
 from rllib_mbmpo.core.spaces import unusable_entry
@@ -112,10 +113,10 @@ def _steps(
         yield Step(raw_obs, None, 0.0, False, False, info), None
         state, first = window.start(as_float(obs[None])), 0
     else:
-        obs, state, first = job.start
+        obs, state, first, _ = job.start
     while not episode.complete and episode.num_steps < job.max_steps:
         if episode.num_steps == job.pause_after:
-            episode.paused_at = Position(obs, state, first + episode.num_steps)
+            episode.paused_at = Position(obs, state, first + episode.num_steps, job.controller)
             return
         raw_action = real_action(job.controller, state, first + episode.num_steps, simulator.action)
         action = simulator.action.flatten(raw_action)
@@ -131,6 +132,8 @@ def _steps(
         next_obs = _finite(simulator.obs.flatten(raw_obs), simulator.obs.names, "step()")
         reward = _finite(_scalar(reward), ["reward"], "step()")[0]
         is_time_up = first + episode.num_steps >= horizon
+        if isinstance(info, Mapping) and (applied := info.get("applied_action")) is not None:
+            action = checked_action(applied, simulator.action, "info['applied_action']")
         # An env that ends itself just then is reporting its time limit.
         terminated, truncated = bool(terminated) and not is_time_up, bool(truncated) or is_time_up
         episode.complete = terminated or truncated

@@ -12,11 +12,12 @@ from rllib_mbmpo.core.trajectories import Transitions
 
 
 class Position(NamedTuple):
-    """Where a paused episode stands: its observation [O], its state [1, S] and its steps so far."""
+    """Where a paused episode stands: its observation [O], its state [1, S], and so on."""
 
     obs: np.ndarray
     state: Tensor
     step: int
+    controller: Controller
 
 
 @dataclass(frozen=True)

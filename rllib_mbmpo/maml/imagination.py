@@ -29,6 +29,7 @@ class ImaginationJob:
         tasks: The ids of the tasks to do, [T].
         num_tasks: How many there are in all.
         starts: Real states to start from, [T, R, S].
+        outside: The real exogenous entries that followed them, [T, R, H, X].
         seed: Decides all noise. A task gets the same noise whichever job it is part of.
         settings: Lengths, counts and rates.
     """
@@ -38,14 +39,20 @@ class ImaginationJob:
     tasks: Tensor
     num_tasks: int
     starts: Tensor
+    outside: Tensor
     seed: int
     settings: MetaSettings
 
     def split(self, count: int) -> list[ImaginationJob]:
         """Shares the tasks out, in order, over at most `count` jobs."""
         count = min(count, len(self.tasks))
-        shares = zip(self.tasks.tensor_split(count), self.starts.tensor_split(count), strict=True)
-        return [replace(self, tasks=t.clone(), starts=s.clone()) for t, s in shares]
+        shares = zip(
+            *(x.tensor_split(count) for x in (self.tasks, self.starts, self.outside)), strict=True
+        )
+        return [
+            replace(self, tasks=t.clone(), starts=s.clone(), outside=x.clone())
+            for t, s, x in shares
+        ]
 
 
 @dataclass(frozen=True)
@@ -68,11 +75,19 @@ class MetaBatch:
 
 
 def draw_noise(
-    policy: Policy, model: LearnedModel, shape: tuple[int, int, int], generator: torch.Generator
+    policy: Policy,
+    model: LearnedModel,
+    shape: tuple[int, int, int],
+    generator: torch.Generator,
+    group: int = 1,
 ) -> Tensor:
-    """Draws the noise of the policy and of the members for `shape` = (T, R, H)."""
-    model_noise = model.noise(shape, generator)
-    return torch.cat([policy.head.noise(shape, generator), model_noise], dim=-1)
+    """Draws the noise of the policy and of the members for `shape` = (T, R, H).
+
+    Each run of `group` rollouts meets the same luck, so that their actions alone set them apart.
+    """
+    tasks, count, length = shape
+    luck = model.noise((tasks, count // group, length), generator).repeat_interleave(group, dim=1)
+    return torch.cat([policy.head.noise(shape, generator), luck], dim=-1)
 
 
 @torch.no_grad()
@@ -84,6 +99,7 @@ def imagine(
     starts: Tensor,
     noise: Tensor,
     max_uncertainty: float | None = None,
+    outside: Tensor | None = None,
 ) -> Rollouts:
     """Rolls each task's policy out in its member, number `task % model.size`.
 
@@ -95,6 +111,7 @@ def imagine(
         starts: First states, [T, R, S].
         noise: From `draw_noise`, [T, R, H, ...]. Its H is the rollouts' length.
         max_uncertainty: A rollout is truncated with the step at which its uncertainty passes this.
+        outside: The exogenous entries to replay, [T, R, H, X].
     """
     head, views, encode = policy.head, policy.unpack(weights), policy.encoder.forward
     action_noise, model_noise = noise.tensor_split([head.width], dim=-1)
@@ -103,14 +120,17 @@ def imagine(
     def act(state: Tensor, step: int) -> Tensor:
         outputs.append(policy.outputs(views, encode(state)))
         samples.append(head.sample(outputs[-1], views.log_std, step_noises[step]))
-        return head.to_env(samples[-1])
+        return head.to_env(samples[-1], policy.window.last_action(state))
 
     doubting = max_uncertainty is not None
-    paths = model.roll_out(tasks % model.size, starts, act, len(step_noises), model_noise, doubting)
+    paths = model.roll_out(
+        tasks % model.size, starts, act, len(step_noises), model_noise, doubting, outside
+    )
     valid = paths.valid
     if max_uncertainty is not None:
         valid = valid & (F.pad(paths.uncertainty[..., :-1], (1, 0)) <= max_uncertainty)
     return Rollouts(
+        states=paths.states,
         features=policy.encoder(paths.states),
         samples=torch.stack(samples, dim=2),
         outputs=torch.stack(outputs, dim=2),
@@ -128,7 +148,7 @@ def to_batch(
 ) -> Batch:
     """Adds log-probabilities, advantages and value targets to rollouts sampled with `weights`."""
     policy, settings = job.policy, job.settings
-    limits = model.value_range(rollouts.rewards, settings.gamma)
+    limits = model.value_range(rollouts.rewards, rollouts.bonus, settings.gamma)
     values = job.critic(rollouts.features).clamp(*limits)
     gains = advantages(
         model.gains(rollouts.rewards, rollouts.terminated, settings.gamma) + rollouts.bonus,
@@ -163,9 +183,12 @@ def imagine_and_adapt(job: ImaginationJob, model: LearnedModel) -> MetaBatch:
         if batches:
             weights, _ = inner_step(policy, weights, batches[-1], settings.inner_lr)
         shape = (job.num_tasks, count, settings.rollout_length)
-        noise = draw_noise(policy, model, shape, generator).to(weights.device)[job.tasks]
+        noise = draw_noise(policy, model, shape, generator, settings.rollouts_per_start)
+        noise = noise.to(weights.device)[job.tasks]
         starts, trust = job.starts[:, :count], settings.max_uncertainty
-        rollouts = imagine(model, policy, weights, job.tasks, starts, noise, trust)
+        rollouts = imagine(
+            model, policy, weights, job.tasks, starts, noise, trust, job.outside[:, :count]
+        )
         batches.append(to_batch(rollouts, weights, job, model))
         returns.append(rollouts.returns()[:, : counts[0]].mean(1))
     return MetaBatch(batches, torch.stack([returns[0], returns[-1]], dim=1))

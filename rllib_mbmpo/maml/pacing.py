@@ -9,7 +9,8 @@ from rllib_mbmpo.core.settings import MetaSettings
 from rllib_mbmpo.core.trajectories import Rollouts
 
 TRUSTED_QUANTILE = 0.75
-MAX_SHORTENING = 4
+MAX_SHORTENING = 2
+USUAL_MARGIN = 1.5
 # Members that drift this far apart over a rollout, in spreads of the data, are different tasks.
 DISTINCT = 0.5
 MOST_ADAPTATION = 1 / 6
@@ -24,7 +25,7 @@ class Pace:
         rollout_length: The steps of a rollout.
         shortening: How many times as many rollouts there are, since they are shorter.
         adapting_steps: How many of the meta-steps adapt.
-        is_trust_limited: Whether rollouts are cut at `max_uncertainty`.
+        max_uncertainty: Where a rollout is cut, if anywhere.
         uncertainty: The members' median drift over a whole rollout.
     """
 
@@ -32,7 +33,7 @@ class Pace:
     rollout_length: int
     shortening: float
     adapting_steps: int
-    is_trust_limited: bool
+    max_uncertainty: float | None
     uncertainty: float
 
     def applied_to(self, settings: MetaSettings, step: int) -> MetaSettings:
@@ -47,7 +48,7 @@ class Pace:
             rollouts_per_task=outer,
             inner_rollouts_per_task=inner,
             inner_adaptation_steps=settings.inner_adaptation_steps * adapts,
-            max_uncertainty=settings.max_uncertainty if self.is_trust_limited else None,
+            max_uncertainty=self.max_uncertainty,
         )
 
 
@@ -64,6 +65,8 @@ def choose_pace(probe: Rollouts, settings: MetaSettings, is_shaped: bool) -> Pac
         lengths = ((probe.uncertainty <= limit) | (reached <= limit)[..., None]).sum(-1) + 1
         trusted = math.ceil(lengths.float().quantile(TRUSTED_QUANTILE).item())
         trusted = min(length, max(trusted, math.ceil(length / MAX_SHORTENING)))
+        # Where even the shortest rollouts pass the limit, only the unusually unsure ones are cut.
+        limit = max(limit, USUAL_MARGIN * probe.uncertainty[..., trusted - 1].median().item())
     share = settings.adaptation_share or MOST_ADAPTATION * min(1.0, uncertainty / DISTINCT)
     # The last step always adapts, since the adapted policies collect the next real steps.
     adapting_steps = max(1, round(share * settings.num_maml_steps))
@@ -72,6 +75,6 @@ def choose_pace(probe: Rollouts, settings: MetaSettings, is_shaped: bool) -> Pac
         trusted,
         length / trusted,
         adapting_steps,
-        not is_shaped,
+        None if is_shaped else limit,
         uncertainty,
     )

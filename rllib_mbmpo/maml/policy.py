@@ -40,6 +40,10 @@ class Policy(nn.Module):
         self.head = ActionHead(window.action)
         self.obs_width, self.frame_width = num_features(window.obs), num_features(window.frame)
 
+        self.plant_width = num_features(window.plant_columns)
+        # Each entry of a mask is one-hot, and its first class is "forbidden".
+        self._forbidden = [num_features(window.obs[:index]) for index in window.masks]
+
         width, lstm_weights = self.encoder.width, torch.zeros(1, 0)
         self.lstm: MLP | None = None
         if settings.use_lstm:
@@ -48,7 +52,7 @@ class Policy(nn.Module):
             seen += [True] * window.with_rewards
             self.register_buffer("frame_inputs", torch.tensor(seen).nonzero()[:, 0], False)
             self.lstm = MLP((sum(seen) + settings.lstm_cell_size, 4 * settings.lstm_cell_size))
-            width = self.obs_width + settings.lstm_cell_size
+            width += self.obs_width + settings.lstm_cell_size - self.plant_width
             lstm_weights = self.lstm.initial(1, generator, last_gain=2.0)
         self.network = MLP(
             (width, *settings.fcnet_hiddens, self.head.width), settings.fcnet_activation
@@ -69,12 +73,16 @@ class Policy(nn.Module):
 
     def outputs(self, weights: PolicyWeights, features: Tensor) -> Tensor:
         """Maps encoded states [T, N, F] to the head's inputs [T, N, D]."""
+        forbidden = features[..., self._forbidden] if self._forbidden else None
         if self.lstm:
-            frames = features[..., self.obs_width :].split(self.frame_width, dim=-1)
+            frames = features[..., self.obs_width : self.plant_width].split(
+                self.frame_width, dim=-1
+            )
             inputs = [frame.index_select(-1, self.frame_inputs) for frame in reversed(frames)]
             summary = lstm_summary(weights.lstm[0], inputs)
-            features = torch.cat([features[..., : self.obs_width], summary], dim=-1)
-        return self.network(weights.layers, features)
+            newest, last_action = features[..., : self.obs_width], features[..., self.plant_width :]
+            features = torch.cat([newest, summary, last_action], dim=-1)
+        return self.head.masked(self.network(weights.layers, features), forbidden)
 
     def forward(
         self, state: Tensor, noise: Tensor | None = None, weights: PolicyWeights | None = None
@@ -82,7 +90,8 @@ class Policy(nn.Module):
         """Maps states [N, S] to env actions [N, A]. By default: the meta-policy, without noise."""
         weights = weights or self.unpack(self.weights)
         outputs = self.outputs(weights, self.encoder(state).unsqueeze(0))
-        return self.head.to_env(self.head.sample(outputs, weights.log_std, noise))[0]
+        samples = self.head.sample(outputs, weights.log_std, noise)[0]
+        return self.head.to_env(samples, self.window.last_action(state))
 
     @torch.no_grad()
     def limit_spread(self, min_log_std: float) -> None:

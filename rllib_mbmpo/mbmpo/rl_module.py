@@ -8,6 +8,7 @@ from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
 from rllib_mbmpo import ray_hooks
+from rllib_mbmpo.core.entries import with_indices
 from rllib_mbmpo.core.options import parse
 from rllib_mbmpo.core.settings import Settings
 from rllib_mbmpo.core.spaces import FlatSpace
@@ -19,8 +20,15 @@ ray_hooks.silence_module_notice()
 
 def model_config_of(settings: Settings) -> dict[str, Any]:
     """Returns the shapes that the module is built from, as saved modules hold them."""
-    shapes = {"history_length": settings.history_length, "network": asdict(settings.network)}
-    return {"settings": shapes | {"angles": settings.environment.angles}}
+    shapes: dict[str, Any] = {
+        "history_length": settings.history_length,
+        "network": asdict(settings.network),
+    }
+    env = settings.environment
+    angles = {k: v for k, v in (env.angles or {}).items() if isinstance(k, int)}
+    shapes |= {"angles": angles, "max_action_change": env.max_action_change}
+    shapes |= {"action_change_cost": settings.action_change_cost, "mask_actions": env.mask_actions}
+    return {"settings": shapes}
 
 
 class MBMPOModule(TorchRLModule):
@@ -31,12 +39,12 @@ class MBMPOModule(TorchRLModule):
     def setup(self) -> None:
         """Builds the network. On the learner, the agent's own takes its place."""
         shapes = self.model_config["settings"]
-        settings = parse(shapes | {"model": shapes["network"]})
+        settings = parse({"mask_actions": False} | shapes | {"model": shapes["network"]})
         obs, action = (
             FlatSpace(self.observation_space, "obs"),
             FlatSpace(self.action_space, "action"),
         )
-        window = Window.of(obs.columns, action.columns, settings)
+        window = Window.of(obs.columns, action.columns, with_indices(settings, obs, action))
         self.policy = Policy(window, settings.network, torch.Generator())
 
     def adopt(self, policy: Policy, settings: Settings) -> None:

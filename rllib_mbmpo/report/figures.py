@@ -29,7 +29,7 @@ def series(history: History, key: str) -> np.ndarray:
 
 def _plot(x: np.ndarray, lines: Mapping[str, np.ndarray], x_label: str, y_label: str) -> Figure:
     figure = Figure(figsize=(6.0, 3.4), layout="constrained")
-    axes = _styled(figure.add_subplot(xlabel=x_label, ylabel=y_label))
+    axes = styled(figure.add_subplot(xlabel=x_label, ylabel=y_label))
     for label, y in lines.items():
         if (known := np.isfinite(y)).any():
             axes.plot(x[known], y[known], marker="o", markersize=3, label=label)
@@ -40,7 +40,8 @@ def _plot(x: np.ndarray, lines: Mapping[str, np.ndarray], x_label: str, y_label:
     return figure
 
 
-def _styled(axes: Axes) -> Axes:
+def styled(axes: Axes) -> Axes:
+    """Gives `axes` the report's look."""
     axes.spines[["top", "right"]].set_visible(False)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     axes.grid(alpha=0.25)
@@ -78,7 +79,7 @@ def adaptation(history: History) -> Figure:
 def time_per_phase(history: History) -> Figure:
     """Seconds of each iteration, stacked by phase."""
     figure = Figure(figsize=(6.0, 3.4), layout="constrained")
-    axes = _styled(figure.add_subplot(xlabel="iteration", ylabel="seconds"))
+    axes = styled(figure.add_subplot(xlabel="iteration", ylabel="seconds"))
     below = np.zeros(len(history))
     for key in [key for key in (history[-1] if history else ()) if key.startswith("timers/")]:
         label = key.removeprefix("timers/").removesuffix("_s").replace("_", " ")
@@ -120,7 +121,7 @@ def trajectories(agent: Agent, names: Sequence[str]) -> Figure:
     figure = Figure(figsize=(12.0, 0.5 + 2.3 * lines), layout="constrained")
     steps = np.arange(1, len(real) + 1)
     for i, name in enumerate(names):
-        axes = _styled(figure.add_subplot(lines, columns, i + 1, xlabel="steps ahead"))
+        axes = styled(figure.add_subplot(lines, columns, i + 1, xlabel="steps ahead"))
         axes.fill_between(steps, low[:, i], high[:, i], color="C1", alpha=0.25, label="90% band")
         axes.plot(steps, real[:, i], ".-", color="C0", label="real")
         axes.plot(steps, mean[:, i], "--", color="C1", label="predicted")

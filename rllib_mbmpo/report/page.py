@@ -6,7 +6,7 @@ from html import escape
 
 from matplotlib.figure import Figure
 
-from rllib_mbmpo.report import figures
+from rllib_mbmpo.report import figures, plant_figures, switching
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 
 STYLE = """
@@ -17,7 +17,11 @@ p { color: #4a5565; margin: .2rem 0 .6rem; }
 dl { display: flex; flex-wrap: wrap; gap: .8rem 2.5rem; padding: 1rem; background: #f2f5f9; }
 dt { color: #4a5565; font-size: .85rem; } dd { margin: 0; font-size: 1.3rem; }
 main { display: grid; gap: 2rem; grid-template-columns: repeat(auto-fit, minmax(min(100%, 480px), 1fr)); }
-.wide { grid-column: 1 / -1; } img { width: 100%; }
+.wide { grid-column: 1 / -1; min-width: 0; } img { width: 100%; } section div { overflow-x: auto; }
+table { border-collapse: collapse; width: 100%; margin-bottom: .6rem; overflow-wrap: normal; }
+th, td { text-align: left; padding: .3rem .8rem .3rem 0; border-bottom: 1px solid #dde3ea; }
+.verdict { font-size: 1.15rem; color: inherit; padding: .6rem 1rem; background: #fdf3d7; }
+.better { background: #e0f3e4; } .worse { background: #fbe3e0; }
 """
 SUMMARY = {
     "Real training steps": "num_env_steps_sampled_lifetime",
@@ -56,6 +60,8 @@ def render(checkpoint: Checkpoint, source: str) -> str:
             figures.time_per_phase(history),
         ),
     ]
+    if comparison := checkpoint.progress.comparison:
+        sections.insert(0, switching.section(agent, comparison))
     if agent.counters.fits:
         shown = min(len(names), figures.MAX_PANELS)
         sections += [
@@ -77,6 +83,20 @@ def render(checkpoint: Checkpoint, source: str) -> str:
                 "spread. Replayed actions cannot correct an unstable plant, so there it grows even with "
                 "good models.",
                 figures.error_against_length(agent),
+            ),
+            _section(
+                "Step responses",
+                "Imagined, with 90% bands: from a typical real state, one action is raised by a tenth "
+                "of its range and held. Check that the direction and the speed are your plant's.",
+                plant_figures.step_responses(agent),
+                wide=True,
+            ),
+            _section(
+                "Where the data is thin",
+                "Real and logged steps, on a logarithmic scale. Where bars are low or missing, the "
+                "models guess. Dashed lines are limits.",
+                plant_figures.coverage(agent),
+                wide=True,
             ),
         ]
     last = history[-1] if history else {}

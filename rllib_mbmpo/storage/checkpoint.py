@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from rllib_mbmpo.core.choosing import left_open
+from rllib_mbmpo.core.entries import with_indices
 from rllib_mbmpo.core.options import continuing, parse
 from rllib_mbmpo.core.settings import Settings
 from rllib_mbmpo.core.spaces import FlatSpace, space_from_json, space_to_json
@@ -23,7 +24,7 @@ from rllib_mbmpo.storage import archive
 from rllib_mbmpo.storage.migrations import digest
 from rllib_mbmpo.storage.stored_settings import from_stored, to_stored
 from rllib_mbmpo.training.agent import Agent
-from rllib_mbmpo.training.counters import Counters, Progress, Score
+from rllib_mbmpo.training.counters import Comparison, Counters, Progress, Score
 from rllib_mbmpo.training.ledger import Ledger
 from rllib_mbmpo.training.loop import Loop
 from rllib_mbmpo.training.own_loop import PendingAction
@@ -31,9 +32,13 @@ from rllib_mbmpo.training.results import numbers
 
 # These have one entry per task or inner step, and start afresh if that count has changed.
 RESIZABLE = ("adapted", "meta_optimiser.kl_coeffs")
-# These shaped what the stored members have learned, so they stay unless the user says otherwise.
-MODEL_TRAITS = {
-    f"dynamics_model[{key!r}]" for key in ("filter_noise", "leave_out_share", "valid_block_length")
+# These shaped what the stored networks have learned, so they stay unless the user says otherwise.
+TRAITS = {
+    *(
+        f"dynamics_model[{k!r}]"
+        for k in ("filter_noise", "leave_out_share", "separate_endings", "valid_block_length")
+    ),
+    *("limits", "max_action_change", "action_change_cost", "exogenous"),
 }
 
 PathLike = str | os.PathLike[str]
@@ -133,6 +138,7 @@ class Checkpoint:
             recent_episodes=[Score(*score) for score in progress.recent_episodes],
             new_episodes=[Score(*score) for score in progress.new_episodes],
             evaluation=evaluation or None,
+            comparison=progress.comparison and Comparison(*progress.comparison),
         )
 
     def lacks_log(self, wanted: Settings) -> bool:
@@ -203,9 +209,17 @@ class Checkpoint:
             given: Those that the user set. A shape among them must match.
         """
         stored, present = self.settings, loop.agent
+        if "angles" in given:
+            wanted = with_indices(wanted, present.obs, present.action)
         self.check_spaces(present.obs, present.action)
         is_open = left_open(wanted, given)
-        settings = continuing(stored, wanted, given, [*is_open, *MODEL_TRAITS.difference(given)])
+        settings = continuing(stored, wanted, given, [*is_open, *TRAITS.difference(given)])
+        if settings.minds_moves != stored.minds_moves:
+            raise InputError(
+                "max_action_change and action_change_cost give the policy one more input, so a run "
+                "cannot gain its first of them or lose its last. Start a new run, with this one's "
+                "steps from `rllib export` as initial_data."
+            )
         names = {
             key: getattr(wanted.environment, key) or getattr(stored.environment, key)
             for key in ("obs_names", "action_names")

@@ -1,8 +1,11 @@
 """Reads one part of a checkpoint, for use without the trainer."""
 
+from typing import Any
+
 import torch
 
 from rllib_mbmpo.control.actor import Actor, LoadedPolicy
+from rllib_mbmpo.control.guard import Guard, GuardedPolicy
 from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.dynamics.model import LearnedModel
 from rllib_mbmpo.dynamics.scoring import held_out_rows, known_misses
@@ -11,6 +14,7 @@ from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.maml.policy import Policy
 from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike
 from rllib_mbmpo.storage.locations import checkpoint_at
+from rllib_mbmpo.training.agent import Agent
 
 
 def load_actor(path: PathLike) -> Actor:
@@ -25,13 +29,33 @@ def load_actor(path: PathLike) -> Actor:
     return Actor(policy, obs, action)
 
 
-def load_policy(path: PathLike) -> LoadedPolicy:
+def load_policy(path: PathLike, fallback: Any = None) -> LoadedPolicy:
     """Loads a trained policy. Starts no Ray, needs no env class and reads no pickle.
 
     Args:
         path: A checkpoint, or a run's folder, whose newest checkpoint is taken.
+        fallback: A function of the observation, or a constant action. It acts on a NaN, on a reading
+            outside the range seen, and where a limit is about to be crossed.
     """
-    return LoadedPolicy(load_actor(path))
+    if fallback is None:
+        return LoadedPolicy(load_actor(path))
+    return GuardedPolicy(load_guard(path), fallback)
+
+
+def load_guard(path: PathLike) -> Guard:
+    """Reads the policy with all that it takes to guard it."""
+    agent = _fitted_agent(path)
+    return Guard(Actor(agent.policy, agent.obs, agent.action), agent.ensemble, agent.buffer.data)
+
+
+def _fitted_agent(path: PathLike) -> Agent:
+    with checkpoint_at(path) as folder:
+        agent = Checkpoint.read(folder).agent()
+    if not agent.counters.fits:
+        raise InputError(
+            f"The run in {path} has not fitted its models yet. Call train() or learn()."
+        )
+    return agent
 
 
 def load_model(path: PathLike) -> LoadedModel:
@@ -40,13 +64,8 @@ def load_model(path: PathLike) -> LoadedModel:
     Args:
         path: A checkpoint, or a run's folder, whose newest checkpoint is taken.
     """
-    with checkpoint_at(path) as folder:
-        agent = Checkpoint.read(folder).agent()
-    if not agent.counters.fits:
-        raise InputError(
-            f"The run in {path} has not fitted its models yet. Call train() or learn()."
-        )
-    model, buffer = LearnedModel(agent.ensemble), agent.buffer
+    agent = _fitted_agent(path)
+    model, buffer = LearnedModel(agent.ensemble, endings=agent.endings()), agent.buffer
     held_out = held_out_rows(buffer, agent.settings.dynamics)
     misses = known_misses(model, buffer, agent.calibration, held_out)
     starts, stops = buffer.data.episode_bounds()

@@ -23,6 +23,7 @@ FORMAT_1_DEFAULTS: dict[str, Any] = {
     "gamma_schedule": None,
     "learn_every": 0,
     "lr_schedule": None,
+    "mask_actions": False,
     "max_uncertainty": None,
     "metrics_num_episodes_for_smoothing": 5,
     "noise_colour": 0.0,
@@ -39,6 +40,7 @@ FORMAT_1_DYNAMICS: dict[str, Any] = {
     "leave_out_share": 0.0,
     "precondition": False,
     "probabilistic": False,
+    "separate_endings": False,
     "skip_connection": False,
     "valid_block_length": 1,
 }

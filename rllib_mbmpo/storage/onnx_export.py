@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import io
+import logging
 import math
 import warnings
 from pathlib import Path
@@ -13,67 +13,82 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rllib_mbmpo.control.actor import Actor
+from rllib_mbmpo.control.guard import Guard
 from rllib_mbmpo.core.spaces import FlatSpace
 from rllib_mbmpo.errors import require
 
-OPSET = 17
+OPSET = 18
 
 
 class _Graph(nn.Module):
     """The actor with one tensor per leaf of the spaces, then the state and reward if it has any."""
 
-    def __init__(self, actor: Actor) -> None:
+    def __init__(self, actor: Actor, guard: Guard | None) -> None:
         super().__init__()
-        self.actor = actor
+        self.actor, self.guard = actor, guard
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
         actor, count = self.actor, len(self.actor.obs.leaves)
-        sizes = [math.prod(leaf.shape) for _, leaf in actor.obs.leaves]
-        leaves = zip(inputs[:count], sizes, strict=True)
-        obs = torch.cat([x.reshape(-1, size).float() for x, size in leaves], dim=1)
-        memory, prev_reward = (*inputs[count:], obs[:, 0], obs[:, 0])[:2]
-        actions, memory = actor(obs, memory, prev_reward)
+        stop = len(inputs) - len(actor.action.leaves) * (self.guard is not None)
+        obs, status = _rows(inputs[:count], actor.obs), list[Tensor]()
+        memory, prev_reward = (*inputs[count:stop], obs[:, 0], obs[:, 0])[:2]
+        if self.guard is None:
+            actions, memory = actor(obs, memory, prev_reward)
+        else:
+            fallback = _rows(inputs[stop:], actor.action)
+            actions, state, faults = self.guard(obs, memory, prev_reward)
+            actions, memory, *status = self.guard.decide(actions, state, faults, fallback)
         outputs, start = [], 0
         for _, leaf in actor.action.leaves:
             part = actions[:, start : (start := start + math.prod(leaf.shape))]
             is_float = np.issubdtype(leaf.dtype, np.floating)
             outputs.append((part if is_float else part.long()).reshape(-1, *leaf.shape))
-        return (*outputs, memory) if actor.memory_width else tuple(outputs)
+        return (*outputs, *[memory] * bool(actor.memory_width), *status)
 
 
-def _names(flat: FlatSpace) -> list[str]:
-    return [".".join([flat.role, *map(str, path)]) for path, _ in flat.leaves]
+def _rows(parts: list[Tensor], flat: FlatSpace) -> Tensor:
+    leaves = zip(parts, flat.leaves, strict=True)
+    return torch.cat(
+        [x.reshape(-1, math.prod(leaf.shape)).float() for x, (_, leaf) in leaves], dim=1
+    )
 
 
-def export_onnx(actor: Actor, path: Path) -> tuple[list[str], list[str]]:
-    """Writes the deterministic policy, and returns the names of its inputs and outputs."""
-    require("onnx", "export", "Writing ONNX")
-    inputs, outputs = _names(actor.obs), _names(actor.action)
-    examples = [
-        torch.zeros(
+def _ports(flat: FlatSpace, prefix: str = "") -> dict[str, Tensor]:
+    """Returns an example for each leaf, under its name."""
+    return {
+        prefix + ".".join([flat.role, *map(str, path)]): torch.zeros(
             2, *leaf.shape, dtype=torch.float32 if isinstance(leaf, spaces.Box) else torch.int64
         )
-        for _, leaf in actor.obs.leaves
-    ]
+        for path, leaf in flat.leaves
+    }
+
+
+def export_onnx(source: Actor | Guard, path: Path) -> tuple[list[str], list[str]]:
+    """Writes the deterministic policy, and returns the names of its inputs and outputs."""
+    require("onnxscript", "export", "Writing ONNX")
+    actor, guard = (source.actor, source) if isinstance(source, Guard) else (source, None)
+    inputs, outputs = _ports(actor.obs), list(_ports(actor.action))
     if actor.memory_width:
-        inputs.append("state")
+        inputs["state"] = torch.zeros(2, actor.memory_width)
         outputs.append("next_state")
-        examples.append(torch.zeros(2, actor.memory_width))
     if actor.policy.window.with_rewards:
-        inputs.append("prev_reward")
-        examples.append(torch.zeros(2))
-    file = io.BytesIO()
+        inputs["prev_reward"] = torch.zeros(2)
+    if guard is not None:
+        inputs |= _ports(actor.action, "fallback_")
+        outputs.append("status")
+    logging.getLogger("torch.onnx").setLevel(
+        logging.ERROR
+    )  # It reports that torchvision is absent.
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        # The tracing exporter needs no further package, and our graph has no data-dependent branch.
         torch.onnx.export(
-            _Graph(actor).eval(),
-            tuple(examples),
-            file,  # type: ignore[arg-type]
-            input_names=inputs,
+            _Graph(actor, guard).eval(),
+            (list(inputs.values()),),
+            path,
+            input_names=list(inputs),
             output_names=outputs,
-            dynamic_axes={name: {0: "batch"} for name in inputs + outputs},
+            dynamic_shapes=([{0: "batch"}] * len(inputs),),
             opset_version=OPSET,
-            dynamo=False,
+            external_data=False,
+            verbose=False,
         )
-    path.write_bytes(file.getvalue())
-    return inputs, outputs
+    return list(inputs), outputs

@@ -15,8 +15,9 @@ from rllib_mbmpo.env.making import name_of
 
 # The spaces are stored by themselves. The others describe a machine, not the run.
 NOT_STORED = ("observation_space", "action_space", "num_gpus")
+FUNCTIONS = ("reward_fn", "termination_fn", "baseline")
 # These hold any values, which JSON would change: tuples, or keys that are no text.
-LITERALS = ("angles", "env_config", "evaluation_config")
+LITERALS = ("angles", "limits", "env_config", "evaluation_config")
 
 
 def to_stored(settings: Settings) -> tuple[dict[str, Any], dict[str, str]]:
@@ -36,7 +37,7 @@ def to_stored(settings: Settings) -> tuple[dict[str, Any], dict[str, str]]:
 
 def from_stored(options: Mapping[str, Any]) -> dict[str, Any]:
     """Undoes the first part of `to_stored`. A checkpoint cannot name a function to be imported."""
-    plain = {key: value for key, value in options.items() if not key.endswith("_fn")}
+    plain = {key: value for key, value in options.items() if key not in FUNCTIONS}
     return {k: ast.literal_eval(v) if k in LITERALS else v for k, v in plain.items()}
 
 

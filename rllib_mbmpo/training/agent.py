@@ -10,10 +10,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
+from rllib_mbmpo.control.baseline import Baseline, TakeoverController
 from rllib_mbmpo.control.controllers import Controller, PolicyController, RandomController
 from rllib_mbmpo.core.choosing import Facts, anew, at_start, left_open
 from rllib_mbmpo.core.columns import num_features
+from rllib_mbmpo.core.entries import with_indices
 from rllib_mbmpo.core.limits import check_memory
 from rllib_mbmpo.core.options import resolved
 from rllib_mbmpo.core.seeding import Purpose, derive_seed, torch_generator
@@ -24,6 +27,8 @@ from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.dynamics.angles import find_angles
 from rllib_mbmpo.dynamics.bands import Calibration
+from rllib_mbmpo.dynamics.constraints import violated
+from rllib_mbmpo.dynamics.endings import Endings
 from rllib_mbmpo.dynamics.ensemble import Ensemble
 from rllib_mbmpo.dynamics.fitting import MAX_WORKING_ROWS, FitReport, fit, gather
 from rllib_mbmpo.dynamics.model import KnownFunctions, LearnedModel
@@ -66,7 +71,9 @@ class Agent(nn.Module):
         self.buffer = RealBuffer(len(obs.columns), len(action.columns))
         self.counters = Counters()
         self.register_buffer("logged_keys", torch.zeros(0, dtype=torch.int64))
-        self._build(resolved(settings, obs.columns))
+        self._build(resolved(with_indices(settings, obs, action), obs.columns))
+        if self.has_baseline:
+            self.new_baseline()  # One that cannot be copied is refused now.
 
     @classmethod
     def choosing(
@@ -132,9 +139,34 @@ class Agent(nn.Module):
         cap = self.settings.max_real_steps
         return math.inf if cap is None else max(0, cap - self.counters.real_steps)
 
-    def explorer(self, episode: int) -> Controller:
-        """Returns what acts in a training episode: chance at first, then each adapted policy in turn."""
+    @property
+    def has_baseline(self) -> bool:
+        """Whether there is a controller in service."""
+        return self.settings.environment.baseline is not None
+
+    def new_baseline(self) -> Baseline:
+        """Returns it, as it is at an episode's start."""
+        return Baseline(self.settings.environment.baseline, self.obs, self.action)
+
+    def explorer(self, episode: int, earlier: Controller | None = None) -> Controller:
+        """Returns what acts in a training episode: chance at first, then each adapted policy in turn.
+
+        With a baseline it is that, and as much of the policy as has been borne out. Its state goes on
+        from `earlier`, which has acted so far in the same episode.
+        """
         seed = derive_seed(self.seed, Purpose.EPISODE, episode)
+        if self.has_baseline:
+            baseline = (
+                earlier.baseline if isinstance(earlier, TakeoverController) else self.new_baseline()
+            )
+            shield = (
+                deepcopy(self.ensemble).cpu()
+                if self.counters.fits and self.window.limited
+                else None
+            )
+            return TakeoverController(
+                baseline, self._cpu_policy(), self.counters.policy_share, shield, seed
+            )
         colour = self.settings.meta.noise_colour
         if not self.counters.updates:
             return RandomController(self.window, seed, colour)
@@ -158,7 +190,14 @@ class Agent(nn.Module):
         settings = replace(settings, train_steps=math.ceil(effort * settings.train_steps))
         for _ in range(MAX_FAILED_FITS):
             snapshot = _Snapshot(self.ensemble, self.model_optimiser)
-            report = fit(self.ensemble, self.model_optimiser, self.buffer, settings, rng)
+            report = fit(
+                self.ensemble,
+                self.model_optimiser,
+                self.buffer,
+                settings,
+                rng,
+                self.counters.drift_row,
+            )
             if snapshot.still_finite() and report.train_loss < 1e4 and _finite(report):
                 break
             snapshot.restore()
@@ -189,13 +228,25 @@ class Agent(nn.Module):
             self.counters.weights_draws += 1
             seed = derive_seed(self.seed, Purpose.WEIGHTS, self.counters.weights_draws)
             self.critic.forget(torch_generator(seed))
-        return LearnedModel(self.ensemble, known, shaping, offset, reward_after_end(recent)), report
+        after_end, cost = reward_after_end(recent), self.settings.action_change_cost
+        return LearnedModel(
+            self.ensemble, known, shaping, offset, after_end, cost, self.endings()
+        ), report
+
+    def endings(self) -> Endings | None:
+        """Returns what the members leave out of the last steps' rewards."""
+        is_apart = self.settings.dynamics.separate_endings
+        return Endings.of(self.buffer.data[-MAX_WORKING_ROWS:], self.device) if is_apart else None
 
     @torch.no_grad()
     def _rescale_inputs(self) -> None:
         """Gives the policy the ensemble's scaling. What it and the critic have learned stays."""
         own, new = self.policy.encoder, self.ensemble.encoder
-        mean, scale = new.mean[: own.width], new.scale[: own.width]
+        # The last action follows the state in both. After it the policy has one flag more.
+        mean, scale = (
+            F.pad(new.mean, (0, 1))[: own.width],
+            F.pad(new.scale, (0, 1), value=1)[: own.width],
+        )
         if self.counters.updates and not self.policy.lstm:
             # An entry that has only now begun to vary is better forgotten than magnified.
             ratio = (scale / own.scale).clamp(max=MOST_RESCALING)
@@ -212,11 +263,12 @@ class Agent(nn.Module):
     def pace(self, model: LearnedModel, horizon: int, effort: float = 1.0) -> Pace:
         """Probes freshly fitted members, for rollouts no longer than `horizon`."""
         meta, seed = self._meta, derive_seed(self.seed, Purpose.PROBE, self.counters.fits)
-        starts = self._starts(meta, PROBE_ROLLOUTS, 1, np.random.default_rng(seed))
-        shape = (len(starts), PROBE_ROLLOUTS, min(meta.rollout_length, horizon))
+        meta = replace(meta, rollout_length=min(meta.rollout_length, horizon))
+        starts, outside = self._starts(meta, PROBE_ROLLOUTS, 1, np.random.default_rng(seed))
+        shape = (len(starts), PROBE_ROLLOUTS, meta.rollout_length)
         noise = draw_noise(self.policy, model, shape, torch_generator(seed)).to(self.device)
         weights, tasks = self.policy.weights.detach().expand_as(self.adapted), self._tasks
-        probe = imagine(model, self.policy, weights, tasks, starts, noise, max_uncertainty=math.inf)
+        probe = imagine(model, self.policy, weights, tasks, starts, noise, math.inf, outside)
         meta = replace(meta, num_maml_steps=math.ceil(effort * meta.num_maml_steps))
         return choose_pace(probe, meta, is_shaped=model.shaping is not None)
 
@@ -226,23 +278,30 @@ class Agent(nn.Module):
 
     def _starts(
         self, meta: MetaSettings, count: int, group: int, rng: np.random.Generator
-    ) -> Tensor:
-        """Draws `count` real states for each task, in runs of `group` equal ones; [T, count, S]."""
+    ) -> tuple[Tensor, Tensor]:
+        """Draws `count` real states for each task, in runs of `group` equal ones.
+
+        Returns:
+            Those, [T, count, S]; and the exogenous entries that followed, [T, count, H, X].
+        """
         tasks = len(self.adapted)
         rows = self.buffer.draw_starts(
             tasks * count // group, meta.start_recency, meta.reset_start_share, rng
         )
         states = self.buffer.states(rows.repeat(group), self.window)
-        return states.unflatten(0, (tasks, -1)).to(self.device)
+        outside = self.buffer.outside(rows.repeat(group), meta.rollout_length, self.window)
+        return states.unflatten(0, (tasks, count)).to(self.device), outside.unflatten(
+            0, (tasks, count)
+        ).to(self.device)
 
     def imagination_job(self, pace: Pace, step: int) -> ImaginationJob:
         """Plans the rollouts of meta-step number `step`, from real states."""
         self.counters.imagine_draws += 1
         seed = derive_seed(self.seed, Purpose.IMAGINE, self.counters.imagine_draws)
         meta, rng = pace.applied_to(self._meta, step), np.random.default_rng(seed)
-        starts = self._starts(meta, meta.rollouts_per_task, meta.rollouts_per_start, rng)
+        starts, outside = self._starts(meta, meta.rollouts_per_task, meta.rollouts_per_start, rng)
         return ImaginationJob(
-            self.policy, self.critic, self._tasks, len(starts), starts, seed, meta
+            self.policy, self.critic, self._tasks, len(starts), starts, outside, seed, meta
         )
 
     def meta_update(self, sampled: MetaBatch, progress: float = 0.0) -> dict[str, float]:
@@ -292,18 +351,27 @@ class Agent(nn.Module):
             raise TrainingError(f"{MAX_FAILED_UPDATES} policy updates in a row failed: {cause}.")
         warn(f"A policy update was undone: {cause}.")
 
-    def forecast_return(self, model: LearnedModel, horizon: int) -> float:
-        """Returns the mean return that the adapted policies get in whole imagined episodes."""
+    def forecast(self, model: LearnedModel, horizon: int) -> tuple[float, float]:
+        """Imagines whole episodes with the adapted policies.
+
+        Returns:
+            Their mean return, and the share of their steps that break a limit.
+        """
         seed = derive_seed(self.seed, Purpose.DIAGNOSE, self.counters.fits)
         rows, count = self.buffer.episode_starts[-5:], len(self.adapted)
-        starts = self.buffer.states(rows, self.window).expand(count, -1, -1).to(self.device)
         shape = (count, len(rows), min(horizon, MAX_FORECAST_STEPS))
-        noise = draw_noise(self.policy, model, shape, torch_generator(seed)).to(self.device)
-        tasks = self._tasks
-        rollouts = imagine(
-            replace(model, shaping=None), self.policy, self.adapted, tasks, starts, noise
+        starts = self.buffer.states(rows, self.window).expand(count, -1, -1).to(self.device)
+        outside = (
+            self.buffer.outside(rows, shape[2], self.window).expand(*shape, -1).to(self.device)
         )
-        return rollouts.returns().mean().item()
+        noise = draw_noise(self.policy, model, shape, torch_generator(seed)).to(self.device)
+        model = replace(model, shaping=None)
+        rollouts = imagine(
+            model, self.policy, self.adapted, self._tasks, starts, noise, None, outside
+        )
+        reached = self.window.latest(rollouts.states[:, :, 1:])[rollouts.valid].cpu().numpy()
+        broken = violated(self.window.obs, reached).sum() / max(1, len(reached))
+        return rollouts.returns().mean().item(), float(broken)
 
 
 def _facts(obs: FlatSpace, horizon: int) -> Facts:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from rllib_mbmpo.core.seeding import Purpose, derive_seed
 from rllib_mbmpo.data.journal import JournalFile
+from rllib_mbmpo.dynamics.constraints import violated
 from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.env.episode_files import is_journalled, recover, write_episode
 from rllib_mbmpo.env.jobs import Episode, EpisodeJob
@@ -16,6 +17,7 @@ from rllib_mbmpo.training.agent import Agent
 from rllib_mbmpo.training.counters import Score
 from rllib_mbmpo.training.ledger import Journal, Ledger
 from rllib_mbmpo.training.runners import Runners
+from rllib_mbmpo.training.watch import watch
 
 CHARGE = "charge"
 LEAST_EFFORT = 0.25
@@ -61,7 +63,10 @@ class Collector:
                     len(agent.buffer),
                     int(min(horizon - position.step, agent.budget)),
                 )
-                controller, pause = agent.explorer(job.number), _pause(every, left)
+                controller, pause = (
+                    agent.explorer(job.number, position.controller),
+                    _pause(every, left),
+                )
                 job = replace(job, max_steps=left, controller=controller, pause_after=pause)
                 episodes = self._run(runners, [replace(job, start=position)])
         if learned_at is None:
@@ -114,6 +119,12 @@ class Collector:
             for index in sorted(done):
                 self._ledger.add_episode(done[index], jobs[index].is_evaluation)
                 self._ledger.count_start(jobs[index].number, jobs[index].is_evaluation)
+                if jobs[index].is_evaluation:
+                    reached = done[index].transitions.next_obs
+                    self._agent.counters.violations += int(
+                        violated(self._agent.window.obs, reached).sum()
+                    )
+        watch(self._agent)
         return [done[index] for index in sorted(done)]
 
     def _run_waves(

@@ -37,6 +37,15 @@ class Counters:
 
     is_collected: bool = False  # Whether a log stands in for the next collection.
     log_period: float = 0.0
+    watched_rows: int = 0
+    violations: int = 0
+    reported_violations: int = 0
+    drift_alarms: int = 0
+    drift_row: int = 0
+    drifting: list[int] = field(default_factory=list)  # Entries with an alarm since the last fit.
+    policy_share: float = 0.0  # Of the real actions, beside the baseline's.
+    stretches: list[list[Any]] = field(default_factory=list)  # First rows, and that share or None.
+
     is_shaped: bool = False
     reward_offset: float = 0.0
     left_open: list[str] = field(default_factory=list)  # Labels the settings that we choose.
@@ -59,6 +68,26 @@ class Score(NamedTuple):
     length: int
 
 
+class Comparison(NamedTuple):
+    """The policy beside the baseline, in the models. Each figure is a mean and its 95% interval.
+
+    Attributes:
+        verdict: "better", "worse" or "unclear".
+        reason: Why.
+        gain: The policy's, per step.
+        policy: Its reward, violations and move, per step.
+        baseline: The same of the baseline.
+        steps: The length of each imagined run.
+    """
+
+    verdict: str
+    reason: str
+    gain: list[float]
+    policy: dict[str, list[float]]
+    baseline: dict[str, list[float]]
+    steps: int
+
+
 @dataclass(slots=True)
 class Progress:
     """What later results and the report build on.
@@ -70,6 +99,7 @@ class Progress:
         recent_episodes: Those that the last training return averaged.
         new_episodes: Those that have ended since.
         evaluation: The latest evaluation's result, under flat keys.
+        comparison: The latest one with the baseline.
     """
 
     iteration: int = 0
@@ -78,3 +108,4 @@ class Progress:
     recent_episodes: list[Score] = field(default_factory=list)
     new_episodes: list[Score] = field(default_factory=list)
     evaluation: dict[str, Any] | None = None
+    comparison: Comparison | None = None

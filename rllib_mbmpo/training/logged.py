@@ -12,6 +12,7 @@ from rllib_mbmpo.core.sources import Source
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import InputError, warn
 from rllib_mbmpo.training.agent import Agent
+from rllib_mbmpo.training.watch import watch
 
 if TYPE_CHECKING:
     from rllib_mbmpo.data.logs import Reading
@@ -44,6 +45,7 @@ def add(readings: Sequence[Reading], agent: Agent) -> int:
             )
     buffer.check_room(sum(len(reading.steps) for reading in readings))
     counters.log_period = period
+    watch(agent)
     for reading in readings:
         if reading.times is None:
             is_discrete = all(column.classes or column.integer for column in agent.obs.columns)
@@ -60,4 +62,5 @@ def add(readings: Sequence[Reading], agent: Agent) -> int:
         counters.logged_steps += added
         counters.unfitted_steps += added
         counters.is_collected = True
+        watch(agent, is_logged=True)
     return added

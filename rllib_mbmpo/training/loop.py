@@ -12,7 +12,7 @@ import torch
 from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.maml.imagination import MetaBatch
-from rllib_mbmpo.training import results
+from rllib_mbmpo.training import results, takeover
 from rllib_mbmpo.training.absent import Absent
 from rllib_mbmpo.training.advice import advise, check_functions
 from rllib_mbmpo.training.agent import Agent
@@ -22,6 +22,7 @@ from rllib_mbmpo.training.counters import Progress
 from rllib_mbmpo.training.ledger import Journal, Ledger, NoJournal
 from rllib_mbmpo.training.own_loop import OwnLoop, PendingAction
 from rllib_mbmpo.training.runners import Runners
+from rllib_mbmpo.training.watch import watch
 
 
 class Loop:
@@ -100,10 +101,15 @@ class Loop:
         with log.timing("model_fit"):
             simulator = self.runners.simulator
             check_functions(agent, simulator)
+            watch(agent)
+            log.drifting, agent.counters.drifting = log.drifting + agent.counters.drifting, []
+            policy = agent.policy
             agent.reconsider(self._episode_length())
             assessor = Assessor(agent)
             log.model, log.fit = agent.fit_models(simulator.known, effort)
             log.assessment = assessor.assessment(log.fit)
+            if agent.has_baseline and (not agent.counters.updates or agent.policy is not policy):
+                takeover.start_from_baseline(agent)
             log.pace = agent.pace(log.model, simulator.horizon, effort)
             agent.counters.episode_limit = self._episode_length()
             advise(agent, log.model, log.fit, reward_is_learned=simulator.reward is None)
@@ -123,6 +129,16 @@ class Loop:
         with self.log.timing("meta_update"):
             progress = step / self.log.pace.num_steps
             self.log.updates.append(self.agent.meta_update(rollouts, progress))
+        if self.agent.has_baseline and step + 1 == self.log.pace.num_steps:
+            self._compare_with_baseline()
+
+    def _compare_with_baseline(self) -> None:
+        assert self.log.model
+        counters = self.agent.counters
+        with self.log.timing("imagination"):
+            found = takeover.compare(self.agent, self.log.model, self._episode_length())
+        self.progress.comparison = found
+        counters.policy_share = takeover.next_share(counters.policy_share, found)
 
     def learn(self, effort: float = 1.0) -> None:
         """Does all of an iteration that takes no real step."""
@@ -170,7 +186,9 @@ class Loop:
             training_step()
             if log.model is not None:
                 with log.timing("imagination"):
-                    log.forecast = self.agent.forecast_return(log.model, self._episode_length())
+                    log.forecast, log.imagined_violations = self.agent.forecast(
+                        log.model, self._episode_length()
+                    )
             interval = settings.evaluation_interval
             if interval and (self.progress.iteration + 1) % interval == 0:
                 with log.timing("evaluation"):
@@ -193,7 +211,7 @@ class Loop:
             self.log, counters, progress, settings, self.agent.obs.names
         )
         progress.history.append(results.for_history(result))
-        progress.new_episodes = []
+        progress.new_episodes, counters.reported_violations = [], counters.violations
         progress.iteration += 1
         progress.time_total_s += seconds
         return result | {

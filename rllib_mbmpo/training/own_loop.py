@@ -16,8 +16,10 @@ from rllib_mbmpo.data.journal import JournalFile
 from rllib_mbmpo.errors import InputError, TrainingError
 from rllib_mbmpo.training.agent import Agent
 from rllib_mbmpo.training.ledger import Journal, Ledger
+from rllib_mbmpo.training.watch import watch
 
 OWN = "own loop"
+WATCH_EVERY = 10
 
 
 @dataclass
@@ -51,6 +53,7 @@ class OwnLoop:
         """Returns the action for `obs`, and remembers both."""
         agent = self._agent
         row = _checked_row(agent.obs, obs, "act() got")
+        last = self._last_action()
         self._settle_pending()
         if explore and agent.budget == 0:
             raise TrainingError(
@@ -62,9 +65,11 @@ class OwnLoop:
         if self._ledger.continues(row):
             episode, step = agent.counters.episodes_started - 1, int(rows.stop - rows.start)
             state = self._latest_state()
+            if agent.window.with_last_action and last is not None:  # A step may have been given up.
+                state[:, -1 - last.shape[1] : -1] = last
         else:
             episode, step = agent.counters.episodes_started, 0
-            state = agent.window.start(as_float(row[None]))
+            state = agent.window.start(as_float(row[None]), last)
         action = real_action(
             self._controller_for(episode, step, explore), state, step, agent.action
         )
@@ -73,6 +78,13 @@ class OwnLoop:
             file.write({"act": vars(pending)})
         self.pending = pending
         return action
+
+    def _last_action(self) -> Tensor | None:
+        """Returns where the actuator stands, [1, A], unless the user has ended the episode."""
+        open_actions = self._agent.buffer.data.action[self._agent.buffer.open_rows]
+        if self.pending is not None:
+            return as_float(np.array([self.pending.action]))
+        return as_float(open_actions[-1:]) if len(open_actions) else None
 
     def _settle_pending(self) -> None:
         """Refuses once to pass over an action whose outcome is needed, and then gives it up."""
@@ -116,7 +128,11 @@ class OwnLoop:
         key = (episode, explore, self._agent.counters.updates)
         if self._controller is None or self._controller[0] != key or step == 0:
             agent = self._agent
-            self._controller = key, agent.explorer(episode) if explore else agent.meta_policy()
+            earlier = self._controller[1] if self._controller and step else None
+            self._controller = (
+                key,
+                agent.explorer(episode, earlier) if explore else agent.meta_policy(),
+            )
         return self._controller[1]
 
     def observe(
@@ -148,6 +164,8 @@ class OwnLoop:
         finally:  # A full disk must not cost the step too.
             self._ledger.add_step(row)
             self.pending = None
+        if len(agent.buffer) >= agent.counters.watched_rows + WATCH_EVERY:
+            watch(agent)
 
     def end_episode(self) -> None:
         """Cuts the open episode, since the env is about to be reset."""

@@ -60,6 +60,8 @@ class Iteration:
     pace: Pace | None = None
     updates: list[dict[str, float]] = field(default_factory=list)
     forecast: float = math.nan
+    imagined_violations: float = math.nan
+    drifting: list[int] = field(default_factory=list)
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -98,7 +100,7 @@ def iteration_result(
         return fmean([update[name] for update in iteration.updates if name in update] or [math.nan])
 
     fit, shaping = iteration.fit, iteration.model and iteration.model.shaping
-    assessment, pace = iteration.assessment, iteration.pace
+    assessment, pace, comparison = iteration.assessment, iteration.pace, progress.comparison
     errors = (
         assessment.member_errors if assessment else [math.nan] * settings.dynamics.ensemble_size
     )
@@ -122,10 +124,30 @@ def iteration_result(
             "train_loss": fit.train_loss if fit else math.nan,
             "validation_error": fmean(errors),
             "member_validation_error": {str(i): error for i, error in enumerate(errors)},
-            **_entry_results(assessment, obs_names),
+            **_entry_results(assessment, obs_names, iteration.drifting),
             "reward_error": fit.reward_error if fit else math.nan,
             "disagreement": fit.disagreement if fit else math.nan,
             "disagreement_weight": shaping.weight if shaping else 0.0,
+        },
+        "limits": {
+            "num_violations": counters.violations - counters.reported_violations,
+            "num_violations_lifetime": counters.violations,
+            "imagined_violation_share": iteration.imagined_violations,
+        },
+        "drift": {
+            "alarm": int(bool(iteration.drifting)),
+            "num_alarms_lifetime": counters.drift_alarms,
+        },
+        "baseline": {
+            "policy_share": counters.policy_share if comparison else math.nan,
+            "is_beaten": int(comparison.verdict == "better") if comparison else math.nan,
+            **dict(
+                zip(
+                    ("gain", "gain_low", "gain_high"),
+                    comparison.gain if comparison else [math.nan] * 3,
+                    strict=True,
+                )
+            ),
         },
         "imagination": {
             "episode_return_mean": iteration.forecast,
@@ -151,10 +173,13 @@ def iteration_result(
     return flat | {old: flat[new] for old, new in RENAMED_RESULTS.items() if new in flat}
 
 
-def _entry_results(assessment: Assessment | None, names: Sequence[str]) -> dict[str, Any]:
+def _entry_results(
+    assessment: Assessment | None, names: Sequence[str], drifting: Sequence[int]
+) -> dict[str, Any]:
     unknown = [math.nan] * len(names)
     card = assessment.card if assessment else Scorecard(unknown, unknown, unknown, 0)
     columns = {name: getattr(card, name) for name in ("error", "no_change_error", "inside_band")}
+    columns["drift"] = [int(index in drifting) for index in range(len(names))]
     moving = [
         share for share, e in zip(card.inside_band, card.no_change_error, strict=True) if e > 0
     ]

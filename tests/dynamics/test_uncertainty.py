@@ -76,11 +76,11 @@ def test_each_member_skips_another_part_of_the_data():
 
 @pytest.mark.parametrize(
     ("drift", "is_shaped", "length", "adapting"),
-    [(0.0001, False, 40, 1), (0.024, False, 21, 5), (1.0, False, 10, 5), (1.0, True, 40, 5)],
+    [(0.0001, False, 40, 1), (0.024, False, 21, 5), (1.0, False, 20, 5), (1.0, True, 40, 5)],
 )
 def test_disagreement_shortens_rollouts_and_brings_adaptation(drift, is_shaped, length, adapting):
     uncertainty = torch.full((2, 8, 40), drift).cumsum(-1)
-    probe = Rollouts(*[None] * 6, valid=uncertainty > 0, uncertainty=uncertainty)
+    probe = Rollouts(*[None] * 7, valid=uncertainty > 0, uncertainty=uncertainty)
     settings = MetaSettings(30, rollout_length=40, rollouts_per_task=24, gamma=0.99)
     pace = choose_pace(probe, settings, is_shaped)
     steps = [pace.applied_to(settings, step) for step in range(30)]

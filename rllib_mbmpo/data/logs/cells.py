@@ -91,8 +91,12 @@ class CellReader:
         return self.is_lenient or name in FLAG_COLUMNS
 
     def _number(self, name: str, cell: str, row: int) -> float | None:
-        text = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-").lower().lstrip("'")
-        text = re.sub(r"^\((\d[\d.,e-]*)\)$|^(\d[\d.,e-]*)-$", r"-\1\2", text)  # As accountants write.
+        text = (
+            unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-").lower().lstrip("'")
+        )
+        text = re.sub(
+            r"^\((\d[\d.,e-]*)\)$|^(\d[\d.,e-]*)-$", r"-\1\2", text
+        )  # As accountants write.
         if text in NOTHING:
             return math.nan
         if self._takes_flags(name) and text in FLAGS:

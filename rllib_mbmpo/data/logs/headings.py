@@ -37,6 +37,10 @@ def meaning(heading: object) -> tuple[str | None, bool]:
     return name if name == "done" or OURS.fullmatch(name) else None, parts[1] not in _MEANINGS
 
 
+def _spelt(heading: object) -> str:
+    return str(heading)
+
+
 def _plain(heading: object) -> str:
     return " ".join(str(heading).strip().lstrip("\ufeff#").casefold().split())
 
@@ -47,7 +51,7 @@ def _without_unit(heading: object) -> str:
 
 def _matches(name: str, headings: Sequence[object]) -> list[int]:
     """Finds `name` as it is spelt; or else but for letter case and spaces; or else but for a unit."""
-    for form, wanted in [(str, name), (_plain, _plain(name)), (_without_unit, _plain(name))]:
+    for form, wanted in [(_spelt, name), (_plain, _plain(name)), (_without_unit, _plain(name))]:
         if found := [i for i, heading in enumerate(headings) if form(heading) == wanted]:
             return found
     return []
@@ -70,7 +74,7 @@ class Request:
 
     def _named(self, headings: Sequence[object]) -> dict[str, str]:
         """Returns the heading that the user gave for each column; `obs_names` may serve as such."""
-        source, named = self.source, {}
+        source, named = self.source, dict[str, str]()
         for flat, given in [(self.obs, source.obs), (self.action, source.action)]:
             is_ours = any(meaning(heading)[0] == f"{flat.role}_0" for heading in headings)
             if not given and not is_ours and all(_matches(name, headings) for name in flat.names):

@@ -1,0 +1,43 @@
+"""Notices when the plant no longer does what the models have learned."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.dynamics.ensemble import Ensemble
+from rllib_mbmpo.dynamics.fitting import gather
+
+WINDOW = 25
+MAX_ROWS = 5_000
+BANDS = 2.0
+LEAST_SHIFT = 0.1  # In spreads of one step's change.
+KNOWN = 0.25  # The novelty up to which a state counts as one that the models should know.
+
+
+@torch.no_grad()
+def find_drift(ensemble: Ensemble, buffer: RealBuffer, first: int) -> tuple[int, dict[int, float]]:
+    """Looks among the rows from `first` on for `WINDOW` steps whose median is far outside the band.
+
+    Returns:
+        The row at which that begins; and the median error of each such entry, in its units.
+    """
+    rows = np.arange(max(first, len(buffer) - MAX_ROWS), len(buffer))
+    if len(rows) < WINDOW:
+        return 0, {}
+    steps = gather(buffer, rows, ensemble)
+    reached = ensemble.next_obs(ensemble.outputs_of_all(steps.state, steps.action), steps.state)
+    errors = ensemble.difference(steps.next_obs, reached.mean(0))
+    band = ensemble.usual_errors + 2 * reached.std(0, correction=0)
+    misses = errors / (BANDS * band + LEAST_SHIFT * ensemble.change_spreads() + 1e-12)
+    is_watched = torch.tensor([not (c.classes or c.exogenous) for c in ensemble.window.obs])
+    is_known = ensemble.novelty(steps.state, steps.action) < KNOWN
+    # Outside the data, an error shows ignorance and not drift; unless it is far beyond any doubt.
+    misses = torch.where(is_known[:, None], misses, misses / 2).cpu() * is_watched
+    is_out = misses.unfold(0, WINDOW, 1).median(-1).values.abs() > 1
+    if not is_out.any():
+        return 0, {}
+    start, entries = int(is_out.any(1).int().argmax()), is_out.any(0).nonzero()[:, 0].tolist()
+    start += int(misses[start:, entries].abs().gt(1).any(1).int().argmax())
+    return int(rows[start]), {i: errors[start:, i].median().item() for i in entries}

@@ -1,0 +1,53 @@
+"""What an episode's last step earns beyond an ordinary one: a crash's penalty, or a goal's prize.
+
+A network would predict the end and that jump apart from each other, and miss the jump as often as
+not. Then a crash would cost nothing. So the jump is taken from the nearest real ends.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rllib_mbmpo.core.trajectories import Transitions, as_float
+
+MAX_ENDS = 256
+JUMP = 4.0  # In spreads of the other rewards.
+
+
+def jumps(steps: Transitions) -> np.ndarray:
+    """Returns that part of each reward, [N]. It is 0 unless the last steps stand out."""
+    ends, ordinary = np.flatnonzero(steps.terminated), steps.reward[~steps.terminated]
+    found = np.zeros(len(steps))
+    if 0 < len(ends) < len(ordinary):
+        beyond = steps.reward[ends] - np.median(ordinary)
+        if np.abs(beyond).max() > JUMP * ordinary.std():
+            found[ends] = beyond
+    return found
+
+
+@dataclass(frozen=True)
+class Endings:
+    """The newest real ends: where they were, in spreads of the data [M, O], and their jumps [M]."""
+
+    places: Tensor
+    spread: Tensor
+    jumps: Tensor
+
+    @classmethod
+    def of(cls, steps: Transitions, device: torch.device) -> Endings | None:
+        """Returns None if no end has a jump."""
+        if not (found := jumps(steps)).any():
+            return None
+        ends, spread = np.flatnonzero(steps.terminated)[-MAX_ENDS:], steps.next_obs.std(0) + 1e-12
+        parts = (steps.next_obs[ends] / spread, spread, found[ends])
+        return cls(*(as_float(part).to(device) for part in parts))
+
+    def at(self, reached: Tensor, terminated: Tensor) -> Tensor:
+        """Returns the jump of each step, [...], that has `terminated` at `reached` [..., O]."""
+        result = torch.zeros_like(reached[..., 0])
+        nearest = torch.cdist(reached[terminated] / self.spread, self.places).argmin(-1)
+        return result.masked_scatter(terminated, self.jumps[nearest])
