@@ -126,6 +126,35 @@ def daemons_in_their_own_groups() -> Iterator[None]:
         services.ConsolePopen = usual
 
 
+def joined_cluster() -> str | None:
+    """Returns the cluster's address, unless this process started it. `ray.init` does not say."""
+    from ray._private import worker
+
+    node = worker._global_node
+    return None if node is None or node.is_head() else str(node.gcs_address)
+
+
+class SavedPath:
+    """What `save()` returns: Tune's record of a checkpoint, and also its path, as it was in 2023."""
+
+    checkpoint: Any
+
+    @staticmethod
+    def of(checkpoint: Any, metrics: Any) -> Any:
+        """Builds one. Tune insists on its private class, which is imported only here."""
+        from ray.train._internal.session import _TrainingResult
+
+        return type("SavedPath", (SavedPath, _TrainingResult), {})(checkpoint, metrics)
+
+    def __reduce__(self) -> Any:
+        return SavedPath.of, (self.checkpoint, vars(self)["metrics"])
+
+    def __fspath__(self) -> str:
+        return str(self.checkpoint.path)
+
+    __str__ = __fspath__
+
+
 def share(key: str, value: str | None) -> bool:
     """Sets or deletes a value that every process of the cluster can read. False if Ray is gone.
 
@@ -220,6 +249,18 @@ class AlgorithmHooks:
         # `setup` has no public seam before `on_algorithm_init`, whose callbacks may act and train.
         super()._set_up_metrics()  # type: ignore[misc]
         self.finish_setup()
+
+    def reset_config(self: Any, new_config: dict[str, Any]) -> bool:
+        """Builds the algorithm anew in its process, for Tune's `reuse_actors`.
+
+        Tune has put the new trial's storage and name into private attributes by now.
+        """
+        from ray.tune.result import TRIAL_INFO
+
+        config, storage = new_config | {TRIAL_INFO: self._trial_info}, self._storage
+        self.cleanup()
+        type(self).__init__(self, config=config, storage=storage)
+        return True
 
     def set_clock(self, iteration: int, seconds: float) -> None:
         """Sets what `train()` counts on from. RLlib restores these only from Tune's own metadata."""

@@ -160,3 +160,30 @@ class NoisyPoint(Point):
     def step(self, action):
         obs, *rest = super().step(action)
         return obs + np.float32(0.3 * self.np_random.normal()), *rest
+
+
+class Follower(gym.Env):
+    """A level that should follow a target, which jumps now and then."""
+
+    observation_space = spaces.Box(-9, 9, (2,))
+    action_space = spaces.Box(-1, 1, (1,))
+    _max_episode_steps, leak = 40, 0.0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = self.np_random.uniform(-1, 1, 2).astype(np.float32)
+        return self.state, {}
+
+    def step(self, action):
+        (level, target), rng = self.state, self.np_random
+        level = level + 0.3 * action[0] - self.leak
+        self.state = np.float32([level, rng.uniform(-1, 1) if rng.random() < 0.1 else target])
+        return self.state, -abs(level - target), False, False, {}
+
+    @staticmethod
+    def cost(obs, action, next_obs):
+        return -np.abs(next_obs[:, 0] - obs[:, 1])
+
+
+def sluggish(obs):
+    return 0.3 * (obs[1:] - obs[:1])

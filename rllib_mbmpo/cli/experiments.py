@@ -123,8 +123,13 @@ def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
     return result
 
 
+EXAMPLES = Path(__file__).parents[1] / "tuned_examples"
+
+
 def read_experiments(path: Path) -> list[Experiment]:
     """Reads named experiments, one unnamed one, a flat config, or a Python file with `config`."""
+    if not path.exists() and path.parent == Path(EXAMPLES.name) and (EXAMPLES / path.name).exists():
+        path = EXAMPLES / path.name
     if path.suffix == ".py":
         return [_from_python(path)]
     data, lines = read_yaml(path)

@@ -30,6 +30,7 @@ def run_all(
         _silence_ray()
     import ray
 
+    from rllib_mbmpo.cli.local_code import send_local_code
     from rllib_mbmpo.cli.planning import claim, folder_of, plan
 
     for name in ("ray", "ray.rllib", "ray.tune"):
@@ -50,6 +51,10 @@ def run_all(
         with ray_hooks.daemons_in_their_own_groups():
             ray.init(logging_level=level, **cluster)
         stopping.listen()
+        if address := ray_hooks.joined_cluster():
+            print(f"Using the Ray cluster at {address}; --ray-address local starts a new one.")
+            for trial in (trial for trials in plans for trial in trials):
+                send_local_code(trial.config)
         for experiment, trials in zip(experiments, plans, strict=True):
             failed |= not _run(experiment, trials, verbose)
     except KeyboardInterrupt:

@@ -37,7 +37,7 @@ def shapes(facts: Facts) -> dict[str, Any]:
         return {"dynamics_model['fcnet_hiddens']": [width, width]}
     return {
         "dynamics_model['ensemble_size']": 3,
-        "dynamics_model['fcnet_hiddens']": [128] * (2 if facts.features <= MEDIUM else 3),
+        "dynamics_model['fcnet_hiddens']": [128, 128, 128],
         "model['fcnet_hiddens']": [64, 64] if facts.features <= MEDIUM else [128, 128],
         "precondition_critic": True,
     }
@@ -49,8 +49,7 @@ def rates(facts: Facts) -> dict[str, Any]:
         return {}
     chosen = {
         "dynamics_model['batch_size']": 256,
-        "dynamics_model['train_steps']": 200,
-        "dynamics_model['lr']": 0.01,
+        "dynamics_model['train_steps']": 250,
         "num_maml_steps": 40,
         "start_recency": 2.0,
         "reset_start_share": 0.05,

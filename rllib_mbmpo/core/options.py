@@ -35,6 +35,11 @@ def parse(options: Mapping[str, Any]) -> Settings:
         declared = declarations(kind).items()
         return {k: d.checked(given[k], label.format(k)) for k, d in declared if k in given}
 
+    for name in SCHEDULED:  # RLlib takes a schedule under the plain name too.
+        if isinstance(options.get(name), list | tuple):
+            if options.get(f"{name}_schedule") is not None:
+                raise InputError(f"{name} and {name}_schedule are both schedules. Give one.")
+            options = {**options, name: FLAT[name].default, f"{name}_schedule": options[name]}
     groups = {}
     for name, kind in _KINDS.items():
         if key := _KEYS.get(name):

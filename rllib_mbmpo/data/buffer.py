@@ -49,6 +49,11 @@ class RealBuffer:
         """Truncates the open episode, if there is one."""
         self._store.truncated[self.open_rows][-1:] = True
 
+    def truncate_instead(self, rows: np.ndarray) -> None:
+        """Turns the terminations at `rows` into truncations."""
+        self._store.terminated[rows], self._store.truncated[rows] = False, True
+        self.terminal_rows = np.setdiff1d(self.terminal_rows, rows)
+
     def add(self, episodes: Transitions) -> None:
         """Appends steps. They continue an open episode, and may leave their last one open."""
         if not len(episodes):

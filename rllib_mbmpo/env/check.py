@@ -13,6 +13,7 @@ from gymnasium.spaces import Box
 
 from rllib_mbmpo.control.controllers import RandomController
 from rllib_mbmpo.core.options import parse
+from rllib_mbmpo.core.settings import Settings
 from rllib_mbmpo.core.sources import sources_of
 from rllib_mbmpo.core.trajectories import Transitions
 from rllib_mbmpo.core.window import Window
@@ -100,16 +101,17 @@ def check_env(
     return report
 
 
-def _describe(simulator: Simulator, report: EnvReport) -> None:
-    def source(function: Any) -> str:
-        return f"{function.name} is used" if function else "learned from real steps"
+def _functions(simulator: Simulator) -> dict[str, str]:
+    used = {"Reward": simulator.reward, "Termination": simulator.termination}
+    return {k: f"{f.name} is used" if f else "learned from real steps" for k, f in used.items()}
 
+
+def _describe(simulator: Simulator, report: EnvReport) -> None:
     report.facts |= {
         "Observation": " ".join(str(simulator.obs.space).split()),
         "Action": " ".join(str(simulator.action.space).split()),
         "Episode limit": f"{simulator.horizon} steps, from {simulator.horizon_source}",
-        "Reward": source(simulator.reward),
-        "Termination": source(simulator.termination),
+        **_functions(simulator),
     }
     report.warnings += simulator.notes
     columns = zip(simulator.action.names, simulator.action.columns, strict=True)
@@ -151,7 +153,7 @@ def _read_logs(simulator: Simulator, data: Any, report: EnvReport) -> None:
 
 
 def _try_out(simulator: Simulator, steps: int, report: EnvReport) -> None:
-    window = Window(simulator.obs.columns, simulator.action.columns)
+    window = Window.of(simulator.obs.columns, simulator.action.columns, Settings())
     episodes: list[Episode] = []
     while (taken := sum(episode.num_steps for episode in episodes)) < steps:
         job = EpisodeJob(len(episodes), steps - taken, RandomController(window, len(episodes)))
@@ -168,6 +170,9 @@ def _try_out(simulator: Simulator, steps: int, report: EnvReport) -> None:
         f"{len(real)}, with rewards from {real.reward.min():.4g} to {real.reward.max():.4g} and "
         f"{real.terminated.sum()} termination(s)"
     )
+    if notes := simulator.pass_over_failing(real):
+        report.warnings += notes
+        report.facts |= _functions(simulator)
     report.warnings += disagreements(simulator.reward, simulator.termination, real)
     low, high = np.array([(c.low, c.high) for c in simulator.obs.columns]).T
     slack = 1e-6 * np.abs(real.next_obs)

@@ -70,7 +70,8 @@ def find_method(env: Env, name: str, arity: int) -> tuple[Callable[..., Any] | N
         The method or None, and why one of that name was passed over, if one was.
     """
     for layer in layers(env):
-        method = inspect.getattr_static(layer, name, None) and getattr(layer, name)
+        is_defined = inspect.getattr_static(layer, name, None) is not None
+        method = getattr(layer, name, None) if is_defined else None
         if not callable(method) or (name == "reward" and isinstance(layer, gym.RewardWrapper)):
             continue
         label = f"{type(layer).__name__}.{name}"

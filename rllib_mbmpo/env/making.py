@@ -82,7 +82,22 @@ def _creator_of_name(name: str) -> Creator:
 
 def _registered_with_ray(name: str) -> Creator | None:
     creator = ray_hooks.registered_env(name)
-    return None if creator is None else find_creator(creator)
+    if creator is None:
+        return None
+    return (
+        partial(_call_registered, creator) if inspect.isfunction(creator) else find_creator(creator)
+    )
+
+
+def _call_registered(creator: Callable[..., Env], config: Mapping[str, Any]) -> Env:
+    """Hands over the whole config, as RLlib does, unless its keys are the creator's parameters."""
+    parameters = inspect.signature(creator).parameters
+    kinds = [parameter.kind for parameter in parameters.values()]
+    takes_any = kinds[:1] == [inspect.Parameter.VAR_POSITIONAL]
+    takes_one = bool(config) and kinds[:1] == [inspect.Parameter.POSITIONAL_OR_KEYWORD]
+    if (takes_any or takes_one) and not parameters.keys() & config.keys():
+        return creator(config)
+    return _construct(creator, config)
 
 
 def _reuse(env: Env, config: Mapping[str, Any]) -> Env:

@@ -22,7 +22,7 @@ class EpisodeRunner:
         """`expendable` says whether this process may be ended to get out of a hung call."""
         self._make, self._settings, self._expendable = make, settings, expendable
         self.built: Simulator | None = None
-        self._is_open = self._has_failed = False
+        self.is_open = self._has_failed = False
         self._paused: tuple[int, int] | None = None
 
     @property
@@ -32,8 +32,8 @@ class EpisodeRunner:
 
     def open(self) -> Simulator:
         """Builds the env, unless one is open."""
-        if self.built is None or not self._is_open:
-            self.built, self._is_open = self._make(), True
+        if self.built is None or not self.is_open:
+            self.built, self.is_open = self._make(), True
         return self.built
 
     def run(
@@ -62,6 +62,6 @@ class EpisodeRunner:
 
     def close(self) -> None:
         """Closes the env. The next episode builds a new one."""
-        if self.built is not None and self._is_open:
-            self._is_open, self._paused = False, None
+        if self.built is not None and self.is_open:
+            self.is_open, self._paused = False, None
             self.built.close()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.wrappers import TimeLimit
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TimeLimit
 
 from rllib_mbmpo.core.seeding import seeded_globals
 from rllib_mbmpo.core.settings import EnvSettings
@@ -23,6 +24,12 @@ from rllib_mbmpo.env.making import Creator, Env, PlainContext, SpacesOnly, find_
 from rllib_mbmpo.errors import InputError
 
 DEFAULT_HORIZON = 1_000
+TRIED_ROWS = 37  # Unlikely to be the width of anything.
+OLD_GYM = (
+    "{} follows the old Gym interface. It must subclass gymnasium.Env, with "
+    "reset(self, *, seed=None, options=None) returning (obs, info), and step(self, action) returning "
+    "(obs, reward, terminated, truncated, info)."
+)
 
 
 class Simulator:
@@ -76,13 +83,45 @@ class Simulator:
         self.obs = FlatSpace(self.env.observation_space, "obs", settings.obs_names)
         self.action = FlatSpace(self.env.action_space, "action", settings.action_names)
         self.check_spaces(settings.observation_space, settings.action_space, "The config")
-        self.notes: list[str] = []
+        self.notes = [
+            f"{type(layer).__name__} keeps changing what its numbers mean, so no model can learn them. "
+            "Remove it: MB-MPO scales observations and rewards by itself."
+            for layer in layers(self.env)
+            if isinstance(layer, NormalizeObservation | NormalizeReward)
+            and layer.update_running_mean
+        ]
+        self._untried = {
+            "reward": not settings.reward_fn,
+            "termination": not settings.termination_fn,
+        }
         self.horizon, self.horizon_source = self._find_horizon(settings.horizon)
         flats = (self.obs, self.action, self.obs)
         self.reward = self._function(settings.reward_fn, "reward_fn", "reward", flats, np.float32)
         self.termination = self._function(
             settings.termination_fn, "termination_fn", "done", flats[2:], np.bool_
         )
+
+    def pass_over_failing(self, real: Transitions) -> list[str]:
+        """Stops using a method of the env that fails on a batch of `real`, and says so.
+
+        It is then a method for other ends that happens to have our name.
+        """
+        steps, notes = real[np.arange(TRIED_ROWS) % len(real)], []
+        arguments = {
+            "reward": (steps.obs, steps.action, steps.next_obs),
+            "termination": (steps.next_obs,),
+        }
+        for role in [role for role, is_untried in self._untried.items() if is_untried]:
+            function, self._untried[role] = getattr(self, role), False
+            try:
+                function and function.on_rows(*arguments[role])
+            except Exception as error:
+                setattr(self, role, None)
+                notes.append(
+                    f"{function.name} fails on a batch of steps, so the {role} is learned instead: "
+                    f"{type(error).__name__}: {error}"
+                )
+        return notes
 
     def check_spaces(self, observation_space: Any, action_space: Any, owner: str) -> None:
         """Refuses spaces of `owner` that are not the env's. None stands for any."""
@@ -185,6 +224,13 @@ def _checked(env: Any) -> Env:
             f"{type(inner).__name__} is a multi-agent env, and MB-MPO trains a single agent. Wrap "
             "it as one gymnasium.Env whose observation and action cover all agents."
         )
+    if hasattr(inner, "step") and callable(reset := getattr(inner, "reset", None)):
+        # A wrapper may make up for what its inner env lacks, unless it is one of Gymnasium's.
+        resets = [e.reset for e in layers(env) if not type(e).__module__.startswith("gymnasium.")]
+        named = inspect.signature(next(iter(resets), reset)).parameters
+        takes_seed = "seed" in named or any(p.kind is p.VAR_KEYWORD for p in named.values())
+        if not (takes_seed and isinstance(env, gym.Env)):
+            raise InputError(OLD_GYM.format(type(inner).__name__))
     if not isinstance(env, gym.Env):
         raise InputError(f"The env must be a gymnasium.Env, but is {env!r:.200}.")
     for name in ("observation_space", "action_space"):

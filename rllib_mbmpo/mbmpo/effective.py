@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import gymnasium as gym
@@ -10,6 +11,7 @@ import ray
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.tune import register_env
 
+from rllib_mbmpo import ray_hooks
 from rllib_mbmpo.core.options import FLAT, check_data_source
 from rllib_mbmpo.core.settings import EVALUATION_KEYS
 from rllib_mbmpo.env.making import SHARED_PREFIX, find_creator
@@ -55,8 +57,8 @@ def for_rllib(requested: MBMPOConfig) -> MBMPOConfig:
     defaults, settings = vars(MBMPOConfig()), validation.settings_of(config)
     config.__dict__.update({name: defaults[name] for name in OVERRULED})
     for name, declared in FLAT.items():  # RLlib needs 2 runners to be 2, not 2.0.
-        if type(checked := declared.checked(vars(config)[name])) in (int, float):
-            setattr(config, name, checked)
+        if isinstance(value := vars(config)[name], Real):
+            setattr(config, name, declared.checked(value))
     if config.num_env_runners or config.evaluation_num_env_runners:
         live_objects.refuse_left_out(live_objects.picklable(vars(config)))
     # An env instance that could be copied is ours to close. Otherwise it is the user's own.
@@ -91,6 +93,8 @@ def shrink_for_this_process(config: MBMPOConfig) -> None:
     if config.shrink_to_cluster:
         if not ray.is_initialized():
             ray.init()
+            if address := ray_hooks.joined_cluster():
+                warn(f"This run uses the Ray cluster at {address}, which was running already.")
         changes = resources.shrunk_for_this_process(config)
         # A trial's reservation was shrunk, and that was announced, by the driver.
         if changes and not ray.util.get_current_placement_group():

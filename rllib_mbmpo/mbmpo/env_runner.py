@@ -1,33 +1,36 @@
-"""The env runner. It keeps an env and nothing else: every call brings its weights and seeds."""
+"""The env runner. It keeps an env and nothing else: every job brings its weights and seeds."""
 
 from __future__ import annotations
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import gymnasium as gym
+import numpy as np
 import ray
-from ray.rllib.callbacks.callbacks import RLlibCallback
-from ray.rllib.callbacks.utils import make_callback
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.env import INPUT_ENV_SINGLE_SPACES, INPUT_ENV_SPACES
 from ray.rllib.env.env_context import EnvContext
 from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
-from ray.rllib.utils import force_list
 
-from rllib_mbmpo.dynamics.model import LearnedModel
-from rllib_mbmpo.env.episodes import Step
+from rllib_mbmpo.control.controllers import Controller, PolicyController, RandomController
+from rllib_mbmpo.dynamics.model import KnownFunctions, LearnedModel
 from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.env.making import Creator
 from rllib_mbmpo.env.runner import EpisodeRunner
 from rllib_mbmpo.env.simulator import Simulator
+from rllib_mbmpo.errors import InputError, TrainingError
 from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, imagine_and_adapt
+from rllib_mbmpo.maml.policy import Policy
+from rllib_mbmpo.mbmpo.episode_callbacks import EpisodeCallbacks, OneEnv
 from rllib_mbmpo.mbmpo.leases import Permit
 from rllib_mbmpo.mbmpo.validation import settings_of
 
-EPISODE_EVENTS = ("episode_created", "episode_start", "episode_step", "episode_end", "sample_end")
+NO_LIMIT = 2**62
 
 
 def make_simulator(creator: Creator, config: Any, worker_index: int = 0) -> Simulator:
@@ -43,15 +46,15 @@ class MBMPOEnvRunner(EnvRunner):
 
     Attributes:
         incarnation: Differs after a restart, which Ray would not tell us about.
+        controller_for: Gives `sample` the meta-policy, with the noise of a seed or without any.
     """
 
     def __init__(self, *, config: Any, env_creator: Creator, **kwargs: Any) -> None:
         super().__init__(config=config, **kwargs)
         self.incarnation = uuid.uuid4().hex
-        self._callbacks = [kind() for kind in force_list(config.callbacks_class)]
-        self._is_observed = any(type(c) is not RLlibCallback for c in self._callbacks) or any(
-            getattr(config, f"callbacks_on_{event}") for event in EPISODE_EVENTS
-        )
+        self._callbacks = EpisodeCallbacks(self)
+        self.controller_for: Callable[[int | None], Controller] | None = None
+        self._seeds = np.random.default_rng([config.get("__run_seed__") or 0, self.worker_index])
         self._creator, self._adopted = env_creator, list[Simulator]()
         self.episodes = EpisodeRunner(self._make, settings_of(config), self.worker_index > 0)
 
@@ -61,9 +64,24 @@ class MBMPOEnvRunner(EnvRunner):
             simulator = self._adopted.pop()
         else:
             simulator = make_simulator(self._creator, self.config, self.worker_index)
-        self.env = simulator.env
-        self._call_back("environment_created", env=self.env, env_context=simulator.env_config)
+        self.env = OneEnv(simulator.env)
+        self._callbacks.call("environment_created", env=self.env, env_context=simulator.env_config)
         return simulator
+
+    def make_env(self) -> None:
+        """Builds the env anew from `self.config`, as a curriculum does after changing that."""
+        was_open, spaces = (
+            self.episodes.is_open,
+            (self.config.observation_space, self.config.action_space),
+        )
+        if isinstance(self.config.env, gym.Env):
+            raise InputError(
+                "make_env() cannot build an env instance again. Give a class or a function."
+            )
+        self.episodes.close()
+        self.episodes.open().check_spaces(*spaces, "The run")
+        if not was_open:  # It only says what is known of the env, while remote runners step theirs.
+            self.episodes.release()
 
     @property
     def simulator(self) -> Simulator:
@@ -84,44 +102,70 @@ class MBMPOEnvRunner(EnvRunner):
         self.episodes.release()
         return True
 
-    def _call_back(self, event: str, **arguments: Any) -> None:
-        make_callback(
-            f"on_{event}",
-            self._callbacks,
-            getattr(self.config, f"callbacks_on_{event}"),
-            kwargs={"env_runner": self, "metrics_logger": self.metrics, **arguments},
-        )
-
-    def sample(self, job: EpisodeJob, leases: Sequence[str] = ()) -> tuple[Episode, Any]:
+    def run(self, job: EpisodeJob, leases: Sequence[str] = ()) -> tuple[Episode, Any]:
         """Runs one real episode while `leases` hold. Returns it, and what the callbacks logged."""
         try:
-            observer = self._observe if self._is_observed else None
+            observer = self._callbacks.observe if self._callbacks.are_any else None
             episode = self.episodes.run(job, observer, Permit(leases))
         except SystemExit:  # This process has been told to end.
             self.episodes.close()
             raise
         return episode, self.metrics.reduce()
 
-    def _observe(self, step: Step) -> None:
-        """Mirrors the episode in RLlib's own type, for the user's callbacks."""
-        where = {"env": self.env, "env_index": 0, "rl_module": None}
-        if step.action is None:
-            spaces = self.simulator.obs.space, self.simulator.action.space
-            self._episode = SingleAgentEpisode(observation_space=spaces[0], action_space=spaces[1])
-            self._call_back("episode_created", episode=self._episode, **where)
-            self._episode.add_env_reset(step.obs, step.info)
-            self._call_back("episode_start", episode=self._episode, **where)
-            return
-        ends = {"terminated": step.terminated, "truncated": step.truncated}
-        self._episode.add_env_step(step.obs, step.action, step.reward, step.info, **ends)
-        self._call_back("episode_step", episode=self._episode, **where)
-        if self._episode.is_done:
-            self._call_back("episode_end", episode=self._episode, prev_episode_chunks=[], **where)
-            self._call_back("sample_end", samples=[self._episode])
+    def sample(
+        self,
+        *,
+        num_timesteps: int | None = None,
+        num_episodes: int | None = None,
+        explore: bool | None = None,
+        random_actions: bool = False,
+        force_reset: bool = False,
+    ) -> list[SingleAgentEpisode]:
+        """Runs whole episodes with the meta-policy, by default one, for a custom evaluation.
 
-    def imagine(self, job: ImaginationJob, shared: ray.ObjectRef[LearnedModel]) -> MetaBatch:
+        They are not learned from. The arguments are RLlib's, and every episode begins with a reset.
+        """
+        if self.controller_for is None:
+            raise InputError("A remote runner has the policy only in a custom_evaluation_function.")
+        episodes: list[SingleAgentEpisode] = []
+        while len(episodes) < (num_episodes or 1) or sum(map(len, episodes)) < (num_timesteps or 0):
+            seed = int(self._seeds.integers(2**31))
+            controller = self.controller_for(seed if explore else None)
+            if random_actions:
+                controller = RandomController(controller.window, seed)
+            outcome = self.episodes.run(
+                EpisodeJob(seed, NO_LIMIT, controller), self._callbacks.observe
+            )
+            if outcome.interrupted:
+                raise KeyboardInterrupt
+            if problem := outcome.error or outcome.bad_value:
+                raise TrainingError(f"A real episode failed.\n{problem}")
+            episodes.append(episode := self._callbacks.episode)
+            for name, value in (("return", episode.get_return()), ("len", len(episode))):
+                for how in ("mean", "min", "max"):
+                    self.metrics.log_value(f"episode_{name}_{how}", value, reduce=how)
+            self.metrics.log_value("num_episodes", 1, reduce="sum")
+            self.metrics.log_value("num_env_steps_sampled", len(episode), reduce="sum")
+        return episodes
+
+    def get_metrics(self) -> Any:
+        """Returns what `sample` and the callbacks have logged since the last call."""
+        return self.metrics.reduce()
+
+    def take_policy(self, policy: Policy) -> bool:
+        """Lets `sample` act with `policy`."""
+        self.controller_for = partial(PolicyController, policy, policy.weights.detach())
+        return True
+
+    def imagine(
+        self, job: ImaginationJob, shared: ray.ObjectRef[LearnedModel], are_used: Sequence[bool]
+    ) -> MetaBatch:
         """Does one meta-step's sampling for the job's tasks, with this env's own functions."""
-        return imagine_and_adapt(job, replace(ray.get(shared), known=self.simulator.known))
+        own = (
+            f if is_used else None
+            for f, is_used in zip(self.simulator.known, are_used, strict=True)
+        )
+        return imagine_and_adapt(job, replace(ray.get(shared), known=KnownFunctions._make(own)))
 
     def get_spaces(self) -> dict[str, Any]:
         """Returns the spaces that the driver found, under the keys that RLlib looks for."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +21,15 @@ from rllib_mbmpo.core.options import warn_without_effect
 from rllib_mbmpo.env.making import Creator
 from rllib_mbmpo.env.simulator import creator_of
 from rllib_mbmpo.errors import InputError, warn
-from rllib_mbmpo.mbmpo import effective, leases, live_objects, rllib_files, stop_keys, validation
+from rllib_mbmpo.mbmpo import (
+    effective,
+    leases,
+    live_objects,
+    mutations,
+    rllib_files,
+    stop_keys,
+    validation,
+)
 from rllib_mbmpo.mbmpo.config import MBMPOConfig
 from rllib_mbmpo.mbmpo.env_runner import make_simulator
 from rllib_mbmpo.mbmpo.persistence import COMPONENT, Persistence
@@ -29,6 +37,7 @@ from rllib_mbmpo.mbmpo.policy_view import PolicyView
 from rllib_mbmpo.mbmpo.runner_pool import RunnerPool
 from rllib_mbmpo.mbmpo.trials import Trial
 from rllib_mbmpo.storage.checkpoint import Checkpoint
+from rllib_mbmpo.storage.locations import folder_for
 from rllib_mbmpo.storage.resuming import Resumption
 from rllib_mbmpo.trainer import Trainer
 from rllib_mbmpo.training.agent import Agent
@@ -36,6 +45,15 @@ from rllib_mbmpo.training.loop import Loop
 from rllib_mbmpo.training.results import flattened, nested
 
 __all__ = ["MBMPO", "MBMPOConfig"]
+
+PEEKED = (
+    "num_env_steps_sampled_lifetime",
+    *(f"env_runners/{key}" for key in ("num_env_steps_sampled_lifetime", "num_episodes_lifetime")),
+    *(
+        f"env_runners/episode_{key}"
+        for key in ("return_mean", "return_min", "return_max", "len_mean")
+    ),
+)
 
 # The checkpoint that is being opened. It holds the seed, and a log whose file may be long gone.
 _OPENING: ContextVar[Checkpoint | None] = ContextVar("opening", default=None)
@@ -70,7 +88,11 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         self._take_logged(self._pool, "env_runners")
         result["fault_tolerance/num_healthy_workers"] = group.num_healthy_remote_workers()
         result["fault_tolerance/num_remote_worker_restarts"] = group.num_remote_worker_restarts()
-        return nested(flattened(self.metrics.compile()) | result)
+        whole = nested(flattened(self.metrics.compile()) | result)
+        for key in PEEKED:  # For `metrics.peek`. Compiling has just emptied them.
+            self.metrics.log_value(tuple(key.split("/")), result[key], reduce="item")
+        former = {key: whole["env_runners"].get(key) for key in ("custom_metrics", "hist_stats")}
+        return whole | {key: logged for key, logged in former.items() if logged}
 
     def evaluate(self, parallel_train_future: Any = None) -> dict[str, Any]:
         """Runs the deterministic meta-policy in the real env. The steps count against the cap."""
@@ -80,6 +102,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
             self._revive(self._evaluation_pool, self.evaluation_config)
         if function := self.config.custom_evaluation_function:
             with self._loop.evaluating():
+                self._evaluation_pool.send_policy(self._loop.agent.cpu_policy())
                 result, steps, _ = function(self, self._evaluation_pool.group)
             self._loop.collector.charge(steps, "evaluation_steps")
         else:
@@ -151,6 +174,8 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
     @classmethod
     def before_trial(cls, trial: Any, experiment: str) -> None:
         """Refuses a stop key that no result will hold, and lets the trials step while we live."""
+        if "@perturbed" in trial.experiment_tag:
+            mutations.adopt_mutation(trial.config)
         if cls.__module__ == __name__:  # A user's subclass may report more.
             stop_keys.check_our_keys(trial.stopping_criterion, effective.as_config(trial.config))
         leases.hold_for(experiment)
@@ -200,6 +225,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
 
     def _pool_of(self, group: Any) -> RunnerPool:
         own = [leases.experiment_key(self._trial.experiment)] if self._trial else []
+        group.local_env_runner.controller_for = lambda seed: self._loop.agent.meta_policy(seed)
         return RunnerPool(group, self.config.env_runner_health_probe_timeout_s, own)
 
     def _follow_trainer(self) -> None:
@@ -253,6 +279,27 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
 
     compute_action = compute_single_action
 
+    def compute_actions(
+        self,
+        observations: Mapping[Any, Any],
+        state: Mapping[Any, Any] | None = None,
+        **options: Any,
+    ) -> Any:
+        """Does `compute_single_action` for each value of `observations`, and keeps their keys."""
+        return self._policy.for_each(observations, state, **options)
+
+    def export_policy_model(
+        self, export_dir: Any, policy_id: str = DEFAULT_MODULE_ID, onnx: int | None = None
+    ) -> None:
+        """Writes `model.pt`, or with `onnx` `model.onnx`, into the folder `export_dir`."""
+        self.get_policy(policy_id).export_model(export_dir, onnx)
+
+    def export_policy_checkpoint(self, export_dir: Any, policy_id: str = DEFAULT_MODULE_ID) -> None:
+        """Writes a checkpoint for `load_policy`. The journal stays as it is."""
+        PolicyView.check_id(policy_id)
+        with folder_for(export_dir) as folder:
+            Checkpoint.of(self._loop).write(folder)
+
     def get_policy(self, policy_id: str = DEFAULT_MODULE_ID) -> PolicyView:
         """Returns what 2023 scripts use of a `Policy`."""
         PolicyView.check_id(policy_id)
@@ -263,9 +310,11 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         return self._learner.module.get(module_id)
 
     def set_weights(self, weights: dict[str, Any]) -> None:
-        """Replaces the meta-policy with what `get_weights` returned."""
+        """Replaces the meta-policy with what `get_weights` returned. It takes the next real steps."""
         self.learner_group.set_weights(weights)
-        self._loop.agent.adapted.copy_(self._loop.agent.policy.weights.detach())
+        agent = self._loop.agent
+        agent.adapted.copy_(agent.policy.weights.detach())
+        agent.counters.updates = max(1, agent.counters.updates)
 
     # Saving and restoring
 
@@ -301,9 +350,10 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
             self.metrics.set_state(state[COMPONENT_METRICS_LOGGER])
 
     def save(self, checkpoint_dir: Any = None) -> Any:
-        """Saves as Tune does, and returns its record of the checkpoint."""
+        """Saves as Tune does, and returns its record of the checkpoint, which is a path too."""
         with self._persistence.saved_by_tune():
-            return super().save(checkpoint_dir)
+            saved = super().save(checkpoint_dir)
+        return ray_hooks.SavedPath.of(saved.checkpoint, saved.metrics)
 
     def save_to_path(
         self,

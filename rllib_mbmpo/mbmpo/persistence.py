@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from rllib_mbmpo.core.options import with_seed
 from rllib_mbmpo.errors import TrainingError
 from rllib_mbmpo.mbmpo import rllib_files, validation
 from rllib_mbmpo.mbmpo.config import MBMPOConfig
+from rllib_mbmpo.mbmpo.mutations import IS_CLONE
 from rllib_mbmpo.mbmpo.trials import Trial, journal_folder
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 from rllib_mbmpo.storage.locations import checkpoint_at, folder_for, is_remote, location_of
@@ -46,6 +49,7 @@ class Persistence:
             validation.given_by_user(config),
         )
         self.journal = journal_folder(self.settings, trial)
+        self._is_clone = bool(config.get(IS_CLONE))
         self._is_opening = opening is not None
         self._readings: list[
             Any
@@ -76,6 +80,12 @@ class Persistence:
             if checkpoint.id in (own.about.origin, own.about.checkpoint):
                 checkpoint, resumed = own.checkpoint, own
         self._trainer._restore(checkpoint, resumed, self.settings, self.given)
+        if (
+            self._trial and self._is_clone and resumed is None
+        ):  # Or it would repeat its source's episodes.
+            agent = self._trainer._loop.agent
+            own = zlib.crc32(f"{agent.seed} {Path(self._trial.folder).name}".encode())
+            agent.settings = replace(agent.settings, seed=own)
         if not self._readings and checkpoint.lacks_log(self.settings):
             self._readings = self._trainer._read_logs(self.settings.initial_data)
         self._trainer._add(self._readings)

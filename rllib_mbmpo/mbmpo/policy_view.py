@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
 
 from rllib_mbmpo.control.actor import Actor
 from rllib_mbmpo.core.seeding import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.storage.locations import folder_for
+from rllib_mbmpo.storage.onnx_export import export_onnx
 from rllib_mbmpo.training.loop import Loop
 
 
@@ -81,3 +84,42 @@ class PolicyView:
                 f"state must be what the last call returned: one array of {width} values."
             )
         return np.asarray(state)
+
+    def for_each(
+        self,
+        observations: Mapping[Any, Any],
+        state: Mapping[Any, Any] | None,
+        *,
+        prev_action: Sequence[Any] | None = None,
+        prev_reward: Sequence[float] | None = None,
+        full_fetch: bool = False,
+        **options: Any,
+    ) -> Any:
+        """Returns a dict of actions; or, given a `state`, `(actions, states, infos)`."""
+        if not isinstance(observations, Mapping):
+            raise InputError(
+                "compute_actions takes a dict of observations. For batches, use load_policy."
+            )
+        triples = {
+            key: self.compute_single_action(
+                obs,
+                (state or {}).get(key, self.get_initial_state()) if state is not None else None,
+                prev_action=None if prev_action is None else prev_action[index],
+                prev_reward=None if prev_reward is None else prev_reward[index],
+                **options,
+            )
+            for index, (key, obs) in enumerate(observations.items())
+        }
+        parts = tuple({key: triple[i] for key, triple in triples.items()} for i in range(3))
+        return parts if state is not None or full_fetch else parts[0]
+
+    def export_model(self, export_dir: Any, onnx: int | None = None) -> None:
+        """Writes `model.onnx` in our own opset; or `model.pt`, from flat states to flat actions."""
+        agent = self._loop.agent
+        with folder_for(export_dir) as folder:
+            if onnx:
+                export_onnx(
+                    Actor(agent.cpu_policy(), agent.obs, agent.action), folder / "model.onnx"
+                )
+            else:
+                torch.save(agent.cpu_policy(), folder / "model.pt")

@@ -32,7 +32,11 @@ def model_config_of(settings: Settings) -> dict[str, Any]:
 
 
 class MBMPOModule(TorchRLModule):
-    """Maps flat states under `obs` [N, S] to flat actions in the env's units under `actions`."""
+    """Maps flat states under `obs` [N, S] to flat actions in the env's units under `actions`.
+
+    `action_dist_inputs` has the logits of categories; for quantities, the means and then the log
+    standard deviations, in the env's units too.
+    """
 
     model_config: dict[str, Any]
 
@@ -52,12 +56,21 @@ class MBMPOModule(TorchRLModule):
         self.policy, self.model_config = policy, model_config_of(settings)
 
     def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
-        return {Columns.ACTIONS: self.policy(self._states(batch))}
+        return self._outputs(self._states(batch), None)
 
     def _forward_exploration(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
         states = self._states(batch)
         noise = self.policy.head.noise((len(states),), torch.default_generator)
-        return {Columns.ACTIONS: self.policy(states, noise.to(states.device))}
+        return self._outputs(states, noise.to(states.device))
+
+    def _outputs(self, states: torch.Tensor, noise: torch.Tensor | None) -> dict[str, Any]:
+        policy, head = self.policy, self.policy.head
+        weights, count = policy.unpack(policy.weights), head.num_quantities
+        logits = policy.outputs(weights, policy.encoder(states)[None])[0] @ head.class_places.T
+        means = policy(states).index_select(-1, head.draw_order)[:, :count]
+        spreads = (weights.log_std[0] + head.radius[:count].clamp(min=1e-12).log()).expand_as(means)
+        inputs = torch.cat([means, spreads, logits], dim=-1)
+        return {Columns.ACTIONS: policy(states, noise), Columns.ACTION_DIST_INPUTS: inputs}
 
     def _states(self, batch: dict[str, Any]) -> torch.Tensor:
         states = torch.as_tensor(batch[Columns.OBS]).to(self.policy.weights)

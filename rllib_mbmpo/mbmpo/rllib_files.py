@@ -26,6 +26,7 @@ from rllib_mbmpo.storage.locations import checkpoint_at, is_remote
 from rllib_mbmpo.storage.resuming import Resumption, resumption
 from rllib_mbmpo.storage.run_folders import find_journal
 
+MODULE_FOLDER = "learner_group/learner/rl_module/default_policy"  # For `RLModule.from_checkpoint`.
 STATE_FILE = f"{Algorithm.STATE_FILE_NAME}.pkl"
 
 
@@ -56,6 +57,7 @@ def write(algorithm: Algorithm, folder: Path, state: Mapping[str, Any]) -> None:
                 content = file.read_bytes()
                 file.write_bytes(content + _checksum(content))
             file.replace(folder / file.name)
+    algorithm.get_module().save_to_path(str(folder.absolute() / MODULE_FOLDER))
 
 
 def read_state(folder: Path) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import TrainingError, warn
 from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, imagine_and_adapt
+from rllib_mbmpo.maml.policy import Policy
 from rllib_mbmpo.mbmpo.env_runner import MBMPOEnvRunner
 from rllib_mbmpo.mbmpo.leases import Permit, granted
 from rllib_mbmpo.training.counters import Counters
@@ -92,6 +93,12 @@ class RunnerPool:
         self.release()
         self.local.stop()
 
+    def send_policy(self, policy: Policy) -> None:
+        """Lets the user call `sample()` on the remote runners."""
+        self.available()
+        if self._incarnations:
+            self._call("take_policy", [policy] * len(self._incarnations))
+
     def revive(self) -> list[int]:
         """Takes restarted runners back into service, without waiting for any. Returns their ids."""
         return list(self.group.probe_unhealthy_env_runners(timeout_seconds=0.2))
@@ -146,9 +153,9 @@ class RunnerPool:
         """Runs up to `available()` episodes side by side."""
         if self._incarnations:
             with granted() as lease:
-                replies = self._call("sample", jobs, [*self._permit.keys, lease])
+                replies = self._call("run", jobs, [*self._permit.keys, lease])
         else:
-            replies = [_guarded("sample", 0, job, self._permit.keys, self.local)[1] for job in jobs]
+            replies = [_guarded("run", 0, job, self._permit.keys, self.local)[1] for job in jobs]
         episodes: list[Episode | None] = []
         for reply in replies:
             if isinstance(reply, _Failure):  # The env could not be rebuilt, so it took no step.
@@ -167,7 +174,9 @@ class RunnerPool:
         if self._shared_model is None or self._shared_model[0] is not model:
             self._shared_model = (model, ray.put(replace(model, known=KnownFunctions())))
         shares = job.split(len(self._incarnations))
-        replies = self._call("imagine", shares, self._shared_model[1])
+        replies = self._call(
+            "imagine", shares, self._shared_model[1], [f is not None for f in model.known]
+        )
         _raise_failures(replies, "Imagination")
         pairs = zip(shares, replies, strict=True)
         return MetaBatch.join([reply or imagine_and_adapt(share, model) for share, reply in pairs])

@@ -236,8 +236,8 @@ class Checkpoint:
 
 
 def _data_arrays(data: Transitions) -> dict[str, np.ndarray]:
-    """Of the stored rows only `truncated` can change, so views of the rest are as good as copies."""
-    arrays = vars(data) | {"truncated": data.truncated.copy()}
+    """Of the stored rows only the ends can change, so views of the rest are as good as copies."""
+    arrays = vars(data) | {"terminated": data.terminated.copy(), "truncated": data.truncated.copy()}
     return {f"data/{name}": array for name, array in arrays.items()}
 
 

@@ -22,7 +22,9 @@ MUCH_DATA = 1_000
 
 
 def check_functions(agent: Agent, simulator: Simulator) -> None:
-    """Compares the user's reward and termination with the first real data. Takes no steps."""
+    """Tries the user's functions on the first real steps, and compares them with those."""
+    for note in simulator.pass_over_failing(agent.buffer.data):
+        warn(note)
     if not agent.counters.fits:
         for message in disagreements(simulator.reward, simulator.termination, agent.buffer.data):
             warn(message)

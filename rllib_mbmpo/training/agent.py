@@ -25,6 +25,7 @@ from rllib_mbmpo.core.spaces import FlatSpace
 from rllib_mbmpo.core.trajectories import as_float
 from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.data.clock import mend_clock_ends
 from rllib_mbmpo.dynamics.angles import find_angles
 from rllib_mbmpo.dynamics.bands import Calibration
 from rllib_mbmpo.dynamics.constraints import violated
@@ -108,6 +109,7 @@ class Agent(nn.Module):
     def reconsider(self, horizon: int) -> None:
         """Chooses again, with the data. If that shows raw angles, the networks start afresh."""
         counters, steps, env = self.counters, self.buffer.data, self.settings.environment
+        counters.clock_length = mend_clock_ends(self.buffer, counters.clock_length)
         facts = replace(_facts(self.obs, horizon), terminates=len(self.buffer.terminal_rows) > 0)
         self.settings = anew(self.settings, facts, counters.left_open)
         if "angles" in counters.left_open and counters.fits < FITS_TO_FIND_ANGLES:
@@ -165,19 +167,20 @@ class Agent(nn.Module):
                 else None
             )
             return TakeoverController(
-                baseline, self._cpu_policy(), self.counters.policy_share, shield, seed
+                baseline, self.cpu_policy(), self.counters.policy_share, shield, seed
             )
         colour = self.settings.meta.noise_colour
         if not self.counters.updates:
             return RandomController(self.window, seed, colour)
         weights = self.adapted[[episode % len(self.adapted)]].cpu()
-        return PolicyController(self._cpu_policy(), weights, seed, colour)
+        return PolicyController(self.cpu_policy(), weights, seed, colour)
 
     def meta_policy(self, seed: int | None = None) -> Controller:
         """Returns the meta-policy as a controller, with its noise if given a `seed`."""
-        return PolicyController(self._cpu_policy(), self.policy.weights.detach().cpu(), seed)
+        return PolicyController(self.cpu_policy(), self.policy.weights.detach().cpu(), seed)
 
-    def _cpu_policy(self) -> Policy:
+    def cpu_policy(self) -> Policy:
+        """Returns the policy where controllers need it."""
         return self.policy if self.device.type == "cpu" else deepcopy(self.policy).cpu()
 
     def fit_models(

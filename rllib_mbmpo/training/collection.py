@@ -83,7 +83,9 @@ class Collector:
         agent, settings = self._agent, self._agent.settings
         options, count = settings.evaluation_config or {}, settings.evaluation_duration
         horizon, jobs = options.get("horizon") or _horizon(runners), []
-        for index in range(int(min(count * horizon, agent.budget)) // horizon):
+        is_stated = options.get("horizon") or runners.simulator.stated_horizon
+        length = horizon if is_stated else agent.counters.own_length(horizon)
+        for index in range(int(min(count * length, agent.budget)) // length):
             number = agent.counters.evaluation_episodes + index
             seed = derive_seed(agent.seed, Purpose.EVALUATE, number + 1)
             seed = seed if options.get("seed") is None else options["seed"] + index

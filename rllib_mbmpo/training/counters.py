@@ -16,6 +16,8 @@ class Counters:
     unfitted_steps: int = 0
     fitted_rows: int = 0
     episode_limit: int = 0
+    clock_length: int = 0  # A time limit that the env reports as a termination.
+    longest_truncated: int = 0
 
     episodes: int = 0
     episodes_started: int = 0
@@ -54,6 +56,10 @@ class Counters:
     told_about_entries: bool = False
     told_about_ending: bool = False
     told_about_freak: bool = False
+
+    def own_length(self, horizon: int) -> int:
+        """Returns how long an env that states no limit has let its episodes run, or else `horizon`."""
+        return max(self.longest_truncated, self.clock_length) or horizon
 
     @property
     def real_steps(self) -> int:

@@ -88,4 +88,6 @@ class Ledger:
 
     def _score(self, rewards: np.ndarray) -> None:
         self.counters.episodes += 1
+        if not self.buffer.data.terminated[-1]:
+            self.counters.longest_truncated = max(self.counters.longest_truncated, len(rewards))
         self.progress.new_episodes.append(Score(float(rewards.sum()), len(rewards)))

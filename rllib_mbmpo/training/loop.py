@@ -196,10 +196,8 @@ class Loop:
         return self._end_iteration(time.perf_counter() - started)
 
     def _episode_length(self) -> int:
-        simulator, progress = self.runners.simulator, self.progress
-        seen = [score.length for score in progress.recent_episodes + progress.new_episodes]
-        is_known = simulator.has_env or self.agent.settings.environment.horizon
-        return simulator.horizon if is_known or not seen else max(seen)
+        simulator = self.runners.simulator
+        return simulator.stated_horizon or self.agent.counters.own_length(simulator.horizon)
 
     def _end_iteration(self, seconds: float) -> dict[str, Any]:
         settings, counters, progress = self.agent.settings, self.agent.counters, self.progress

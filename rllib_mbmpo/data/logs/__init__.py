@@ -14,6 +14,7 @@ import pyarrow.fs
 from rllib_mbmpo.core.sources import Source, is_frame, is_minari_id
 from rllib_mbmpo.core.trajectories import Transitions
 from rllib_mbmpo.data.logs import arrays, delimited, minari_data
+from rllib_mbmpo.data.logs.cells import TEXT
 from rllib_mbmpo.data.logs.headings import Request
 from rllib_mbmpo.data.logs.steps import Plant, Reading, to_columns, to_reading
 from rllib_mbmpo.data.logs.table import Table, check_size
@@ -132,7 +133,7 @@ def _joined(tables: list[Table], label: str) -> list[Table]:
 
 def _has_dates(table: Table) -> bool:
     times = table.times
-    return times is not None and times[:9].astype("str").str.contains(r"\d[-/. ]\w+[-/. ]\d").any()
+    return times is not None and times[:9].astype(TEXT).str.contains(r"\d[-/. ]\w+[-/. ]\d").any()
 
 
 def write_log(path: Path, steps: Transitions) -> None:

@@ -12,6 +12,7 @@ import pandas as pd
 
 from rllib_mbmpo.errors import InputError
 
+TEXT = "string[pyarrow]"
 FLAG_COLUMNS = ("terminated", "truncated", "done")
 FLAGS = dict.fromkeys("true yes t y on wahr vrai".split(), 1.0)
 FLAGS |= dict.fromkeys("false no f n off falsch faux".split(), 0.0)
@@ -62,7 +63,7 @@ class CellReader:
                 first = has_point.argmax()
                 self._note("point", name, str(values[first]), rows[first])
             return values, is_dead
-        texts = cells.astype("str").fillna("").str.strip()
+        texts = cells.astype(TEXT).fillna("").str.strip()
         texts = texts.str.lower() if cells.dtype.kind == "b" else texts
         is_simple = texts.str.fullmatch(SIMPLE).to_numpy(bool)
         simple, values = texts[is_simple], np.full(len(cells), np.nan)

@@ -12,12 +12,15 @@ import numpy as np
 import pandas as pd
 
 from rllib_mbmpo.core.text_files import open_text
+from rllib_mbmpo.data.logs.cells import TEXT
 from rllib_mbmpo.data.logs.headings import Request
 from rllib_mbmpo.data.logs.table import MAX_TITLE_ROWS, Table, find_header, table_of
 from rllib_mbmpo.errors import InputError
 
 DELIMITERS = ",;\t| "
 BLOCK_CELLS = 1_000_000
+# From 3.1 on, pandas rounds correctly by itself, and warns about this option.
+EXACT_FLOATS = {"float_precision": "round_trip"} if re.match(r"2\.|3\.0", pd.__version__) else {}
 MAX_LINE = 2**20
 MAX_SPARE_CELLS = 200
 SPREADSHEET_ERRORS = ("#N/A", "#NV", "#DIV", "#VALUE", "#NUM", "#REF", "#NULL", "#NAME")
@@ -90,9 +93,10 @@ class _Sheet:
             skip_blank_lines=False,
             keep_default_na=False,
             na_values=[""],
-            dtype={p: "str" for name, p in self.positions.items() if name.startswith(labels)},
+            dtype={p: TEXT for name, p in self.positions.items() if name.startswith(labels)},
             chunksize=max(1, BLOCK_CELLS // width),
             low_memory=False,
+            **EXACT_FLOATS,
         )
         last = self.header_row
         for block in reader:
@@ -108,7 +112,8 @@ class _Sheet:
     def _line_spans(self, block: pd.DataFrame, last: int) -> np.ndarray:
         """Counts each row's lines. A cell may hold several, but not whole rows."""
         spans, row_like = np.ones(len(block), dtype=np.int64), len(self.headings) - 1
-        for _, cells in block.select_dtypes("str").items():
+        for _, column in block.select_dtypes(exclude=["number", "bool"]).items():
+            cells = column.astype(TEXT)
             for index in np.flatnonzero(cells.str.contains("\n", regex=False, na=False)):
                 _, *later = cells.iloc[index].split("\n")
                 is_row = any(line.count(self.delimiter) >= row_like - 1 > 0 for line in later)
@@ -121,10 +126,10 @@ class _Sheet:
         width, needed = len(self.headings), max(self.positions.values())
         is_doubtful = block[needed].isna() | block.iloc[:, width:].notna().any(axis=1)
         if block[0].dtype.kind not in "biuf":
-            first = block[0].astype("str")
+            first = block[0].astype(TEXT).fillna("")
             is_doubtful |= first.str.startswith("#", na=False) | (first == self.headings[0])
         if block[needed].dtype.kind not in "biuf":
-            last = block[needed].astype("str").str.strip(" \t\xa0")
+            last = block[needed].astype(TEXT).fillna("").str.strip(" \t\xa0")
             is_doubtful |= (last == "") | (last == self.headings[needed].strip())
         is_data = np.ones(len(block), dtype=bool)
         for index in np.flatnonzero(is_doubtful):

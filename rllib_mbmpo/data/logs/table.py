@@ -11,7 +11,7 @@ import pandas as pd
 
 from rllib_mbmpo.core.spaces import LARGEST_VALUE
 from rllib_mbmpo.data.buffer import MAX_BUFFER_BYTES
-from rllib_mbmpo.data.logs.cells import CellReader
+from rllib_mbmpo.data.logs.cells import TEXT, CellReader
 from rllib_mbmpo.data.logs.headings import Request, listed
 from rllib_mbmpo.errors import InputError
 
@@ -115,7 +115,7 @@ def table_of(
         if "episode" in positions:
             parts["episode"].append(cells.episodes(block[positions["episode"]]))
         if len(stamps) > 1:
-            first, *rest = (block[position].astype("str").str.strip() for position in stamps)
+            first, *rest = (block[position].astype(TEXT).str.strip() for position in stamps)
             times.append(first.str.removesuffix(" 00:00:00").str.cat(rest, sep=" "))
         elif stamps:
             times.append(block[stamps[0]])
@@ -144,7 +144,7 @@ def _unit_rows(readings: pd.DataFrame) -> int:
     """Counts the rows under the header that hold text and no number, such as units."""
     count = 0
     for row in readings.iloc[:MAX_UNIT_ROWS].itertuples(index=False):
-        texts = pd.Series(row, dtype=object).dropna().astype("str").str.strip()
+        texts = pd.Series(row, dtype=object).dropna().astype(TEXT).str.strip()
         is_value = texts.str.fullmatch(r"\W*\d[\d\s.,eE+-]*|(?i:true|false)")
         if not len(texts) or is_value.mean() >= 0.5 or (is_value & (texts != "1")).any():
             break

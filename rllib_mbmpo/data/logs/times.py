@@ -11,7 +11,7 @@ import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
 from rllib_mbmpo.core.sources import Source
-from rllib_mbmpo.data.logs.cells import SIMPLE
+from rllib_mbmpo.data.logs.cells import SIMPLE, TEXT
 from rllib_mbmpo.data.logs.table import Table
 from rllib_mbmpo.errors import InputError
 
@@ -132,11 +132,20 @@ def _readings(cells: pd.Series, dayfirst: bool | None) -> tuple[list[np.ndarray]
         return [cells.dt.total_seconds().to_numpy()], True
     if cells.dtype.kind == "M":
         return [_seconds(pd.to_datetime(cells, utc=True))], True
-    texts = cells.astype("str").str.replace(r"[\s\xa0\u202f]+", " ", regex=True).str.strip(" '")
+    texts = (
+        cells.astype(TEXT)
+        .fillna("")
+        .str.replace("[\\s\xa0\u202f]+", " ", regex=True)
+        .str.strip(" '")
+    )
     known = texts[texts.str.contains(r"\d", na=False)]
     sample = known.iloc[len(known) // 2] if len(known) else "0"
     if re.fullmatch(SIMPLE, sample) and not re.fullmatch(r"(19|20)\d\d[01]\d[0-3]\d{7}", sample):
-        return [pd.to_numeric(texts.str.replace(",", "."), errors="coerce").to_numpy(float)], False
+        return [
+            pd.to_numeric(texts.str.replace(",", "."), errors="coerce").to_numpy(
+                float, na_value=np.nan
+            )
+        ], False
     texts = texts.str.replace(r"(:\d\d),(\d)", r"\1.\2", regex=True)
     if re.fullmatch(CLOCK, sample):  # With no date, only the file's order shows midnight.
         seconds = _parsed("2000-01-01 " + texts, f"2000-01-01 {sample}", False)
@@ -171,7 +180,7 @@ def _parsed(texts: pd.Series, sample: str, dayfirst: bool) -> np.ndarray:
             np.isnan(seconds) & texts.str.contains(r"\d.*\d{4}|\d{4}.*\d", na=False)
         )
         month = texts.iloc[odd].str.extract(r"^(\d{1,2})[-/.](\d{1,2})[-/.]")[int(dayfirst)]
-        odd = odd[~(month.astype(float) > 12).to_numpy()][:MAX_ODD_SPELLINGS]
+        odd = odd[~(month.fillna("0").astype(int) > 12).to_numpy()][:MAX_ODD_SPELLINGS]
         mixed = pd.to_datetime(
             texts.iloc[odd], format="mixed", dayfirst=dayfirst, utc=True, errors="coerce"
         )

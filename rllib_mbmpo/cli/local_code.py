@@ -1,0 +1,26 @@
+"""Lets a cluster that was started elsewhere use the modules in the current folder."""
+
+import pkgutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from ray import cloudpickle, tune
+
+from rllib_mbmpo.env.making import find_creator
+from rllib_mbmpo.storage.stored_settings import FUNCTIONS
+
+
+def send_local_code(config: dict[str, Any]) -> None:
+    """Has what `config` names in text travel as code, in place of a name to import."""
+    config |= {
+        k: pkgutil.resolve_name(config[k]) for k in FUNCTIONS if isinstance(config.get(k), str)
+    }
+    creator = find_creator(config["env"]) if isinstance(config.get("env"), str) else None
+    for name, module in list(sys.modules.items()):
+        top, file = name.partition(".")[0], vars(module).get("__file__") if module else None
+        places = (Path.cwd() / top, Path.cwd() / f"{top}.py")
+        if file and top != "rllib_mbmpo" and any(Path(file).is_relative_to(p) for p in places):
+            cloudpickle.register_pickle_by_value(module)
+    if creator:
+        tune.register_env(config["env"], creator)
