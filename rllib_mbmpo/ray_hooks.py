@@ -72,11 +72,12 @@ def registered_env(name: str) -> Any:
 
 @functools.cache
 def show_trials_to_algorithms() -> None:
-    """Calls `before_trial` and `after_trials` of an `AlgorithmHooks` class, on Tune's driver.
+    """Calls the class methods of an `AlgorithmHooks` class, on Tune's driver.
 
     Tune hands an algorithm only its config. With a stop key that no result holds, it warns once and
     then runs forever. After Ctrl-C, it lets each trial finish its iteration, however many real steps
-    that takes. Trials of other trainables pass through unchanged.
+    that takes. Population-based training gives a trial a config that nobody has checked. Trials of
+    other trainables pass through unchanged.
     """
     from ray.tune.execution.tune_controller import TuneController
     from ray.tune.experiment import Trial
@@ -100,6 +101,15 @@ def show_trials_to_algorithms() -> None:
                 kind.after_trials(trial.storage.experiment_fs_path)
         clean_up(controller)
 
+    change = Trial.set_config
+
+    @functools.wraps(change)
+    def set_config(trial: Any, config: dict[str, Any]) -> None:
+        if kind := ours(trial):
+            kind.before_mutation(config)
+        change(trial, config)
+
+    Trial.set_config = set_config
     Trial.create_placement_group_factory = create_placement_group_factory
     TuneController.cleanup = cleanup
 
@@ -223,6 +233,10 @@ class AlgorithmHooks:
     @classmethod
     def before_trial(cls, trial: Any, experiment: str) -> None:
         """Runs before a trial of the experiment in that folder is started."""
+
+    @classmethod
+    def before_mutation(cls, config: dict[str, Any]) -> None:
+        """Runs before a trial is given `config` in place of its own, and may change it."""
 
     @classmethod
     def after_trials(cls, experiment: str) -> None:

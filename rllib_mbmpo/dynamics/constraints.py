@@ -11,7 +11,7 @@ from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.dynamics.ensemble import Ensemble
 
 ERRORS_OF_MARGIN, SPREADS_OF_MARGIN = 2.0, 0.05
-MOST_PENALTY = 6.0  # In ranges of the reward. At the limit itself it is 2.
+MOST_PENALTY = 4.0  # At the limit itself it is 2.
 
 
 def violated(obs: Columns, rows: np.ndarray) -> np.ndarray:
@@ -27,7 +27,7 @@ def _excess(ensemble: Ensemble, obs: Tensor) -> Tensor:
 
 
 def limit_penalty(ensemble: Ensemble, reached: Tensor, doubt: Tensor) -> Tensor:
-    """Returns what a step costs for coming near a limit, in ranges of the reward, [...].
+    """Returns what a step costs for coming near a limit, from 0 to `MOST_PENALTY`, [...].
 
     It grows from two margins before the limit. A margin covers the models' usual error, and `doubt`
     [..., O], which is by how much two members differ about `reached` [..., O].

@@ -167,7 +167,7 @@ class LearnedModel:
             )
             if window.limited:
                 doubt = ensemble.next_obs(outputs, estimates) - ensemble.next_obs(others, estimates)
-                bonus = bonus - self._reward_range * limit_penalty(ensemble, next_obs, doubt.abs())
+                bonus = bonus - self._penalty_unit * limit_penalty(ensemble, next_obs, doubt.abs())
         if self.move_cost:
             bonus = bonus - self.move_cost * move_sizes(window, states, actions)
         if self.known.termination is None:
@@ -190,10 +190,10 @@ class LearnedModel:
         )
 
     @property
-    def _reward_range(self) -> Tensor:
-        """What a broken limit is priced in: of the rewards seen, or their size if they are all one."""
-        low, high = self.ensemble.low[-1], self.ensemble.high[-1]
-        size = torch.where(high > low, high - low, high.abs())
+    def _penalty_unit(self) -> Tensor:
+        """Three spreads of the rewards, or their size if they are all one; and any bonus on top."""
+        spread, mean = self.ensemble.target_spread[-1], self.ensemble.target_mean[-1]
+        size = torch.where(spread > 0, 3 * spread, mean.abs())
         return torch.where(size > 0, size, 1.0) + abs(self.shaping.weight if self.shaping else 0)
 
     def _reward(self, outputs: Tensor, state: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:

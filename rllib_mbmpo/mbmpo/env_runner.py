@@ -16,6 +16,7 @@ from ray.rllib.env import INPUT_ENV_SINGLE_SPACES, INPUT_ENV_SPACES
 from ray.rllib.env.env_context import EnvContext
 from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from rllib_mbmpo.control.controllers import Controller, PolicyController, RandomController
 from rllib_mbmpo.dynamics.model import KnownFunctions, LearnedModel
@@ -54,6 +55,7 @@ class MBMPOEnvRunner(EnvRunner):
         self.incarnation = uuid.uuid4().hex
         self._callbacks = EpisodeCallbacks(self)
         self.controller_for: Callable[[int | None], Controller] | None = None
+        self._sampled = MetricsLogger(stats_cls_lookup=config.stats_cls_lookup, root=False)
         self._seeds = np.random.default_rng([config.get("__run_seed__") or 0, self.worker_index])
         self._creator, self._adopted = env_creator, list[Simulator]()
         self.episodes = EpisodeRunner(self._make, settings_of(config), self.worker_index > 0)
@@ -143,14 +145,14 @@ class MBMPOEnvRunner(EnvRunner):
             episodes.append(episode := self._callbacks.episode)
             for name, value in (("return", episode.get_return()), ("len", len(episode))):
                 for how in ("mean", "min", "max"):
-                    self.metrics.log_value(f"episode_{name}_{how}", value, reduce=how)
-            self.metrics.log_value("num_episodes", 1, reduce="sum")
-            self.metrics.log_value("num_env_steps_sampled", len(episode), reduce="sum")
+                    self._sampled.log_value(f"episode_{name}_{how}", value, reduce=how)
+            self._sampled.log_value("num_episodes", 1, reduce="sum")
+            self._sampled.log_value("num_env_steps_sampled", len(episode), reduce="sum")
         return episodes
 
     def get_metrics(self) -> Any:
         """Returns what `sample` and the callbacks have logged since the last call."""
-        return self.metrics.reduce()
+        return self.metrics.reduce() | self._sampled.reduce()
 
     def take_policy(self, policy: Policy) -> bool:
         """Lets `sample` act with `policy`."""

@@ -174,11 +174,11 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
     @classmethod
     def before_trial(cls, trial: Any, experiment: str) -> None:
         """Refuses a stop key that no result will hold, and lets the trials step while we live."""
-        if "@perturbed" in trial.experiment_tag:
-            mutations.adopt_mutation(trial.config)
         if cls.__module__ == __name__:  # A user's subclass may report more.
             stop_keys.check_our_keys(trial.stopping_criterion, effective.as_config(trial.config))
         leases.hold_for(experiment)
+
+    before_mutation = staticmethod(mutations.adopt_mutation)
 
     @classmethod
     def after_trials(cls, experiment: str) -> None:

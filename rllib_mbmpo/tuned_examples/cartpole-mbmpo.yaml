@@ -16,4 +16,3 @@ cartpole-mbmpo:
     rollouts_per_task: 16
     num_maml_steps: 20
     lr: 1.5e-3
-    dynamics_model: {train_steps: 300}

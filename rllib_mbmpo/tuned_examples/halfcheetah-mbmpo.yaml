@@ -11,10 +11,9 @@ halfcheetah-mbmpo:
     evaluation_config: {horizon: 1000}
     train_batch_size: 500
     dynamics_model:
+      skip_connection: false
       ensemble_size: 3
       fcnet_hiddens: [128, 128, 128, 128]
-      probabilistic: true
-      precondition: true
       lr: 0.01
       weight_decay: 0.03
       batch_size: 256
@@ -31,3 +30,10 @@ halfcheetah-mbmpo:
     entropy_coeff_schedule: [[15000, 0.13], [33000, 0.06], [36000, 0.01]]
     gamma_schedule: [[33000, 0.98], [36000, 0.995]]
     lr_schedule: [[33000, 0.003], [36000, 0.0015]]
+    # The settings above were tuned beside these.
+    inner_lr: 0.02
+    adaptation_share: 1
+    max_uncertainty: null
+    noise_colour: 0
+    model: {fcnet_hiddens: [64, 64]}
+    min_log_std: -2

@@ -9,9 +9,9 @@ hopper-mbmpo:
     evaluation_duration: 3
     train_batch_size: 1000
     dynamics_model:
+      skip_connection: false
+      weight_decay: 0.1
       ensemble_size: 3
-      probabilistic: true
-      precondition: true
       lr: 0.02
       batch_size: 256
       train_steps: 300
@@ -26,3 +26,10 @@ hopper-mbmpo:
     lr: 0.002
     entropy_coeff: 0.04
     min_log_std: -1.0  # A gait that was learned under noise keeps a margin from falling.
+    # The settings above were tuned beside these.
+    inner_lr: 0.02
+    adaptation_share: 1
+    max_uncertainty: null
+    noise_colour: 0
+    model: {fcnet_hiddens: [64, 64]}
+    precondition_critic: false

@@ -9,4 +9,3 @@ pendulum-mbmpo:
     evaluation_interval: 2
     evaluation_duration: 10
     evaluation_config: {seed: 1000}  # The same ten starts each time.
-    dynamics_model: {train_steps: 300, lr: 8e-3}  # Only the motion is left to learn.

@@ -9,8 +9,11 @@ reacher-mbmpo:
     evaluation_duration: 10
     train_batch_size: 500
     dynamics_model:
+      skip_connection: false
+      probabilistic: false
+      weight_decay: 0.1
+      batch_size: 128
       ensemble_size: 3
-      precondition: true
       lr: 0.02
       train_steps: 300
     rollout_length: 20
@@ -20,3 +23,14 @@ reacher-mbmpo:
     lambda_: 0.9
     entropy_coeff: 0.02
     min_log_std: -3.0  # Holding still on the target takes small actions.
+    # The settings above were tuned beside these.
+    inner_lr: 0.02
+    adaptation_share: 1
+    max_uncertainty: null
+    noise_colour: 0
+    model: {fcnet_hiddens: [64, 64]}
+    lr: 0.003
+    num_maml_steps: 30
+    inner_rollouts_per_task: 4
+    start_recency: 1
+    precondition_critic: false

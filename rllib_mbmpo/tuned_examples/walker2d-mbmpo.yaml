@@ -9,10 +9,9 @@ walker2d-mbmpo:
     evaluation_duration: 3
     train_batch_size: 1000
     dynamics_model:
+      skip_connection: false
       ensemble_size: 3
       fcnet_hiddens: [128, 128, 128, 128]
-      probabilistic: true
-      precondition: true
       lr: 0.01
       weight_decay: 0.03
       batch_size: 256
@@ -31,3 +30,9 @@ walker2d-mbmpo:
     gamma_schedule: [[15000, 0.98], [40000, 0.99], [70000, 0.995]]
     entropy_coeff_schedule: [[15000, 0.04], [55000, 0.015]]
     lr_schedule: [[55000, 0.002], [80000, 0.0006], [100000, 0.0003]]
+    # The settings above were tuned beside these.
+    inner_lr: 0.02
+    adaptation_share: 1
+    max_uncertainty: null
+    noise_colour: 0
+    model: {fcnet_hiddens: [64, 64]}

@@ -63,7 +63,7 @@ class Overriding(Point):
 def test_moves_count_from_the_applied_action_which_is_what_is_stored(more):
     data = Run(Overriding, small(max_action_change=0.2, **more)).trained(2).agent.buffer.data
     assert data.action.max() == np.float32(0.1) and 0.1 < moves(data).max() <= 0.2
-    np.testing.assert_allclose(data.next_obs - data.obs, 0.5 * data.action, atol=1e-6)
+    np.testing.assert_allclose(data.next_obs, (data.obs + 0.5 * data.action).clip(-5, 5), atol=1e-6)
 
 
 def test_in_the_own_loop_a_move_is_limited_across_a_gap():
@@ -77,7 +77,7 @@ def test_in_the_own_loop_a_move_is_limited_across_a_gap():
 
 def test_a_limit_is_kept_and_violations_are_counted():
     def highest(**more):
-        run = Run(Follower, LEARNING, **more).trained(2)
+        run = Run(Follower, LEARNING, baseline=sluggish, **more).trained(2)
         reached = run.agent.buffer.data.next_obs[:, 0]
         state = torch.tensor([[0.0, 1.0]])
         for _ in range(15):

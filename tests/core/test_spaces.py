@@ -37,6 +37,8 @@ def test_every_kind_of_space_learns_and_functions_see_their_own_structure(name):
         return rows.sum(1)
 
     settings = small(**{"num_maml_steps": 25, "gamma": 0.0, "rollouts_per_task": 16, "lr": 0.02})
+    settings["dynamics_model"] |= {"ensemble_size": 1}  # Or disagreement would be sought instead.
+    settings["num_tasks"] = 3
     run = Run(
         lambda: AnySpaces(space, space), settings, reward_fn=reward, evaluation_duration=2
     ).trained(2)
