@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint ci/constraints.txt
 
-.PHONY: train test benchmarks install-check
+.PHONY: train test test-all benchmarks install-check
 
 train: .venv/installed
 	$(BIN)/rllib train --run MBMPO -f tuned_examples/pendulum-mbmpo.yaml --local-dir runs
@@ -11,10 +11,13 @@ test: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --disable-warnings
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --disable-warnings -m "not thorough"
+
+test-all: test
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --disable-warnings -m thorough
 
 benchmarks: .venv/installed-dev
-	$(INSTALL) stable-baselines3 sbx-rl
+	$(INSTALL) stable-baselines3 sbx-rl dm_control shimmy box2d
 	PATH="$(CURDIR)/$(BIN):$$PATH" benchmarks/run-all
 
 install-check: .venv/installed-dev

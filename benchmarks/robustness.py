@@ -66,7 +66,7 @@ def run(bias: float, method: str, seed: int) -> list[dict[str, float]]:
 def main() -> None:
     """Compares mean returns over the last three iterations, seed by seed. Finished runs are kept."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--bias", type=float, default=0.1)
+    parser.add_argument("--bias", type=float, default=0.25)
     parser.add_argument("--seeds", default="0,1,2,3,4,5,6,7,8,9")
     parser.add_argument("--methods", default=",".join(METHODS))
     parser.add_argument("--out", type=Path, default=ROOT / "results")

@@ -19,6 +19,9 @@ os.environ |= {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
 os.environ.pop("RAY_ADDRESS", None)
+# The tests start about a hundred processes. Spare them compiling, and Ray its idle workers.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ |= {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
 
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402

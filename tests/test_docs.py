@@ -38,7 +38,14 @@ def checkout(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.stem
+    "page",
+    [
+        pytest.param(
+            page, id=page.stem, marks=[pytest.mark.thorough] * (page.stem == "command-line")
+        )
+        for page in PAGES
+        if BLOCK.search(page.read_text())
+    ],
 )
 def test_the_code_of_a_page_runs(page, checkout, ray_cluster):
     names, printed = {}, ""

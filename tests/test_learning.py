@@ -16,8 +16,9 @@ pytestmark = pytest.mark.slow
         ("pendulum", 1, 1_500),
         ("cartpole", 1, 3_000),
         ("mountaincar", 1, 3_000),
-        ("messy-pendulum", 1, 1_500),
-        ("blind-cartpole", 4, 4_000),
+        pytest.param("messy-pendulum", 1, 1_500, marks=pytest.mark.thorough),
+        pytest.param("blind-cartpole", 4, 4_000, marks=pytest.mark.thorough),
+        pytest.param("noisy-pendulum", 1, 3_000, marks=pytest.mark.thorough),
     ],
 )
 def test_solves(task, history, steps):
@@ -25,12 +26,14 @@ def test_solves(task, history, steps):
     assert steps_to(trainer, TASKS[task].target, steps) <= steps
 
 
+@pytest.mark.thorough
 def test_the_lstm_balances_a_pole_whose_speed_it_cannot_see():
     model = {"use_lstm": True, "max_seq_len": 3}
     trainer = Trainer(TASKS["blind-cartpole"].make, seed=7, model=model, **JUDGED)
     assert steps_to(trainer, 200, 3_000) <= 3_000
 
 
+@pytest.mark.thorough
 def test_learns_from_a_log_alone(tmp_path):
     logger = Run("Pendulum-v1", seed=7, train_batch_size=2_000).fit()
     write_log(tmp_path / "log.npz", logger.agent.buffer.data)

@@ -32,11 +32,14 @@ class Progress(Callback):
 
     def __init__(self, labels: Mapping[str, str], watched: list[str]) -> None:
         self._labels, self._watched = labels, watched
-        self._has_header = False
+        self._has_header, self._announced = False, set[str]()
 
     def on_trial_result(self, trial: Any, result: dict[str, Any], **info: Any) -> None:
         """Prints a row."""
         flat = flattened({key: value for key, value in result.items() if key != "config"})
+        if (chosen := flat.get("chosen_settings")) and chosen not in self._announced:
+            print(f"Chosen for this env: {chosen}")
+            self._announced.add(chosen)
         if not self._has_header:
             print("".join(f"{title:>13}" for title, _, _ in COLUMNS))
             self._has_header = True

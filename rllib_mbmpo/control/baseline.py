@@ -12,8 +12,7 @@ from torch import Tensor
 from rllib_mbmpo.control.controllers import Draws
 from rllib_mbmpo.core.spaces import FlatSpace, unusable_entry
 from rllib_mbmpo.core.trajectories import as_float
-from rllib_mbmpo.dynamics.constraints import about_to_cross
-from rllib_mbmpo.dynamics.ensemble import Ensemble
+from rllib_mbmpo.dynamics.model import LearnedModel
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.maml.policy import Policy
 
@@ -58,14 +57,19 @@ def checked_action(value: Any, space: FlatSpace, source: str) -> np.ndarray:
 class TakeoverController:
     """Moves `share` of the way from the baseline's action to the policy's, and perturbs that gently.
 
-    Where `ensemble` sees a limit about to be crossed, the baseline acts alone.
+    Where `model` sees a limit about to be crossed, the baseline acts alone.
     """
 
     def __init__(
-        self, baseline: Baseline, policy: Policy, share: float, ensemble: Ensemble | None, seed: int
+        self,
+        baseline: Baseline,
+        policy: Policy,
+        share: float,
+        model: LearnedModel | None,
+        seed: int,
     ) -> None:
         self.window, self.baseline, self._policy = policy.window, baseline, policy
-        self._share, self._ensemble, self._draws = share, ensemble, Draws(policy.head, seed, 0.0)
+        self._share, self._model, self._draws = share, model, Draws(policy.head, seed, 0.0)
         columns = self.window.action
         self._is_category = torch.tensor([bool(column.classes) for column in columns])
         radii = [(c.high - c.low) / 2 if c.bounded else 1.0 for c in columns]
@@ -93,6 +97,6 @@ class TakeoverController:
         nudged = action + self._spreads * nudge.clamp(-2, 2)
         action = torch.where(self._is_category, chance if is_random else action, nudged)
         action = head.limited(action, last)
-        if self._ensemble is not None and about_to_cross(self._ensemble, state, action).any():
+        if self._model is not None and self._model.about_to_cross(state, action).any():
             return head.limited(usual, last)
         return action

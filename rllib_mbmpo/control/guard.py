@@ -12,8 +12,7 @@ from rllib_mbmpo.control.actor import Actor, LoadedPolicy
 from rllib_mbmpo.control.baseline import checked_action
 from rllib_mbmpo.core.spaces import LARGEST_VALUE
 from rllib_mbmpo.core.trajectories import Transitions, as_float
-from rllib_mbmpo.dynamics.constraints import about_to_cross
-from rllib_mbmpo.dynamics.ensemble import Ensemble
+from rllib_mbmpo.dynamics.model import LearnedModel
 from rllib_mbmpo.errors import InputError
 
 STATUSES = ("ok", "nan", "out_of_range", "limit")
@@ -21,15 +20,16 @@ SLACK = 0.25  # Of the range seen, on either side of it.
 
 
 class Guard(nn.Module):
-    """The actor, together with the range of the real data and the ensemble."""
+    """The actor, together with the range of the real data and the models."""
 
     low: Tensor
     high: Tensor
     usual: Tensor
 
-    def __init__(self, actor: Actor, ensemble: Ensemble, data: Transitions) -> None:
+    def __init__(self, actor: Actor, model: LearnedModel, data: Transitions) -> None:
         super().__init__()
-        self.actor, self.ensemble, columns = actor, ensemble, ensemble.window.obs
+        self.actor, self._model, columns = actor, model, model.window.obs
+        self.add_module("members", model.ensemble)  # So that an export finds their weights.
         low = np.minimum(data.obs.min(0), data.next_obs.min(0))
         high = np.maximum(data.obs.max(0), data.next_obs.max(0))
         slack = SLACK * (high - low) + 1e-5 * np.abs(high)
@@ -51,9 +51,8 @@ class Guard(nn.Module):
         reward = torch.where(prev_reward.abs() < LARGEST_VALUE, prev_reward, 0.0)
         state = self.actor.state(obs, memory, reward, prev_action)
         action, faults = self.actor.policy(state), torch.where(is_dead, 1, 2 * is_far.long())
-        if len(self.ensemble.window.limited):
-            places = torch.eye(len(self.usual))[self.ensemble.limited]
-            is_near = about_to_cross(self.ensemble, state, action).float() @ places > 0
+        if self._model.window.limited:
+            is_near = self._model.about_to_cross(state, action)
             faults = torch.where(is_near & (faults == 0), 3, faults)
         return action, state, faults
 

@@ -42,9 +42,11 @@ def limit_penalty(ensemble: Ensemble, reached: Tensor, doubt: Tensor) -> Tensor:
 
 
 def about_to_cross(ensemble: Ensemble, state: Tensor, action: Tensor) -> Tensor:
-    """Says for each limited entry, [N, L], whether any member nears it to within its usual error."""
+    """Says for each entry, [N, O], whether any member nears its limit to within its usual error."""
     reached = ensemble.next_obs(ensemble.outputs_of_all(state, action), state)
-    return _excess(ensemble, reached).amax(0) > -ensemble.usual_errors[ensemble.limited]
+    is_near = _excess(ensemble, reached).amax(0) > -ensemble.usual_errors[ensemble.limited]
+    places = torch.eye(reached.shape[-1], device=reached.device)[ensemble.limited]
+    return is_near.float() @ places > 0
 
 
 def move_sizes(window: Window, states: Tensor, actions: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ ERROR_LOSS_WEIGHT = 0.1
 LEAST_ERROR = 0.01
 
 ENDING_NOISE = 0.5  # Below 1, since ends are repeated among the training rows.
+MOST_SURPRISE = 3.0
 NEVER_WRAPPED = -(2.0**100)
 
 
@@ -234,6 +235,8 @@ class Ensemble(nn.Module):
         if k := self.num_noisy:
             error = (outputs[..., :k] - targets[..., :k]).detach().abs()
             expected = self._expected_error(outputs) + LEAST_ERROR
+            # A rare jump would otherwise shake the layers that the means share.
+            error = error.minimum(MOST_SURPRISE * expected.detach())
             loss = loss + ERROR_LOSS_WEIGHT * (error / expected + expected.log()).sum()
         if self.num_categories:
             log_probs = self._class_logits(outputs).log_softmax(-1)[..., ~self.class_padding]

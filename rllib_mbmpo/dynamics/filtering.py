@@ -27,6 +27,7 @@ MAX_ROWS, MIN_ROWS = 2_000, 100
 # of down to -0.5. A model's own faults make it positive.
 NOISY_CORRELATION = -0.2
 GAIN = 0.25
+LEAST_NOISE = 0.08  # Of the entry's spread. For less, so low a gain does more harm than good.
 # A stretch is learned from after its first steps, whose estimates are still little more than readings.
 STRETCH_STEPS, UNSETTLED_STEPS = 10, 2
 
@@ -100,7 +101,7 @@ def sensor_gain(window: Window, buffer: RealBuffer) -> Tensor:
     # By their signs, so that a few jolts do not decide; for a Gaussian this gives the correlation.
     signs = (errors - errors.median(0).values).sign()
     correlation = torch.sin(torch.pi / 2 * (signs[:-1] * signs[1:])[goes_on].mean(0))
-    matters = errors.square().mean(0) > 1e-3 * change.var(0)
+    matters = errors.std(0) > LEAST_NOISE * torch.from_numpy(steps.obs).std(0)
     is_quantity = torch.tensor(
         [not (column.classes or column.period or column.exogenous) for column in window.obs]
     )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rllib_mbmpo.core.window import Window
-from rllib_mbmpo.dynamics.constraints import limit_penalty, move_sizes
+from rllib_mbmpo.dynamics.constraints import about_to_cross, limit_penalty, move_sizes
 from rllib_mbmpo.dynamics.endings import Endings
 from rllib_mbmpo.dynamics.ensemble import Ensemble
 
@@ -207,6 +207,10 @@ class LearnedModel:
             return torch.zeros_like(own[..., 0])
         excess = self.ensemble.disagreement(own, others) / shaping.usual - 1
         return shaping.weight * excess.clamp(0, shaping.limit)
+
+    def about_to_cross(self, state: Tensor, action: Tensor) -> Tensor:
+        """Says for each entry, [N, O], whether in some member the step would all but break a limit."""
+        return about_to_cross(self.ensemble, state, action)
 
     def gains(self, rewards: Tensor, terminated: Tensor, gamma: float) -> Tensor:
         """Returns the `rewards` as the policy learns from them, but for the bonus."""

@@ -45,7 +45,11 @@ def load_policy(path: PathLike, fallback: Any = None) -> LoadedPolicy:
 def load_guard(path: PathLike) -> Guard:
     """Reads the policy with all that it takes to guard it."""
     agent = _fitted_agent(path)
-    return Guard(Actor(agent.policy, agent.obs, agent.action), agent.ensemble, agent.buffer.data)
+    return Guard(
+        Actor(agent.policy, agent.obs, agent.action),
+        LearnedModel(agent.ensemble),
+        agent.buffer.data,
+    )
 
 
 def _fitted_agent(path: PathLike) -> Agent:

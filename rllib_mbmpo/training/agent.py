@@ -10,7 +10,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from rllib_mbmpo.control.baseline import Baseline, TakeoverController
 from rllib_mbmpo.control.controllers import Controller, PolicyController, RandomController
@@ -28,7 +27,6 @@ from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.data.clock import mend_clock_ends
 from rllib_mbmpo.dynamics.angles import find_angles
 from rllib_mbmpo.dynamics.bands import Calibration
-from rllib_mbmpo.dynamics.constraints import violated
 from rllib_mbmpo.dynamics.endings import Endings
 from rllib_mbmpo.dynamics.ensemble import Ensemble
 from rllib_mbmpo.dynamics.fitting import MAX_WORKING_ROWS, FitReport, fit, gather
@@ -41,17 +39,17 @@ from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, draw_noise, 
 from rllib_mbmpo.maml.objective import inner_step
 from rllib_mbmpo.maml.pacing import Pace, choose_pace
 from rllib_mbmpo.maml.policy import Policy
+from rllib_mbmpo.maml.rescaling import rescale_inputs
 from rllib_mbmpo.maml.update import MetaOptimiser
 from rllib_mbmpo.nets.preconditioning import make_optimiser
+from rllib_mbmpo.nets.snapshot import Snapshot
 from rllib_mbmpo.training.counters import Counters
 
 MAX_FAILED_FITS = 3
 MAX_FAILED_UPDATES = 10
 CALIBRATION_ROWS = 4_000
-MAX_FORECAST_STEPS = 1_000
 PROBE_ROLLOUTS = 32
 FITS_TO_FIND_ANGLES = 6
-MOST_RESCALING = 4.0
 
 
 class Agent(nn.Module):
@@ -162,7 +160,7 @@ class Agent(nn.Module):
                 earlier.baseline if isinstance(earlier, TakeoverController) else self.new_baseline()
             )
             shield = (
-                deepcopy(self.ensemble).cpu()
+                LearnedModel(deepcopy(self.ensemble).cpu())
                 if self.counters.fits and self.window.limited
                 else None
             )
@@ -192,7 +190,7 @@ class Agent(nn.Module):
         settings = self.settings.dynamics
         settings = replace(settings, train_steps=math.ceil(effort * settings.train_steps))
         for _ in range(MAX_FAILED_FITS):
-            snapshot = _Snapshot(self.ensemble, self.model_optimiser)
+            snapshot = Snapshot(self.ensemble, self.model_optimiser)
             report = fit(
                 self.ensemble,
                 self.model_optimiser,
@@ -218,7 +216,7 @@ class Agent(nn.Module):
         rows = rng.permutation(len(self.buffer)) if len(self.buffer) <= CALIBRATION_ROWS else None
         rows = rng.integers(len(self.buffer), size=CALIBRATION_ROWS) if rows is None else rows
         examples = gather(self.buffer, rows, self.ensemble)
-        self._rescale_inputs()
+        rescale_inputs(self.policy, self.critic, self.ensemble.encoder, self.counters.updates > 0)
         offline = self.settings.max_real_steps == 0
         shaping = choose_shaping(self.ensemble, known, examples, report, offline)
         recent = self.buffer.data[-MAX_WORKING_ROWS:]
@@ -240,28 +238,6 @@ class Agent(nn.Module):
         """Returns what the members leave out of the last steps' rewards."""
         is_apart = self.settings.dynamics.separate_endings
         return Endings.of(self.buffer.data[-MAX_WORKING_ROWS:], self.device) if is_apart else None
-
-    @torch.no_grad()
-    def _rescale_inputs(self) -> None:
-        """Gives the policy the ensemble's scaling. What it and the critic have learned stays."""
-        own, new = self.policy.encoder, self.ensemble.encoder
-        # The last action follows the state in both. After it the policy has one flag more.
-        mean, scale = (
-            F.pad(new.mean, (0, 1))[: own.width],
-            F.pad(new.scale, (0, 1), value=1)[: own.width],
-        )
-        if self.counters.updates and not self.policy.lstm:
-            # An entry that has only now begun to vary is better forgotten than magnified.
-            ratio = (scale / own.scale).clamp(max=MOST_RESCALING)
-            shift = (mean - own.mean) / scale * ratio
-            for matrix, bias in (
-                self.policy.unpack(self.policy.weights).layers[0],
-                self.critic.network.unpack(self.critic.weights)[0],
-            ):
-                bias += shift @ matrix
-                matrix *= ratio[:, None]
-        own.mean.copy_(mean)
-        own.scale.copy_(scale)
 
     def pace(self, model: LearnedModel, horizon: int, effort: float = 1.0) -> Pace:
         """Probes freshly fitted members, for rollouts no longer than `horizon`."""
@@ -320,7 +296,7 @@ class Agent(nn.Module):
         meta, generator = self._meta, torch_generator(seed)
         meta = replace(meta, lr=meta.lr * min(1.0, 2 * (1 - progress)))
         self.counters.imagined_steps += int(sum(batch.mask.sum() for batch in sampled.batches))
-        snapshot = _Snapshot(self.policy, self.critic, self.meta_optimiser)
+        snapshot = Snapshot(self.policy, self.critic, self.meta_optimiser)
         metrics = self.meta_optimiser.update(
             self.policy, self.critic, sampled.batches, meta, generator
         )
@@ -354,28 +330,6 @@ class Agent(nn.Module):
             raise TrainingError(f"{MAX_FAILED_UPDATES} policy updates in a row failed: {cause}.")
         warn(f"A policy update was undone: {cause}.")
 
-    def forecast(self, model: LearnedModel, horizon: int) -> tuple[float, float]:
-        """Imagines whole episodes with the adapted policies.
-
-        Returns:
-            Their mean return, and the share of their steps that break a limit.
-        """
-        seed = derive_seed(self.seed, Purpose.DIAGNOSE, self.counters.fits)
-        rows, count = self.buffer.episode_starts[-5:], len(self.adapted)
-        shape = (count, len(rows), min(horizon, MAX_FORECAST_STEPS))
-        starts = self.buffer.states(rows, self.window).expand(count, -1, -1).to(self.device)
-        outside = (
-            self.buffer.outside(rows, shape[2], self.window).expand(*shape, -1).to(self.device)
-        )
-        noise = draw_noise(self.policy, model, shape, torch_generator(seed)).to(self.device)
-        model = replace(model, shaping=None)
-        rollouts = imagine(
-            model, self.policy, self.adapted, self._tasks, starts, noise, None, outside
-        )
-        reached = self.window.latest(rollouts.states[:, :, 1:])[rollouts.valid].cpu().numpy()
-        broken = violated(self.window.obs, reached).sum() / max(1, len(reached))
-        return rollouts.returns().mean().item(), float(broken)
-
 
 def _facts(obs: FlatSpace, horizon: int) -> Facts:
     return Facts(num_features(obs.columns), all(c.classes for c in obs.columns), horizon)
@@ -383,18 +337,3 @@ def _facts(obs: FlatSpace, horizon: int) -> Facts:
 
 def _finite(report: FitReport) -> bool:
     return math.isfinite(sum(report.member_errors) + report.disagreement)
-
-
-class _Snapshot:
-    """A copy of some modules' state, to go back to."""
-
-    def __init__(self, *modules: nn.Module) -> None:
-        self._tensors = [t for module in modules for t in module.state_dict().values()]
-        self._copies = [tensor.clone() for tensor in self._tensors]
-
-    def still_finite(self) -> bool:
-        return bool(torch.cat([t.flatten().float() for t in self._tensors]).isfinite().all())
-
-    def restore(self) -> None:
-        for tensor, copy in zip(self._tensors, self._copies, strict=True):
-            tensor.copy_(copy)

@@ -19,6 +19,7 @@ from rllib_mbmpo.training.agent import Agent
 from rllib_mbmpo.training.assessment import Assessor
 from rllib_mbmpo.training.collection import Collector
 from rllib_mbmpo.training.counters import Progress
+from rllib_mbmpo.training.forecasting import forecast
 from rllib_mbmpo.training.ledger import Journal, Ledger, NoJournal
 from rllib_mbmpo.training.own_loop import OwnLoop, PendingAction
 from rllib_mbmpo.training.runners import Runners
@@ -186,8 +187,8 @@ class Loop:
             training_step()
             if log.model is not None:
                 with log.timing("imagination"):
-                    log.forecast, log.imagined_violations = self.agent.forecast(
-                        log.model, self._episode_length()
+                    log.forecast, log.imagined_violations = forecast(
+                        self.agent, log.model, self._episode_length()
                     )
             interval = settings.evaluation_interval
             if interval and (self.progress.iteration + 1) % interval == 0:

@@ -87,7 +87,7 @@ def test_export_writes_the_policy_and_the_data(tmp_path):
 def test_the_report_is_one_self_contained_page(tmp_path):
     command("report", CHECKPOINT, "-o", tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
-    assert re.findall(r'(?:src|href)="(.{14})', page) == ["data:image/svg"] * 6
+    assert re.findall(r'(?:src|href)="(.{14})', page) == ["data:image/svg"] * 8
     assert "<dt>Real training steps</dt><dd>60</dd>" in page
 
 

@@ -49,7 +49,9 @@ def test_a_2023_file_runs_quietly_and_stops_on_its_reward(tmp_path):
     assert len(list(tmp_path.glob("*/*/checkpoint_*"))) == 3
 
 
-@pytest.mark.parametrize(("name", "runners"), [("SIGTERM", 0), ("SIGKILL", 2)])
+@pytest.mark.parametrize(
+    ("name", "runners"), [("SIGTERM", 0), pytest.param("SIGKILL", 2, marks=pytest.mark.thorough)]
+)
 def test_a_stopped_run_resumes_with_every_step_and_within_its_cap(tmp_path, name, runners):
     audit = stop_and_resume(
         tmp_path, name, "stepping", runners, whole_group=not runners, seed=runners
@@ -65,6 +67,7 @@ def test_a_stopped_run_resumes_with_every_step_and_within_its_cap(tmp_path, name
         )
 
 
+@pytest.mark.thorough
 def test_a_failed_trial_gives_its_cause_and_its_steps_can_be_restored(tmp_path):
     arguments = train(tmp_path, {"fault": "raise", "at": [45]}, iterations=2)
     failed = rllib(*arguments)
@@ -75,6 +78,7 @@ def test_a_failed_trial_gives_its_cause_and_its_steps_can_be_restored(tmp_path):
     assert len(last_state(done.stdout).transitions()) == steps_taken(tmp_path / "log") - 1
 
 
+@pytest.mark.thorough
 def test_a_grid_runs_each_trial(tmp_path):
     config = SMALL_CONFIG | {"env": "tests.toy_envs.Point", "num_tasks": {"grid_search": [1, 2]}}
     (tmp_path / "grid.json").write_text(json.dumps(config | {"stop": {"training_iteration": 1}}))
@@ -83,6 +87,7 @@ def test_a_grid_runs_each_trial(tmp_path):
     assert [Checkpoint.read(folder).settings.num_tasks for folder in folders] == [1, 2], done.stderr
 
 
+@pytest.mark.thorough
 def test_rllibs_own_algorithms_run_with_old_keys_on_a_small_machine(tmp_path):
     config = '{"num_workers": 15, "train_batch_size": 200, "num_sgd_iter": 1}'
     stop = '{"episode_reward_mean": 1000, "timesteps_total": 400}'

@@ -114,7 +114,7 @@ def test_the_rate_falls_over_the_second_half_of_an_iteration():
     def movement(step):
         run = Run(settings=small(**{"num_maml_steps": 8, "maml_optimizer_steps": 1})).fit()
         before = run.agent.policy.weights.detach().clone()
-        run.agent.meta_update(run.imagined(), step)
+        run.loop.update_meta_policy(run.imagined(), step)
         return (run.agent.policy.weights - before).abs().max().item()
 
     assert [movement(step) for step in (0, 4, 6)] == pytest.approx([3e-3, 3e-3, 1.5e-3], rel=1e-3)

@@ -35,6 +35,7 @@ def test_the_default_config_learns_on_an_env_class(ray_cluster):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_fluent_pendulum_script_runs_on_what_is_there_and_learns(one_cpu):
     config = MBMPOConfig().update_from_dict(SETTINGS).framework("torch")
     model = config.model
@@ -66,13 +67,20 @@ def test_the_fluent_pendulum_script_runs_on_what_is_there_and_learns(one_cpu):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_users_own_cartpole_wrapper_learns(ray_cluster):
     settings = SETTINGS | {"env": WrappedCartPole, "num_workers": 1, "train_batch_size": 512}
     with pytest.warns(MBMPOWarning):
         assert passes(MBMPO(config=settings), 190, 20)
 
 
-@pytest.mark.parametrize("way", ["Tuner with a name", "Tuner with the class", "run"])
+@pytest.mark.parametrize(
+    "way",
+    [
+        "Tuner with a name",
+        *(pytest.param(way, marks=pytest.mark.thorough) for way in ("Tuner with the class", "run")),
+    ],
+)
 def test_tune_takes_the_old_dict_with_checkpoints(one_cpu, tmp_path, way):
     settings = (
         SETTINGS | SMALL_CONFIG | {"env": EXPERIMENT.env, "dynamics_model": {"ensemble_size": 1}}

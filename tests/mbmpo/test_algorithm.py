@@ -26,7 +26,7 @@ TUNES_OWN_KEYS = {"config", "date", "hostname", "node_ip", "pid", "timestamp", "
 
 @pytest.mark.parametrize(("runners", "tolerance"), [(0, 0), (2, 1e-4)])
 def test_it_gives_the_numbers_of_trainer_with_any_runner_count(build, runners, tolerance):
-    settings = small(num_tasks=5, evaluation_interval=1)
+    settings = small(num_tasks=5, evaluation_interval=1, max_uncertainty=None)
     algo = build(small_config(**settings, num_env_runners=runners))
     trainer = Trainer(Point, **settings)
     for iteration in (1, 2):
@@ -34,10 +34,11 @@ def test_it_gives_the_numbers_of_trainer_with_any_runner_count(build, runners, t
         ours, theirs = flattened(trainer.train()), flattened(result | {"config": None})
         assert set(theirs) - set(ours) == TUNES_OWN_KEYS
         assert theirs["fault_tolerance/num_healthy_workers"] == runners
-        assert ours["num_imagined_steps_lifetime"] == iteration * 2 * 5 * (8 + 4) * 5
+        assert ours["num_imagined_steps_lifetime"] == iteration * 5 * (8 + 8 + 8) * 5
         for key in ours:
             if not key.startswith(("timers/", "time_", "fault_tolerance/num_healthy")):
-                assert theirs[key] == pytest.approx(ours[key], rel=tolerance, abs=tolerance), key
+                close = pytest.approx(ours[key], rel=tolerance, abs=tolerance, nan_ok=True)
+                assert theirs[key] == close, key
     check_train_results_new_api_stack(result)
     for name, array in arrays_of(trainer).items():
         np.testing.assert_allclose(arrays_of(algo.trainer)[name], array, 0, tolerance, err_msg=name)
@@ -55,9 +56,11 @@ def test_every_result_has_every_documented_key(build):
     first, second, third = (flattened(algo.train()) for _ in range(3))
     documented = re.findall(r"`([\w/]+)`", (ROOT / "docs" / "metrics.md").read_text())
     for key in result_keys(parse(small(evaluation_interval=2))):
-        assert key in first and np.isfinite(second[key]), key
+        is_number = not key.startswith(("baseline/", "chosen_settings"))
+        assert key in first and (not is_number or np.isfinite(second[key])), key
         assert re.sub(r"/\d+$", "", key) in documented
-    assert np.isnan(first[key := "evaluation/env_runners/episode_return_mean"])
+    key = "evaluation/env_runners/episode_return_mean"
+    assert np.isnan(first[key])
     assert third[key] == second[key]
     assert (third["num_env_steps_evaluated_lifetime"], third["timesteps_total"]) == (30, 90)
     returns = algo.get_state()["mbmpo"].transitions().reward.reshape(9, 10).sum(1)

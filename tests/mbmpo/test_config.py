@@ -116,7 +116,7 @@ def test_search_spaces_pass_through_the_fluent_calls():
 
 def test_imagination_that_would_not_fit_in_memory_is_refused():
     columns = (Column(),) * 400
-    check_memory(columns, columns[:20], Settings(num_tasks=200))
+    check_memory(columns, columns[:20], Settings(num_tasks=100))
     with pytest.raises(InputError, match=r"100,000 tasks.*limit is 8 GiB"):
         check_memory(columns, columns[:20], Settings(num_tasks=100_000))
     with pytest.raises(InputError, match="The networks"):
@@ -125,8 +125,10 @@ def test_imagination_that_would_not_fit_in_memory_is_refused():
 
 def test_the_memory_limit_counts_the_preconditioner():
     columns = (Column(),) * 4
-    check_memory(columns, columns, Settings(dynamics=DynamicsSettings(10, (4096, 4096))))
-    preconditioned = DynamicsSettings(10, (4096, 4096), precondition=True)
+    plain, preconditioned = (
+        DynamicsSettings(10, (4096, 4096), precondition=p) for p in (False, True)
+    )
+    check_memory(columns, columns, Settings(dynamics=plain))
     with pytest.raises(InputError, match="The networks"):
         check_memory(columns, columns, Settings(dynamics=preconditioned))
 

@@ -103,6 +103,7 @@ def test_weights_that_were_set_take_the_first_steps(build):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_population_based_training_on_reused_actors(ray_cluster, tmp_path):
     scheduler = PopulationBasedTraining(
         "training_iteration",

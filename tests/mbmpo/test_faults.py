@@ -58,6 +58,7 @@ def test_a_runner_that_dies_in_a_call_is_charged_and_its_episode_redone(
     assert 30 < steps_taken(tmp_path / "log") <= result["num_real_steps_lifetime"] == 40
 
 
+@pytest.mark.thorough
 def test_the_cap_holds_when_calls_are_lost(build, tmp_path):
     algo = build(faulty(tmp_path, "die", [9], num_env_runners=1, max_real_steps=35))
     with pytest.warns(MBMPOWarning, match="was lost"):
@@ -67,6 +68,7 @@ def test_the_cap_holds_when_calls_are_lost(build, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_runners_killed_while_idle_cost_nothing_and_come_back_with_fresh_weights(build):
     algo, calm = build(small_config(num_env_runners=1)), build(small_config())
     for lost, wait in enumerate([True, False], start=1):
@@ -100,6 +102,7 @@ def test_a_runner_that_dies_while_imagining_changes_nothing(build, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_lost_node_and_with_it_all_runners(no_ray):
     cluster = Cluster(
         initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False}
@@ -167,6 +170,7 @@ def test_a_hung_simulator_times_out_but_a_slow_one_does_not(build, tmp_path, run
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_runner_hung_in_native_code_is_ended(build, tmp_path, undisturbed):
     algo = build(faulty(tmp_path, "hang natively", [4], sample_timeout_s=1, num_env_runners=1))
     with pytest.warns(MBMPOWarning, match="was lost"):
@@ -174,6 +178,7 @@ def test_a_runner_hung_in_native_code_is_ended(build, tmp_path, undisturbed):
     assert_same_arrays(data(algo), undisturbed)
 
 
+@pytest.mark.thorough
 def test_an_env_that_kills_every_runner_stops_training(build, tmp_path):
     config = faulty(tmp_path, "die", "always", num_env_runners=1)
     algo = build(config.fault_tolerance(num_consecutive_env_runner_failures_tolerance=1))

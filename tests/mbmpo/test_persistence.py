@@ -109,7 +109,8 @@ def test_a_missing_input_of_a_recurrent_policy_is_named(build):
 def test_the_checkpoint_of_format_1_opens_whole_and_trains_on(ray_cluster):
     folder = DATA / "checkpoint-v1"
     algo = MBMPO.from_checkpoint(folder)
-    assert_same_arrays(arrays(algo), Checkpoint.read(folder).arrays)
+    stored = Checkpoint.read(folder).arrays
+    assert_same_arrays({name: arrays(algo)[name] for name in stored}, stored)
     expected = np.loadtxt(DATA / "checkpoint-v1-action.txt", ndmin=1)
     assert algo.compute_single_action([0.6, 0.8, 1.0]) == pytest.approx(expected, abs=1e-6)
     assert load_policy(folder)([0.6, 0.8, 1.0]) == pytest.approx(expected, abs=1e-6)

@@ -18,6 +18,7 @@ from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.errors import InputError, MBMPOWarning, TrainingError
 from rllib_mbmpo.storage import archive
 from rllib_mbmpo.storage.segments import Segment
+from rllib_mbmpo.training.watch import watch
 from tests.helpers import Run, arrays_of, assert_same_arrays, small
 from tests.toy_envs import Faulty, Point, steps_taken
 
@@ -35,6 +36,7 @@ def test_a_resumed_run_equals_the_unbroken_one_and_takes_its_steps_once(tmp_path
     for _ in range(2):
         again = Run.load(tmp_path / "run")
         assert_same_arrays(arrays_of(again), arrays_of(run))
+        watch(again.agent)  # The next fit would look at the journalled steps.
         assert again.agent.counters == run.agent.counters
     assert again.train()["env_runners"] == run.train()["env_runners"]
     assert_same_arrays(arrays_of(again), arrays_of(run))
