@@ -75,9 +75,18 @@ def rates(facts: Facts) -> dict[str, Any]:
     }
 
 
+# A log from a closed loop hardly tells the action's effect from the state's. A fit that is less
+# close then extrapolates better, and no real step will correct it.
+PLAIN_SHAPES = {"dynamics_model['precondition']": False, "dynamics_model['skip_connection']": False}
+PLAIN_RATES = {
+    "dynamics_model['lr']": 5e-3,
+    "dynamics_model['train_steps']": 500,
+    "dynamics_model['weight_decay']": 0.1,
+}
+
 _LARGE = [Facts(MEDIUM + 1, False, 1, ends) for ends in (False, True)]
-RATES = sorted({label for facts in _LARGE for label in rates(facts)})
-CHOOSABLE = sorted({*shapes(_LARGE[0]), *RATES, "angles", "learn_every"})
+RATES = sorted({label for facts in _LARGE for label in rates(facts) | PLAIN_RATES})
+CHOOSABLE = sorted({*shapes(_LARGE[0]), *PLAIN_SHAPES, *RATES, "angles", "learn_every"})
 
 
 def left_open(settings: Settings, given: Collection[str]) -> list[str]:
@@ -90,6 +99,8 @@ def at_start(settings: Settings, facts: Facts, given: Collection[str]) -> Settin
     """Chooses all that can be known before the first step."""
     is_open = left_open(settings, given)
     chosen = shapes(facts) | {"learn_every": 0 if "train_batch_size" in given else LEARN_EVERY}
+    if settings.max_real_steps == 0 and facts.features <= MEDIUM:
+        chosen |= PLAIN_SHAPES
     sized = with_labelled(as_options(settings), {k: v for k, v in chosen.items() if k in is_open})
     return anew(parse(sized), facts, is_open)
 
@@ -98,6 +109,8 @@ def anew(settings: Settings, facts: Facts, is_open: Collection[str]) -> Settings
     """Chooses those of `RATES` that are in `is_open`."""
     defaults, group = labelled(as_options(Settings())), settings.meta.rollouts_per_start
     chosen = {label: defaults[label] for label in RATES} | rates(facts)
+    if not settings.dynamics.precondition:
+        chosen |= PLAIN_RATES
     for label in ("rollouts_per_task", "inner_rollouts_per_task"):
         chosen[label] = -(-chosen[label] // group) * group
     changes = {label: value for label, value in chosen.items() if label in is_open}

@@ -139,8 +139,7 @@ class DynamicsSettings:
     )
     precondition: Flag = setting(
         True,
-        "AdamW works in each layer's principal axes: dearer steps that gain more. Without it, use an "
-        "`lr` near 0.005",
+        "AdamW works in each layer's principal axes: dearer steps that gain more",
         shape=True,
     )
     probabilistic: Flag = setting(

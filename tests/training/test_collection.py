@@ -58,7 +58,7 @@ def test_all_of_the_warm_up_is_kept_and_it_is_uniform_in_env_units():
 
 def test_stored_actions_are_those_that_the_env_got():
     data = Run().trained(2).agent.buffer.data
-    np.testing.assert_allclose(data.next_obs, data.obs + 0.5 * data.action, atol=1e-6)
+    np.testing.assert_allclose(data.next_obs, (data.obs + 0.5 * data.action).clip(-5, 5), atol=1e-6)
 
 
 def test_a_done_method_leaves_the_time_limit_on_and_time_outs_are_truncations():

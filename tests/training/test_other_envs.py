@@ -10,6 +10,7 @@ from gymnasium import spaces
 from benchmarks.tasks import TASKS
 from rllib_mbmpo import Trainer, load_model, load_policy
 from rllib_mbmpo.control.controllers import coloured
+from rllib_mbmpo.data.logs import write_log
 from rllib_mbmpo.errors import MBMPOWarning
 from tests.helpers import SMALL_CONFIG, Run, arrays_of, assert_same_arrays, small, small_config
 from tests.toy_envs import AnySpaces, Faulty, Point
@@ -142,3 +143,11 @@ def test_a_new_scaling_leaves_the_policy_as_it_was():
     list(trainer._loop.collect())
     trainer._loop.fit_ensemble()
     assert trainer.act([1.0], explore=False) == pytest.approx(before, abs=1e-6)
+
+
+def test_a_log_alone_gets_the_plainer_fit(tmp_path):
+    write_log(tmp_path / "log.npz", Run().fit().agent.buffer.data)
+    dynamics = Trainer(
+        Point, max_real_steps=0, initial_data=tmp_path / "log.npz"
+    )._loop.agent.settings.dynamics
+    assert (dynamics.precondition, dynamics.skip_connection, dynamics.lr) == (False, False, 5e-3)
