@@ -16,7 +16,7 @@ from benchmarks.tasks import EVALUATION_SEEDS, Env
 from examples import reactor
 from rllib_mbmpo import Trainer, load_policy
 
-BRIM = 0.8
+BRIM = 0.6
 
 
 class Tanks(Env):

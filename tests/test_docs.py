@@ -19,6 +19,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|sh|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # What the policy that a page trains and then runs must reach: on Pendulum, CartPole and Pendulum.
 LEAST_RETURN = {"README": -200, "deployment": 195, "logged-data": -300}
+LONG_PAGES = ("clusters", "command-line", "logged-data")
 
 
 def shell(command):
@@ -40,9 +41,7 @@ def checkout(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(
-            page, id=page.stem, marks=[pytest.mark.thorough] * (page.stem == "command-line")
-        )
+        pytest.param(page, id=page.stem, marks=[pytest.mark.thorough] * (page.stem in LONG_PAGES))
         for page in PAGES
         if BLOCK.search(page.read_text())
     ],

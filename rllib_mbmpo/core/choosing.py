@@ -109,6 +109,8 @@ def anew(settings: Settings, facts: Facts, is_open: Collection[str]) -> Settings
     """Chooses those of `RATES` that are in `is_open`."""
     defaults, group = labelled(as_options(Settings())), settings.meta.rollouts_per_start
     chosen = {label: defaults[label] for label in RATES} | rates(facts)
+    if settings.minds_moves:  # An episode's first action is of another kind, and needs practice.
+        chosen["reset_start_share"] = 0.1
     if not settings.dynamics.precondition:
         chosen |= PLAIN_RATES
     for label in ("rollouts_per_task", "inner_rollouts_per_task"):

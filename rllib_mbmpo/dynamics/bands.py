@@ -17,6 +17,7 @@ KEPT_STARTS = 600
 MIN_MISSES = 8
 NOISY_PATHS = 6  # Per member.
 MAX_PATH_STEPS = 400_000  # Rolled out at once.
+NOVEL_ERROR = 0.02  # In spreads of one step's change, for each spread beyond the data.
 UNKNOWN = -1.0
 
 
@@ -70,8 +71,9 @@ def _forecast(model: LearnedModel, starts: Tensor, actions: Tensor) -> Forecast:
     novelty = model.ensemble.novelty(
         rolled.states[:, :count, :-1], actions.expand(size, -1, -1, -1)
     )
-    widening = 1 + novelty.mean(0).cummax(-1).values
-    return Forecast(mean, spread * widening[..., None], noisy[..., is_category])
+    beyond = novelty.mean(0).cummax(-1).values[..., None]
+    spread = spread + beyond * (spread + NOVEL_ERROR * model.ensemble.change_spreads())
+    return Forecast(mean, spread, noisy[..., is_category])
 
 
 def _categories(model: LearnedModel) -> Tensor:

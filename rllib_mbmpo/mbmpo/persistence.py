@@ -84,8 +84,8 @@ class Persistence:
             self._trial and self._is_clone and resumed is None
         ):  # Or it would repeat its source's episodes.
             agent = self._trainer._loop.agent
-            own = zlib.crc32(f"{agent.seed} {Path(self._trial.folder).name}".encode())
-            agent.settings = replace(agent.settings, seed=own)
+            seed = zlib.crc32(f"{agent.seed} {Path(self._trial.folder).name}".encode())
+            agent.settings = replace(agent.settings, seed=seed)
         if not self._readings and checkpoint.lacks_log(self.settings):
             self._readings = self._trainer._read_logs(self.settings.initial_data)
         self._trainer._add(self._readings)

@@ -30,7 +30,7 @@ class Assessment:
 class Assessor:
     """Create it before a fit, and ask for the assessment afterwards."""
 
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, agent: Agent, has_drifted: bool) -> None:
         """Scores the steps that have come since the last fit, and recalibrates the bands on them."""
         buffer, counters, ensemble = agent.buffer, agent.counters, agent.ensemble
         self._agent = agent
@@ -40,7 +40,10 @@ class Assessor:
         )
         if counters.fits and len(rows):
             model, settings = LearnedModel(ensemble), agent.settings.dynamics
+            usual = agent.calibration.misses.clone()
             card = scoring.score_new_steps(model, buffer, rows, agent.calibration, settings)
+            if has_drifted:  # Those misses are of a plant that the next fit no longer describes.
+                agent.calibration.misses.copy_(usual)
             examples = gather(buffer, scoring.evenly(rows, scoring.MAX_ROWS), ensemble)
             self._new = card, member_errors(ensemble, examples) * self._variances()
 

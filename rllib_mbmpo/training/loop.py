@@ -103,10 +103,11 @@ class Loop:
             simulator = self.runners.simulator
             check_functions(agent, simulator)
             watch(agent)
-            log.drifting, agent.counters.drifting = log.drifting + agent.counters.drifting, []
+            drifting, agent.counters.drifting = agent.counters.drifting, []
+            log.drifting += drifting
             policy = agent.policy
             agent.reconsider(self._episode_length())
-            assessor = Assessor(agent)
+            assessor = Assessor(agent, has_drifted=bool(drifting))
             log.model, log.fit = agent.fit_models(simulator.known, effort)
             log.assessment = assessor.assessment(log.fit)
             if agent.has_baseline and (not agent.counters.updates or agent.policy is not policy):

@@ -91,7 +91,7 @@ def test_a_python_file_gives_config_and_stop(tmp_path):
         ("just words", "must hold `key: value` pairs"),
         pytest.param("#" * 2**21, "larger than", id="huge"),
         pytest.param(BOMB, "expands to more values", id="aliases"),
-        (b"\x89PNG\x01\x02", "is not text"),
+        (b"\x89PNG\x01\x02", "must hold `key: value` pairs"),
     ],
 )
 def test_a_broken_file_is_named_with_its_line_and_cause(tmp_path, content, message):

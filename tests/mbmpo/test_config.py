@@ -120,7 +120,9 @@ def test_imagination_that_would_not_fit_in_memory_is_refused():
     with pytest.raises(InputError, match=r"100,000 tasks.*limit is 8 GiB"):
         check_memory(columns, columns[:20], Settings(num_tasks=100_000))
     with pytest.raises(InputError, match="The networks"):
-        check_memory(columns, columns, Settings(dynamics=DynamicsSettings(64, (8192, 8192))))
+        check_memory(
+            columns, columns, Settings(num_tasks=1, dynamics=DynamicsSettings(64, (8192, 8192)))
+        )
 
 
 def test_the_memory_limit_counts_the_preconditioner():
