@@ -5,6 +5,8 @@ from torch import Tensor
 
 from rllib_mbmpo.core.trajectories import task_mean
 
+ROUNDING = 1e-6
+
 
 def advantages(
     rewards: Tensor, values: Tensor, terminated: Tensor, valid: Tensor, gamma: float, lambda_: float
@@ -38,6 +40,14 @@ def beside_siblings(gains: Tensor, valid: Tensor, group: int) -> Tensor:
     gains, valid = gains.unflatten(1, (-1, group)), valid.unflatten(1, (-1, group)).to(gains.dtype)
     others = (valid.sum(2, keepdim=True) - valid).clamp(min=1)
     return (gains - (gains.sum(2, keepdim=True) - gains) / others).flatten(1, 2)
+
+
+def above_rounding(gains: Tensor, values: Tensor) -> Tensor:
+    """Zeroes those `gains` [T, N] that are within the rounding of the task's `values` [T, N].
+
+    Where no action makes a difference, standardising would turn that rounding into a gradient.
+    """
+    return gains * (gains.abs() > ROUNDING * values.abs().amax(1, keepdim=True))
 
 
 def standardise(values: Tensor, mask: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from rllib_mbmpo.core.seeding import torch_generator
 from rllib_mbmpo.core.settings import MetaSettings
 from rllib_mbmpo.core.trajectories import Batch, Rollouts
 from rllib_mbmpo.dynamics.model import LearnedModel
-from rllib_mbmpo.maml.advantages import advantages, beside_siblings, standardise
+from rllib_mbmpo.maml.advantages import above_rounding, advantages, beside_siblings, standardise
 from rllib_mbmpo.maml.critic import Critic
 from rllib_mbmpo.maml.objective import inner_step
 from rllib_mbmpo.maml.policy import Policy
@@ -161,12 +161,13 @@ def to_batch(
     mask, samples = rollouts.valid.flatten(1).to(values.dtype), rollouts.samples.flatten(1, 2)
     log_std = policy.unpack(weights).log_std
     relative = beside_siblings(gains, rollouts.valid, settings.rollouts_per_start)
+    targets = (gains + values[..., :-1]).flatten(1)
     return Batch(
         features=rollouts.features[:, :, :-1].flatten(1, 2),
         samples=samples,
         log_probs=policy.head.log_prob(rollouts.outputs.flatten(1, 2), log_std, samples),
-        advantages=standardise(relative.flatten(1), mask),
-        value_targets=(gains + values[..., :-1]).flatten(1),
+        advantages=standardise(above_rounding(relative.flatten(1), targets * mask), mask),
+        value_targets=targets,
         mask=mask,
     )
 

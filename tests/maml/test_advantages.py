@@ -1,7 +1,7 @@
 import torch
 
 from rllib_mbmpo.core.settings import NetworkSettings
-from rllib_mbmpo.maml.advantages import advantages, beside_siblings, standardise
+from rllib_mbmpo.maml.advantages import above_rounding, advantages, beside_siblings, standardise
 from rllib_mbmpo.maml.critic import Critic
 
 REWARDS, VALUES = torch.tensor([1.0, 2.0, 4.0]), torch.tensor([1.0, 2.0, 6.0, 8.0])
@@ -29,6 +29,12 @@ def test_the_baseline_holds_only_other_valid_rollouts_of_the_same_start():
 def test_standardising_ignores_masked_steps():
     result = standardise(torch.tensor([[1.0, 3.0, 99.0]]), torch.tensor([[1.0, 1.0, 0.0]]))
     assert result.tolist() == [[-1.0, 1.0, 0.0]]
+
+
+def test_rounding_is_no_advantage():
+    gains = torch.tensor([[1e-5, -1e-5], [1e-5, -2.0]])
+    kept = above_rounding(gains, torch.tensor([[100.0, 50.0], [1.0, 2.0]]))
+    assert torch.equal(kept, gains * torch.tensor([[0], [1]]))
 
 
 def test_rescaling_the_critic_keeps_its_values():

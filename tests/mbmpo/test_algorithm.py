@@ -29,8 +29,7 @@ def test_it_gives_the_numbers_of_trainer_with_any_runner_count(build, runners, t
     settings = small(num_tasks=5, evaluation_interval=1, max_uncertainty=None)
     algo = build(small_config(**settings, num_env_runners=runners))
     trainer = Trainer(Point, **settings)
-    # Shared-out tasks round differently, and learning magnifies that from one iteration to the next.
-    for iteration in (1,) if runners else (1, 2):
+    for iteration in (1, 2):
         result = algo.train()
         ours, theirs = flattened(trainer.train()), flattened(result | {"config": None})
         assert set(theirs) - set(ours) == TUNES_OWN_KEYS
