@@ -88,7 +88,6 @@ REASONS = {
     "normalize_actions": _IN_BOUNDS,
     "num_envs_per_env_runner": "imagined rollouts are batched anyway; see rollouts_per_task",
     "num_epochs": _OWN_STEPS,
-    "num_learners": "the small networks are trained in the main process",
     "observation_filter": "the networks standardise their own inputs",
     "rollout_fragment_length": _WHOLE_EPISODES,
     "soft_horizon": "the env is reset after every episode",

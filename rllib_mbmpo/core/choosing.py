@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -22,12 +23,14 @@ class Facts:
         is_discrete: Whether all of its entries are categories.
         horizon: The most steps of an episode.
         terminates: Whether a real episode has terminated.
+        steps: The stored real steps.
     """
 
     features: int
     is_discrete: bool
     horizon: int
     terminates: bool = False
+    steps: int = 0
 
 
 def shapes(facts: Facts) -> dict[str, Any]:
@@ -38,6 +41,8 @@ def shapes(facts: Facts) -> dict[str, Any]:
     return {
         "dynamics_model['ensemble_size']": 3,
         "dynamics_model['fcnet_hiddens']": [128, 128, 128],
+        "dynamics_model['fcnet_activation']": "hardswish",
+        "dynamics_model['separate_rewards']": True,
         "model['fcnet_hiddens']": [64, 64] if facts.features <= MEDIUM else [128, 128],
         "precondition_critic": True,
     }
@@ -50,7 +55,9 @@ def rates(facts: Facts) -> dict[str, Any]:
     chosen = {
         "dynamics_model['batch_size']": 256,
         "dynamics_model['train_steps']": 250,
-        "num_maml_steps": 40,
+        "dynamics_model['weight_decay']": 0.2,
+        "max_log_std": _falling(facts.steps),
+        "num_maml_steps": 30,
         "start_recency": 2.0,
         "reset_start_share": 0.05,
         "inner_rollouts_per_task": 32,
@@ -60,19 +67,25 @@ def rates(facts: Facts) -> dict[str, Any]:
         return chosen | {
             "gamma": gamma,
             "lambda_": 0.95,
-            "rollout_length": 32,
-            "rollouts_per_task": 48,
+            "rollout_length": 24,
+            "rollouts_per_task": 64,
             "lr": 0.002,
-            "entropy_coeff": 0.04,
+            "entropy_coeff": 0.03,
             "min_log_std": -1.3,
         }
     return chosen | {
         "gamma": min(max(1 - 5 / facts.horizon, 0.95), 0.98),
         "lambda_": 0.9,
-        "rollout_length": 16,
-        "rollouts_per_task": 96,
+        "rollout_length": 12,
+        "rollouts_per_task": 112,
         "noise_colour": 1.0,
     }
+
+
+def _falling(steps: int) -> float:
+    """Returns the ceiling of the noise. It falls with each doubling of the data, from 2,000 steps."""
+    doublings = int(math.log2(max(steps, 1_000) / 1_000))
+    return max(-0.25 * doublings - 0.25, -1.25)
 
 
 # A log from a closed loop hardly tells the action's effect from the state's. A fit that is less

@@ -36,7 +36,8 @@ EVALUATION_KEYS = ("env", "env_config", "explore", "horizon", "seed")
 DEFAULT_TIMEOUT_S = 600.0
 
 Activation = Annotated[
-    Literal["elu", "relu", "silu", "swish", "tanh"], BeforeValidator(lambda name: str(name).lower())
+    Literal["elu", "hardswish", "relu", "silu", "swish", "tanh"],
+    BeforeValidator(lambda name: str(name).lower()),
 ]
 Space = Annotated[Any, described("a Gymnasium space")]
 
@@ -108,6 +109,7 @@ class DynamicsSettings:
         "by default `[64, 64]`, or more for a larger observation",
         shape=True,
     )
+    fcnet_activation: Activation = setting("silu", "between the layers", shape=True)
     skip_connection: Flag = setting(
         True,
         "the last layer sees the inputs too, so that a linear plant stays linear far from the data",
@@ -132,6 +134,11 @@ class DynamicsSettings:
     filter_noise: Flag = setting(
         True,
         "[noisy sensors](algorithm.md#noise-and-ignorance) are recognised, and filtered for the models",
+    )
+    separate_rewards: Flag = setting(
+        False,
+        "the reward and termination get a network of their own, which sees the next observation too",
+        shape=True,
     )
     separate_endings: Flag = setting(
         True,
@@ -227,6 +234,9 @@ class MetaSettings:
     min_log_std: Annotated[float, Field(ge=-10, le=2), NUMERIC] = setting(
         -2.0, "floor of the noise, on a scale where the action's bounds are -1 and 1"
     )
+    max_log_std: Annotated[float, Field(ge=-10, le=2), NUMERIC] = setting(
+        0.0, "its ceiling, unless the floor is higher"
+    )
     noise_colour: Annotated[float, Field(ge=0, le=2), NUMERIC] = setting(
         0.0, "of the noise on real actions: 0 is white, and 1 pink, which holds a direction longer"
     )
@@ -262,6 +272,9 @@ class ClusterSettings:
     )
     evaluation_num_env_runners: CountOrZero = setting(
         0, "runners of its own; by default it shares the training envs", "evaluation"
+    )
+    num_learners: CountOrZero = setting(
+        0, "[remote learners](clusters.md#learners), of one CPU each", "learners"
     )
     shrink_to_cluster: Flag = setting(
         True, "whether a request that is too large is reduced", "resources"

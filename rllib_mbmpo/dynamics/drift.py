@@ -8,17 +8,24 @@ import torch
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.dynamics.ensemble import Ensemble
 from rllib_mbmpo.dynamics.fitting import gather
+from rllib_mbmpo.dynamics.scoring import evenly
 
 WINDOW = 25
 MAX_ROWS = 5_000
 BANDS = 2.0
 LEAST_SHIFT = 0.1  # In spreads of one step's change.
-KNOWN = 0.25  # The novelty up to which a state counts as one that the models should know.
+# A model may be this far off, in the same unit, for each spread between a step and the nearest one
+# that it has learned. Such an error shows ignorance, and not drift.
+IGNORANCE = 0.5
 
 
 @torch.no_grad()
-def find_drift(ensemble: Ensemble, buffer: RealBuffer, first: int) -> tuple[int, dict[int, float]]:
+def find_drift(
+    ensemble: Ensemble, buffer: RealBuffer, first: int, fitted: int
+) -> tuple[int, dict[int, float]]:
     """Looks among the rows from `first` on for `WINDOW` steps whose median is far outside the band.
+
+    The ensemble has learned the first `fitted` rows.
 
     Returns:
         The row at which that begins; and the median error of each such entry, in its units.
@@ -30,11 +37,11 @@ def find_drift(ensemble: Ensemble, buffer: RealBuffer, first: int) -> tuple[int,
     reached = ensemble.next_obs(ensemble.outputs_of_all(steps.state, steps.action), steps.state)
     errors = ensemble.difference(steps.next_obs, reached.mean(0))
     band = ensemble.usual_errors + 2 * reached.std(0, correction=0)
-    misses = errors / (BANDS * band + LEAST_SHIFT * ensemble.change_spreads() + 1e-12)
+    learned = gather(buffer, evenly(np.arange(fitted), MAX_ROWS), ensemble)
+    gaps = torch.cdist(*(ensemble.inputs(x.state, x.action) for x in (steps, learned))).amin(1)
+    excused = (LEAST_SHIFT + IGNORANCE * gaps[:, None]) * ensemble.change_spreads()
     is_watched = torch.tensor([not (c.classes or c.exogenous) for c in ensemble.window.obs])
-    is_known = ensemble.novelty(steps.state, steps.action) < KNOWN
-    # Outside the data, an error shows ignorance and not drift; unless it is far beyond any doubt.
-    misses = torch.where(is_known[:, None], misses, misses / 2).cpu() * is_watched
+    misses = (errors / (BANDS * band + excused + 1e-12)).cpu() * is_watched
     is_out = misses.unfold(0, WINDOW, 1).median(-1).values.abs() > 1
     if not is_out.any():
         return 0, {}

@@ -48,6 +48,5 @@ class Endings:
 
     def at(self, reached: Tensor, terminated: Tensor) -> Tensor:
         """Returns the jump of each step, [...], that has `terminated` at `reached` [..., O]."""
-        result = torch.zeros_like(reached[..., 0])
         nearest = torch.cdist(reached[terminated] / self.spread, self.places).argmin(-1)
-        return result.masked_scatter(terminated, self.jumps[nearest])
+        return torch.zeros_like(reached[..., 0]).masked_scatter(terminated, self.jumps[nearest])

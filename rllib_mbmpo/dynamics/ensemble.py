@@ -4,13 +4,17 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rllib_mbmpo.core.seeding import gumbel_noise
 from rllib_mbmpo.core.settings import DynamicsSettings
+from rllib_mbmpo.core.trajectories import Transitions
 from rllib_mbmpo.core.window import Window
+from rllib_mbmpo.dynamics.outcomes import Outcomes
+from rllib_mbmpo.dynamics.rewards import tamed
 from rllib_mbmpo.nets.encoder import Encoder, mean_and_spread
 from rllib_mbmpo.nets.networks import MLP, Layers
 
@@ -19,8 +23,7 @@ FLOAT_MAX = torch.finfo(torch.float32).max
 GAUSSIAN_SPREAD = math.sqrt(math.pi / 2)
 # Of the loss on the predicted errors. It is small, to leave the network's capacity to the means.
 ERROR_LOSS_WEIGHT = 0.1
-LEAST_ERROR = 0.01
-
+LEAST_ERROR, ERROR_OFFSET = 0.01, 2.0
 ENDING_NOISE = 0.5  # Below 1, since ends are repeated among the training rows.
 MOST_SURPRISE = 3.0
 NEVER_WRAPPED = -(2.0**100)
@@ -65,6 +68,8 @@ class Ensemble(nn.Module):
     quantities: Tensor
     class_slots: Tensor
     class_padding: Tensor
+    real_classes: Tensor
+    class_features: Tensor
     first_class: Tensor
     column_order: Tensor
 
@@ -82,9 +87,14 @@ class Ensemble(nn.Module):
         hiddens = settings.fcnet_hiddens or ()
         num_outputs = self.obs_encoder.width + self.num_noisy + 2
         self.network = MLP(
-            (self.encoder.width, *hiddens, num_outputs), skip=settings.skip_connection
+            (self.encoder.width, *hiddens, num_outputs),
+            settings.fcnet_activation,
+            settings.skip_connection,
         )
         self.weights = nn.Parameter(self.network.initial(self.size, generator, last_gain=0.3))
+        self.outcomes: Outcomes | None = None
+        if settings.separate_rewards:
+            self.outcomes = Outcomes(window.obs, self.encoder.width, generator)
 
         regressed = self.num_quantities + 1
         for name in ("target_mean", "target_spread", "low", "high"):
@@ -122,6 +132,8 @@ class Ensemble(nn.Module):
             ),
             "class_slots": slots.masked_fill(padding, 0),
             "class_padding": padding,
+            "class_features": self.obs_encoder.is_class.nonzero()[:, 0],
+            "real_classes": (~padding).flatten().nonzero()[:, 0],
             "first_class": torch.tensor([float(window.obs[i].low) for i in categories]),
             "column_order": torch.tensor(quantities + categories).argsort(),
         }
@@ -196,11 +208,18 @@ class Ensemble(nn.Module):
         inputs = self.inputs(state, action)
         return (inputs - inputs.clamp(*self.input_range)).norm(dim=-1)
 
+    def learned_rewards(self, steps: Transitions) -> np.ndarray:
+        """Returns the rewards of `steps` without freak values, and without a last step's jump."""
+        rewards = tamed(steps, self.reward_bounds)
+        if self.final_reward is None:
+            return rewards
+        return np.where(steps.terminated, self.final_reward, rewards)
+
     def targets(self, examples: Examples) -> Tensor:
         """Returns what the outputs should be, [N, D], with 0 or 1 in place of each logit."""
         spread = torch.where(self.target_spread > 0, self.target_spread, 1.0)
         regressed = (self._regressed(examples) - self.target_mean) / spread
-        classes = self.obs_encoder.unscaled(examples.next_obs)[:, self.obs_encoder.is_class]
+        classes = self.obs_encoder.unscaled(examples.next_obs).index_select(-1, self.class_features)
         return torch.cat([regressed, classes, examples.terminated[:, None].to(spread)], dim=-1)
 
     def members(self, indices: Tensor | None = None) -> Layers:
@@ -222,34 +241,53 @@ class Ensemble(nn.Module):
         return outputs[..., self.class_slots].masked_fill(self.class_padding, -1e4)
 
     def _expected_error(self, outputs: Tensor) -> Tensor:
-        return F.softplus(outputs[..., -1 - self.num_noisy : -1] - 2)
+        return F.softplus(outputs[..., -1 - self.num_noisy : -1] - ERROR_OFFSET)
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def loss(
+        self, outputs: Tensor, targets: Tensor, with_ends: bool, weights: Tensor | None = None
+    ) -> Tensor:
         """Huber loss on regressed outputs plus cross-entropy on logits, summed over all.
 
         Expected errors are fitted by a Laplace likelihood that does not move the means. Otherwise a
         member could excuse itself from the hard steps, such as contacts, by calling them noise.
+
+        Args:
+            outputs: Raw, [..., D].
+            targets: From `targets`, with the same leading axes.
+            with_ends: Whether termination is learned.
+            weights: Of each example, [..., 1]; by default 1.
         """
-        n = self.num_quantities + 1
-        loss = F.smooth_l1_loss(outputs[..., :n], targets[..., :n], beta=0.1, reduction="sum")
-        if k := self.num_noisy:
-            error = (outputs[..., :k] - targets[..., :k]).detach().abs()
-            expected = self._expected_error(outputs) + LEAST_ERROR
-            # A rare jump would otherwise shake the layers that the means share.
-            error = error.minimum(MOST_SURPRISE * expected.detach())
-            loss = loss + ERROR_LOSS_WEIGHT * (error / expected + expected.log()).sum()
+        n, k = self.num_quantities + 1, self.num_noisy
+        sizes = [n, outputs.shape[-1] - n - k - 1, k, 1]
+        values, _, errors, logits = outputs.split_with_sizes(sizes, dim=-1)
+        terms = [F.smooth_l1_loss(values, targets[..., :n], beta=0.1, reduction="none")]
+        if k:
+            expected = F.softplus(errors - ERROR_OFFSET)
+            with torch.no_grad():
+                size = expected + LEAST_ERROR
+                # A rare jump would otherwise shake the layers that the means share.
+                surprise = ((values - targets[..., :n])[..., :k].abs() / size).clamp(
+                    max=MOST_SURPRISE
+                )
+                slope = ERROR_LOSS_WEIGHT * (1 - surprise) / size
+            # Of value 0, with the gradient of error / size + log(size).
+            terms.append(slope * (expected - expected.detach()))
         if self.num_categories:
-            log_probs = self._class_logits(outputs).log_softmax(-1)[..., ~self.class_padding]
-            loss = loss - (log_probs * targets[..., n:-1]).sum()
-        if self.can_terminate:
-            logits, ended = outputs[..., -1], targets[..., -1].detach()
-            loss = loss + F.binary_cross_entropy_with_logits(logits, ended, reduction="sum")
-        return loss
+            log_probs = self._unpadded(self._class_logits(outputs).log_softmax(-1))
+            terms.append(-log_probs * targets[..., n:-1])
+        if with_ends:
+            ended = targets[..., -1:].detach()
+            terms.append(F.binary_cross_entropy_with_logits(logits, ended, reduction="none"))
+        sums = [(term if weights is None else term * weights).sum() for term in terms]
+        return sum(sums[1:], sums[0])
+
+    def _unpadded(self, of_classes: Tensor) -> Tensor:
+        return of_classes.flatten(-2).index_select(-1, self.real_classes)
 
     def expected(self, outputs: Tensor) -> Tensor:
         """Puts raw `outputs` on the scale of `targets`: logits become probabilities."""
         values = outputs[..., : self.num_quantities + 1] * (self.target_spread > 0)
-        classes = self._class_logits(outputs).softmax(-1)[..., ~self.class_padding]
+        classes = self._unpadded(self._class_logits(outputs).softmax(-1))
         return torch.cat([values, classes, outputs[..., -1:].sigmoid()], dim=-1)
 
     def observation_part(self, values: Tensor) -> Tensor:
@@ -292,15 +330,27 @@ class Ensemble(nn.Module):
         chosen = scores.argmax(-1) + self.first_class
         return torch.cat([quantities, chosen], dim=-1).index_select(-1, self.column_order)
 
-    def reward(self, outputs: Tensor) -> Tensor:
+    def outcome(self, outputs: Tensor, state: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
+        """Returns a step's standardised reward and its logit for termination, [..., 2]."""
+        if self.outcomes is None:
+            return self.outcome_part(outputs)
+        return self.outcomes.forward(
+            self.inputs(state, action), self.window.latest(state), next_obs
+        )
+
+    def outcome_part(self, values: Tensor) -> Tensor:
+        """Keeps only the reward and termination of anything laid out like the outputs."""
+        return torch.stack([values[..., self.num_quantities], values[..., -1]], dim=-1)
+
+    def reward(self, outcome: Tensor) -> Tensor:
         """Decodes the reward, [...]."""
-        reward = self.target_mean[-1] + outputs[..., self.num_quantities] * self.target_spread[-1]
+        reward = self.target_mean[-1] + outcome[..., 0] * self.target_spread[-1]
         return reward.clamp(self.low[-1], self.high[-1])
 
-    def terminated(self, outputs: Tensor, noise: Tensor | None = None) -> Tensor:
+    def terminated(self, outcome: Tensor, noise: Tensor | None = None) -> Tensor:
         """Decodes termination, [...]. Nothing ends until a real episode has."""
         threshold = ENDING_NOISE * noise[..., -1] if noise is not None and self.num_noisy else 0
-        return (outputs[..., -1] > threshold) & self.can_terminate
+        return (outcome[..., 1] > threshold) & self.can_terminate
 
     def disagreement(self, outputs: Tensor, other_outputs: Tensor) -> Tensor:
         """Root mean square difference of two predictions, in spreads of the change, [...]."""

@@ -9,6 +9,10 @@ as kicks. So for such entries it works on an estimate, as a Kalman filter with a
 The policy still sees the readings. With K = 1, the estimate is the reading.
 """
 
+from __future__ import annotations
+
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -20,6 +24,7 @@ from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.dynamics.ensemble import Ensemble, Examples
 from rllib_mbmpo.dynamics.regression import ROWS_PER_FEATURE, residuals
+from rllib_mbmpo.nets.networks import Layers
 
 SETTLING_STEPS = 10
 MAX_ROWS, MIN_ROWS = 2_000, 100
@@ -52,36 +57,67 @@ def _expected(ensemble: Ensemble, state: Tensor, action: Tensor) -> Tensor:
     return ensemble.next_obs(ensemble.outputs_of_all(state, action), state).mean(0)
 
 
-def stretch_loss(
-    ensemble: Ensemble, buffer: RealBuffer, starts: np.ndarray, settings: DynamicsSettings
-) -> Tensor:
-    """Filters a stretch from each of `starts` [E, B], and returns the loss per example over all steps.
+class Stretches(NamedTuple):
+    """Runs of steps that are filtered as they are learned from.
 
     The gradient flows back through the estimates. Fitted to fixed ones, they and the model would
     drift away from the readings together.
+
+    Attributes:
+        steps: All that any stretch holds.
+        places: Those of each stretch, [N, STRETCH_STEPS].
+        counts: Whether each is learned from, likewise.
+        with_ends: Whether any episode has terminated.
     """
-    offsets, device = np.arange(STRETCH_STEPS), ensemble.gain.device
-    rows, first = (
-        np.minimum(starts[..., None] + offsets, len(buffer) - 1),
-        buffer.first_rows(starts),
-    )
-    steps = buffer.data[rows]
-    counts = (rows == starts[..., None] + offsets) & (buffer.first_rows(rows) == first[..., None])
-    counts &= ~buffer.held_out(rows, settings.valid_split_ratio, settings.valid_block_length)
-    counts &= (offsets >= UNSETTLED_STEPS) | (starts == first)[..., None] | steps.terminated
-    obs, action, reward, reading = (
-        as_float(x).to(device) for x in (steps.obs, steps.action, steps.reward, steps.next_obs)
-    )
-    members, states, outputs = ensemble.members(), [obs[:, :, 0]], []
-    for step in offsets:
-        outputs.append(ensemble(members, states[-1], action[:, :, step]))
-        expected = ensemble.next_obs(outputs[-1], states[-1])
-        states.append(expected.lerp(reading[:, :, step], ensemble.gain))
-    mask, ended = (torch.from_numpy(x).to(device) for x in (counts, steps.terminated))
-    columns = (torch.stack(states[:-1], dim=2), action, reward, reading, ended)
-    targets = ensemble.targets(Examples(*(column[mask] for column in columns)))
-    total = ensemble.loss(torch.stack(outputs, dim=2)[mask], targets)
-    return total * ensemble.size / max(1, counts.sum())
+
+    steps: Examples
+    places: Tensor
+    counts: Tensor
+    with_ends: bool
+
+    @classmethod
+    def of(
+        cls, buffer: RealBuffer, starts: np.ndarray, settings: DynamicsSettings, ensemble: Ensemble
+    ) -> Stretches:
+        """Reads one from each of the rows `starts`."""
+        offsets, first = np.arange(STRETCH_STEPS), buffer.first_rows(starts)
+        wanted = starts[:, None] + offsets
+        rows = np.minimum(wanted, len(buffer) - 1)
+        counts = (rows == wanted) & (buffer.first_rows(rows) == first[:, None])
+        counts &= ~buffer.held_out(rows, settings.valid_split_ratio, settings.valid_block_length)
+        is_settled = (offsets >= UNSETTLED_STEPS) | (starts == first)[:, None]
+        counts &= is_settled | buffer.data.terminated[rows]
+        distinct, places = np.unique(rows, return_inverse=True)
+        data, device = buffer.data[distinct], ensemble.gain.device
+        columns = (
+            data.obs,
+            data.action,
+            ensemble.learned_rewards(data),
+            data.next_obs,
+            data.terminated,
+        )
+        return cls(
+            Examples(*(as_float(column).to(device) for column in columns)),
+            torch.from_numpy(places).to(device),
+            as_float(counts).to(device),
+            bool(ensemble.can_terminate),
+        )
+
+    def loss(self, ensemble: Ensemble, members: Layers, picks: Tensor) -> Tensor:
+        """See `TrainingSet`."""
+        places, counts = self.places[picks], self.counts[picks]
+        obs, action, reward, reading, ended = (column[places] for column in self.steps)
+        states, outputs = [obs[:, :, 0]], []
+        for step in range(STRETCH_STEPS):
+            outputs.append(ensemble(members, states[-1], action[:, :, step]))
+            expected = ensemble.next_obs(outputs[-1], states[-1])
+            states.append(expected.lerp(reading[:, :, step], ensemble.gain))
+        columns = (torch.stack(states[:-1], dim=2), action, reward, reading, ended)
+        targets = ensemble.targets(Examples(*(column.flatten(0, 2) for column in columns)))
+        weights = (counts / counts.sum((1, 2), keepdim=True).clamp(min=1)).view(-1, 1)
+        return ensemble.loss(
+            torch.stack(outputs, dim=2).flatten(0, 2), targets, self.with_ends, weights
+        )
 
 
 def sensor_gain(window: Window, buffer: RealBuffer) -> Tensor:

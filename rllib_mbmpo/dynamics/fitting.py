@@ -1,20 +1,22 @@
 """Fits the ensemble to the real data, at a cost that does not grow with the data."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rllib_mbmpo.core.seeding import torch_generator
 from rllib_mbmpo.core.settings import DynamicsSettings
 from rllib_mbmpo.core.trajectories import as_float
 from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.dynamics.descent import FitJob, Fitted, SingleSteps, TrainingSet, here
 from rllib_mbmpo.dynamics.endings import jumps
 from rllib_mbmpo.dynamics.ensemble import Ensemble, Examples
-from rllib_mbmpo.dynamics.filtering import estimates, sensor_gain, stretch_loss
-from rllib_mbmpo.dynamics.rewards import rare_rewards, reward_bounds, tamed
+from rllib_mbmpo.dynamics.filtering import Stretches, estimates, sensor_gain
+from rllib_mbmpo.dynamics.rewards import rare_rewards, reward_bounds
 from rllib_mbmpo.nets.adam import Adam
 
 MAX_WORKING_ROWS = 50_000
@@ -33,7 +35,7 @@ class FitReport:
     Attributes:
         train_loss: The loss of the last step, per example and member.
         member_errors: Each member's error on the next observation, on held-out data.
-        reward_error: The error of the members' mean reward, on held-out data.
+        reward_error: The error of the learned reward, on held-out data.
         disagreement: Mean disagreement of neighbouring members on held-out data.
         usual_disagreement: Its 95th percentile.
         num_validation_rows: How many held-out rows these rest on; with 0, training rows stand in.
@@ -74,10 +76,7 @@ def split_rows(
 def gather(buffer: RealBuffer, rows: np.ndarray, ensemble: Ensemble) -> Examples:
     """Reads `rows` as tensors on the ensemble's device, with the states that it works on."""
     steps, states = buffer.data[rows], estimates(ensemble, buffer, rows, ensemble.gain)
-    rewards = tamed(steps, ensemble.reward_bounds)
-    if ensemble.final_reward is not None:
-        rewards = np.where(steps.terminated, ensemble.final_reward, rewards)
-    values = map(as_float, (steps.action, rewards, steps.next_obs))
+    values = map(as_float, (steps.action, ensemble.learned_rewards(steps), steps.next_obs))
     tensors = (*values, torch.from_numpy(steps.terminated))
     return Examples(states, *(tensor.to(states.device) for tensor in tensors))
 
@@ -88,21 +87,14 @@ def _batches(
     shape: tuple[int, int, int],
     settings: DynamicsSettings,
     rng: np.random.Generator,
-) -> Iterator[np.ndarray]:
-    """Yields positions in `rows` for each step's batches; `shape` is (steps, members, batch size)."""
-    steps, members, size = shape
+) -> np.ndarray:
+    """Draws positions in `rows` for all batches; `shape` is (members, steps, batch size)."""
+    members = shape[0]
     share, block = settings.leave_out_share * (members > 1), settings.valid_block_length
     pools = [
         np.flatnonzero(~buffer.left_out(rows, share, block, member)) for member in range(members)
     ]
-    for _ in range(steps):
-        if share and all(map(len, pools)):
-            draws = rng.random((members, size))
-            yield np.concatenate(
-                [p[(d * len(p)).astype(int)] for p, d in zip(pools, draws, strict=True)]
-            )
-        else:
-            yield rng.integers(len(rows), size=members * size)
+    return np.stack([rng.choice(pool if len(pool) else len(rows), shape[1:]) for pool in pools])
 
 
 def fit(
@@ -112,10 +104,12 @@ def fit(
     settings: DynamicsSettings,
     rng: np.random.Generator,
     drift_row: int = 0,
+    start: Callable[[FitJob], Callable[[], Fitted]] = here,
 ) -> FitReport:
     """Continues training every member from its present weights, each on its own batches.
 
-    The rows from `drift_row` on, if the plant changed there, make up most of those batches.
+    The rows from `drift_row` on, if the plant changed there, make up most of those batches. `start`
+    begins the gradient steps, and returns what finishes them.
     """
     device = ensemble.weights.device
     block = settings.valid_block_length
@@ -144,21 +138,19 @@ def fit(
     steps = min(settings.train_steps, settings.train_epochs * steps_per_epoch)
     if noisy_share:
         batch_size = math.ceil(batch_size / EXAMPLES_PER_STRETCH)
-    shape = (ensemble.size, batch_size, -1)
+        data: TrainingSet = Stretches.of(buffer, train_rows, settings, ensemble)
+    else:
+        data = SingleSteps(inputs, targets, bool(ensemble.can_terminate))
     # The noisier and the fewer the readings, the less each of them may move the weights.
     decay = settings.weight_decay + NOISE_DECAY * noisy_share / math.sqrt(len(buffer))
-    for step, batch in enumerate(_batches(buffer, train_rows, (steps, *shape[:2]), settings, rng)):
-        if noisy_share:
-            loss = stretch_loss(ensemble, buffer, train_rows[batch].reshape(shape[:2]), settings)
-        else:
-            picks = torch.from_numpy(batch).to(device)
-            outputs = ensemble.raw_outputs(
-                ensemble.members(), inputs.index_select(0, picks).view(shape)
-            )
-            loss = ensemble.loss(outputs, targets.index_select(0, picks).view(shape)) / batch_size
-        (gradient,) = torch.autograd.grad(loss, ensemble.weights)
-        lr = settings.lr * min((step + 1) / 10, 1.0) * (1.01 - step / steps)
-        optimiser.step(ensemble.weights, gradient, lr, decay)
+    picks = _batches(buffer, train_rows, (ensemble.size, steps, batch_size), settings, rng)
+    batches = torch.from_numpy(picks).to(device)
+    finish = start(FitJob(ensemble, ensemble.weights, optimiser, data, batches, settings.lr, decay))
+    if ensemble.outcomes:
+        whole_steps = (inputs, ensemble.window.latest(train.state), train.next_obs)
+        generator = torch_generator(int(rng.integers(2**31)))
+        ensemble.outcomes.fit(whole_steps, ensemble.outcome_part(targets), steps, generator)
+    loss = finish().loss
 
     checked = validation_rows if len(validation_rows) else train_rows[:MAX_VALIDATION_ROWS]
     examples = gather(buffer, checked, ensemble)
@@ -173,15 +165,20 @@ def member_errors(ensemble: Ensemble, examples: Examples) -> Tensor:
 
 def _report(ensemble: Ensemble, examples: Examples, loss: float, held_out: int) -> FitReport:
     outputs = ensemble.outputs_of_all(examples.state, examples.action)
-    errors = ensemble.expected(outputs) - ensemble.targets(examples)
+    targets = ensemble.targets(examples)
+    errors = ensemble.expected(outputs) - targets
     disagreement = ensemble.disagreement(outputs, outputs.roll(1, 0))
     reached = ensemble.next_obs(outputs, examples.state).mean(0)
     misses = ensemble.difference(examples.next_obs, reached).abs()
     ensemble.usual_errors.copy_(misses.nan_to_num().quantile(0.9, dim=0))
+    outcome = ensemble.outcome(outputs.mean(0), examples.state, examples.action, examples.next_obs)
+    reward_errors = (
+        outcome[:, 0] * (ensemble.target_spread[-1] > 0) - targets[:, ensemble.num_quantities]
+    )
     return FitReport(
         train_loss=loss,
         member_errors=ensemble.observation_part(errors).square().mean((1, 2)).tolist(),
-        reward_error=errors[..., ensemble.num_quantities].mean(0).square().mean().item(),
+        reward_error=reward_errors.square().mean().item(),
         disagreement=disagreement.mean().item(),
         usual_disagreement=disagreement.quantile(0.95).item(),
         num_validation_rows=held_out,

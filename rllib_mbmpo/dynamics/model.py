@@ -102,7 +102,8 @@ class LearnedModel:
         ensemble = self.ensemble
         outputs = ensemble.outputs_of_all(state, action)
         estimate = ensemble.next_obs(outputs, state).mean(0).lerp(reading, ensemble.gain)
-        return self.window.shift(state, action, ensemble.reward(outputs).mean(0), estimate)
+        reward = ensemble.reward(ensemble.outcome_part(outputs)).mean(0)
+        return self.window.shift(state, action, reward, estimate)
 
     def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         """Draws what `roll_out` needs for `shape` = (K, N, H), on the CPU."""
@@ -144,7 +145,8 @@ class LearnedModel:
                     next_obs[..., window.exogenous] = outside[:, :, step]
                 steps.append((state, estimate, action, outputs, next_obs))
                 if window.with_rewards:
-                    reward = self._reward(outputs, state, action, next_obs)
+                    outcome = ensemble.outcome(outputs, estimate, action, next_obs)
+                    reward = self._reward(outcome, state, action, next_obs)
                 state = window.shift(state, action, reward, next_obs)
                 if is_filtered:
                     settled = ensemble.next_obs(outputs, estimate).lerp(next_obs, ensemble.gain)
@@ -155,7 +157,8 @@ class LearnedModel:
             torch.stack(column, dim=2) for column in zip(*steps, strict=True)
         )
 
-        rewards = self._reward(outputs, states, actions, next_obs)
+        outcome = ensemble.outcome(outputs, estimates, actions, next_obs)
+        rewards = self._reward(outcome, states, actions, next_obs)
         bonus = uncertainty = torch.zeros_like(rewards)
         if doubting or self.shaping or window.limited:
             neighbours = ensemble.members((members + 1) % ensemble.size)
@@ -171,7 +174,7 @@ class LearnedModel:
         if self.move_cost:
             bonus = bonus - self.move_cost * move_sizes(window, states, actions)
         if self.known.termination is None:
-            terminated = ensemble.terminated(outputs, noise)
+            terminated = ensemble.terminated(outcome, noise)
         else:
             terminated = self.known.termination(next_obs.flatten(0, -2)).view(rewards.shape)
         if self.endings and self.known.reward is None:
@@ -196,9 +199,9 @@ class LearnedModel:
         size = torch.where(spread > 0, 3 * spread, mean.abs())
         return torch.where(size > 0, size, 1.0) + abs(self.shaping.weight if self.shaping else 0)
 
-    def _reward(self, outputs: Tensor, state: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
+    def _reward(self, outcome: Tensor, state: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
         if self.known.reward is None:
-            return self.ensemble.reward(outputs)
+            return self.ensemble.reward(outcome)
         rows = (x.flatten(0, -2) for x in (self.window.latest(state), action, next_obs))
         return self.known.reward(*rows).view(state.shape[:-1])
 

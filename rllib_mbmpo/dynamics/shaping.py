@@ -49,7 +49,8 @@ def _ignores_state(ensemble: Ensemble, known: KnownFunctions, examples: Examples
     def rewards(shift: int) -> torch.Tensor:
         state, next_obs = examples.state.roll(shift, 0), examples.next_obs.roll(shift, 0)
         if known.reward is None:
-            return ensemble.reward(ensemble.outputs_of_all(state, examples.action)).mean(0)
+            outputs = ensemble.outputs_of_all(state, examples.action).mean(0)
+            return ensemble.reward(ensemble.outcome(outputs, state, examples.action, next_obs))
         return known.reward(ensemble.window.latest(state), examples.action, next_obs)
 
     change = (rewards(1) - rewards(0)).square().mean().sqrt()

@@ -11,6 +11,7 @@ from rllib_mbmpo.core.trajectories import Rollouts
 TRUSTED_QUANTILE = 0.75
 MAX_SHORTENING = 2
 USUAL_MARGIN = 1.5
+RARELY = 0.03
 # Members that drift this far apart over a rollout, in spreads of the data, are different tasks.
 DISTINCT = 0.5
 MOST_ADAPTATION = 1 / 6
@@ -67,6 +68,10 @@ def choose_pace(probe: Rollouts, settings: MetaSettings, is_shaped: bool) -> Pac
         trusted = min(length, max(trusted, math.ceil(length / MAX_SHORTENING)))
         # Where even the shortest rollouts pass the limit, only the unusually unsure ones are cut.
         limit = max(limit, USUAL_MARGIN * probe.uncertainty[..., trusted - 1].median().item())
+        if (probe.uncertainty[..., :trusted] > limit)[
+            probe.valid[..., :trusted]
+        ].float().mean() < RARELY:
+            limit = None  # Cutting so little is not worth a second member's view of every step.
     share = settings.adaptation_share or MOST_ADAPTATION * min(1.0, uncertainty / DISTINCT)
     # The last step always adapts, since the adapted policies collect the next real steps.
     adapting_steps = max(1, round(share * settings.num_maml_steps))

@@ -13,7 +13,6 @@ from rllib_mbmpo.nets.encoder import Encoder
 from rllib_mbmpo.nets.networks import MLP, Layers, lstm_summary
 
 INITIAL_LOG_STD = -0.3
-MAX_LOG_STD = 0.0
 
 
 class PolicyWeights(NamedTuple):
@@ -94,6 +93,6 @@ class Policy(nn.Module):
         return self.head.to_env(samples, self.window.last_action(state))
 
     @torch.no_grad()
-    def limit_spread(self, min_log_std: float) -> None:
+    def limit_spread(self, min_log_std: float, max_log_std: float = 0.0) -> None:
         """Brings the meta-policy's log standard deviation back within its limits."""
-        self.unpack(self.weights).log_std.clamp_(min_log_std, max(MAX_LOG_STD, min_log_std))
+        self.unpack(self.weights).log_std.clamp_(min_log_std, max(max_log_std, min_log_std))

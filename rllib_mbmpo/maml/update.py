@@ -1,7 +1,7 @@
 """The outer step: PPO on the meta-policy, and regression for the critic."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rllib_mbmpo.core.settings import MetaSettings
 from rllib_mbmpo.core.trajectories import Batch
 from rllib_mbmpo.maml.critic import Critic
-from rllib_mbmpo.maml.objective import meta_loss
+from rllib_mbmpo.maml.gradients import Gradients, UpdateJob
 from rllib_mbmpo.maml.policy import Policy
 from rllib_mbmpo.nets.adam import Adam
 from rllib_mbmpo.nets.preconditioning import make_optimiser
@@ -38,6 +38,7 @@ class MetaOptimiser(nn.Module):
         batches: Sequence[Batch],
         settings: MetaSettings,
         generator: torch.Generator,
+        differentiate: Callable[[UpdateJob], Callable[[int], Gradients]],
     ) -> dict[str, float]:
         """Takes `maml_optimizer_steps` steps, and returns the metrics of the last.
 
@@ -47,36 +48,35 @@ class MetaOptimiser(nn.Module):
             batches: One per inner step, then the post-adaptation one.
             settings: Rates and limits.
             generator: Shuffles the minibatches.
+            differentiate: Returns what works out a job's gradients.
         """
         *before, after = batches
         critic.rescale(after.value_targets[after.mask > 0])
         minibatches = _minibatches(after, settings.num_minibatches, generator)
+        job = UpdateJob(policy, critic, before, minibatches, self.kl_coeffs, settings)
+        gradients_at, first = differentiate(job), int(self.critic_moments.steps)
         for step in range(settings.maml_optimizer_steps):
-            batch = minibatches[step % len(minibatches)]
-            loss = meta_loss(policy, policy.weights, before, batch, self.kl_coeffs, settings)
-            critic_loss = critic.loss(batch.features, batch.value_targets, batch.mask)
-            gradient, critic_gradient = torch.autograd.grad(
-                loss.total + critic_loss, [policy.weights, critic.weights]
-            )
-            norm = gradient.norm()
+            found = gradients_at(step)
+            gradient, norm = found.policy, found.policy.norm()
             if settings.grad_clip is not None:
                 gradient = gradient * (settings.grad_clip / norm).clamp(max=1.0)
-            self.policy_moments.step(policy.weights, gradient, settings.lr)
-            self.critic_moments.step(critic.weights, critic_gradient, settings.critic_lr)
-            policy.limit_spread(settings.min_log_std)
-        if before:
-            adjusted = adjusted_kl_coeffs(self.kl_coeffs, loss.inner_kl, settings.kl_target)
-            self.kl_coeffs.copy_(adjusted)
+            self.policy_moments.step(policy.weights, gradient, settings.lr, number=first + step)
+            self.critic_moments.step(
+                critic.weights, found.critic, settings.critic_lr, number=first + step
+            )
+            policy.limit_spread(settings.min_log_std, settings.max_log_std)
+        (total, surrogate, entropy), inner_kl = found.losses[:3], found.losses[3:]
         metrics = {
-            "total_loss": loss.total,
-            "policy_loss": -loss.surrogate,
-            "vf_loss": critic_loss,
-            "entropy": loss.entropy,
+            "total_loss": total,
+            "policy_loss": -surrogate,
+            "vf_loss": found.critic_loss,
+            "entropy": entropy,
             "gradient_norm": norm,
         }
         if before:
-            metrics |= {"inner_kl": loss.inner_kl.mean(), "kl_coeff": self.kl_coeffs.mean()}
-        return {name: value.item() for name, value in metrics.items()}
+            self.kl_coeffs.copy_(adjusted_kl_coeffs(self.kl_coeffs, inner_kl, settings.kl_target))
+            metrics |= {"inner_kl": inner_kl.mean(), "kl_coeff": self.kl_coeffs.mean()}
+        return dict(zip(metrics, torch.stack([*metrics.values()]).tolist(), strict=True))
 
 
 def adjusted_kl_coeffs(coeffs: Tensor, kl: Tensor, target: float) -> Tensor:

@@ -66,6 +66,10 @@ class MBMPOConfig(ray_hooks.ConfigHooks, AlgorithmConfig):
         """Sets `num_gpus`, `num_cpus_for_main_process` and `shrink_to_cluster`."""
         return self._route("resources", options)
 
+    def learners(self, **options: Any) -> Self:
+        """Sets `num_learners`."""
+        return self._route("learners", options)
+
     def evaluation(self, **options: Any) -> Self:
         """Sets `evaluation_interval`, `evaluation_duration` and `evaluation_config`."""
         return self._route("evaluation", options)
@@ -190,6 +194,12 @@ class MBMPOConfig(ray_hooks.ConfigHooks, AlgorithmConfig):
         return self.algo_class(config=config if env is None else config.environment(env))
 
     build = build_algo
+
+    def build_learner_group(self, **options: Any) -> Any:
+        """Keeps RLlib's learner in this process. Ours are in `learner_pool`."""
+        local = self.copy(copy_frozen=False)
+        local.num_learners = 0
+        return AlgorithmConfig.build_learner_group(local, **options)
 
     def get_default_rl_module_spec(self) -> RLModuleSpec:
         """Names our RLModule."""

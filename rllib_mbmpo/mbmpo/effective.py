@@ -12,7 +12,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.tune import register_env
 
 from rllib_mbmpo import ray_hooks
-from rllib_mbmpo.core.options import FLAT, check_data_source
+from rllib_mbmpo.core.options import FLAT, check_data_source, warn_without_effect
 from rllib_mbmpo.core.settings import EVALUATION_KEYS
 from rllib_mbmpo.env.making import SHARED_PREFIX, find_creator
 from rllib_mbmpo.errors import warn
@@ -31,7 +31,6 @@ OVERRULED = (
     "input_",
     "num_aggregator_actors_per_learner",
     "num_cpus_per_learner",
-    "num_learners",
     "torch_compile_learner",
 )
 
@@ -67,6 +66,9 @@ def for_rllib(requested: MBMPOConfig) -> MBMPOConfig:
     if gpus > 1:
         warn(f"MB-MPO uses one GPU, so it reserves 1 instead of {gpus:g}.")
     config.num_gpus = config.num_gpus_per_learner = min(gpus, 1)
+    if gpus and config.num_learners:
+        warn_without_effect({"num_learners": "one GPU does their work"})
+        config.num_learners = 0
     options = {k: v for k, v in (config.evaluation_config or {}).items() if k in EVALUATION_KEYS}
     # A custom function steps the env by itself, so that env must have the horizon.
     if settings.evaluates_elsewhere or ("horizon" in options and config.custom_evaluation_function):

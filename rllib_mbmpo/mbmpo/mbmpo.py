@@ -32,6 +32,7 @@ from rllib_mbmpo.mbmpo import (
 )
 from rllib_mbmpo.mbmpo.config import MBMPOConfig
 from rllib_mbmpo.mbmpo.env_runner import make_simulator
+from rllib_mbmpo.mbmpo.learner_pool import LearnerPool
 from rllib_mbmpo.mbmpo.persistence import COMPONENT, Persistence
 from rllib_mbmpo.mbmpo.policy_view import PolicyView
 from rllib_mbmpo.mbmpo.runner_pool import RunnerPool
@@ -215,6 +216,9 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         if self.eval_env_runner_group is not None:
             self._evaluation_pool = self._pool_of(self.eval_env_runner_group)
         self._loop = Loop(agent, self._pool, self._evaluation_pool)
+        if config.num_learners:
+            self._loop.learners = learners = LearnerPool(config.num_learners)
+            learners.wait()
         self.trainer = Trainer._around(self._loop, persistence.journal)
         self._follow_trainer()
         with self._loop.evaluating():  # An evaluation env that cannot work is refused now.
@@ -222,6 +226,12 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         for note in simulator.notes:
             warn(note)
         persistence.start()
+
+    def cleanup(self) -> None:
+        """Ends the learners too."""
+        if hasattr(self, "_loop"):
+            self._loop.learners.close()
+        super().cleanup()
 
     def _pool_of(self, group: Any) -> RunnerPool:
         own = [leases.experiment_key(self._trial.experiment)] if self._trial else []

@@ -83,7 +83,7 @@ def shrunk_for_this_process(config: AlgorithmConfig) -> dict[str, Any]:
         return shrunk(config, group.bundle_specs, in_trial=True)
     best = shrunk(config, whole_cluster(), in_trial=False)
     deadline = time.monotonic() + RELEASE_WAIT_S
-    while config.num_env_runners or config.evaluation_num_env_runners:
+    while config.num_env_runners or config.evaluation_num_env_runners or config.num_learners:
         # The runners of an algorithm that has just stopped take a moment to free their CPUs.
         free = ray_hooks.free_resources()
         now = shrunk(config, free, in_trial=False)

@@ -21,6 +21,7 @@ Layers = list[tuple[Tensor, Tensor]]
 # Each gets a fresh tensor, and may overwrite it.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "elu": F.elu,
+    "hardswish": F.hardswish,
     "relu": torch.relu_,
     "silu": F.silu,
     "swish": F.silu,

@@ -7,13 +7,14 @@ Along the principal axes they are not. Turning the output side too costs more th
 import torch
 from torch import Tensor, nn
 
-from rllib_mbmpo.nets.adam import Adam
+from rllib_mbmpo.nets.adam import LEAST_GRADIENT, Adam
 from rllib_mbmpo.nets.networks import MLP
 
 STEPS_PER_SAMPLE = 4
 STEPS_PER_TURN = 100
 EARLY_TURNS = (0, 10, 30)
 MEMORY = 0.97
+NEGLIGIBLE = 1e-9  # Products of smaller numbers would be subnormal, and slow.
 
 
 class _Axes(nn.Module):
@@ -31,8 +32,8 @@ class _Axes(nn.Module):
         """Renews the basis, and returns the matrices that take old coordinates to new ones."""
         old = self.basis.clone()
         # A diverged fit is undone by the caller; it must not fail here first.
-        if self.covariance.isfinite().all():
-            self.basis.copy_(torch.linalg.eigh(self.covariance.double()).eigenvectors)
+        vectors = torch.linalg.eigh(self.covariance.nan_to_num(0, 0, 0).double()).eigenvectors
+        self.basis.copy_(vectors * (vectors.abs() > NEGLIGIBLE))
         return self.basis.mT @ old
 
 
@@ -46,14 +47,16 @@ class PreconditionedAdam(Adam):
         self.axes = nn.ModuleList(self._axes)
 
     @torch.no_grad()
-    def step(self, weights: Tensor, gradient: Tensor, lr: float, decay: float = 0.0) -> None:
-        """Moves `weights` in place against `gradient`."""
-        blocks, steps = self._network.blocks, int(self.steps)
+    def step(
+        self, weights: Tensor, gradient: Tensor, lr: float, decay: float = 0.0, number: int = 0
+    ) -> None:
+        """See `Adam.step`."""
+        blocks, gradient = self._network.blocks, gradient + LEAST_GRADIENT
         layers = list(zip(self._axes, blocks(gradient), strict=True))
-        if steps % STEPS_PER_SAMPLE == 0:
+        if number % STEPS_PER_SAMPLE == 0:
             for axes, block in layers:
                 axes.covariance.baddbmm_(block, block.mT, beta=MEMORY)
-        if steps % STEPS_PER_TURN == 0 or steps in EARLY_TURNS:
+        if number % STEPS_PER_TURN == 0 or number in EARLY_TURNS:
             moments = zip(self._axes, blocks(self.first), blocks(self.second), strict=True)
             for axes, first, second in moments:
                 change = axes.turn()
@@ -61,9 +64,10 @@ class PreconditionedAdam(Adam):
                 second.copy_(change.square() @ second)
 
         turned = torch.cat([(axes.basis.mT @ block).flatten(1) for axes, block in layers], dim=1)
-        direction = self.first / self._observe(turned)
-        for axes, block, move in zip(self._axes, blocks(weights), blocks(direction), strict=True):
-            block.baddbmm_(axes.basis, move, beta=1 - lr * decay, alpha=-lr)
+        move = torch.zeros_like(turned)
+        super().step(move, turned, lr)
+        moves = [axes.basis @ block for axes, block in zip(self._axes, blocks(move), strict=True)]
+        weights.mul_(1 - lr * decay).add_(torch.cat([block.flatten(1) for block in moves], dim=1))
 
 
 def make_optimiser(weights: Tensor, network: MLP, precondition: bool) -> Adam:

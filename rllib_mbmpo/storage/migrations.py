@@ -24,6 +24,7 @@ FORMAT_1_DEFAULTS: dict[str, Any] = {
     "learn_every": 0,
     "lr_schedule": None,
     "mask_actions": False,
+    "max_log_std": 0.0,
     "max_uncertainty": None,
     "metrics_num_episodes_for_smoothing": 5,
     "noise_colour": 0.0,
@@ -36,11 +37,13 @@ FORMAT_1_DEFAULTS: dict[str, Any] = {
     "use_gae": True,
 }
 FORMAT_1_DYNAMICS: dict[str, Any] = {
+    "fcnet_activation": "silu",
     "filter_noise": False,
     "leave_out_share": 0.0,
     "precondition": False,
     "probabilistic": False,
     "separate_endings": False,
+    "separate_rewards": False,
     "skip_connection": False,
     "valid_block_length": 1,
 }

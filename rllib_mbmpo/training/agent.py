@@ -44,12 +44,14 @@ from rllib_mbmpo.maml.update import MetaOptimiser
 from rllib_mbmpo.nets.preconditioning import make_optimiser
 from rllib_mbmpo.nets.snapshot import Snapshot
 from rllib_mbmpo.training.counters import Counters
+from rllib_mbmpo.training.learners import Learners, LocalLearner
 
 MAX_FAILED_FITS = 3
 MAX_FAILED_UPDATES = 10
 CALIBRATION_ROWS = 4_000
 PROBE_ROLLOUTS = 32
 FITS_TO_FIND_ANGLES = 6
+LOCAL = LocalLearner()
 
 
 class Agent(nn.Module):
@@ -108,7 +110,11 @@ class Agent(nn.Module):
         """Chooses again, with the data. If that shows raw angles, the networks start afresh."""
         counters, steps, env = self.counters, self.buffer.data, self.settings.environment
         counters.clock_length = mend_clock_ends(self.buffer, counters.clock_length)
-        facts = replace(_facts(self.obs, horizon), terminates=len(self.buffer.terminal_rows) > 0)
+        facts = replace(
+            _facts(self.obs, horizon),
+            terminates=len(self.buffer.terminal_rows) > 0,
+            steps=len(steps),
+        )
         self.settings = anew(self.settings, facts, counters.left_open)
         if "angles" in counters.left_open and counters.fits < FITS_TO_FIND_ANGLES:
             found = find_angles(self.obs.columns, self.action.columns, steps[-CALIBRATION_ROWS:])
@@ -182,7 +188,7 @@ class Agent(nn.Module):
         return self.policy if self.device.type == "cpu" else deepcopy(self.policy).cpu()
 
     def fit_models(
-        self, known: KnownFunctions, effort: float = 1.0
+        self, known: KnownFunctions, effort: float = 1.0, learners: Learners = LOCAL
     ) -> tuple[LearnedModel, FitReport]:
         """Fits the ensemble to all real data. A fit that diverges is undone and tried more gently."""
         self.counters.fit_draws += 1
@@ -198,6 +204,7 @@ class Agent(nn.Module):
                 settings,
                 rng,
                 self.counters.drift_row,
+                learners.descend,
             )
             if snapshot.still_finite() and report.train_loss < 1e4 and _finite(report):
                 break
@@ -283,13 +290,16 @@ class Agent(nn.Module):
             self.policy, self.critic, self._tasks, len(starts), starts, outside, seed, meta
         )
 
-    def meta_update(self, sampled: MetaBatch, progress: float = 0.0) -> dict[str, float]:
+    def meta_update(
+        self, sampled: MetaBatch, progress: float = 0.0, learners: Learners = LOCAL
+    ) -> dict[str, float]:
         """Takes the outer step and returns its metrics; none if it diverged and was undone.
 
         Args:
             sampled: The rollouts before and after adaptation.
             progress: The share of the meta-steps since the fit. Over their second half the rate
                 falls to 0, so that the policy which meets the real env is not a noisy one.
+            learners: Work out the gradients.
         """
         self.counters.update_draws += 1
         seed = derive_seed(self.seed, Purpose.UPDATE, self.counters.update_draws)
@@ -298,7 +308,7 @@ class Agent(nn.Module):
         self.counters.imagined_steps += int(sum(batch.mask.sum() for batch in sampled.batches))
         snapshot = Snapshot(self.policy, self.critic, self.meta_optimiser)
         metrics = self.meta_optimiser.update(
-            self.policy, self.critic, sampled.batches, meta, generator
+            self.policy, self.critic, sampled.batches, meta, generator, learners.differentiate
         )
         adapted = self.policy.weights.detach().expand_as(self.adapted)
         for batch in sampled.batches[:-1]:

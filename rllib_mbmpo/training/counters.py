@@ -30,6 +30,7 @@ class Counters:
     weights_draws: int = 0
 
     runners_lost: int = 0
+    learners_lost: int = 0
     jobs_redone: int = 0
     env_errors: int = 0
     non_finite_steps: int = 0

@@ -20,6 +20,7 @@ from rllib_mbmpo.training.assessment import Assessor
 from rllib_mbmpo.training.collection import Collector
 from rllib_mbmpo.training.counters import Progress
 from rllib_mbmpo.training.forecasting import forecast
+from rllib_mbmpo.training.learners import Learners, LocalLearner
 from rllib_mbmpo.training.ledger import Journal, Ledger, NoJournal
 from rllib_mbmpo.training.own_loop import OwnLoop, PendingAction
 from rllib_mbmpo.training.runners import Runners
@@ -32,6 +33,7 @@ class Loop:
     Attributes:
         runners: Collect and imagine.
         evaluation_runners: Evaluate; the same ones, unless evaluation has envs of its own.
+        learners: Fit the members and work out the meta-gradients.
         absent: What the run was trained with, and now lacks.
         log: What the present iteration has measured.
     """
@@ -41,6 +43,7 @@ class Loop:
     ) -> None:
         self.runners, self.evaluation_runners = runners, evaluation_runners or runners
         self.log, self.absent = results.Iteration(), Absent()
+        self.learners: Learners = LocalLearner()
         self._journal: Journal = NoJournal()
         self.continue_from(agent, Progress())
 
@@ -108,7 +111,7 @@ class Loop:
             policy = agent.policy
             agent.reconsider(self._episode_length())
             assessor = Assessor(agent, has_drifted=bool(drifting))
-            log.model, log.fit = agent.fit_models(simulator.known, effort)
+            log.model, log.fit = agent.fit_models(simulator.known, effort, self.learners)
             log.assessment = assessor.assessment(log.fit)
             if agent.has_baseline and (not agent.counters.updates or agent.policy is not policy):
                 takeover.start_from_baseline(agent)
@@ -123,14 +126,15 @@ class Loop:
         interrupts.check()
         with self.log.timing("imagination"):
             job = self.agent.imagination_job(self.log.pace, step)
-            return self.runners.imagine_and_adapt(job, self.log.model)
+            sampled = self.learners.imagine_and_adapt(job, self.log.model)
+            return sampled or self.runners.imagine_and_adapt(job, self.log.model)
 
     def update_meta_policy(self, rollouts: MetaBatch, step: int) -> None:
         """Takes the outer step on the post-adaptation `rollouts`, through the inner step."""
         assert self.log.pace, "fit_ensemble() comes first."
         with self.log.timing("meta_update"):
             progress = step / self.log.pace.num_steps
-            self.log.updates.append(self.agent.meta_update(rollouts, progress))
+            self.log.updates.append(self.agent.meta_update(rollouts, progress, self.learners))
         if self.agent.has_baseline and step + 1 == self.log.pace.num_steps:
             self._compare_with_baseline()
 
@@ -203,8 +207,8 @@ class Loop:
 
     def _end_iteration(self, seconds: float) -> dict[str, Any]:
         settings, counters, progress = self.agent.settings, self.agent.counters, self.progress
-        for runners in (self.runners, self.evaluation_runners):
-            runners.count_faults(counters)
+        for helpers in (self.runners, self.evaluation_runners, self.learners):
+            helpers.count_faults(counters)
         recent = progress.recent_episodes + progress.new_episodes
         progress.recent_episodes = recent[-settings.metrics_num_episodes_for_smoothing :]
         result = results.iteration_result(

@@ -38,6 +38,7 @@ UPDATE_METRICS = (
 )
 FAULTS = (
     "runners_lost",
+    "learners_lost",
     "jobs_redone",
     "env_errors",
     "non_finite_steps",

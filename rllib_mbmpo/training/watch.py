@@ -27,7 +27,8 @@ def watch(agent: Agent, is_logged: bool = False) -> None:
         or not agent.ensemble.usual_errors.any()
     ):
         return
-    row, shifts = find_drift(agent.ensemble, buffer, max(counters.fitted_rows, first - WINDOW + 1))
+    fitted = counters.fitted_rows
+    row, shifts = find_drift(agent.ensemble, buffer, max(fitted, first - WINDOW + 1), fitted)
     if shifts:
         counters.drift_alarms, counters.drift_row = counters.drift_alarms + 1, row
         counters.drifting = sorted(shifts)

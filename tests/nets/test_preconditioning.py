@@ -23,7 +23,8 @@ def error_on_correlated_inputs(make_optimiser):
     optimiser = make_optimiser(weights, network)
     for step in range(300):
         loss = (network(network.unpack(weights), inputs) - hidden).square().mean()
-        optimiser.step(weights, torch.autograd.grad(loss, weights)[0], 0.3 * (1 - step / 300))
+        (gradient,) = torch.autograd.grad(loss, weights)
+        optimiser.step(weights, gradient, 0.3 * (1 - step / 300), number=step)
     return loss.item()
 
 

@@ -1,0 +1,70 @@
+"""Learns the reward and termination from a whole step, the observation that it led to included.
+
+That is what an env computes them from. The members must guess that observation first, so they blur a
+goal's edge, and can pay for progress that their own next state does not make.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from rllib_mbmpo.core.columns import Columns
+from rllib_mbmpo.nets.adam import rate_share
+from rllib_mbmpo.nets.encoder import FEATURE_LIMIT, Encoder, mean_and_spread
+from rllib_mbmpo.nets.networks import MLP
+from rllib_mbmpo.nets.preconditioning import PreconditionedAdam
+
+HIDDENS = (64, 64)
+BATCH_SIZE, LR, DECAY = 256, 1e-2, 0.05
+
+
+class Outcomes(nn.Module):
+    """One network for all members. Its outputs are the standardised reward and termination's logit."""
+
+    change_spread: Tensor
+
+    def __init__(self, obs: Columns, input_width: int, generator: torch.Generator) -> None:
+        super().__init__()
+        self.encoder = Encoder(obs, {})
+        self.network = MLP((input_width + 2 * self.encoder.width, *HIDDENS, 2), skip=True)
+        self.weights = nn.Parameter(self.network.initial(1, generator, last_gain=0.3))
+        self.optimiser = PreconditionedAdam(self.weights, self.network)
+        self.register_buffer("change_spread", torch.ones(self.encoder.width))
+
+    def _features(self, inputs: Tensor, obs: Tensor, next_obs: Tensor) -> Tensor:
+        reached = self.encoder(next_obs)
+        change = (reached - self.encoder(obs)) / self.change_spread
+        return torch.cat([inputs, reached, change.clamp(-FEATURE_LIMIT, FEATURE_LIMIT)], dim=-1)
+
+    def _outputs(self, features: Tensor) -> Tensor:
+        rows = features.reshape(1, -1, features.shape[-1])
+        return self.network(self.network.unpack(self.weights), rows).view(*features.shape[:-1], 2)
+
+    @torch.no_grad()
+    def forward(self, inputs: Tensor, obs: Tensor, next_obs: Tensor) -> Tensor:
+        """Maps the members' encoded `inputs` [..., I] and both observations [..., O] to [..., 2]."""
+        return self._outputs(self._features(inputs, obs, next_obs))
+
+    def fit(
+        self,
+        steps: tuple[Tensor, Tensor, Tensor],
+        targets: Tensor,
+        num_steps: int,
+        generator: torch.Generator,
+    ) -> None:
+        """Continues training on `steps`, the arguments of `forward`, towards `targets` [N, 2]."""
+        _, obs, next_obs = steps
+        self.encoder.calibrate(next_obs)
+        spread = mean_and_spread(self.encoder(next_obs) - self.encoder(obs))[1]
+        self.change_spread.copy_(torch.where(spread > 0, spread, 1.0))
+        features, first = self._features(*steps), int(self.optimiser.steps)
+        batches = torch.randint(len(targets), (num_steps, BATCH_SIZE), generator=generator)
+        for step, picks in enumerate(batches.to(targets.device)):
+            reward, logit = self._outputs(features.index_select(0, picks)).unbind(-1)
+            earned, ended = targets.index_select(0, picks).unbind(-1)
+            loss = F.smooth_l1_loss(reward, earned) + F.binary_cross_entropy_with_logits(
+                logit, ended
+            )
+            (gradient,) = torch.autograd.grad(loss, self.weights)
+            lr = LR * rate_share(step, num_steps)
+            self.optimiser.step(self.weights, gradient, lr, DECAY, first + step)
