@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
+from rllib_mbmpo.cli.fetching import local_folder
 from rllib_mbmpo.cli.yaml_files import parse_flag
 from rllib_mbmpo.errors import InputError, TrainingError, suggestion, warn
 from rllib_mbmpo.legacy import TUNE_NAMES
@@ -24,7 +25,9 @@ DEFAULT_EPISODES = 10
 
 
 def evaluate(
-    checkpoint: Annotated[Path, typer.Argument(help="A checkpoint, or a run's folder.")],
+    checkpoint: Annotated[
+        str, typer.Argument(help="A checkpoint or a run's folder, by path or URI.")
+    ],
     env: Annotated[str | None, Option("--env", "-e", help="By default, the run's own.")] = None,
     config: Annotated[
         str | None, Option("--config", "-c", help="JSON with env_config, horizon or explore.")
@@ -68,7 +71,7 @@ def evaluate(
     from rllib_mbmpo.storage.loading import load_actor
     from rllib_mbmpo.storage.run_folders import find_checkpoint
 
-    folder = find_checkpoint(checkpoint)
+    folder = find_checkpoint(local_folder(checkpoint))
     policy = load_actor(folder).policy
     episodes = episodes or (0 if steps else DEFAULT_EPISODES)
     returns: list[float] = []

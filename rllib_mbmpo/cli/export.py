@@ -5,12 +5,15 @@ from typing import Annotated
 
 import typer
 
+from rllib_mbmpo.cli.fetching import local_folder
 from rllib_mbmpo.cli.outputs import replacing
 from rllib_mbmpo.errors import InputError
 
 
 def export(
-    checkpoint: Annotated[Path, typer.Argument(help="A checkpoint, or a run's folder.")],
+    checkpoint: Annotated[
+        str, typer.Argument(help="A checkpoint or a run's folder, by path or URI.")
+    ],
     output: Annotated[
         Path, typer.Option("--output", "-o", help="FILE.onnx, or FILE.csv, .tsv, .parquet or .npz.")
     ],
@@ -34,14 +37,13 @@ def export(
         )
     if fallback and suffix != ".onnx":
         raise InputError(f"--fallback guards a policy, so it needs an .onnx file, not {output}.")
+    folder = local_folder(checkpoint)
     with replacing(output) as file:
         if suffix == ".onnx":
-            inputs, outputs = export_onnx(
-                (load_guard if fallback else load_actor)(checkpoint), file
-            )
+            inputs, outputs = export_onnx((load_guard if fallback else load_actor)(folder), file)
             content = f"the policy, from {', '.join(inputs)} to {', '.join(outputs)}"
         else:
-            steps = latest_state(checkpoint)[0].transitions()
+            steps = latest_state(folder)[0].transitions()
             write_log(file, steps)
             content = f"{len(steps):,} real steps"
     print(f"Wrote {output}: {content}.")

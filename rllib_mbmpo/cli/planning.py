@@ -13,6 +13,7 @@ from ray.tune.search.variant_generator import format_vars, generate_variants
 
 from rllib_mbmpo import legacy, ray_hooks
 from rllib_mbmpo.cli.experiments import Experiment
+from rllib_mbmpo.cli.fetching import is_uri, local_folder, scratch_folder
 from rllib_mbmpo.cli.trial_plans import TrialPlan, settle_resumption
 from rllib_mbmpo.core.options import check_data_source
 from rllib_mbmpo.env.making import find_creator
@@ -26,10 +27,8 @@ MAX_TRIALS = 10_000
 
 
 def folder_of(experiment: Experiment) -> Path:
-    """Returns where an experiment's trials go, if `local_dir` is not a URI."""
-    return (
-        Path(experiment.local_dir.removeprefix("file://")).expanduser().absolute() / experiment.name
-    )
+    """Returns where an experiment's trials go; for a URI, a copy of what is there."""
+    return local_folder(f"{experiment.local_dir.rstrip('/')}/{experiment.name}")
 
 
 def plan(experiment: Experiment, resume: bool) -> list[TrialPlan]:
@@ -39,16 +38,17 @@ def plan(experiment: Experiment, resume: bool) -> list[TrialPlan]:
         raise InputError(
             f"run is {experiment.run!r}, but must be one of {', '.join(ALGORITHMS)}.{hint}"
         )
-    is_ours, folder = experiment.run in legacy.TUNE_NAMES, folder_of(experiment)
+    is_ours, is_remote = experiment.run in legacy.TUNE_NAMES, is_uri(experiment.local_dir)
+    folder = folder_of(experiment) if resume or not is_remote else scratch_folder()
     if not is_ours:
         _rename_keys(experiment)
     stamp = run_folders.latest_stamp(folder.glob("*")) if resume else run_folders.new_stamp(folder)
     if stamp is None:
         raise InputError(
-            f"There is no run to resume in {folder}. Check --local-dir and the experiment's name, "
-            "or give a checkpoint to --restore."
+            f"There is no run to resume in {experiment.local_dir if is_remote else folder}. Check "
+            "--local-dir and the experiment's name, or give a checkpoint to --restore."
         )
-    restore = Path(experiment.restore).expanduser().absolute() if experiment.restore else None
+    restore = local_folder(experiment.restore) if experiment.restore else None
     start = None
     if restore and is_ours:
         start, resumed = latest_state(restore)
@@ -67,7 +67,7 @@ def plan(experiment: Experiment, resume: bool) -> list[TrialPlan]:
         trial = TrialPlan(config, label, name, restore, start=start)
         if start is not None:
             trial.restore = folder / name / "checkpoint_restored"
-        if is_ours and is_local(experiment):
+        if is_ours and not is_remote:
             trial.journal = run_folders.journal_of(folder / name, config.get("journal"))
         plans.append(trial)
         earlier_folders.append(earlier)
@@ -76,28 +76,20 @@ def plan(experiment: Experiment, resume: bool) -> list[TrialPlan]:
     return plans
 
 
-def is_local(experiment: Experiment) -> bool:
-    """Says whether its results go to a folder here."""
-    return "://" not in experiment.local_dir.removeprefix("file://")
-
-
 def claim(experiment: Experiment, plans: list[TrialPlan]) -> bool:
     """Creates the trials' folders. Returns False if another run has just taken their name."""
-    if not is_local(experiment):
-        return True
     for index, trial in enumerate(trial for trial in plans if not trial.is_finished):
-        try:
-            (folder_of(experiment) / trial.folder).mkdir(parents=True, exist_ok=index > 0)
-        except FileExistsError:
-            if (folder_of(experiment) / trial.folder).is_dir():
-                return False
-            raise
-        if (
-            trial.journal is not None
-        ):  # So that a trial which has taken no step can be told from a loss.
+        if not is_uri(experiment.local_dir):
+            try:
+                (folder_of(experiment) / trial.folder).mkdir(parents=True, exist_ok=index > 0)
+            except FileExistsError:
+                if (folder_of(experiment) / trial.folder).is_dir():
+                    return False
+                raise
+        if trial.journal is not None:  # So that a trial with no step yet can be told from a loss.
             trial.journal.mkdir(parents=True, exist_ok=True)
         if trial.start is not None and trial.restore is not None:
-            trial.restore.mkdir()
+            trial.restore.mkdir(parents=True)
             trial.start.write(trial.restore)
     return True
 

@@ -1,6 +1,7 @@
 """Prints one line per iteration."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,9 +38,10 @@ class Progress(Callback):
     def on_trial_result(self, trial: Any, result: dict[str, Any], **info: Any) -> None:
         """Prints a row."""
         flat = flattened({key: value for key, value in result.items() if key != "config"})
-        if (chosen := flat.get("chosen_settings")) and chosen not in self._announced:
-            print(f"Chosen for this env: {chosen}")
-            self._announced.add(chosen)
+        chosen = re.split(r", (?=[a-z])", flat.get("chosen_settings", ""))
+        if new := [choice for choice in chosen if choice and choice not in self._announced]:
+            print(f"Chosen for this env: {', '.join(new)}")
+            self._announced.update(new)
         if not self._has_header:
             print("".join(f"{title:>13}" for title, _, _ in COLUMNS))
             self._has_header = True

@@ -5,12 +5,13 @@ from typing import Annotated
 
 import typer
 
+from rllib_mbmpo.cli.fetching import is_uri, local_folder
 from rllib_mbmpo.cli.outputs import replacing
 from rllib_mbmpo.errors import InputError
 
 
 def report(
-    run: Annotated[Path, typer.Argument(help="A checkpoint, or a run's folder.")],
+    run: Annotated[str, typer.Argument(help="A checkpoint or a run's folder, by path or URI.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The page.")] = Path("report.html"),
 ) -> None:
     """Write one HTML page that shows how training went, and how far the models can be trusted."""
@@ -20,7 +21,9 @@ def report(
     from rllib_mbmpo.storage.checkpoint import Checkpoint
     from rllib_mbmpo.storage.run_folders import find_checkpoint
 
-    folder = find_checkpoint(run)
+    folder = find_checkpoint(local_folder(run))
     with replacing(output) as file:
-        file.write_text(render(Checkpoint.read(folder), str(folder)), encoding="utf-8")
+        file.write_text(
+            render(Checkpoint.read(folder), run if is_uri(run) else str(folder)), encoding="utf-8"
+        )
     print(f"Wrote {output}.")

@@ -25,6 +25,8 @@ def run_all(
     experiments: list[Experiment], resume: bool, verbose: int, cluster: dict[str, Any]
 ) -> None:
     """Checks all experiments, then runs them in turn. Exits non-zero if any trial did not finish."""
+    if sys.stderr.isatty():
+        print("Starting Ray...", end="\r", file=sys.stderr, flush=True)
     level = ("CRITICAL", "INFO", "DEBUG")[min(verbose, 2)]
     if not verbose:
         _silence_ray()

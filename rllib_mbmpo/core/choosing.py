@@ -44,6 +44,7 @@ def shapes(facts: Facts) -> dict[str, Any]:
         "dynamics_model['fcnet_activation']": "hardswish",
         "dynamics_model['separate_rewards']": True,
         "model['fcnet_hiddens']": [64, 64] if facts.features <= MEDIUM else [128, 128],
+        "model['vf_layer_norm']": True,
         "precondition_critic": True,
     }
 
@@ -56,16 +57,17 @@ def rates(facts: Facts) -> dict[str, Any]:
         "dynamics_model['batch_size']": 256,
         "dynamics_model['train_steps']": 250,
         "dynamics_model['weight_decay']": 0.2,
-        "max_log_std": _falling(facts.steps),
+        "max_log_std": -0.25 * (1 + min(_doublings(facts.steps, 1_000), 4)),
         "num_maml_steps": 30,
         "start_recency": 2.0,
         "reset_start_share": 0.05,
         "inner_rollouts_per_task": 32,
     }
     if facts.terminates:  # An end must weigh more than whatever is gained on the way to it.
-        gamma = min(max(1 - 5 / facts.horizon, 0.95), 0.995)
+        # With a long view from the start, standing still would beat a gait that sometimes falls.
+        view = 50 * 2 ** min(_doublings(facts.steps, 4_000), 2)
         return chosen | {
-            "gamma": gamma,
+            "gamma": min(max(1 - 5 / facts.horizon, 0.95), 1 - 1 / view),
             "lambda_": 0.95,
             "rollout_length": 24,
             "rollouts_per_task": 64,
@@ -82,10 +84,9 @@ def rates(facts: Facts) -> dict[str, Any]:
     }
 
 
-def _falling(steps: int) -> float:
-    """Returns the ceiling of the noise. It falls with each doubling of the data, from 2,000 steps."""
-    doublings = int(math.log2(max(steps, 1_000) / 1_000))
-    return max(-0.25 * doublings - 0.25, -1.25)
+def _doublings(steps: int, first: int) -> int:
+    """Counts how often the data has doubled since there were `first` steps."""
+    return int(math.log2(max(steps, first) / first))
 
 
 # A log from a closed loop hardly tells the action's effect from the state's. A fit that is less

@@ -162,6 +162,11 @@ class NetworkSettings:
 
     fcnet_hiddens: Widths = setting((64, 64), "layer widths", shape=True)
     fcnet_activation: Activation = setting("relu", "between the layers", shape=True)
+    vf_layer_norm: Flag = setting(
+        False,
+        "layer norm in the critic, whose values then stay bounded far from the data",
+        shape=True,
+    )
     use_lstm: Flag = setting(
         False, "an [LSTM over the history window](your-env.md#hidden-state-and-delays)", shape=True
     )

@@ -38,7 +38,8 @@ def find_drift(
     errors = ensemble.difference(steps.next_obs, reached.mean(0))
     band = ensemble.usual_errors + 2 * reached.std(0, correction=0)
     learned = gather(buffer, evenly(np.arange(fitted), MAX_ROWS), ensemble)
-    gaps = torch.cdist(*(ensemble.inputs(x.state, x.action) for x in (steps, learned))).amin(1)
+    new, old = (ensemble.inputs(x.state, x.action) for x in (steps, learned))
+    gaps = torch.cdist(new, old).amin(1)
     excused = (LEAST_SHIFT + IGNORANCE * gaps[:, None]) * ensemble.change_spreads()
     is_watched = torch.tensor([not (c.classes or c.exogenous) for c in ensemble.window.obs])
     misses = (errors / (BANDS * band + excused + 1e-12)).cpu() * is_watched

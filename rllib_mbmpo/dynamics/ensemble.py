@@ -13,6 +13,7 @@ from rllib_mbmpo.core.seeding import gumbel_noise
 from rllib_mbmpo.core.settings import DynamicsSettings
 from rllib_mbmpo.core.trajectories import Transitions
 from rllib_mbmpo.core.window import Window
+from rllib_mbmpo.dynamics.flags import flag_values
 from rllib_mbmpo.dynamics.outcomes import Outcomes
 from rllib_mbmpo.dynamics.rewards import tamed
 from rllib_mbmpo.nets.encoder import Encoder, mean_and_spread
@@ -57,6 +58,7 @@ class Ensemble(nn.Module):
     periods: Tensor
     turn_starts: Tensor
     obs_spread: Tensor
+    flag_values: Tensor
     usual_errors: Tensor
     limited: Tensor
     limits: Tensor
@@ -107,6 +109,7 @@ class Ensemble(nn.Module):
         self.final_reward: float | None = None  # What a last step is fitted to, if not its own.
         self.reward_bounds = (-math.inf, math.inf)
         self.register_buffer("usual_errors", torch.zeros(len(window.obs)))
+        self.register_buffer("flag_values", torch.zeros(2, len(window.obs)))
         self.register_buffer("gain", torch.ones(len(window.obs)))
 
         classes = torch.tensor([window.obs[i].classes for i in categories], dtype=torch.long)
@@ -172,6 +175,7 @@ class Ensemble(nn.Module):
         self.target_mean.copy_(mean)
         self.target_spread.copy_(spread)
         self.can_terminate.copy_(examples.terminated.any())
+        self.flag_values.copy_(flag_values(self.window.latest(examples.state), examples.next_obs))
 
         seen = torch.cat([self._quantities(examples.state), self._quantities(examples.next_obs)])
         seen = torch.cat([seen, examples.reward.repeat(2)[:, None]], dim=-1)

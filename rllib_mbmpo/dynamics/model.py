@@ -13,6 +13,7 @@ from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.dynamics.constraints import about_to_cross, limit_penalty, move_sizes
 from rllib_mbmpo.dynamics.endings import Endings
 from rllib_mbmpo.dynamics.ensemble import Ensemble
+from rllib_mbmpo.dynamics.flags import snapped
 
 
 class KnownFunctions(NamedTuple):
@@ -136,11 +137,14 @@ class LearnedModel:
         step_noises = [None] * length if noise is None else noise.unbind(2)
         state, estimate, reward, steps = starts, starts, starts[..., 0], []
         is_filtered = noise is not None and bool(ensemble.gain.lt(1).any())
+        has_flags = bool(ensemble.flag_values.any())
         with torch.inference_mode():  # This loop is bound by the cost per call, not by arithmetic.
             for step, step_noise in enumerate(step_noises):
                 action = act(state, step)
                 outputs = ensemble.forward(layers, estimate, action)
                 next_obs = ensemble.next_obs(outputs, estimate, step_noise)
+                if has_flags:
+                    next_obs = snapped(next_obs, window.latest(state), ensemble.flag_values)
                 if outside is not None and window.exogenous:
                     next_obs[..., window.exogenous] = outside[:, :, step]
                 steps.append((state, estimate, action, outputs, next_obs))

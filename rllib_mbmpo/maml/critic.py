@@ -15,7 +15,8 @@ class Critic(nn.Module):
 
     def __init__(self, width: int, settings: NetworkSettings, generator: torch.Generator) -> None:
         super().__init__()
-        self.network = MLP((width, *settings.fcnet_hiddens, 1), settings.fcnet_activation)
+        sizes = (width, *settings.fcnet_hiddens, 1)
+        self.network = MLP(sizes, settings.fcnet_activation, layer_norm=settings.vf_layer_norm)
         self.weights = nn.Parameter(self.network.initial(1, generator, last_gain=0.1))
         self.register_buffer("mean", torch.zeros(()))
         self.register_buffer("scale", torch.zeros(()))

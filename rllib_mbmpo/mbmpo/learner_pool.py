@@ -47,7 +47,7 @@ class RemoteLearner:
     def imagine(self, job: ImaginationJob, model: LearnedModel | None) -> MetaBatch | None:
         """Samples for some tasks, in `model` or else in the last one."""
         self._model = model or self._model
-        return self._model and imagine_and_adapt(job, self._model)
+        return imagine_and_adapt(job, self._model) if self._model else None
 
     def begin_update(self, job: UpdateJob) -> Gradients:
         """Keeps the job, and returns the gradients of its first step."""

@@ -33,12 +33,14 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 class MLP:
     """A fully connected network with a linear last layer; `sizes` runs from input to output.
 
-    With `skip`, that layer sees the network's input beside the last hidden layer.
+    With `skip`, that layer sees the network's input beside the last hidden layer. With `layer_norm`,
+    the hidden layers are standardised, which bounds the output however far out the input is.
     """
 
     sizes: tuple[int, ...]
     activation: str = "silu"
     skip: bool = False
+    layer_norm: bool = False
 
     @cached_property
     def _shapes(self) -> list[tuple[int, int]]:
@@ -84,7 +86,8 @@ class MLP:
         """Maps `x` [K, N, I] to [K, N, O]."""
         activation, inputs = ACTIVATIONS[self.activation], x
         for matrix, bias in layers[:-1]:
-            x = activation(torch.baddbmm(bias, x, matrix))
+            x = torch.baddbmm(bias, x, matrix)
+            x = activation(F.layer_norm(x, x.shape[-1:]) if self.layer_norm else x)
         if self.skip and x is not inputs:
             x = torch.cat([x, inputs], dim=-1)
         matrix, bias = layers[-1]

@@ -71,7 +71,7 @@ def _from_format_1(old: Description) -> Description:
         "settings": FORMAT_1_DEFAULTS
         | settings
         | meta
-        | {"dynamics_model": dynamics, "model": network},
+        | {"dynamics_model": dynamics, "model": {"vf_layer_norm": False} | network},
         "env_name": env,
         "code": {} if env == "logged data" else {"env": env},
         "uses_env_methods": True,

@@ -86,3 +86,20 @@ def test_export_and_restore_take_a_runs_journal_and_not_a_named_checkpoints(expe
         experiment.restore = str(source)
         assert claim(experiment, plans := plan(experiment, resume=False))
         assert len(Checkpoint.read(plans[1].restore).transitions()) == steps
+
+
+def test_a_uri_stands_for_a_runs_folder(experiment, tmp_path):
+    _, (first, _) = started(experiment)
+    (first / "checkpoint_000000" / "algorithm_state.pkl").touch()  # As in a save by Tune.
+    experiment.local_dir, experiment.num_samples = f"fsspec+local://{tmp_path}", 1
+    (trial,) = plan(experiment, resume=True)
+    assert trial.resumed_steps == 30 and trial.folder.endswith("+1")
+    assert Checkpoint.read(trial.restore).counters.real_steps == 30
+
+    uri, output = f"fsspec+local://{first}/checkpoint_000000", tmp_path / "steps.csv"
+    done = CliRunner().invoke(app, ["export", uri, "-o", str(output)])
+    assert "30 real steps" in done.output
+    experiment.restore, experiment.name = uri, "other"
+    assert Checkpoint.read(plan(experiment, resume=False)[0].restore).counters.real_steps == 30
+    with pytest.raises(InputError, match=r"no run to resume in fsspec\+local"):
+        plan(experiment, resume=True)

@@ -103,3 +103,19 @@ def test_a_broken_file_ends_without_a_traceback(tmp_path):
     (tmp_path / "bad.yaml").write_text("a: [1\nb: 2\n")
     done = rllib("train", "-f", "bad.yaml", cwd=tmp_path)
     assert done.returncode == 1 and re.fullmatch(r"Error: bad.yaml, line 2: .*\n", done.stderr)
+
+
+@pytest.mark.thorough
+def test_a_running_cluster_is_named_and_gets_the_env_from_the_current_folder(ray_cluster, tmp_path):
+    (tmp_path / "my_plant.py").write_text(
+        "from tests.toy_envs import Point\nclass Plant(Point): ...\n"
+    )
+    address = ray_cluster.get_runtime_context().gcs_address
+    flags = ["--config", json.dumps(SMALL_CONFIG), "--stop", '{"training_iteration": 1}']
+    place = ["--local-dir", f"fsspec+local://{tmp_path}/runs", "--ray-address", address]
+    done = rllib("train", "--env", "my_plant.Plant", *flags, *place, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert f"Using the Ray cluster at {address}" in done.stdout
+    flags[-1] = '{"training_iteration": 2}'
+    done = rllib("train", "--env", "my_plant.Plant", *flags, *place, "--resume", cwd=tmp_path)
+    assert last_state(done.stdout).counters.real_steps == 60, done.stderr
