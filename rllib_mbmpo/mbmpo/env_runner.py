@@ -27,8 +27,9 @@ from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import InputError, TrainingError
 from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, imagine_and_adapt
 from rllib_mbmpo.maml.policy import Policy
-from rllib_mbmpo.mbmpo.episode_callbacks import EpisodeCallbacks, OneEnv
+from rllib_mbmpo.mbmpo.episode_callbacks import EpisodeCallbacks
 from rllib_mbmpo.mbmpo.leases import Permit
+from rllib_mbmpo.mbmpo.one_env import OneEnv, RunnersEnv
 from rllib_mbmpo.mbmpo.validation import settings_of
 
 NO_LIMIT = 2**62
@@ -66,8 +67,8 @@ class MBMPOEnvRunner(EnvRunner):
             simulator = self._adopted.pop()
         else:
             simulator = make_simulator(self._creator, self.config, self.worker_index)
-        self.env = OneEnv(simulator.env)
-        self._callbacks.call("environment_created", env=self.env, env_context=simulator.env_config)
+        self.env, shown = RunnersEnv(simulator.env), OneEnv(simulator.env)
+        self._callbacks.call("environment_created", env=shown, env_context=simulator.env_config)
         return simulator
 
     def make_env(self) -> None:

@@ -6,50 +6,15 @@ import inspect
 from copy import deepcopy
 from typing import Any
 
-import gymnasium as gym
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.callbacks.utils import make_callback
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils import force_list
 
 from rllib_mbmpo.env.episodes import Step
+from rllib_mbmpo.mbmpo.one_env import OneEnv
 
 EVENTS = ("episode_created", "episode_start", "episode_step", "episode_end", "sample_end")
-
-
-class OneEnv(gym.Wrapper[Any, Any, Any, Any]):
-    """The env itself, and also a vector of one env, which is what RLlib's runners have."""
-
-    num_envs = 1
-
-    @property
-    def envs(self) -> list[gym.Env[Any, Any]]:
-        """The env, in a list."""
-        return [self.env]
-
-    def get_sub_environments(self) -> list[gym.Env[Any, Any]]:
-        """The 2023 form of `envs`."""
-        return self.envs
-
-    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any]:
-        """Calls a method of the env, or reads an attribute."""
-        found = self.env.get_wrapper_attr(name)
-        return (found(*args, **kwargs) if callable(found) else found,)
-
-    get_attr = call
-
-    def set_attr(self, name: str, values: Any) -> None:
-        """Sets an attribute of the env, given one value or a list of one."""
-        self.env.set_wrapper_attr(name, values[0] if isinstance(values, list | tuple) else values)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "env":
-            raise AttributeError(name)
-        return getattr(self.env, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_own = name == "env" or name in vars(self) or "_cached_spec" not in vars(self)
-        (super().__setattr__ if is_own else self.env.__setattr__)(name, value)
 
 
 class MirroredEpisode(SingleAgentEpisode):
@@ -114,7 +79,7 @@ class EpisodeCallbacks:
 
     def observe(self, step: Step) -> None:
         """Mirrors one step, or the reset. The env may reuse its arrays, so they are copied."""
-        env = self._runner.env
+        env = OneEnv(self._runner.env.env)
         where = {"env": env, "env_index": 0, "rl_module": None}
         obs, info = deepcopy(step.obs), {k: _copied(v) for k, v in dict(step.info or {}).items()}
         if step.action is None:

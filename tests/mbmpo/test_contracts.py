@@ -1,7 +1,9 @@
 """What scripts written for RLlib's other algorithms rely on."""
 
 import os
+import pickle
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -12,6 +14,7 @@ from ray.tune.schedulers import PopulationBasedTraining
 
 from rllib_mbmpo import load_policy
 from rllib_mbmpo.cli.yaml_files import parse_flag
+from rllib_mbmpo.mbmpo.one_env import RunnersEnv
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 from tests.helpers import small_config
 from tests.toy_envs import Point
@@ -133,3 +136,13 @@ def test_population_based_training_on_reused_actors(ray_cluster, tmp_path):
 
 def test_a_leading_zero_is_not_octal():
     assert parse_flag("--config", "{a: 0100, b: 089, c: 0x10}") == {"a": 100, "b": 89, "c": 16}
+
+
+def test_unwrapped_is_the_env_and_also_a_vector_of_one():
+    inner = Point()
+    outer = gym.Wrapper(inner)
+    shown = RunnersEnv(outer).unwrapped
+    shown.goal = 3
+    assert isinstance(shown, Point) and shown == inner and inner.goal == shown.goal == 3
+    assert shown.envs == [outer] and not hasattr(inner, "envs")
+    assert type(pickle.loads(pickle.dumps(shown))) is Point
