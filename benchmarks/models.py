@@ -36,7 +36,7 @@ STEPS = {
     **dict.fromkeys(["lunarlander", "hopper", "cheetah-run"], 6_000),
 }
 PLAIN = {"ensemble_size": 5, "lr": 5e-3, "batch_size": 128, "train_steps": 500, "weight_decay": 0.1}
-AHEAD, NEW_STEPS, FAR = 10, 1_000, 3.0
+AHEAD, NEW_STEPS, FAR = 10, 3_000, 3.0
 
 
 class PlainEnsemble:

@@ -4,12 +4,14 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium.wrappers import TimeLimit
 from typer.testing import CliRunner
 
 from rllib_mbmpo import MBMPO, Trainer, check_env
 from rllib_mbmpo.cli import app
 from rllib_mbmpo.cli.experiments import read_experiments
+from rllib_mbmpo.core.choosing import THREADS
 from rllib_mbmpo.env.mbmpo_env import PendulumWrapper
 from rllib_mbmpo.errors import InputError, MBMPOWarning
 from tests.helpers import DATA, Run, arrays_of, assert_same_arrays, python, small, small_config
@@ -150,3 +152,24 @@ def test_what_the_user_passed_in_is_not_changed(build):
     assert pickle.dumps(settings) == before
     config.build_algo(env="Pendulum-v1", use_copy=False).stop()
     assert config.env is Point
+
+
+@pytest.mark.parametrize(
+    ("width", "given", "expected"), [(16, {}, 1), (200, {}, 2), (200, {THREADS: 1}, 1)]
+)
+def test_only_large_networks_take_all_threads(width, given, expected):
+    seen, before = set(), torch.get_num_threads()
+
+    def reward(obs, action, next_obs):
+        seen.add(torch.get_num_threads())
+        return -abs(next_obs[:, 0])
+
+    dynamics = {"fcnet_hiddens": [width, width], "train_steps": 1}
+    run = Run(settings=small(dynamics=dynamics), reward_fn=reward, **given)
+    torch.set_num_threads(2)
+    try:
+        seen.clear()
+        run.train()
+        assert (seen, torch.get_num_threads()) == ({expected}, 2)
+    finally:
+        torch.set_num_threads(before)

@@ -9,16 +9,16 @@ from pathlib import Path
 from rllib_mbmpo.errors import InputError
 
 
-def is_uri(location: str) -> bool:
+def is_uri(location: str | Path) -> bool:
     """Says whether `location` is on another file system than ours."""
-    return "://" in location.removeprefix("file://")
+    return "://" in str(location).removeprefix("file://")
 
 
-def local_folder(location: str) -> Path:
+def local_folder(location: str | Path) -> Path:
     """Returns the folder itself, or a copy of a remote one that lasts until the command ends."""
     if is_uri(location):
-        return _copy_of(location)
-    return Path(location.removeprefix("file://")).expanduser().absolute()
+        return _copy_of(str(location))
+    return Path(str(location).removeprefix("file://")).expanduser().absolute()
 
 
 def scratch_folder() -> Path:

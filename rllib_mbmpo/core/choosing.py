@@ -100,7 +100,8 @@ PLAIN_RATES = {
 
 _LARGE = [Facts(MEDIUM + 1, False, 1, ends) for ends in (False, True)]
 RATES = sorted({label for facts in _LARGE for label in rates(facts) | PLAIN_RATES})
-CHOOSABLE = sorted({*shapes(_LARGE[0]), *PLAIN_SHAPES, *RATES, "angles", "learn_every"})
+THREADS = "num_cpus_for_main_process"
+CHOOSABLE = sorted({*shapes(_LARGE[0]), *PLAIN_SHAPES, *RATES, THREADS, "angles", "learn_every"})
 
 
 def left_open(settings: Settings, given: Collection[str]) -> list[str]:

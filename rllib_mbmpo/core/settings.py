@@ -162,11 +162,6 @@ class NetworkSettings:
 
     fcnet_hiddens: Widths = setting((64, 64), "layer widths", shape=True)
     fcnet_activation: Activation = setting("relu", "between the layers", shape=True)
-    vf_layer_norm: Flag = setting(
-        False,
-        "layer norm in the critic, whose values then stay bounded far from the data",
-        shape=True,
-    )
     use_lstm: Flag = setting(
         False, "an [LSTM over the history window](your-env.md#hidden-state-and-delays)", shape=True
     )
@@ -179,6 +174,11 @@ class NetworkSettings:
     lstm_use_prev_action: Flag = setting(False, "whether it sees the actions", shape=True)
     lstm_use_prev_reward: Flag = setting(
         False, "and the rewards; `lstm_use_prev_action_reward` sets both", shape=True
+    )
+    vf_layer_norm: Flag = setting(
+        False,
+        "layer norm in the critic, whose values then stay bounded far from the data",
+        shape=True,
     )
 
 
@@ -333,7 +333,9 @@ class Settings:
         DEFAULT_TIMEOUT_S, "the longest that one `reset()` or `step()` may take", "env_runners"
     )
     num_cpus_for_main_process: NotNegative = setting(
-        1, "the number of torch threads, and what Tune reserves", "resources"
+        1,
+        "what Tune reserves; if given, also the number of [threads](clusters.md#cores)",
+        "resources",
     )
     num_gpus: NotNegative = setting(
         0,

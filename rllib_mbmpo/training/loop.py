@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from rllib_mbmpo.core.choosing import THREADS
 from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.maml.imagination import MetaBatch
@@ -25,6 +26,8 @@ from rllib_mbmpo.training.ledger import Journal, Ledger, NoJournal
 from rllib_mbmpo.training.own_loop import OwnLoop, PendingAction
 from rllib_mbmpo.training.runners import Runners
 from rllib_mbmpo.training.watch import watch
+
+WEIGHTS_FOR_THREADS = 30_000  # Of one member. Below that, a second thread only slows it.
 
 
 class Loop:
@@ -188,7 +191,7 @@ class Loop:
         """Runs `training_step`, then `evaluate` if that is due, and returns the flat result."""
         settings, started = self.agent.settings, time.perf_counter()
         self.log = log = results.Iteration()
-        with _torch_threads(settings.num_cpus_for_main_process):
+        with _torch_threads(self.agent):
             training_step()
             if log.model is not None:
                 with log.timing("imagination"):
@@ -229,10 +232,14 @@ class Loop:
 
 
 @contextmanager
-def _torch_threads(cpus: float) -> Iterator[None]:
-    """Uses the cores reserved for this process. Tune would leave it one thread, whatever it has."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(max(1, int(cpus)))
+def _torch_threads(agent: Agent) -> Iterator[None]:
+    """Uses the cores that were asked for. Large networks otherwise keep torch's own count.
+
+    That is all cores, or under Tune those that the trial has reserved.
+    """
+    before, asked = torch.get_num_threads(), max(1, int(agent.settings.num_cpus_for_main_process))
+    is_large = agent.ensemble.network.num_weights > WEIGHTS_FOR_THREADS
+    torch.set_num_threads(before if is_large and THREADS in agent.counters.left_open else asked)
     try:
         yield
     finally:

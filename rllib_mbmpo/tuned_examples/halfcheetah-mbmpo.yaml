@@ -12,6 +12,8 @@ halfcheetah-mbmpo:
     train_batch_size: 500
     dynamics_model:
       skip_connection: false
+      fcnet_activation: silu
+      separate_rewards: false
       ensemble_size: 3
       fcnet_hiddens: [128, 128, 128, 128]
       lr: 0.01
@@ -35,5 +37,6 @@ halfcheetah-mbmpo:
     adaptation_share: 1
     max_uncertainty: null
     noise_colour: 0
-    model: {fcnet_hiddens: [64, 64]}
+    max_log_std: 0
+    model: {fcnet_hiddens: [64, 64], vf_layer_norm: false}
     min_log_std: -2

@@ -10,6 +10,8 @@ hopper-mbmpo:
     train_batch_size: 1000
     dynamics_model:
       skip_connection: false
+      fcnet_activation: silu
+      separate_rewards: false
       weight_decay: 0.1
       ensemble_size: 3
       lr: 0.02
@@ -31,5 +33,6 @@ hopper-mbmpo:
     adaptation_share: 1
     max_uncertainty: null
     noise_colour: 0
-    model: {fcnet_hiddens: [64, 64]}
+    max_log_std: 0
+    model: {fcnet_hiddens: [64, 64], vf_layer_norm: false}
     precondition_critic: false

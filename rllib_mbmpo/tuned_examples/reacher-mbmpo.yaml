@@ -10,6 +10,8 @@ reacher-mbmpo:
     train_batch_size: 500
     dynamics_model:
       skip_connection: false
+      fcnet_activation: silu
+      separate_rewards: false
       probabilistic: false
       weight_decay: 0.1
       batch_size: 128
@@ -28,7 +30,8 @@ reacher-mbmpo:
     adaptation_share: 1
     max_uncertainty: null
     noise_colour: 0
-    model: {fcnet_hiddens: [64, 64]}
+    max_log_std: 0
+    model: {fcnet_hiddens: [64, 64], vf_layer_norm: false}
     lr: 0.003
     num_maml_steps: 30
     inner_rollouts_per_task: 4

@@ -20,8 +20,9 @@ def test_predicts_in_the_envs_units_and_carries_its_scaling_in_its_state():
     outputs = fresh.outputs_of_all(state, action)
     expected = torch.tensor([[1.3], [-1.0]]).expand(3, -1, -1)
     torch.testing.assert_close(fresh.next_obs(outputs, state), expected, atol=0.03, rtol=0)
-    torch.testing.assert_close(fresh.reward(outputs), -expected[..., 0].abs(), atol=0.06, rtol=0)
-    assert not fresh.terminated(outputs).any()
+    outcome = fresh.outcome_part(outputs)
+    torch.testing.assert_close(fresh.reward(outcome), -expected[..., 0].abs(), atol=0.06, rtol=0)
+    assert not fresh.terminated(outcome).any()
     assert len(set(run.report.member_errors)) == 3 and max(run.report.member_errors) < 0.01
 
 

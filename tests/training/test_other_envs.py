@@ -2,6 +2,7 @@
 
 import math
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -151,3 +152,39 @@ def test_a_log_alone_gets_the_plainer_fit(tmp_path):
         Point, max_real_steps=0, initial_data=tmp_path / "log.npz"
     )._loop.agent.settings.dynamics
     assert (dynamics.precondition, dynamics.skip_connection, dynamics.lr) == (False, False, 5e-3)
+
+
+class Switch(Point):
+    """The second entry is 1 while the action is positive, and else 0; but it is declared a number."""
+
+    def __init__(self):
+        super().__init__()
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (2,))
+
+    def reset(self, **options):
+        obs, info = super().reset(**options)
+        return np.append(obs, 0).astype(np.float32), info
+
+    def step(self, action):
+        obs, *rest = super().step(action)
+        return np.append(obs, action[0] > 0).astype(np.float32), *rest
+
+
+def test_a_two_valued_entry_keeps_to_its_values_in_imagination():
+    run = Run(Switch).fit()
+    starts = torch.tensor([[0.0, 1.0], [0.0, 0.4]]).expand(3, -1, -1)
+    noise = run.model.noise((3, 2, 8), torch.Generator().manual_seed(0))
+    paths = run.model.roll_out(torch.arange(3), starts, lambda s, _: 0 * s[..., :1], 8, noise)
+    assert set(paths.states[:, 0, :, 1].flatten().tolist()) == {0.0, 1.0}
+    assert len(paths.states[:, 1, 1, 1].unique()) == 3  # Another value shows that it is no flag.
+
+
+def test_a_separate_network_learns_a_reward_that_depends_on_the_next_observation():
+    dynamics = {"separate_rewards": True, "train_steps": 150}
+    run = Run(settings=small(dynamics=dynamics), train_batch_size=200).fit()
+    ensemble, state, action = run.agent.ensemble, torch.zeros(2, 1), torch.zeros(2, 1)
+    outputs = ensemble.outputs_of_all(state, action)[0]
+    near, far = ensemble.reward(
+        ensemble.outcome(outputs, state, action, torch.tensor([[0], [0.5]]))
+    )
+    assert run.report.reward_error < 0.02 and near > far
