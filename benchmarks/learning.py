@@ -8,6 +8,7 @@ same command resumes. Time leaves out start-up and evaluation.
 
 import argparse
 import csv
+import math
 import os
 import resource
 import subprocess
@@ -16,6 +17,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+import pandas as pd
 
 from benchmarks.peers import PEERS, Progress
 from benchmarks.tasks import TASKS, Act, judge
@@ -61,26 +64,28 @@ def mbmpo(method: str, task: str, seed: int, cores: int, cap: int | None) -> Pro
 
 
 def curve(
-    method: str, name: str, seed: int, cores: int, hold: int, to_end: bool
+    method: str, name: str, seed: int, cores: int, hold: int, to_end: bool, most_seconds: float
 ) -> Iterator[dict[str, float]]:
-    """Trains until the steps are used up or, unless `to_end`, `hold` evaluations after the target."""
+    """Trains until the steps or seconds are used up or, unless `to_end`, `hold` past the target."""
     task, is_peer = TASKS[name], method in PEERS
+    limit = task.peer_steps if is_peer else task.max_steps
+    if method == "mbmpo-tuned":
+        limit = max(limit, task.tuned_steps)
     if is_peer:
         progress = PEERS[method](name, seed, cores)
     else:
-        progress = mbmpo(method, name, seed, cores, task.max_steps if to_end else None)
+        progress = mbmpo(method, name, seed, cores, limit if to_end else None)
     next(progress)  # Start-up.
-    env, limit = (
-        TASKS[task.judged_in or name].make(),
-        task.peer_steps if is_peer else task.max_steps,
-    )
+    env = TASKS[task.judged_in or name].make()
     steps, judged_at, seconds, cpu_seconds, since_target = 0, 0, 0.0, 0.0, -1
     while (steps < limit) if to_end or since_target < 0 else (since_target < hold):
         start, cpu_start = time.perf_counter(), time.process_time()
         steps, new_episode = next(progress)
         seconds += time.perf_counter() - start
         cpu_seconds += time.process_time() - cpu_start
-        if to_end and steps // task.peer_interval == judged_at // task.peer_interval:
+        is_late = cpu_seconds >= most_seconds
+        is_due = steps // task.judging_interval > judged_at // task.judging_interval
+        if to_end and not (is_due or is_late):
             continue
         score, judged_at = judge(env, new_episode), steps
         since_target += since_target >= 0 or score >= task.target
@@ -91,6 +96,8 @@ def curve(
             "return": round(score, 2),
             "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
         }
+        if is_late:
+            return
 
 
 def write_curve(path: Path, rows: list[dict[str, float]]) -> None:
@@ -114,6 +121,9 @@ def main() -> None:
         "--hold", type=int, default=0, help="Evaluations to go on after the target."
     )
     parser.add_argument("--to-end", action="store_true", help="Use up the task's real steps.")
+    parser.add_argument(
+        "--same-time", action="store_true", help="Stop at the CPU time of MB-MPO's stored run."
+    )
     parser.add_argument("--out", type=Path, default=ROOT / "results")
     args = parser.parse_args()
     methods, cores = args.methods.split(","), {int(core) for core in args.cores.split(",")}
@@ -131,7 +141,10 @@ def main() -> None:
     for task in args.tasks:
         for seed in map(int, args.seeds.split(",")):
             if not (path := args.out / task / f"{label}-{seed}.csv").exists():
-                rows = list(curve(methods[0], task, seed, len(cores), args.hold, args.to_end))
+                ours = path.with_name(f"mbmpo-{seed}.csv")
+                seconds = pd.read_csv(ours)["cpu_seconds"].max() if args.same_time else math.inf
+                ending = (args.hold, args.to_end, seconds)
+                rows = list(curve(methods[0], task, seed, len(cores), *ending))
                 write_curve(path, rows)
                 print(task, label, seed, rows[-1], flush=True)
 

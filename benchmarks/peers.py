@@ -1,10 +1,12 @@
 """The methods that MB-MPO is compared with. Each is a stream of (real steps, policy) checkpoints."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.wrappers import FlattenObservation
 
 from benchmarks.tasks import TASKS, Act
 
@@ -17,6 +19,7 @@ SAC_SETTINGS: dict[str, dict[str, Any]] = {
     "hopper": {"learning_starts": 10_000},
     "walker2d": {"learning_starts": 10_000},
 }
+DROQ_SETTINGS = {"gradient_steps": 20, "policy_delay": 20, "qf_learning_rate": 1e-3}
 PPO_SETTINGS: dict[str, dict[str, Any]] = {
     "pendulum": {
         "n_envs": 4,
@@ -72,6 +75,20 @@ def sbx_sac(task: str, seed: int, cores: int) -> Progress:
     settings = SAC_SETTINGS.get(task, {})
     SAC("MlpPolicy", TASKS[task].make(), **settings | {"learning_starts": 100}).learn(110)
     return _learning(SAC("MlpPolicy", TASKS[task].make(), seed=seed, **settings), task)
+
+
+def sbx_droq(task: str, seed: int, cores: int) -> Progress:
+    """SBX's DroQ: SAC with dropout and layer norm in its critics, and 20 updates a step."""
+    from sbx import SAC
+
+    def build(**settings: Any) -> Any:
+        critics = {"dropout_rate": 0.01, "layer_norm": True}
+        env = FlattenObservation(TASKS[task].make())
+        return SAC("MlpPolicy", env, policy_kwargs=critics, **DROQ_SETTINGS | settings)
+
+    space = TASKS[task].make().observation_space
+    build(learning_starts=5).learn(10)
+    return _learning(build(seed=seed), task, partial(gym.spaces.flatten, space))
 
 
 def sb3_ppo(task: str, seed: int, cores: int) -> Progress:
@@ -150,4 +167,10 @@ def rllib_sac(task: str, seed: int, cores: int) -> Progress:
         steps = int(algo.train()["num_env_steps_sampled_lifetime"])
 
 
-PEERS = {"sb3-sac": sb3_sac, "sbx-sac": sbx_sac, "sb3-ppo": sb3_ppo, "rllib-sac": rllib_sac}
+PEERS = {
+    "sb3-sac": sb3_sac,
+    "sbx-sac": sbx_sac,
+    "sbx-droq": sbx_droq,
+    "sb3-ppo": sb3_ppo,
+    "rllib-sac": rllib_sac,
+}

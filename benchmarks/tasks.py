@@ -36,7 +36,9 @@ class Task:
         target: The return to reach.
         max_steps: The real steps that MB-MPO gets.
         peer_steps: The real steps that a peer gets.
-        peer_interval: Steps between a peer's evaluations, and anyone's under `--to-end`.
+        peer_interval: Steps between a peer's evaluations.
+        judging_interval: And anyone's under `--to-end`.
+        tuned_steps: The real steps that the tuned example gets, if more.
         judged_in: The task whose env judges a policy, if not this one's.
     """
 
@@ -45,6 +47,8 @@ class Task:
     max_steps: int
     peer_steps: int = 0
     peer_interval: int = 200
+    judging_interval: int = 5_000
+    tuned_steps: int = 0
     judged_in: str | None = None
 
 
@@ -161,17 +165,17 @@ TASKS = {
     "cliffwalking": Task(partial(gym.make, "CliffWalking-v1", max_episode_steps=200), -20, 4_000),
     "inverted-pendulum": _gym("InvertedPendulum-v5", 950, 5_000),
     "inverted-double-pendulum": _gym("InvertedDoublePendulum-v5", 9_000, 5_000),
-    "swimmer": _gym("Swimmer-v5", 100, 10_000),
-    "reacher": _gym("Reacher-v5", -6, 10_000, 10_000, 1_000),
+    "swimmer": _gym("Swimmer-v5", 100, 30_000),
+    "reacher": _gym("Reacher-v5", -6, 10_000, 10_000, 1_000, 1_000),
     "halfcheetah": _gym("HalfCheetah-v5", 6_000, 50_000, 50_000, 5_000),
-    "hopper": _gym("Hopper-v5", 2_000, 100_000, 100_000, 5_000),
+    "hopper": _gym("Hopper-v5", 2_500, 30_000, 100_000, 5_000, tuned_steps=100_000),
     "walker2d": _gym("Walker2d-v5", 2_000, 100_000, 100_000, 5_000),
     "messy-pendulum": Task(messy_pendulum, -200, 3_000),
     "noisy-pendulum": Task(partial(NoisySensors, "Pendulum-v1", (0.1, 0.1, 0.8)), -300, 3_000),
     "lunarlander": _gym("LunarLander-v3", 200, 30_000),
     "lunarlander-continuous": _gym("LunarLanderContinuous-v3", 200, 30_000),
     **{
-        name: Task(partial(control_suite, name), bro, 25_000, 25_000, 2_500)
+        name: Task(partial(control_suite, name), bro, 25_000, 25_000, 100)
         for name, bro in BRO.items()
     },
     "raw-angle-pendulum": Task(partial(raw_angle_pendulum, wrapped=False), -200, 3_000),
