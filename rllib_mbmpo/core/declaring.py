@@ -181,5 +181,5 @@ def _in_words(schema: Mapping[str, Any]) -> str:
         return f"one of {', '.join(schema['enum'])}"
     kinds = {"integer": "a whole number", "number": "a number", "boolean": "True or False"}
     bounds = {"exclusiveMinimum": "above", "minimum": "of at least", "maximum": "and at most"}
-    limits = [f"{words} {schema[key]:,}" for key, words in bounds.items() if key in schema]
+    limits = [f"{words} {schema[key]:,.10g}" for key, words in bounds.items() if key in schema]
     return " ".join([kinds.get(schema["type"], "None"), *limits])

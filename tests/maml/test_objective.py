@@ -123,7 +123,7 @@ def test_the_outer_step_reads_the_post_adaptation_rollouts():
         critic = Critic(3, NetworkSettings(), torch.Generator()).double()
         start = policy.weights.detach().clone()
         optimiser = MetaOptimiser(policy, critic, settings).double()
-        policy.limit_spread = lambda _: None
+        policy.limit_spread = lambda *_: None
         optimiser.update(policy, critic, [before, after], settings, torch.Generator(), HERE)
         return (policy.weights - start).abs().max()
 

@@ -151,7 +151,8 @@ def _readings(cells: pd.Series, dayfirst: bool | None) -> tuple[list[np.ndarray]
         seconds = _parsed("2000-01-01 " + texts, f"2000-01-01 {sample}", False)
         seconds[~np.isnan(seconds)] = np.unwrap(seconds[~np.isnan(seconds)], period=DAY)
         return [seconds], True
-    short_year = (r"^(\d{1,2}[-/. ]\w+[-/. ])(\d\d)\b", r"\g<1>20\2")
+    # Compiled, since Arrow's own engine cannot read this replacement.
+    short_year = (re.compile(r"^(\d{1,2}[-/. ]\w+[-/. ])(\d\d)\b"), r"\g<1>20\2")
     if re.match(short_year[0], sample):
         texts, sample = texts.str.replace(*short_year, regex=True), re.sub(*short_year, sample)
     if not re.match(r"\d{1,2}([-/.])\d{1,2}\1", sample):
