@@ -6,7 +6,7 @@ Importing this package registers "MBMPO" with Tune. Ray and torch load when they
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from rllib_mbmpo import ray_hooks
+from rllib_mbmpo import importing, ray_hooks
 
 if TYPE_CHECKING:
     from rllib_mbmpo.env.check import check_env
@@ -32,4 +32,5 @@ ray_hooks.register_algorithm()
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    with importing.quickly():
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -7,8 +7,8 @@ from tests.helpers import ROOT, python
 PACKAGE = ROOT / "rllib_mbmpo"
 # Each part imports only from those before it.
 ORDER = (
-    "errors legacy ray_hooks core nets data dynamics maml control env training storage report "
-    "trainer mbmpo cli __main__"
+    "errors legacy importing ray_hooks core nets data dynamics maml control env training storage "
+    "report trainer mbmpo cli __main__"
 ).split()
 
 

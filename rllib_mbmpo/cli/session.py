@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from rllib_mbmpo import ray_hooks
+from rllib_mbmpo import importing, ray_hooks
 from rllib_mbmpo.cli.experiments import Experiment
 from rllib_mbmpo.cli.stopping import Stopping
 from rllib_mbmpo.errors import InputError, TrainingError, warn
@@ -30,10 +30,13 @@ def run_all(
     level = ("CRITICAL", "INFO", "DEBUG")[min(verbose, 2)]
     if not verbose:
         _silence_ray()
-    import ray
+    # Tune's workers need a runtime env of their own, so those that Ray starts ahead stay idle.
+    os.environ.setdefault("RAY_enable_worker_prestart", "0")
+    with importing.quickly():
+        import ray
 
-    from rllib_mbmpo.cli.local_code import send_local_code
-    from rllib_mbmpo.cli.planning import claim, folder_of, plan
+        from rllib_mbmpo.cli.local_code import send_local_code
+        from rllib_mbmpo.cli.planning import claim, folder_of, plan
 
     for name in ("ray", "ray.rllib", "ray.tune"):
         logging.getLogger(name).setLevel(level)
