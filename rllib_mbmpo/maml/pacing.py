@@ -13,8 +13,8 @@ MAX_SHORTENING = 2
 USUAL_MARGIN = 1.5
 RARELY = 0.03
 # Members that drift this far apart over a rollout, in spreads of the data, are different tasks.
-DISTINCT = 0.5
-MOST_ADAPTATION = 1 / 6
+DISTINCT = 0.3
+MOST_ADAPTATION = 0.1
 
 
 @dataclass(frozen=True)
