@@ -17,6 +17,8 @@ LEAST_SHIFT = 0.1  # In spreads of one step's change.
 # A model may be this far off, in the same unit, for each spread between a step and the nearest one
 # that it has learned. Such an error shows ignorance, and not drift.
 IGNORANCE = 0.5
+# A step with any input further than this from that nearest one, in spreads, is no evidence at all.
+UNKNOWN = 1.0
 
 
 @torch.no_grad()
@@ -39,10 +41,11 @@ def find_drift(
     band = ensemble.usual_errors + 2 * reached.std(0, correction=0)
     learned = gather(buffer, evenly(np.arange(fitted), MAX_ROWS), ensemble)
     new, old = (ensemble.inputs(x.state, x.action) for x in (steps, learned))
-    gaps = torch.cdist(new, old).amin(1)
+    gaps, nearest = torch.cdist(new, old).min(1)
+    is_known = (new - old[nearest]).abs().amax(1, keepdim=True) <= UNKNOWN
     excused = (LEAST_SHIFT + IGNORANCE * gaps[:, None]) * ensemble.change_spreads()
     is_watched = torch.tensor([not (c.classes or c.exogenous) for c in ensemble.window.obs])
-    misses = (errors / (BANDS * band + excused + 1e-12)).cpu() * is_watched
+    misses = (is_known * errors / (BANDS * band + excused + 1e-12)).cpu() * is_watched
     is_out = misses.unfold(0, WINDOW, 1).median(-1).values.abs() > 1
     if not is_out.any():
         return 0, {}

@@ -156,6 +156,26 @@ def test_drift_raises_an_alarm_for_its_entry_and_the_models_follow(tmp_path):
     assert predicted == pytest.approx(-0.1, abs=0.03)
 
 
+class Ledge(Follower):
+    """Steps of one episode each. Past a level of 5, the level drops."""
+
+    _max_episode_steps, start = 1, 0.0
+
+    def reset(self, **options):
+        self.state = super().reset(**options)[0] + np.float32([self.start, 0])
+        self.leak = 5.0 * (self.state[0] > 5)
+        return self.state, {}
+
+
+def test_a_surprise_far_from_all_data_is_no_drift():
+    env = Ledge()
+    run = Run(env, LEARNING, num_maml_steps=1).trained(2)
+    env.start = 7.0
+    result = run.train()
+    assert result["dynamics"]["entries"]["level"]["error"] > 3
+    assert result["drift"]["alarm"] == 0
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
