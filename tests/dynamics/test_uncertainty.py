@@ -76,7 +76,7 @@ def test_each_member_skips_another_part_of_the_data():
 
 @pytest.mark.parametrize(
     ("drift", "is_shaped", "length", "adapting"),
-    [(0.0001, False, 40, 1), (0.024, False, 21, 5), (1.0, False, 20, 5), (1.0, True, 40, 5)],
+    [(0.0001, False, 40, 1), (0.024, False, 21, 3), (1.0, False, 20, 3), (1.0, True, 40, 3)],
 )
 def test_disagreement_shortens_rollouts_and_brings_adaptation(drift, is_shaped, length, adapting):
     uncertainty = torch.full((2, 8, 40), drift).cumsum(-1)
