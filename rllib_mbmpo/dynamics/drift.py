@@ -45,6 +45,7 @@ def find_drift(
     is_known = (new - old[nearest]).abs().amax(1, keepdim=True) <= UNKNOWN
     excused = (LEAST_SHIFT + IGNORANCE * gaps[:, None]) * ensemble.change_spreads()
     is_watched = torch.tensor([not (c.classes or c.exogenous) for c in ensemble.window.obs])
+    is_watched &= ~ensemble.flag_values.any(0).cpu()
     misses = (is_known * errors / (BANDS * band + excused + 1e-12)).cpu() * is_watched
     is_out = misses.unfold(0, WINDOW, 1).median(-1).values.abs() > 1
     if not is_out.any():
