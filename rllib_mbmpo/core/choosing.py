@@ -44,7 +44,7 @@ def shapes(facts: Facts) -> dict[str, Any]:
         "dynamics_model['fcnet_activation']": "hardswish",
         "dynamics_model['separate_rewards']": True,
         "model['fcnet_hiddens']": [64, 64] if facts.features <= MEDIUM else [128, 128],
-        "model['vf_layer_norm']": True,
+        "model['layer_norm']": True,
         "precondition_critic": True,
     }
 
@@ -59,6 +59,7 @@ def rates(facts: Facts) -> dict[str, Any]:
         "dynamics_model['weight_decay']": 0.2,
         "max_log_std": -0.25 * (1 + min(_doublings(facts.steps, 1_000), 4)),
         "num_maml_steps": 30,
+        "optimism": 0.5 ** _doublings(facts.steps, 5_000),
         "start_recency": 2.0,
         "reset_start_share": 0.05,
         "inner_rollouts_per_task": 32,
@@ -81,6 +82,7 @@ def rates(facts: Facts) -> dict[str, Any]:
         "rollout_length": 12,
         "rollouts_per_task": 112,
         "noise_colour": 1.0,
+        "entropy_coeff": 0.06 if facts.features <= MEDIUM else 0.12,
     }
 
 
@@ -126,6 +128,9 @@ def anew(settings: Settings, facts: Facts, is_open: Collection[str]) -> Settings
     chosen = {label: defaults[label] for label in RATES} | rates(facts)
     if settings.minds_moves:  # An episode's first action is of another kind, and needs practice.
         chosen["reset_start_share"] = 0.1
+    plant = settings.environment
+    if plant.limits or plant.baseline is not None or settings.max_real_steps == 0:
+        chosen["optimism"] = 0.0  # Either the unknown is a danger, or no step will explore it.
     if not settings.dynamics.precondition:
         chosen |= PLAIN_RATES
     for label in ("rollouts_per_task", "inner_rollouts_per_task"):

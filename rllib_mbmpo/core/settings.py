@@ -175,9 +175,9 @@ class NetworkSettings:
     lstm_use_prev_reward: Flag = setting(
         False, "and the rewards; `lstm_use_prev_action_reward` sets both", shape=True
     )
-    vf_layer_norm: Flag = setting(
+    layer_norm: Flag = setting(
         False,
-        "layer norm in the critic, whose values then stay bounded far from the data",
+        "in both networks: units then stay in use, and values stay bounded far from the data",
         shape=True,
     )
 
@@ -190,7 +190,9 @@ class MetaSettings:
     inner_adaptation_steps: Annotated[int, Field(ge=0, le=32), NUMERIC] = setting(
         1, "gradient steps per task; 0 is plain PPO in the ensemble"
     )
-    inner_lr: NotNegative = setting(0.05, "their size")
+    inner_lr: NotNegative = setting(
+        0.05, "their size; a step that would move the policy by a KL over 0.5 is shortened"
+    )
     adaptation_share: Annotated[float, Field(gt=0, le=1), NUMERIC] | None = setting(
         None,
         "share of the meta-steps that adapt; by default [as the members' disagreement "
@@ -235,6 +237,9 @@ class MetaSettings:
     clip_param: Positive = setting(0.3, "PPO's clipping")
     entropy_coeff: NotNegative = setting(
         0.06, "bonus per action entry, beside advantages of spread 1"
+    )
+    optimism: NotNegative = setting(
+        0.0, "bonus for steps on which poor members disagree, in spreads of the reward"
     )
     min_log_std: Annotated[float, Field(ge=-10, le=2), NUMERIC] = setting(
         -2.0, "floor of the noise, on a scale where the action's bounds are -1 and 1"

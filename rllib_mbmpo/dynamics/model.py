@@ -32,6 +32,18 @@ class Shaping:
     limit: float = 10.0
 
 
+@dataclass(frozen=True)
+class Optimism:
+    """Adds `weight * (sqrt(disagreement) - sqrt(mean))`, which on the data is about 0.
+
+    So it pays for trying what the members do not know, and not for lasting longer.
+    """
+
+    weight: float
+    mean: float
+    limit: float = 2.0
+
+
 class Paths(NamedTuple):
     """What K members predict over H steps from N starts each, in the env's units.
 
@@ -68,6 +80,7 @@ class LearnedModel:
     reward_after_end: float = 0.0
     move_cost: float = 0.0
     endings: Endings | None = None
+    optimism: Optimism | None = None
 
     @property
     def size(self) -> int:
@@ -164,7 +177,7 @@ class LearnedModel:
         outcome = ensemble.outcome(outputs, estimates, actions, next_obs)
         rewards = self._reward(outcome, states, actions, next_obs)
         bonus = uncertainty = torch.zeros_like(rewards)
-        if doubting or self.shaping or window.limited:
+        if doubting or self.shaping or self.optimism or window.limited:
             neighbours = ensemble.members((members + 1) % ensemble.size)
             others = ensemble(neighbours, estimates.flatten(1, 2), actions.flatten(1, 2))
             others = others.view_as(outputs)
@@ -210,6 +223,9 @@ class LearnedModel:
         return self.known.reward(*rows).view(state.shape[:-1])
 
     def _bonus(self, own: Tensor, others: Tensor) -> Tensor:
+        if hope := self.optimism:
+            disagreement = self.ensemble.disagreement(own, others).clamp(max=hope.limit)
+            return hope.weight * (disagreement.sqrt() - hope.mean**0.5)
         if (shaping := self.shaping) is None:
             return torch.zeros_like(own[..., 0])
         excess = self.ensemble.disagreement(own, others) / shaping.usual - 1
@@ -236,6 +252,7 @@ class LearnedModel:
         low = (rewards.amin((1, 2), keepdim=True) - self.reward_offset).minimum(low).clamp(max=0)
         high = (rewards.amax((1, 2), keepdim=True) - self.reward_offset).maximum(high).clamp(min=0)
         extra = self.shaping.weight * self.shaping.limit if self.shaping else 0.0
+        extra += self.optimism.weight * self.optimism.limit**0.5 if self.optimism else 0.0
         steps = 1 / max(1 - gamma, 1e-6)
         costs = bonus.amin((1, 2), keepdim=True).clamp(max=min(extra, 0))
         least, most = self.endings.jumps.aminmax() if self.endings else (0.0, 0.0)

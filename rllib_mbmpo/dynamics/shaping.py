@@ -4,9 +4,11 @@ import torch
 
 from rllib_mbmpo.dynamics.ensemble import Ensemble, Examples
 from rllib_mbmpo.dynamics.fitting import FitReport
-from rllib_mbmpo.dynamics.model import KnownFunctions, Shaping
+from rllib_mbmpo.dynamics.model import KnownFunctions, Optimism, Shaping
 
 FLAT_SHARE = 0.02
+# Members are that, if they disagree this much on the data, in spreads of a step's change.
+GOOD, POOR = 0.04, 0.12
 
 
 def choose_shaping(
@@ -41,6 +43,16 @@ def choose_shaping(
     if not ending_matters and (spread == 0 or _ignores_state(ensemble, known, examples)):
         return Shaping(10 * reward_unit, report.usual_disagreement)
     return None
+
+
+def choose_optimism(ensemble: Ensemble, report: FitReport, strength: float) -> Optimism | None:
+    """Returns the bonus beside a reward that can be climbed. It fades as the members come to agree.
+
+    Without it, the policy perfects the first gait that it finds, and the data never shows another.
+    """
+    share = min(1.0, (report.disagreement - GOOD) / (POOR - GOOD))
+    weight = strength * share * ensemble.target_spread[-1].item()
+    return Optimism(weight, report.disagreement) if weight > 0 else None
 
 
 def _ignores_state(ensemble: Ensemble, known: KnownFunctions, examples: Examples) -> bool:

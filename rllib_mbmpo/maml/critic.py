@@ -16,7 +16,7 @@ class Critic(nn.Module):
     def __init__(self, width: int, settings: NetworkSettings, generator: torch.Generator) -> None:
         super().__init__()
         sizes = (width, *settings.fcnet_hiddens, 1)
-        self.network = MLP(sizes, settings.fcnet_activation, layer_norm=settings.vf_layer_norm)
+        self.network = MLP(sizes, settings.fcnet_activation, layer_norm=settings.layer_norm)
         self.weights = nn.Parameter(self.network.initial(1, generator, last_gain=0.1))
         self.register_buffer("mean", torch.zeros(()))
         self.register_buffer("scale", torch.zeros(()))

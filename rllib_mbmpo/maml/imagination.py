@@ -15,7 +15,7 @@ from rllib_mbmpo.core.trajectories import Batch, Rollouts
 from rllib_mbmpo.dynamics.model import LearnedModel
 from rllib_mbmpo.maml.advantages import above_rounding, advantages, beside_siblings, standardise
 from rllib_mbmpo.maml.critic import Critic
-from rllib_mbmpo.maml.objective import inner_step
+from rllib_mbmpo.maml.objective import bounded_step
 from rllib_mbmpo.maml.policy import Policy
 
 
@@ -182,7 +182,7 @@ def imagine_and_adapt(job: ImaginationJob, model: LearnedModel) -> MetaBatch:
     returns = []
     for count in counts:
         if batches:
-            weights, _ = inner_step(policy, weights, batches[-1], settings.inner_lr)
+            weights, batches[-1] = bounded_step(policy, weights, batches[-1], settings.inner_lr)
         shape = (job.num_tasks, count, settings.rollout_length)
         noise = draw_noise(policy, model, shape, generator, settings.rollouts_per_start)
         noise = noise.to(weights.device)[job.tasks]

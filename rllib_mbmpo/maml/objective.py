@@ -1,6 +1,7 @@
 """The inner step and the meta-objective, for all tasks at once."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from rllib_mbmpo.core.trajectories import Batch, task_mean
 from rllib_mbmpo.maml.policy import Policy
 
 OVERSHOOT_COEFF = 0.1
+MOST_INNER_KL = 0.5
 
 
 class MetaLoss(NamedTuple):
@@ -51,6 +53,24 @@ def inner_step(
         (gradient,) = torch.autograd.grad(gain, weights, create_graph=differentiable)
     with torch.set_grad_enabled(differentiable):
         return weights.add(gradient, alpha=lr), task_mean(ratio - 1 - log_ratio, batch.mask)
+
+
+@torch.no_grad()
+def bounded_step(policy: Policy, weights: Tensor, batch: Batch, lr: float) -> tuple[Tensor, Batch]:
+    """Takes the inner step, shortened for each task that it would move by more than `MOST_INNER_KL`.
+
+    The gradient grows as the noise shrinks and with the network's width, so no one rate suits a run.
+
+    Returns:
+        The adapted weights [T, P], and the batch on which `inner_step` gives just those.
+    """
+    adapted, _ = inner_step(policy, weights, batch, lr)
+    views = policy.unpack(adapted)
+    outputs = policy.outputs(views, batch.features)
+    log_ratio = policy.head.log_prob(outputs, views.log_std, batch.samples) - batch.log_probs
+    kl = task_mean(-log_ratio, batch.mask)[:, None]
+    share = (MOST_INNER_KL / kl.clamp(min=MOST_INNER_KL)).sqrt()
+    return weights.lerp(adapted, share), replace(batch, advantages=share * batch.advantages)
 
 
 def meta_loss(

@@ -53,9 +53,8 @@ class Policy(nn.Module):
             self.lstm = MLP((sum(seen) + settings.lstm_cell_size, 4 * settings.lstm_cell_size))
             width += self.obs_width + settings.lstm_cell_size - self.plant_width
             lstm_weights = self.lstm.initial(1, generator, last_gain=2.0)
-        self.network = MLP(
-            (width, *settings.fcnet_hiddens, self.head.width), settings.fcnet_activation
-        )
+        sizes = (width, *settings.fcnet_hiddens, self.head.width)
+        self.network = MLP(sizes, settings.fcnet_activation, layer_norm=settings.layer_norm)
         parts = [
             self.network.initial(1, generator, last_gain=0.01),
             lstm_weights,

@@ -30,6 +30,7 @@ FORMAT_1_DEFAULTS: dict[str, Any] = {
     "noise_colour": 0.0,
     "num_consecutive_env_runner_failures_tolerance": 5,
     "num_cpus_for_main_process": 1,
+    "optimism": 0.0,
     "precondition_critic": False,
     "reset_start_share": 0.0,
     "sample_timeout_s": 600.0,
@@ -71,7 +72,7 @@ def _from_format_1(old: Description) -> Description:
         "settings": FORMAT_1_DEFAULTS
         | settings
         | meta
-        | {"dynamics_model": dynamics, "model": {"vf_layer_norm": False} | network},
+        | {"dynamics_model": dynamics, "model": {"layer_norm": False} | network},
         "env_name": env,
         "code": {} if env == "logged data" else {"env": env},
         "uses_env_methods": True,

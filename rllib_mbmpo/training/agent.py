@@ -32,7 +32,7 @@ from rllib_mbmpo.dynamics.ensemble import Ensemble
 from rllib_mbmpo.dynamics.fitting import MAX_WORKING_ROWS, FitReport, fit, gather
 from rllib_mbmpo.dynamics.model import KnownFunctions, LearnedModel
 from rllib_mbmpo.dynamics.rewards import reward_after_end, reward_offset
-from rllib_mbmpo.dynamics.shaping import choose_shaping
+from rllib_mbmpo.dynamics.shaping import choose_optimism, choose_shaping
 from rllib_mbmpo.errors import TrainingError, warn
 from rllib_mbmpo.maml.critic import Critic
 from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, draw_noise, imagine
@@ -237,8 +237,9 @@ class Agent(nn.Module):
             seed = derive_seed(self.seed, Purpose.WEIGHTS, self.counters.weights_draws)
             self.critic.forget(torch_generator(seed))
         after_end, cost = reward_after_end(recent), self.settings.action_change_cost
+        hope = None if shaping else choose_optimism(self.ensemble, report, self._meta.optimism)
         return LearnedModel(
-            self.ensemble, known, shaping, offset, after_end, cost, self.endings()
+            self.ensemble, known, shaping, offset, after_end, cost, self.endings(), hope
         ), report
 
     def endings(self) -> Endings | None:

@@ -30,8 +30,9 @@ reacher-mbmpo:
     adaptation_share: 1
     max_uncertainty: null
     noise_colour: 0
+    optimism: 0
     max_log_std: 0
-    model: {fcnet_hiddens: [64, 64], vf_layer_norm: false}
+    model: {fcnet_hiddens: [64, 64], layer_norm: false}
     lr: 0.003
     num_maml_steps: 30
     inner_rollouts_per_task: 4

@@ -37,5 +37,6 @@ walker2d-mbmpo:
     adaptation_share: 1
     max_uncertainty: null
     noise_colour: 0
+    optimism: 0
     max_log_std: 0
-    model: {fcnet_hiddens: [64, 64], vf_layer_norm: false}
+    model: {fcnet_hiddens: [64, 64], layer_norm: false}

@@ -83,6 +83,32 @@ def test_the_objective_starts_from_the_policy_that_sampled():
     assert (log_probs(start) - after.log_probs).abs().max() > 0.05
 
 
+@pytest.mark.parametrize(("rate", "least", "most"), [(0.001, 0.0, 0.02), (2.0, 0.1, 1.5)])
+def test_only_a_long_inner_step_is_shortened(rate, least, most):
+    run = Run(settings=small(rollouts_per_task=200, inner_rollouts_per_task=200, inner_lr=rate))
+    policy = run.fit().agent.policy
+    policy.limit_spread(-2.0, -2.0)
+    before, after = run.imagined().batches
+    start = policy.weights.detach().expand(3, -1)
+    assert (before.advantages.std(1) < 0.9).tolist() == [rate > 1] * 3
+    assert inner_step(policy, inner_step(policy, start, before, rate)[0], after, 0)[1].max() < 1e-6
+    assert least < inner_step(policy, start, after, 0)[1].mean() < most
+
+
+def test_optimism_pays_where_poor_members_disagree_and_about_nothing_on_the_data():
+    run = Run("Pendulum-v1", small(dynamics={"train_steps": 5}, optimism=1.0)).fit()
+    near = run.agent.buffer.states(np.arange(200), run.agent.window).expand(3, -1, -1)
+
+    def bonus(starts):
+        paths = run.model.roll_out(torch.arange(3), starts, lambda s, _: 0 * s[..., :1], 1)
+        return paths.bonus.mean().item() / run.model.optimism.weight
+
+    assert abs(bonus(near)) < 0.15 < bonus(5 * near)
+    assert (
+        Run(Point, small(dynamics={"train_steps": 300}, optimism=1.0)).fit().model.optimism is None
+    )
+
+
 @pytest.mark.parametrize("env", [CartPoleWrapper, "CartPole-v1"])
 def test_imagined_episodes_end_where_real_ones_would(env):
     run = Run(env, {"train_batch_size": 1000}).fit()

@@ -67,6 +67,8 @@ def test_settings_follow_the_task_unless_they_were_given(tmp_path):
     loaded.learn()
     assert (loaded.agent.settings.meta.gamma, loaded.agent.settings.meta.lambda_) == (0.5, 0.97)
     assert Run(Point, quick).agent.settings.meta.gamma == 0.99
+    assert settings.meta.optimism == 1
+    assert Run(walker, quick, limits={0: (-1, 1)}).agent.settings.meta.optimism == 0
 
 
 @pytest.mark.parametrize("task", ["raw-angle-pendulum", "wrapped-angle-pendulum"])
