@@ -114,6 +114,8 @@ class MBMPOConfig(ray_hooks.ConfigHooks, AlgorithmConfig):
                 continue
             if key in parameters and key != "model" and key not in legacy.RETIRED_KEYS:
                 method(**{key: value})
+                if key not in NESTED:
+                    self._given = sorted({*self._given, key})
             else:
                 self._set(key, value)
         return self

@@ -235,11 +235,13 @@ class Loop:
 def _torch_threads(agent: Agent) -> Iterator[None]:
     """Uses the cores that were asked for. Large networks otherwise keep torch's own count.
 
-    That is all cores, or under Tune those that the trial has reserved.
+    That is all cores, or under Tune those that the trial has reserved. Beside learners, its waiting
+    threads would take the cores from them.
     """
     before, asked = torch.get_num_threads(), max(1, int(agent.settings.num_cpus_for_main_process))
     is_large = agent.ensemble.network.num_weights > WEIGHTS_FOR_THREADS
-    torch.set_num_threads(before if is_large and THREADS in agent.counters.left_open else asked)
+    is_open = THREADS in agent.counters.left_open and not agent.settings.cluster.num_learners
+    torch.set_num_threads(before if is_large and is_open else asked)
     try:
         yield
     finally:

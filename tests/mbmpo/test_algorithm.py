@@ -67,6 +67,12 @@ def test_every_result_has_every_documented_key(build):
     assert third["episode_reward_mean"] == pytest.approx(returns[-5:].mean())
 
 
+def test_a_given_setting_is_kept_though_it_equals_the_default(build):
+    config = small_config(lambda: AnySpaces(gym.spaces.Box(-1, 1, (20,)), BOX), horizon=10)
+    agent = build(config.training(gamma=0.99)).trainer._loop.agent
+    assert (agent.settings.meta.gamma, agent.settings.meta.lambda_) == (0.99, 0.9)
+
+
 def test_evaluation_is_the_deterministic_meta_policy_on_an_env_of_its_own(build, tmp_path):
     options = {"seed": 5, "env_config": {"g": 2.0}, "horizon": 20}
     config = small_config("Pendulum-v1", evaluation_duration=1, evaluation_config=options)
