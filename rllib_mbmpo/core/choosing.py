@@ -60,6 +60,7 @@ def rates(facts: Facts) -> dict[str, Any]:
         "max_log_std": -0.25 * (1 + min(_doublings(facts.steps, 1_000), 4)),
         "num_maml_steps": 30,
         "optimism": 0.5 ** _doublings(facts.steps, 5_000),
+        "average_over": 30 * (2 ** min(_doublings(facts.steps, 2_000), 3) // 2),
         "start_recency": 2.0,
         "reset_start_share": 0.05,
         "inner_rollouts_per_task": 32,

@@ -227,6 +227,10 @@ class MetaSettings:
         3e-3,
         "Adam's rate for the meta-policy, which falls to 0 over the second half of each iteration",
     )
+    average_over: CountOrZero = setting(
+        0,
+        "meta-steps over which the policy that you get is [a running mean](algorithm.md#the-mean-policy)",
+    )
     critic_lr: Positive = setting(6e-3, "the critic's constant rate")
     precondition_critic: Flag = setting(
         False, "like `precondition` below, for the critic", shape=True

@@ -1,6 +1,7 @@
 """Gives the policy and the critic the scaling of the newest data."""
 
 import torch
+from torch import Tensor
 from torch.nn import functional as F
 
 from rllib_mbmpo.maml.critic import Critic
@@ -11,8 +12,13 @@ MOST_RESCALING = 4.0
 
 
 @torch.no_grad()
-def rescale_inputs(policy: Policy, critic: Critic, new: Encoder, are_trained: bool) -> None:
-    """Takes the scaling of `new`, the ensemble's. What they have learned stays, but for an LSTM."""
+def rescale_inputs(
+    policy: Policy, lead: Tensor, critic: Critic, new: Encoder, are_trained: bool
+) -> None:
+    """Takes the scaling of `new`, the ensemble's. What they have learned stays, but for an LSTM.
+
+    So does what the policy would do with `lead` added to its weights.
+    """
     own = policy.encoder
     # The last action follows the state in both. After it the policy has one flag more.
     mean, scale = (
@@ -23,8 +29,8 @@ def rescale_inputs(policy: Policy, critic: Critic, new: Encoder, are_trained: bo
         # An entry that has only now begun to vary is better forgotten than magnified.
         ratio = (scale / own.scale).clamp(max=MOST_RESCALING)
         shift = (mean - own.mean) / scale * ratio
-        firsts = policy.unpack(policy.weights).layers[0], critic.network.unpack(critic.weights)[0]
-        for matrix, bias in firsts:
+        firsts = [policy.unpack(weights).layers[0] for weights in (policy.weights, lead)]
+        for matrix, bias in [*firsts, critic.network.unpack(critic.weights)[0]]:
             bias += shift @ matrix
             matrix *= ratio[:, None]
     own.mean.copy_(mean)

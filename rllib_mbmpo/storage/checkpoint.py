@@ -195,7 +195,7 @@ class Checkpoint:
                 is_weights = name == "adapted"
                 tensors[name] = tensors["policy.weights"].expand_as(own) if is_weights else own
         agent.logged_keys = tensors.get("logged_keys", agent.logged_keys).clone()
-        agent.load_state_dict(agent.state_dict() | tensors)  # Format 1 has no gain or calibration.
+        agent.load_state_dict(agent.state_dict() | tensors)  # Format 1 lacks some.
         agent.counters = self.counters
         agent.buffer.add(self.transitions())
         return agent

@@ -17,6 +17,7 @@ Description = dict[str, Any]
 FORMAT_1_DEFAULTS: dict[str, Any] = {
     "adaptation_share": 1.0,
     "angles": "{}",
+    "average_over": 0,
     "critic_lr": 6e-3,
     "entropy_coeff_schedule": None,
     "evaluation_duration": 10,

@@ -34,6 +34,7 @@ from rllib_mbmpo.dynamics.model import KnownFunctions, LearnedModel
 from rllib_mbmpo.dynamics.rewards import reward_after_end, reward_offset
 from rllib_mbmpo.dynamics.shaping import choose_optimism, choose_shaping
 from rllib_mbmpo.errors import TrainingError, warn
+from rllib_mbmpo.maml.averaging import Averaging
 from rllib_mbmpo.maml.critic import Critic
 from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, draw_noise, imagine
 from rllib_mbmpo.maml.objective import inner_step
@@ -104,6 +105,7 @@ class Agent(nn.Module):
         )
         self.calibration = Calibration(len(obs.columns))
         self.meta_optimiser = MetaOptimiser(self.policy, self.critic, settings.meta)
+        self.averaging = Averaging(self.policy)
         self.register_buffer("adapted", self.policy.weights.detach().repeat(settings.task_count, 1))
 
     def reconsider(self, horizon: int) -> None:
@@ -223,7 +225,8 @@ class Agent(nn.Module):
         rows = rng.permutation(len(self.buffer)) if len(self.buffer) <= CALIBRATION_ROWS else None
         rows = rng.integers(len(self.buffer), size=CALIBRATION_ROWS) if rows is None else rows
         examples = gather(self.buffer, rows, self.ensemble)
-        rescale_inputs(self.policy, self.critic, self.ensemble.encoder, self.counters.updates > 0)
+        lead, are_trained = self.averaging.lead, self.counters.updates > 0
+        rescale_inputs(self.policy, lead, self.critic, self.ensemble.encoder, are_trained)
         offline = self.settings.max_real_steps == 0
         shaping = choose_shaping(self.ensemble, known, examples, report, offline)
         recent = self.buffer.data[-MAX_WORKING_ROWS:]

@@ -118,6 +118,7 @@ class Loop:
             log.assessment = assessor.assessment(log.fit)
             if agent.has_baseline and (not agent.counters.updates or agent.policy is not policy):
                 takeover.start_from_baseline(agent)
+            agent.averaging.resume(agent.policy)
             log.pace = agent.pace(log.model, simulator.horizon, effort)
             agent.counters.episode_limit = self._episode_length()
             advise(agent, log.model, log.fit, reward_is_learned=simulator.reward is None)
@@ -135,11 +136,14 @@ class Loop:
     def update_meta_policy(self, rollouts: MetaBatch, step: int) -> None:
         """Takes the outer step on the post-adaptation `rollouts`, through the inner step."""
         assert self.log.pace, "fit_ensemble() comes first."
+        agent, steps = self.agent, self.log.pace.num_steps
         with self.log.timing("meta_update"):
-            progress = step / self.log.pace.num_steps
-            self.log.updates.append(self.agent.meta_update(rollouts, progress, self.learners))
-        if self.agent.has_baseline and step + 1 == self.log.pace.num_steps:
-            self._compare_with_baseline()
+            self.log.updates.append(agent.meta_update(rollouts, step / steps, self.learners))
+        if step + 1 == steps:
+            span = agent.settings.meta.average_over
+            agent.averaging.settle(agent.policy, steps, span, agent.counters.updates)
+            if agent.has_baseline:
+                self._compare_with_baseline()
 
     def _compare_with_baseline(self) -> None:
         assert self.log.model

@@ -1,0 +1,43 @@
+"""Lets the policy that users get be a running mean of the one that learns."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from rllib_mbmpo.maml.policy import Policy
+
+# The mean reaches back over at most this share of a run's meta-steps, so that a young one is not held up.
+MOST_OF_RUN = 0.1
+
+
+class Averaging(nn.Module):
+    """Each fit has errors of its own, and the policy follows them. A mean over several fits does not.
+
+    Between rounds of meta-steps the policy holds the mean. Within one it holds the learning weights,
+    which the mean does not affect.
+
+    Attributes:
+        lead: The learning weights less those in the policy, [1, P].
+    """
+
+    lead: Tensor
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.register_buffer("lead", torch.zeros_like(policy.weights))
+        self._mean = policy.weights.detach()
+
+    @torch.no_grad()
+    def resume(self, policy: Policy) -> None:
+        """Begins a round. If that is cut short, the mean starts afresh from where it got to."""
+        self._mean = policy.weights.clone()
+        policy.weights.add_(self.lead)
+        self.lead.zero_()
+
+    @torch.no_grad()
+    def settle(self, policy: Policy, steps: int, span: int, lifetime_steps: int) -> None:
+        """Ends a round of `steps` meta-steps. What is `span` of them old has 1/e of its weight left."""
+        if reach := min(span, MOST_OF_RUN * lifetime_steps):
+            self.lead.copy_(math.exp(-steps / reach) * (policy.weights - self._mean))
+            policy.weights.sub_(self.lead)
