@@ -17,11 +17,15 @@ from tests.toy_envs import Faulty, Point, steps_taken
 @pytest.mark.slow
 def test_after_retries_paid_kept_and_reported_agree(ray_cluster, tmp_path):
     class Twice(Faulty):
-        """Raises before the first checkpoint, and kills its process between two others."""
+        """Raises before the first checkpoint, and kills its process between two others.
+
+        A step's reward is its number on the meter.
+        """
 
         def step(self, action):
             self.fault = "raise" if steps_taken(self.log) < 20 else "die"
-            return super().step(action)
+            obs, _, *rest = super().step(action)
+            return obs, float(steps_taken(self.log)), *rest
 
     config = small_config(Twice, env_config={"log": tmp_path / "log", "at": [15, 100]}, seed=None)
     run = tune.RunConfig(
@@ -34,7 +38,9 @@ def test_after_retries_paid_kept_and_reported_agree(ray_cluster, tmp_path):
     (result,) = tuner.fit()
     steps = latest_state(result.path)[0].transitions()
     assert result.metrics["num_real_steps_lifetime"] == steps_taken(tmp_path / "log") == 150
-    assert len(np.unique(np.hstack([steps.obs, steps.action]), axis=0)) == len(steps) == 148
+    assert steps.reward.tolist() == [n for n in range(1, 151) if n not in (15, 100)]
+    starts = steps.obs[np.roll(steps.terminated | steps.truncated, 1)]
+    assert len(np.unique(starts)) == len(starts)
     assert result.metrics["num_env_steps_lost_lifetime"] == 1
     assert result.metrics["fault_tolerance"]["num_env_errors"] == 1
 
