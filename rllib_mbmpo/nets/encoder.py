@@ -14,7 +14,7 @@ FEATURE_LIMIT = 10.0
 def mean_and_spread(values: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the mean and standard deviation of `values` [N, D]; exactly 0 for a constant."""
     mean = values.double().mean(0)
-    spread = values.double().std(0, correction=0)
+    spread = (values.double() - mean).square().mean(0).sqrt()
     spread = torch.where(spread > 1e-7 * mean.abs() + 1e-30, spread, 0.0)
     return mean.to(values.dtype), spread.to(values.dtype)
 
