@@ -31,7 +31,7 @@ def jumps(steps: Transitions) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Endings:
-    """The newest real ends: where they were, in spreads of the data [M, O], and their jumps [M]."""
+    """The newest real ends of each kind: where, in spreads of the data [M, O], and their jumps [M]."""
 
     places: Tensor
     spread: Tensor
@@ -42,7 +42,10 @@ class Endings:
         """Returns None if no end has a jump."""
         if not (found := jumps(steps)).any():
             return None
-        ends, spread = np.flatnonzero(steps.terminated)[-MAX_ENDS:], steps.next_obs.std(0) + 1e-12
+        ends, spread = np.flatnonzero(steps.terminated)[::-1], steps.next_obs.std(0) + 1e-12
+        # Good and bad ends are kept apart: a run of crashes must not push out the one landing.
+        is_good = found[ends] > (found[ends].min() + found[ends].max()) / 2
+        ends = np.concatenate([ends[is_good][:MAX_ENDS], ends[~is_good][:MAX_ENDS]])
         parts = (steps.next_obs[ends] / spread, spread, found[ends])
         return cls(*(as_float(part).to(device) for part in parts))
 
