@@ -12,6 +12,7 @@ from rllib_mbmpo.core.settings import Settings
 
 SMALL, MEDIUM = 4, 12  # The most observation features of each class of task.
 LEARN_EVERY = 250
+LONGEST_VIEW = 1_000
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Facts:
         horizon: The most steps of an episode.
         terminates: Whether a real episode has terminated.
         steps: The stored real steps.
+        was_myopic: Whether the usual discount has taught the policy to gain only early in an episode.
     """
 
     features: int
@@ -31,6 +33,7 @@ class Facts:
     horizon: int
     terminates: bool = False
     steps: int = 0
+    was_myopic: bool = False
 
 
 def shapes(facts: Facts) -> dict[str, Any]:
@@ -127,6 +130,8 @@ def anew(settings: Settings, facts: Facts, is_open: Collection[str]) -> Settings
     """Chooses those of `RATES` that are in `is_open`."""
     defaults, group = labelled(as_options(Settings())), settings.meta.rollouts_per_start
     chosen = {label: defaults[label] for label in RATES} | rates(facts)
+    if facts.was_myopic:
+        chosen["gamma"] = 1 - 1 / min(facts.horizon, LONGEST_VIEW)
     if settings.minds_moves:  # An episode's first action is of another kind, and needs practice.
         chosen["reset_start_share"] = 0.1
     plant = settings.environment

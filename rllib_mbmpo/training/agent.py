@@ -25,6 +25,7 @@ from rllib_mbmpo.core.trajectories import as_float
 from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.data.clock import mend_clock_ends
+from rllib_mbmpo.data.myopia import gains_only_early
 from rllib_mbmpo.dynamics.angles import find_angles
 from rllib_mbmpo.dynamics.bands import Calibration
 from rllib_mbmpo.dynamics.endings import Endings
@@ -32,7 +33,7 @@ from rllib_mbmpo.dynamics.ensemble import Ensemble
 from rllib_mbmpo.dynamics.fitting import MAX_WORKING_ROWS, FitReport, fit, gather
 from rllib_mbmpo.dynamics.model import KnownFunctions, LearnedModel
 from rllib_mbmpo.dynamics.rewards import reward_after_end, reward_offset
-from rllib_mbmpo.dynamics.shaping import choose_optimism, choose_shaping
+from rllib_mbmpo.dynamics.shaping import POOR, choose_optimism, choose_shaping
 from rllib_mbmpo.errors import TrainingError, warn
 from rllib_mbmpo.maml.averaging import Averaging
 from rllib_mbmpo.maml.critic import Critic
@@ -116,6 +117,7 @@ class Agent(nn.Module):
             _facts(self.obs, horizon),
             terminates=len(self.buffer.terminal_rows) > 0,
             steps=len(steps),
+            was_myopic=counters.was_myopic,
         )
         self.settings = anew(self.settings, facts, counters.left_open)
         if "angles" in counters.left_open and counters.fits < FITS_TO_FIND_ANGLES:
@@ -222,6 +224,8 @@ class Agent(nn.Module):
             )
         self.counters.fits, self.counters.is_collected = self.counters.fits + 1, False
         self.counters.unfitted_steps, self.counters.fitted_rows = 0, len(self.buffer)
+        if report.disagreement < POOR:  # Otherwise the models may be why the gains do not last.
+            self.counters.was_myopic |= gains_only_early(self.buffer, self._meta.gamma)
         rows = rng.permutation(len(self.buffer)) if len(self.buffer) <= CALIBRATION_ROWS else None
         rows = rng.integers(len(self.buffer), size=CALIBRATION_ROWS) if rows is None else rows
         examples = gather(self.buffer, rows, self.ensemble)

@@ -50,6 +50,7 @@ class Counters:
     stretches: list[list[Any]] = field(default_factory=list)  # First rows, and that share or None.
 
     is_shaped: bool = False
+    was_myopic: bool = False
     reward_offset: float = 0.0
     left_open: list[str] = field(default_factory=list)  # Labels the settings that we choose.
     told_about_reward: bool = False
