@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,6 +17,7 @@ from rllib_mbmpo.maml.actions import ActionHead
 from rllib_mbmpo.maml.policy import Policy
 
 NOISE_BLOCK = 256
+STRETCHES = 20  # In an episode with step tests.
 
 
 class Controller(Protocol):
@@ -61,6 +63,25 @@ class PolicyController:
         """Evaluates the policy."""
         noise = self._draws.at(step) if self._draws else None
         return self._policy.forward(state, noise, self._weights)
+
+
+class StepTests:
+    """In the second half of an episode, holds a random action through every other stretch.
+
+    Noise on each step never shows what comes of keeping still, or of keeping on.
+    """
+
+    def __init__(self, usual: Controller, episode_length: int, seed: int) -> None:
+        self.window, self._usual = usual.window, usual
+        self._stretch = math.ceil(episode_length / STRETCHES)
+        self._chance = RandomController(usual.window, seed)
+
+    def act(self, state: Tensor, step: int) -> Tensor:
+        """Leaves the other steps to the usual controller."""
+        stretch = step // self._stretch
+        if stretch >= STRETCHES // 2 and stretch % 2 == 0:
+            return self._chance.act(state, stretch)
+        return self._usual.act(state, step)
 
 
 class Draws:

@@ -9,6 +9,7 @@ from typing import Any
 
 from rllib_mbmpo.core.options import as_options, labelled, parse, with_labelled
 from rllib_mbmpo.core.settings import Settings
+from rllib_mbmpo.errors import InputError
 
 SMALL, MEDIUM = 4, 12  # The most observation features of each class of task.
 LEARN_EVERY = 250
@@ -79,6 +80,7 @@ def rates(facts: Facts) -> dict[str, Any]:
             "lr": 0.002,
             "entropy_coeff": 0.03,
             "min_log_std": -1.3,
+            "step_tests": True,
         }
     return chosen | {
         "gamma": min(max(1 - 5 / facts.horizon, 0.95), 0.98),
@@ -118,6 +120,11 @@ def left_open(settings: Settings, given: Collection[str]) -> list[str]:
 
 def at_start(settings: Settings, facts: Facts, given: Collection[str]) -> Settings:
     """Chooses all that can be known before the first step."""
+    if settings.meta.step_tests and settings.environment.baseline is not None:
+        raise InputError(
+            "step_tests=True would take random actions where a baseline is in charge. Leave out "
+            "one of the two."
+        )
     is_open = left_open(settings, given)
     chosen = shapes(facts) | {"learn_every": 0 if "train_batch_size" in given else LEARN_EVERY}
     if settings.max_real_steps == 0 and facts.features <= MEDIUM:
@@ -136,7 +143,8 @@ def anew(settings: Settings, facts: Facts, is_open: Collection[str]) -> Settings
         chosen["reset_start_share"] = 0.1
     plant = settings.environment
     if plant.limits or plant.baseline is not None or settings.max_real_steps == 0:
-        chosen["optimism"] = 0.0  # Either the unknown is a danger, or no step will explore it.
+        # Either the unknown is a danger, or no step will explore it.
+        chosen |= {"optimism": 0.0, "step_tests": False}
     if not settings.dynamics.precondition:
         chosen |= PLAIN_RATES
     for label in ("rollouts_per_task", "inner_rollouts_per_task"):

@@ -254,6 +254,11 @@ class MetaSettings:
     noise_colour: Annotated[float, Field(ge=0, le=2), NUMERIC] = setting(
         0.0, "of the noise on real actions: 0 is white, and 1 pink, which holds a direction longer"
     )
+    step_tests: Flag = setting(
+        False,
+        "whether a policy that idles is [interrupted](algorithm.md#when-the-policy-stalls) by held "
+        "random actions",
+    )
     kl_coeff: NotNegative = setting(
         0.001, "first weight of the inner steps' KL penalty; 0 turns it off"
     )

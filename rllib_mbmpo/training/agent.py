@@ -12,7 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from rllib_mbmpo.control.baseline import Baseline, TakeoverController
-from rllib_mbmpo.control.controllers import Controller, PolicyController, RandomController
+from rllib_mbmpo.control.controllers import (
+    Controller,
+    PolicyController,
+    RandomController,
+    StepTests,
+)
 from rllib_mbmpo.core.choosing import Facts, anew, at_start, left_open
 from rllib_mbmpo.core.columns import num_features
 from rllib_mbmpo.core.entries import with_indices
@@ -25,7 +30,7 @@ from rllib_mbmpo.core.trajectories import as_float
 from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.data.clock import mend_clock_ends
-from rllib_mbmpo.data.myopia import gains_only_early
+from rllib_mbmpo.data.stalling import gains_only_early, idle_length
 from rllib_mbmpo.dynamics.angles import find_angles
 from rllib_mbmpo.dynamics.bands import Calibration
 from rllib_mbmpo.dynamics.endings import Endings
@@ -181,7 +186,9 @@ class Agent(nn.Module):
         if not self.counters.updates:
             return RandomController(self.window, seed, colour)
         weights = self.adapted[[episode % len(self.adapted)]].cpu()
-        return PolicyController(self.cpu_policy(), weights, seed, colour)
+        adapted = PolicyController(self.cpu_policy(), weights, seed, colour)
+        length = self.settings.meta.step_tests and idle_length(self.buffer)
+        return StepTests(adapted, length, seed) if length else adapted
 
     def meta_policy(self, seed: int | None = None) -> Controller:
         """Returns the meta-policy as a controller, with its noise if given a `seed`."""

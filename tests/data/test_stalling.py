@@ -5,8 +5,10 @@ from gymnasium import spaces
 
 from rllib_mbmpo.core.trajectories import Transitions
 from rllib_mbmpo.data.buffer import RealBuffer
-from rllib_mbmpo.data.myopia import gains_only_early
+from rllib_mbmpo.data.stalling import gains_only_early, idle_length
+from rllib_mbmpo.errors import InputError
 from tests.helpers import Run, small
+from tests.toy_envs import AnySpaces, Point
 
 GAMMA, VIEW, LENGTH = 0.95, 20, 200
 FLAT, SPRINT = (0, 0), (1, 0)
@@ -74,3 +76,62 @@ def test_the_view_then_spans_the_episode_unless_gamma_was_given(tmp_path):
         loaded = Run.load(folder, Stock, **given)
         loaded.learn()
         assert loaded.agent.settings.meta.gamma == gamma
+
+
+@pytest.mark.parametrize(
+    ("levels", "ended", "expected"),
+    [
+        ([FLAT, (3, -0.2)], [0], LENGTH),
+        ([FLAT, (3, -0.2)], [], 0),  # There is no end to look for.
+        ([FLAT, (3, -0.2)], [0, 1], 0),
+        ([FLAT, (3, 1)], [0], 0),  # It pays to go on.
+        ([FLAT, (-3, -0.2)], [0], 0),  # A regulator, whose rewards are costs.
+        ([(3, -0.2), *[FLAT] * 5], [1, 2, 3, 4, 5], 0),
+    ],
+)
+def test_an_episode_idles_if_it_earns_and_then_waits_for_the_clock(levels, ended, expected):
+    steps, buffer = episodes(*levels).data, RealBuffer(1, 1)
+    steps.terminated[[LENGTH * (index + 1) - 1 for index in ended]] = True
+    buffer.add(steps)
+    assert idle_length(buffer) == expected
+
+
+class Idling(Point):
+    """Pays at the start, and then costs. Only its first episode terminates."""
+
+    _max_episode_steps, episodes = 100, 0
+
+    def reset(self, **options):
+        self.steps = 0
+        return super().reset(**options)
+
+    def step(self, action):
+        self.steps += 1
+        self.episodes += self.steps == 1
+        ends = (self.episodes, self.steps) == (1, 10)
+        return super().step(action)[0], 1.0 if self.steps < 10 else -0.1, ends, False, {}
+
+
+@pytest.mark.parametrize("learn_every", [0, 53])
+def test_the_next_episode_then_holds_actions_in_its_second_half(learn_every):
+    run = Run(Idling, small(step_tests=True, learn_every=learn_every, max_log_std=-2)).trained(2)
+    stretches = run.agent.buffer.data.action[-100:].reshape(20, 5)
+    is_held = (np.ptp(stretches, axis=1) == 0) & (abs(stretches[:, 0]) < 1)
+    assert np.flatnonzero(is_held).tolist() == [10, 12, 14, 16, 18]
+    assert len(set(stretches[10::2, 0])) == 5
+
+
+def test_step_tests_are_not_for_a_guarded_plant():
+    def chosen(**given):
+        env = AnySpaces(spaces.Box(-1, 1, (8,)), spaces.Box(-1, 1, (1,)))
+        agent = Run(env, small(horizon=LENGTH), **given).agent
+        steps = Transitions.zeros(3, 8, 1)
+        steps.terminated[-1] = True
+        agent.buffer.add(steps)
+        agent.reconsider(LENGTH)
+        return agent.settings.meta.step_tests
+
+    assert chosen() and not chosen(step_tests=False)
+    assert not chosen(limits={0: (-1, 1)}) and not chosen(baseline=lambda obs: [0.0])
+    with pytest.raises(InputError, match="step_tests=True"):
+        chosen(step_tests=True, baseline=lambda obs: [0.0])

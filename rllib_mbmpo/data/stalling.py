@@ -1,0 +1,51 @@
+"""Recognises, from the real rewards, a policy that gains at an episode's start and then stalls."""
+
+import numpy as np
+
+from rllib_mbmpo.data.buffer import RealBuffer
+
+SPRINTS = 3
+LEAST_VIEWS = 4  # In an episode. In a shorter one, the discount hides little.
+LEAST_GAIN = 1 / 3  # In spreads of the episode's rewards.
+MOST_LASTING = 0.25  # Of that gain.
+RECENT_EPISODES = 5
+
+
+def _whole_episodes(buffer: RealBuffer) -> np.ndarray:
+    """Returns the first row of each episode that has ended, and the row after its last, [N, 2]."""
+    bounds = np.append(buffer.episode_starts, len(buffer))
+    return np.column_stack([bounds[:-1], bounds[1:]])[bounds[1:] <= buffer.open_rows.start]
+
+
+def gains_only_early(buffer: RealBuffer, gamma: float) -> bool:
+    """Says whether the newest episodes all beat the first one within the discount's view alone.
+
+    That view is their first 1 / (1 - `gamma`) steps. Where episodes terminate, the answer is no.
+    """
+    bounds = _whole_episodes(buffer)
+    if len(bounds) <= SPRINTS or len(buffer.terminal_rows) or gamma == 1:
+        return False
+    episodes = [buffer.data.reward[start:stop] for start, stop in (bounds[0], *bounds[-SPRINTS:])]
+    view = round(1 / (1 - gamma))
+    if min(map(len, episodes)) < LEAST_VIEWS * view:
+        return False
+    early, late, spread = np.transpose(
+        [(r[:view].mean(), r[view:].mean(), r.std()) for r in episodes]
+    )
+    # What the first episode's start lacked by chance, or must lack, is no gain.
+    early_gain, late_gain = early[1:] - max(early[0], late[0]), late[1:] - late[0]
+    is_early = (early_gain > LEAST_GAIN * spread[1:]) & (late_gain < MOST_LASTING * early_gain)
+    return bool(is_early.all())
+
+
+def idle_length(buffer: RealBuffer) -> int:
+    """Returns the length of a recent episode that waited out its time limit; 0 if none did.
+
+    Such an episode could have terminated. It earned in its first half, and nothing in its second.
+    """
+    if len(buffer.terminal_rows):
+        for start, stop in _whole_episodes(buffer)[-RECENT_EPISODES:]:
+            first, second = np.array_split(buffer.data.reward[start:stop], 2)
+            if not buffer.data.terminated[stop - 1] and first.sum() > 0 >= second.sum():
+                return int(stop - start)
+    return 0
