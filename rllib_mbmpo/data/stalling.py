@@ -6,8 +6,8 @@ from rllib_mbmpo.data.buffer import RealBuffer
 
 SPRINTS = 3
 LEAST_VIEWS = 4  # In an episode. In a shorter one, the discount hides little.
-LEAST_GAIN = 1 / 3  # In spreads of the episode's rewards.
-MOST_LASTING = 0.25  # Of that gain.
+LEAST_LEAD = 1 / 3  # Of the start's mean reward over the rest's, in spreads of the rewards.
+MOST_LASTING = 0.5  # Of what the start has gained.
 RECENT_EPISODES = 5
 
 
@@ -18,24 +18,25 @@ def _whole_episodes(buffer: RealBuffer) -> np.ndarray:
 
 
 def gains_only_early(buffer: RealBuffer, gamma: float) -> bool:
-    """Says whether the newest episodes all beat the first one within the discount's view alone.
+    """Says whether the newest episodes have all gained on the first ones mainly at their start.
 
-    That view is their first 1 / (1 - `gamma`) steps. Where episodes terminate, the answer is no.
+    That is the discount's view, 1 / (1 - `gamma`) steps. Where episodes terminate, the answer is no.
     """
     bounds = _whole_episodes(buffer)
     if len(bounds) <= SPRINTS or len(buffer.terminal_rows) or gamma == 1:
         return False
-    episodes = [buffer.data.reward[start:stop] for start, stop in (bounds[0], *bounds[-SPRINTS:])]
-    view = round(1 / (1 - gamma))
+    rewards, view = buffer.data.reward, round(1 / (1 - gamma))
+    episodes = [rewards[start:stop] for start, stop in (*bounds[:SPRINTS], *bounds[-SPRINTS:])]
     if min(map(len, episodes)) < LEAST_VIEWS * view:
         return False
     early, late, spread = np.transpose(
         [(r[:view].mean(), r[view:].mean(), r.std()) for r in episodes]
     )
-    # What the first episode's start lacked by chance, or must lack, is no gain.
-    early_gain, late_gain = early[1:] - max(early[0], late[0]), late[1:] - late[0]
-    is_early = (early_gain > LEAST_GAIN * spread[1:]) & (late_gain < MOST_LASTING * early_gain)
-    return bool(is_early.all())
+    # Some envs start well whatever is done. One episode may do so by chance.
+    given_lead = max(0.0, (early - late)[:SPRINTS].min())
+    has_lead = early - late - given_lead > LEAST_LEAD * spread
+    fades = late - late[0] < MOST_LASTING * (early - late[0])
+    return bool((has_lead & fades)[SPRINTS:].all())
 
 
 def idle_length(buffer: RealBuffer) -> int:

@@ -29,10 +29,11 @@ def episodes(*levels, length=LENGTH):
     ("levels", "expected"),
     [
         ([FLAT, FLAT, SPRINT, SPRINT, SPRINT], True),
+        ([SPRINT, FLAT, SPRINT, SPRINT, SPRINT], True),  # The first one was lucky.
         ([FLAT, SPRINT, SPRINT], False),
         ([FLAT, SPRINT, FLAT, SPRINT, SPRINT], False),
         ([FLAT] * 4, False),
-        ([FLAT, *[(1, 0.5)] * 3], False),  # The gain lasts.
+        ([FLAT, *[(1, 0.7)] * 3], False),  # The gain lasts.
         ([SPRINT] * 4, False),  # Every episode starts well, whatever is done.
         ([(-1, 0), *[FLAT] * 3], False),  # It has learned to settle sooner.
     ],
