@@ -54,23 +54,21 @@ def _forecast(model: LearnedModel, starts: Tensor, actions: Tensor) -> Forecast:
     noise = model.even_noise((length, size, NOISY_PATHS), torch_generator(0)).permute(1, 2, 0, 3)
     noise = torch.cat([torch.zeros_like(noise[:, :1]), noise], dim=1).to(starts.device)
     planned = actions.repeat(paths, 1, 1).expand(size, -1, -1, -1)
-    rolled = model.roll_out(
+    walk = model.walk(
         torch.arange(size, device=starts.device),
         starts.repeat(paths, 1).expand(size, -1, -1),
         lambda _, step: planned[:, :, step],
         length,
         noise.repeat_interleave(count, dim=1),
     )
-    reached = model.window.latest(rolled.states[:, :, 1:]).unflatten(1, (paths, count))
+    reached = walk.next_obs.unflatten(1, (paths, count))
     likeliest, noisy = reached[:, 0], reached[:, 1:].flatten(0, 1)
     mean, is_category = likeliest.mean(0), _categories(model).to(starts.device)
     if is_category.any():
         mean = torch.where(is_category, likeliest.mode(0).values, mean)
     spread = (noisy - mean).square().mean(0).sqrt() + model.resolution + 1e-6 * mean.abs()
     # Members that have learned the same noise, or the same line, agree even far from the data.
-    novelty = model.ensemble.novelty(
-        rolled.states[:, :count, :-1], actions.expand(size, -1, -1, -1)
-    )
+    novelty = model.ensemble.novelty(walk.states[:, :count], actions.expand(size, -1, -1, -1))
     beyond = novelty.mean(0).cummax(-1).values[..., None]
     spread = spread + beyond * (spread + NOVEL_ERROR * model.ensemble.change_spreads())
     return Forecast(mean, spread, noisy[..., is_category])

@@ -11,15 +11,20 @@ import torch
 from torch import Tensor
 
 from rllib_mbmpo.dynamics.ensemble import Ensemble
+from rllib_mbmpo.dynamics.losses import losses, slopes
 from rllib_mbmpo.nets.adam import Adam, rate_share
-from rllib_mbmpo.nets.networks import Layers
+from rllib_mbmpo.nets.backprop import Backprop
+
+# Maps each member's picks [K, B] to the gradient [K, P] of its mean loss on them, and to what works
+# out the sum of those losses.
+Differentiate = Callable[[Tensor], tuple[Tensor, Callable[[], Tensor]]]
 
 
 class TrainingSet(Protocol):
     """Numbered examples, on the ensemble's device."""
 
-    def loss(self, ensemble: Ensemble, members: Layers, picks: Tensor) -> Tensor:
-        """Sums over the `members` the mean loss of each on its own `picks`, [K, B]."""
+    def differentiator(self, ensemble: Ensemble, weights: Tensor) -> Differentiate:
+        """Prepares for a fit in which some members' `weights` [K, P] change in place."""
 
 
 class SingleSteps(NamedTuple):
@@ -29,12 +34,19 @@ class SingleSteps(NamedTuple):
     targets: Tensor
     with_ends: bool
 
-    def loss(self, ensemble: Ensemble, members: Layers, picks: Tensor) -> Tensor:
+    def differentiator(self, ensemble: Ensemble, weights: Tensor) -> Differentiate:
         """See `TrainingSet`."""
-        rows, shape = picks.flatten(), (*picks.shape, -1)
-        outputs = ensemble.raw_outputs(members, self.inputs.index_select(0, rows).view(shape))
-        targets = self.targets.index_select(0, rows).view(shape)
-        return ensemble.loss(outputs, targets, self.with_ends) / picks.shape[1]
+        network = Backprop(ensemble.network, weights)
+
+        @torch.inference_mode()
+        def differentiate(picks: Tensor) -> tuple[Tensor, Callable[[], Tensor]]:
+            outputs, backward = network(torch.embedding(self.inputs, picks))
+            targets, size = torch.embedding(self.targets, picks), picks.shape[1]
+            batch = (ensemble, ensemble.learned_part(outputs), targets, self.with_ends)
+            gradient = backward(ensemble.learned_part(slopes(*batch)).div_(size))
+            return gradient, lambda: losses(*batch).sum() / size
+
+        return differentiate
 
 
 class Fitted(NamedTuple):
@@ -91,14 +103,13 @@ class FitJob:
 def descend(job: FitJob) -> Fitted:
     """Takes the job's steps. Its weights and its optimiser change in place."""
     weights, first = job.weights.requires_grad_(), int(job.optimiser.steps)
-    steps = job.picks.shape[1]
+    steps, differentiate = job.picks.shape[1], job.data.differentiator(job.ensemble, weights)
     for step, picks in enumerate(job.picks.unbind(1)):
-        loss = job.data.loss(job.ensemble, job.ensemble.network.unpack(weights), picks)
-        (gradient,) = torch.autograd.grad(loss, weights)
+        gradient, loss = differentiate(picks)
         job.optimiser.step(
             weights, gradient, job.lr * rate_share(step, steps), job.decay, first + step
         )
-    return Fitted(weights.detach(), job.optimiser, loss.detach())
+    return Fitted(weights.detach(), job.optimiser, loss())
 
 
 def here(job: FitJob) -> Callable[[], Fitted]:

@@ -22,11 +22,8 @@ from rllib_mbmpo.nets.networks import MLP, Layers
 FLOAT_MAX = torch.finfo(torch.float32).max
 # A Gaussian's standard deviation, in mean absolute errors.
 GAUSSIAN_SPREAD = math.sqrt(math.pi / 2)
-# Of the loss on the predicted errors. It is small, to leave the network's capacity to the means.
-ERROR_LOSS_WEIGHT = 0.1
-LEAST_ERROR, ERROR_OFFSET = 0.01, 2.0
+ERROR_OFFSET = 2.0
 ENDING_NOISE = 0.5  # Below 1, since ends are repeated among the training rows.
-MOST_SURPRISE = 3.0
 NEVER_WRAPPED = -(2.0**100)
 
 
@@ -204,7 +201,10 @@ class Ensemble(nn.Module):
 
     def raw_outputs(self, members: Layers, inputs: Tensor) -> Tensor:
         """Evaluates the networks. An exogenous quantity's output is none of theirs."""
-        outputs = self.network(members, inputs)
+        return self.learned_part(self.network(members, inputs))
+
+    def learned_part(self, outputs: Tensor) -> Tensor:
+        """Zeroes the exogenous quantities of anything laid out like the outputs."""
         return outputs * self.is_learned if self.window.exogenous else outputs
 
     def novelty(self, state: Tensor, action: Tensor) -> Tensor:
@@ -247,43 +247,9 @@ class Ensemble(nn.Module):
     def _expected_error(self, outputs: Tensor) -> Tensor:
         return F.softplus(outputs[..., -1 - self.num_noisy : -1] - ERROR_OFFSET)
 
-    def loss(
-        self, outputs: Tensor, targets: Tensor, with_ends: bool, weights: Tensor | None = None
-    ) -> Tensor:
-        """Huber loss on regressed outputs plus cross-entropy on logits, summed over all.
-
-        Expected errors are fitted by a Laplace likelihood that does not move the means. Otherwise a
-        member could excuse itself from the hard steps, such as contacts, by calling them noise.
-
-        Args:
-            outputs: Raw, [..., D].
-            targets: From `targets`, with the same leading axes.
-            with_ends: Whether termination is learned.
-            weights: Of each example, [..., 1]; by default 1.
-        """
-        n, k = self.num_quantities + 1, self.num_noisy
-        sizes = [n, outputs.shape[-1] - n - k - 1, k, 1]
-        values, _, errors, logits = outputs.split_with_sizes(sizes, dim=-1)
-        terms = [F.smooth_l1_loss(values, targets[..., :n], beta=0.1, reduction="none")]
-        if k:
-            expected = F.softplus(errors - ERROR_OFFSET)
-            with torch.no_grad():
-                size = expected + LEAST_ERROR
-                # A rare jump would otherwise shake the layers that the means share.
-                surprise = ((values - targets[..., :n])[..., :k].abs() / size).clamp(
-                    max=MOST_SURPRISE
-                )
-                slope = ERROR_LOSS_WEIGHT * (1 - surprise) / size
-            # Of value 0, with the gradient of error / size + log(size).
-            terms.append(slope * (expected - expected.detach()))
-        if self.num_categories:
-            log_probs = self._unpadded(self._class_logits(outputs).log_softmax(-1))
-            terms.append(-log_probs * targets[..., n:-1])
-        if with_ends:
-            ended = targets[..., -1:].detach()
-            terms.append(F.binary_cross_entropy_with_logits(logits, ended, reduction="none"))
-        sums = [(term if weights is None else term * weights).sum() for term in terms]
-        return sum(sums[1:], sums[0])
+    def class_log_probs(self, outputs: Tensor) -> Tensor:
+        """Returns those of every category's classes, side by side as in `targets`."""
+        return self._unpadded(self._class_logits(outputs).log_softmax(-1))
 
     def _unpadded(self, of_classes: Tensor) -> Tensor:
         return of_classes.flatten(-2).index_select(-1, self.real_classes)

@@ -11,6 +11,8 @@ The policy still sees the readings. With K = 1, the estimate is the reading.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,9 +24,10 @@ from rllib_mbmpo.core.settings import DynamicsSettings
 from rllib_mbmpo.core.trajectories import as_float
 from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.dynamics.descent import Differentiate
 from rllib_mbmpo.dynamics.ensemble import Ensemble, Examples
+from rllib_mbmpo.dynamics.losses import losses, slopes
 from rllib_mbmpo.dynamics.regression import ROWS_PER_FEATURE, residuals
-from rllib_mbmpo.nets.networks import Layers
 
 SETTLING_STEPS = 10
 MAX_ROWS, MIN_ROWS = 2_000, 100
@@ -103,8 +106,14 @@ class Stretches(NamedTuple):
             bool(ensemble.can_terminate),
         )
 
-    def loss(self, ensemble: Ensemble, members: Layers, picks: Tensor) -> Tensor:
+    def differentiator(self, ensemble: Ensemble, weights: Tensor) -> Differentiate:
         """See `TrainingSet`."""
+        return partial(self._differentiate, ensemble, weights)
+
+    def _differentiate(
+        self, ensemble: Ensemble, weights: Tensor, picks: Tensor
+    ) -> tuple[Tensor, Callable[[], Tensor]]:
+        members = ensemble.network.unpack(weights)
         places, counts = self.places[picks], self.counts[picks]
         obs, action, reward, reading, ended = (column[places] for column in self.steps)
         states, outputs = [obs[:, :, 0]], []
@@ -114,10 +123,15 @@ class Stretches(NamedTuple):
             states.append(expected.lerp(reading[:, :, step], ensemble.gain))
         columns = (torch.stack(states[:-1], dim=2), action, reward, reading, ended)
         targets = ensemble.targets(Examples(*(column.flatten(0, 2) for column in columns)))
-        weights = (counts / counts.sum((1, 2), keepdim=True).clamp(min=1)).view(-1, 1)
-        return ensemble.loss(
-            torch.stack(outputs, dim=2).flatten(0, 2), targets, self.with_ends, weights
+        shares = (counts / counts.sum((1, 2), keepdim=True).clamp(min=1)).flatten()
+        predicted, n = torch.stack(outputs, dim=2).flatten(0, 2), ensemble.num_quantities
+        batch = (ensemble, predicted.detach(), targets.detach(), self.with_ends)
+        pulls = slopes(*batch) * shares[:, None]
+        # A target is the change from an estimate, so it depends on the weights too.
+        (gradient,) = torch.autograd.grad(
+            [predicted, targets[:, :n]], weights, [pulls, -pulls[:, :n]]
         )
+        return gradient, lambda: losses(*batch) @ shares
 
 
 def sensor_gain(window: Window, buffer: RealBuffer) -> Tensor:

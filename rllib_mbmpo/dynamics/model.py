@@ -44,6 +44,18 @@ class Optimism:
     limit: float = 2.0
 
 
+class Walk(NamedTuple):
+    """Each step's parts, [K, N, H, ...], and where the last one led, [K, N, S]. See `Paths`."""
+
+    states: Tensor
+    estimates: Tensor
+    actions: Tensor
+    outputs: Tensor
+    next_obs: Tensor
+    last_state: Tensor
+    last_estimate: Tensor
+
+
 class Paths(NamedTuple):
     """What K members predict over H steps from N starts each, in the env's units.
 
@@ -124,27 +136,16 @@ class LearnedModel:
         return self.ensemble.noise(shape, generator)
 
     @torch.no_grad()
-    def roll_out(
+    def walk(
         self,
         members: Tensor,
         starts: Tensor,
         act: Callable[[Tensor, int], Tensor],
         length: int,
         noise: Tensor | None = None,
-        doubting: bool = False,
         outside: Tensor | None = None,
-    ) -> Paths:
-        """Feeds each member its own predictions. A known function is called once, on all steps.
-
-        Args:
-            members: Which to use, [K]. They may repeat.
-            starts: First states, [K, N, S].
-            act: Maps states [K, N, S] and the step's number to actions [K, N, A].
-            length: H, the number of steps.
-            noise: From `noise`. Without it, each step is the most likely one.
-            doubting: Whether to work out the `uncertainty`, which takes a second member's view.
-            outside: The exogenous entries after each step, [K, N, H, X]; by default forecast.
-        """
+    ) -> Walk:
+        """Is `roll_out` without the rewards and ends."""
         ensemble, window = self.ensemble, self.window
         layers = ensemble.members(members)
         step_noises = [None] * length if noise is None else noise.unbind(2)
@@ -170,10 +171,34 @@ class LearnedModel:
                     estimate = window.shift(estimate, action, reward, settled)
                 else:
                     estimate = state
-        states, estimates, actions, outputs, next_obs = (
-            torch.stack(column, dim=2) for column in zip(*steps, strict=True)
-        )
+        columns = (torch.stack(column, dim=2) for column in zip(*steps, strict=True))
+        return Walk._make([*columns, state, estimate])
 
+    @torch.no_grad()
+    def roll_out(
+        self,
+        members: Tensor,
+        starts: Tensor,
+        act: Callable[[Tensor, int], Tensor],
+        length: int,
+        noise: Tensor | None = None,
+        doubting: bool = False,
+        outside: Tensor | None = None,
+    ) -> Paths:
+        """Feeds each member its own predictions. A known function is called once, on all steps.
+
+        Args:
+            members: Which to use, [K]. They may repeat.
+            starts: First states, [K, N, S].
+            act: Maps states [K, N, S] and the step's number to actions [K, N, A].
+            length: H, the number of steps.
+            noise: From `noise`. Without it, each step is the most likely one.
+            doubting: Whether to work out the `uncertainty`, which takes a second member's view.
+            outside: The exogenous entries after each step, [K, N, H, X]; by default forecast.
+        """
+        ensemble, window = self.ensemble, self.window
+        walk = self.walk(members, starts, act, length, noise, outside)
+        states, estimates, actions, outputs, next_obs = walk[:5]
         outcome = ensemble.outcome(outputs, estimates, actions, next_obs)
         rewards = self._reward(outcome, states, actions, next_obs)
         bonus = uncertainty = torch.zeros_like(rewards)
@@ -199,14 +224,14 @@ class LearnedModel:
         # A user's reward may be undefined in states that only the model reaches: stop before them.
         valid = (terminated.cumsum(-1) == terminated) & (rewards.isfinite().cumprod(-1) > 0)
         return Paths(
-            states=torch.cat([states, state.unsqueeze(2)], dim=2),
+            states=torch.cat([states, walk.last_state.unsqueeze(2)], dim=2),
             actions=actions,
             rewards=torch.where(valid, rewards, 0.0),
             bonus=bonus,
             terminated=terminated,
             valid=valid,
             uncertainty=uncertainty,
-            last_estimate=estimate.clone(),
+            last_estimate=walk.last_estimate.clone(),
         )
 
     @property

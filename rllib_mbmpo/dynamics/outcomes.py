@@ -6,10 +6,10 @@ goal's edge, and can pay for progress that their own next state does not make.
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from rllib_mbmpo.core.columns import Columns
 from rllib_mbmpo.nets.adam import rate_share
+from rllib_mbmpo.nets.backprop import Backprop
 from rllib_mbmpo.nets.encoder import FEATURE_LIMIT, Encoder, mean_and_spread
 from rllib_mbmpo.nets.networks import MLP
 from rllib_mbmpo.nets.preconditioning import PreconditionedAdam
@@ -36,15 +36,13 @@ class Outcomes(nn.Module):
         change = (reached - self.encoder(obs)) / self.change_spread
         return torch.cat([inputs, reached, change.clamp(-FEATURE_LIMIT, FEATURE_LIMIT)], dim=-1)
 
-    def _outputs(self, features: Tensor) -> Tensor:
-        rows = features.reshape(1, -1, features.shape[-1])
-        return self.network(self.network.unpack(self.weights), rows).view(*features.shape[:-1], 2)
-
     @torch.no_grad()
     def forward(self, inputs: Tensor, obs: Tensor, next_obs: Tensor) -> Tensor:
         """Maps the members' encoded `inputs` [..., I] and both observations [..., O] to [..., 2]."""
-        return self._outputs(self._features(inputs, obs, next_obs))
+        rows = self._features(inputs, obs, next_obs).flatten(0, -2)[None]
+        return self.network(self.network.unpack(self.weights), rows).view(*obs.shape[:-1], 2)
 
+    @torch.no_grad()
     def fit(
         self,
         steps: tuple[Tensor, Tensor, Tensor],
@@ -59,12 +57,11 @@ class Outcomes(nn.Module):
         self.change_spread.copy_(torch.where(spread > 0, spread, 1.0))
         features, first = self._features(*steps), int(self.optimiser.steps)
         batches = torch.randint(len(targets), (num_steps, BATCH_SIZE), generator=generator)
-        for step, picks in enumerate(batches.to(targets.device)):
-            reward, logit = self._outputs(features.index_select(0, picks)).unbind(-1)
-            earned, ended = targets.index_select(0, picks).unbind(-1)
-            loss = F.smooth_l1_loss(reward, earned) + F.binary_cross_entropy_with_logits(
-                logit, ended
-            )
-            (gradient,) = torch.autograd.grad(loss, self.weights)
+        network = Backprop(self.network, self.weights)
+        for step, picks in enumerate(batches[:, None].to(targets.device)):
+            outputs, backward = network(torch.embedding(features, picks))
+            outputs[..., 1].sigmoid_()
+            # The gradient of a Huber loss on the reward, and of cross-entropy on the logit.
+            slopes = (outputs - torch.embedding(targets, picks)).clamp_(-1, 1).div_(BATCH_SIZE)
             lr = LR * rate_share(step, num_steps)
-            self.optimiser.step(self.weights, gradient, lr, DECAY, first + step)
+            self.optimiser.step(self.weights, backward(slopes), lr, DECAY, first + step)

@@ -106,7 +106,7 @@ def imagine(
     Args:
         model: Predicts what follows each action.
         policy: The network.
-        weights: Each task's policy weights, [T, P].
+        weights: Each task's policy weights, [T, P]; or [1, P] for all.
         tasks: Task ids, [T].
         starts: First states, [T, R, S].
         noise: From `draw_noise`, [T, R, H, ...]. Its H is the rollouts' length.
@@ -177,11 +177,12 @@ def imagine_and_adapt(job: ImaginationJob, model: LearnedModel) -> MetaBatch:
     policy, settings, generator = job.policy, job.settings, torch_generator(job.seed)
     inner_count = min(settings.inner_rollouts_per_task, job.starts.shape[1])
     counts = [inner_count] * settings.inner_adaptation_steps + [job.starts.shape[1]]
-    weights = policy.weights.detach().expand(len(job.tasks), -1)
+    weights = policy.weights.detach()
     batches: list[Batch] = []
     returns = []
     for count in counts:
         if batches:
+            weights = weights.expand(len(job.tasks), -1)
             weights, batches[-1] = bounded_step(policy, weights, batches[-1], settings.inner_lr)
         shape = (job.num_tasks, count, settings.rollout_length)
         noise = draw_noise(policy, model, shape, generator, settings.rollouts_per_start)

@@ -91,9 +91,9 @@ def meta_loss(
         kl_coeffs: The weight of each inner step's KL penalty.
         settings: Step size, clipping and entropy bonus.
     """
-    weights = weights.expand(len(after.mask), -1)
     kls = []
     for batch in before:
+        weights = weights.expand(len(batch.mask), -1)
         weights, kl = inner_step(policy, weights, batch, settings.inner_lr, differentiable=True)
         kls.append(kl.mean())
     inner_kl = torch.stack(kls) if kls else torch.zeros_like(kl_coeffs)

@@ -43,7 +43,7 @@ class Adam(nn.Module):
 
         `number` is the value of `steps`, which the caller counts so as not to wait for the device.
         """
-        self.steps += 1
+        self.steps.add_(1)
         torch._fused_adamw_(
             [weights],
             [gradient + LEAST_GRADIENT],

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 Layers = list[tuple[Tensor, Tensor]]
+NARROW = 16
 
 # Each gets a fresh tensor, and may overwrite it.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -83,7 +84,9 @@ class MLP:
         return [piece.unflatten(1, shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
     def __call__(self, layers: Layers, x: Tensor) -> Tensor:
-        """Maps `x` [K, N, I] to [K, N, O]."""
+        """Maps `x` [K, N, I] to [K, N, O]. A stack of one network serves any K."""
+        if layers[0][0].shape[0] == 1 and x.shape[0] > 1:
+            return self(layers, x.reshape(1, -1, x.shape[-1])).view(*x.shape[:2], -1)
         activation, inputs = ACTIVATIONS[self.activation], x
         for matrix, bias in layers[:-1]:
             x = torch.baddbmm(bias, x, matrix)
@@ -94,6 +97,18 @@ class MLP:
         return torch.baddbmm(bias, x, matrix)
 
 
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """Is `torch.bmm`. A narrow result is worked out transposed, which BLAS does up to 4 times as fast."""
+    if right.shape[-1] < NARROW:
+        return torch.bmm(right.mT, left.mT).mT
+    return torch.bmm(left, right)
+
+
+def affine(layer: tuple[Tensor, Tensor], x: Tensor) -> Tensor:
+    """Applies a matrix and a bias to `x` [K, N, I]."""
+    return product(x, layer[0]).add_(layer[1])
+
+
 def lstm_summary(gates: tuple[Tensor, Tensor], frames: list[Tensor]) -> Tensor:
     """Runs an LSTM from a zero state over `frames`, each [K, N, I], and returns its last output.
 
@@ -102,7 +117,7 @@ def lstm_summary(gates: tuple[Tensor, Tensor], frames: list[Tensor]) -> Tensor:
         frames: The sequence, oldest first.
     """
     matrix, bias = gates
-    size = matrix.shape[2] // 4
+    matrix, size = matrix.expand(len(frames[0]), -1, -1), matrix.shape[2] // 4
     hidden = cell = torch.zeros_like(frames[0][..., :1]).expand(-1, -1, size)
     for frame in frames:
         out = torch.baddbmm(bias, torch.cat([frame, hidden], dim=-1), matrix)

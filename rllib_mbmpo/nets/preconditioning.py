@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rllib_mbmpo.nets.adam import LEAST_GRADIENT, Adam
-from rllib_mbmpo.nets.networks import MLP
+from rllib_mbmpo.nets.networks import MLP, product
 
 STEPS_PER_SAMPLE = 4
 STEPS_PER_TURN = 100
@@ -63,10 +63,14 @@ class PreconditionedAdam(Adam):
                 first.copy_(change @ first)
                 second.copy_(change.square() @ second)
 
-        turned = torch.cat([(axes.basis.mT @ block).flatten(1) for axes, block in layers], dim=1)
+        turned = torch.cat(
+            [product(axes.basis.mT, block).flatten(1) for axes, block in layers], dim=1
+        )
         move = torch.zeros_like(turned)
         super().step(move, turned, lr)
-        moves = [axes.basis @ block for axes, block in zip(self._axes, blocks(move), strict=True)]
+        moves = [
+            product(axes.basis, block) for axes, block in zip(self._axes, blocks(move), strict=True)
+        ]
         weights.mul_(1 - lr * decay).add_(torch.cat([block.flatten(1) for block in moves], dim=1))
 
 

@@ -1,0 +1,51 @@
+"""A network's gradient without autograd, whose bookkeeping outweighs a small fit's arithmetic."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from rllib_mbmpo.nets.networks import ACTIVATIONS, MLP, affine, product
+
+aten = torch.ops.aten
+# From the gradient after an activation, its input and its output, to the gradient before it.
+BACKWARDS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
+    "elu": lambda g, x, _: aten.elu_backward.default(g, 1, 1, 1, False, x),
+    "hardswish": lambda g, x, _: aten.hardswish_backward.default(g, x),
+    "relu": lambda g, _, y: aten.threshold_backward.default(g, y, 0),
+    "silu": lambda g, x, _: aten.silu_backward.default(g, x),
+    "swish": lambda g, x, _: aten.silu_backward.default(g, x),
+    "tanh": lambda g, _, y: aten.tanh_backward.default(g, y),
+}
+
+
+class Backprop:
+    """Differentiates a stack of `weights` [K, P] again and again, while they change in place."""
+
+    def __init__(self, network: MLP, weights: Tensor) -> None:
+        assert not network.layer_norm
+        self._network, self._layers = network, network.unpack(weights.detach())
+        # The inputs that skip ahead need no gradient.
+        widths = zip(self._layers[1:], network.sizes[1:], strict=False)
+        self._transposes = [matrix[:, :width].mT for (matrix, _), width in widths]
+
+    def __call__(self, inputs: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """Returns the outputs for `inputs` [K, N, I], and what maps their gradient to the weights'."""
+        name, seen, hidden = self._network.activation, [inputs], []
+        for layer in self._layers[:-1]:
+            summed = affine(layer, seen[-1])
+            seen.append(ACTIVATIONS[name](summed))
+            hidden.append((summed, seen[-1]))
+        if self._network.skip and hidden:
+            seen[-1] = torch.cat([seen[-1], inputs], dim=-1)
+
+        def backward(slopes: Tensor) -> Tensor:
+            pieces: list[Tensor] = []
+            for index in reversed(range(len(seen))):
+                pieces[:0] = product(seen[index].mT, slopes).flatten(1), slopes.sum(1)
+                if index:
+                    slopes = torch.bmm(slopes, self._transposes[index - 1])
+                    slopes = BACKWARDS[name](slopes, *hidden[index - 1])
+            return torch.cat(pieces, dim=1)
+
+        return affine(self._layers[-1], seen[-1]), backward
