@@ -13,7 +13,7 @@ from rllib_mbmpo.errors import InputError
 
 SMALL, MEDIUM = 4, 12  # The most observation features of each class of task.
 LEARN_EVERY = 250
-LONGEST_VIEW = 1_000
+LONGEST_VIEW = 333
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Facts:
         terminates: Whether a real episode has terminated.
         steps: The stored real steps.
         was_myopic: Whether the usual discount has taught the policy to gain only early in an episode.
+        breaks_down: Whether episodes have failed for good, and gone on.
     """
 
     features: int
@@ -35,6 +36,7 @@ class Facts:
     terminates: bool = False
     steps: int = 0
     was_myopic: bool = False
+    breaks_down: bool = False
 
 
 def shapes(facts: Facts) -> dict[str, Any]:
@@ -82,8 +84,11 @@ def rates(facts: Facts) -> dict[str, Any]:
             "min_log_std": -1.3,
             "step_tests": True,
         }
+    gamma = min(max(1 - 5 / facts.horizon, 0.95), 0.98)
+    if facts.breaks_down and facts.steps >= 8_000:
+        gamma = min(max(1 - 2.5 / facts.horizon, gamma), 0.995)
     return chosen | {
-        "gamma": min(max(1 - 5 / facts.horizon, 0.95), 0.98),
+        "gamma": gamma,
         "lambda_": 0.9,
         "rollout_length": 12,
         "rollouts_per_task": 112,
@@ -138,7 +143,8 @@ def anew(settings: Settings, facts: Facts, is_open: Collection[str]) -> Settings
     defaults, group = labelled(as_options(Settings())), settings.meta.rollouts_per_start
     chosen = {label: defaults[label] for label in RATES} | rates(facts)
     if facts.was_myopic:
-        chosen["gamma"] = 1 - 1 / min(facts.horizon, LONGEST_VIEW)
+        chosen["gamma"] = max(chosen["gamma"], 1 - 1 / min(facts.horizon / 3, LONGEST_VIEW))
+        chosen |= {"rollout_length": 64, "rollouts_per_task": 32, "lambda_": 0.98}
     if settings.minds_moves:  # An episode's first action is of another kind, and needs practice.
         chosen["reset_start_share"] = 0.1
     plant = settings.environment

@@ -1,5 +1,7 @@
 """Recognises, from the real rewards, a policy that gains at an episode's start and then stalls."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from rllib_mbmpo.data.buffer import RealBuffer
@@ -8,7 +10,9 @@ SPRINTS = 3
 LEAST_VIEWS = 4  # In an episode. In a shorter one, the discount hides little.
 LEAST_LEAD = 1 / 3  # Of the start's mean reward over the rest's, in spreads of the rewards.
 MOST_LASTING = 0.5  # Of what the start has gained.
-RECENT_EPISODES = 5
+RECENT_EPISODES, BREAKDOWNS = 5, 2
+PARTS, LEAST_PART = 10, 20  # Of an episode, and the steps of one.
+MARGIN, SPREAD_ROWS = 0.5, 10_000  # Around an idling, in spreads of so many observations.
 
 
 def _whole_episodes(buffer: RealBuffer) -> np.ndarray:
@@ -39,14 +43,39 @@ def gains_only_early(buffer: RealBuffer, gamma: float) -> bool:
     return bool((has_lead & fades)[SPRINTS:].all())
 
 
-def idle_length(buffer: RealBuffer) -> int:
-    """Returns the length of a recent episode that waited out its time limit; 0 if none did.
+def has_breakdowns(buffer: RealBuffer) -> bool:
+    """Says whether recent episodes did well for a while, and then fell back for good.
+
+    That is a failure which the env does not call an end, such as a robot on its back.
+    """
+    bounds, rewards, count = _whole_episodes(buffer), buffer.data.reward, 0
+    for start, stop in bounds[1:][-RECENT_EPISODES:]:
+        if stop - start >= PARTS * LEAST_PART:
+            gains = rewards[start:stop] - rewards[: bounds[0, 1]].mean()
+            parts = np.array_split(gains, PARTS)
+            best = max(parts, key=np.mean)
+            count += best.mean() > best.std() and gains[-len(gains) // 4 :].mean() < best.mean() / 4
+    return count >= BREAKDOWNS
+
+
+class Idling(NamedTuple):
+    """An episode's length, and the ends [O] of the region where it spent its second half."""
+
+    length: int
+    low: np.ndarray
+    high: np.ndarray
+
+
+def find_idling(buffer: RealBuffer) -> Idling | None:
+    """Looks for the newest of the recent episodes that waited out its time limit.
 
     Such an episode could have terminated. It earned in its first half, and nothing in its second.
     """
-    if len(buffer.terminal_rows):
-        for start, stop in _whole_episodes(buffer)[-RECENT_EPISODES:]:
-            first, second = np.array_split(buffer.data.reward[start:stop], 2)
-            if not buffer.data.terminated[stop - 1] and first.sum() > 0 >= second.sum():
-                return int(stop - start)
-    return 0
+    data, recent = buffer.data, _whole_episodes(buffer)[-RECENT_EPISODES:]
+    for start, stop in recent[::-1] if len(buffer.terminal_rows) else ():
+        middle = (start + stop) // 2
+        first, second = data.reward[start:middle].sum(), data.reward[middle:stop].sum()
+        if not data.terminated[stop - 1] and first > 0 >= second:
+            seen, margin = data.obs[middle:stop], MARGIN * data.obs[-SPREAD_ROWS:].std(0)
+            return Idling(int(stop - start), seen.min(0) - margin, seen.max(0) + margin)
+    return None

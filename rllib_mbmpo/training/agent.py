@@ -30,7 +30,7 @@ from rllib_mbmpo.core.trajectories import as_float
 from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.data.clock import mend_clock_ends
-from rllib_mbmpo.data.stalling import gains_only_early, idle_length
+from rllib_mbmpo.data.stalling import find_idling, gains_only_early, has_breakdowns
 from rllib_mbmpo.dynamics.angles import find_angles
 from rllib_mbmpo.dynamics.bands import Calibration
 from rllib_mbmpo.dynamics.endings import Endings
@@ -123,6 +123,7 @@ class Agent(nn.Module):
             terminates=len(self.buffer.terminal_rows) > 0,
             steps=len(steps),
             was_myopic=counters.was_myopic,
+            breaks_down=counters.breaks_down,
         )
         self.settings = anew(self.settings, facts, counters.left_open)
         if "angles" in counters.left_open and counters.fits < FITS_TO_FIND_ANGLES:
@@ -187,8 +188,8 @@ class Agent(nn.Module):
             return RandomController(self.window, seed, colour)
         weights = self.adapted[[episode % len(self.adapted)]].cpu()
         adapted = PolicyController(self.cpu_policy(), weights, seed, colour)
-        length = self.settings.meta.step_tests and idle_length(self.buffer)
-        return StepTests(adapted, length, seed) if length else adapted
+        idling = find_idling(self.buffer) if self.settings.meta.step_tests else None
+        return StepTests(adapted, idling, seed) if idling else adapted
 
     def meta_policy(self, seed: int | None = None) -> Controller:
         """Returns the meta-policy as a controller, with its noise if given a `seed`."""
@@ -233,6 +234,8 @@ class Agent(nn.Module):
         self.counters.unfitted_steps, self.counters.fitted_rows = 0, len(self.buffer)
         if report.disagreement < POOR:  # Otherwise the models may be why the gains do not last.
             self.counters.was_myopic |= gains_only_early(self.buffer, self._meta.gamma)
+            self.counters.was_myopic |= find_idling(self.buffer) is not None
+            self.counters.breaks_down |= has_breakdowns(self.buffer)
         rows = rng.permutation(len(self.buffer)) if len(self.buffer) <= CALIBRATION_ROWS else None
         rows = rng.integers(len(self.buffer), size=CALIBRATION_ROWS) if rows is None else rows
         examples = gather(self.buffer, rows, self.ensemble)

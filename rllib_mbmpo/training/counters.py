@@ -51,6 +51,7 @@ class Counters:
 
     is_shaped: bool = False
     was_myopic: bool = False
+    breaks_down: bool = False
     reward_offset: float = 0.0
     left_open: list[str] = field(default_factory=list)  # Labels the settings that we choose.
     told_about_reward: bool = False

@@ -1,11 +1,17 @@
+from dataclasses import replace
+
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 
+from rllib_mbmpo.control.controllers import StepTests
+from rllib_mbmpo.core.choosing import RATES, Facts, anew
+from rllib_mbmpo.core.settings import Settings
 from rllib_mbmpo.core.trajectories import Transitions
 from rllib_mbmpo.data.buffer import RealBuffer
-from rllib_mbmpo.data.stalling import gains_only_early, idle_length
+from rllib_mbmpo.data.stalling import Idling, find_idling, gains_only_early, has_breakdowns
 from rllib_mbmpo.errors import InputError
 from tests.helpers import Run, small
 from tests.toy_envs import AnySpaces, Point
@@ -53,6 +59,29 @@ def test_nothing_is_hidden_from_a_view_that_is_long_already():
     assert not gains_only_early(buffer, 0.99) and not gains_only_early(buffer, 1.0)
 
 
+@pytest.mark.parametrize(
+    ("levels", "expected"),
+    [
+        ([FLAT, SPRINT, (1, 1), SPRINT], True),
+        ([FLAT, SPRINT, (1, 1), (1, 1)], False),  # Once may be chance.
+        ([FLAT, *[(1, 0.5)] * 3], False),
+        ([FLAT, *[(0, 1)] * 3], False),
+        ([FLAT] * 6, False),
+        ([FLAT, SPRINT, SPRINT, *[(1, 1)] * 4], False),
+    ],
+)
+def test_a_breakdown_is_a_fall_back_that_lasts(levels, expected):
+    assert has_breakdowns(episodes(*levels)) == expected
+
+
+def test_breakdowns_lengthen_the_view_once_there_is_data_for_a_gait():
+    def gamma(**facts):
+        return anew(Settings(), Facts(20, False, 1_000, **facts), RATES).meta.gamma
+
+    assert gamma(steps=9_000) == gamma(steps=4_000, breaks_down=True) == 0.98
+    assert gamma(steps=9_000, breaks_down=True) == 0.995
+
+
 class Stock(gym.Env):
     """A stock that grows back in proportion to its size, and pays for what is taken."""
 
@@ -70,13 +99,13 @@ class Stock(gym.Env):
         return np.float32([self.stock]), taken, False, False, {}
 
 
-def test_the_view_then_spans_the_episode_unless_gamma_was_given(tmp_path):
+def test_the_view_then_lengthens_unless_gamma_was_given(tmp_path):
     settings = small(dynamics={"train_steps": 100}, num_maml_steps=10, lr=0.02, learn_every=0)
     folder = Run(Stock, settings).trained(4).save(tmp_path)
-    for given, gamma in [({}, 1 - 1 / 400), ({"gamma": 0.99}, 0.99)]:
+    for given, gamma in [({}, 1 - 3 / 400), ({"gamma": 0.99}, 0.99)]:
         loaded = Run.load(folder, Stock, **given)
         loaded.learn()
-        assert loaded.agent.settings.meta.gamma == gamma
+        assert loaded.agent.settings.meta.gamma == pytest.approx(gamma)
 
 
 @pytest.mark.parametrize(
@@ -94,10 +123,11 @@ def test_an_episode_idles_if_it_earns_and_then_waits_for_the_clock(levels, ended
     steps, buffer = episodes(*levels).data, RealBuffer(1, 1)
     steps.terminated[[LENGTH * (index + 1) - 1 for index in ended]] = True
     buffer.add(steps)
-    assert idle_length(buffer) == expected
+    idling = find_idling(buffer)
+    assert (idling.length if idling else 0) == expected
 
 
-class Idling(Point):
+class Waiting(Point):
     """Pays at the start, and then costs. Only its first episode terminates."""
 
     _max_episode_steps, episodes = 100, 0
@@ -110,16 +140,30 @@ class Idling(Point):
         self.steps += 1
         self.episodes += self.steps == 1
         ends = (self.episodes, self.steps) == (1, 10)
-        return super().step(action)[0], 1.0 if self.steps < 10 else -0.1, ends, False, {}
+        return np.float32([0]), 1.0 if self.steps < 10 else -0.1, ends, False, {}
 
 
 @pytest.mark.parametrize("learn_every", [0, 53])
 def test_the_next_episode_then_holds_actions_in_its_second_half(learn_every):
-    run = Run(Idling, small(step_tests=True, learn_every=learn_every, max_log_std=-2)).trained(2)
+    run = Run(Waiting, small(step_tests=True, learn_every=learn_every, max_log_std=-2)).trained(2)
     stretches = run.agent.buffer.data.action[-100:].reshape(20, 5)
     is_held = (np.ptp(stretches, axis=1) == 0) & (abs(stretches[:, 0]) < 1)
     assert np.flatnonzero(is_held).tolist() == [10, 12, 14, 16, 18]
     assert len(set(stretches[10::2, 0])) == 5
+
+
+def test_a_hold_gives_way_outside_the_region_of_the_idling():
+    usual = Run().agent.meta_policy()
+    tests = StepTests(usual, Idling(100, np.array([-0.5]), np.array([0.5])), seed=0)
+    for place, is_held in [(-0.6, False), (0.0, True), (0.6, False)]:
+        state = torch.tensor([[place]])
+        assert torch.equal(tests.act(state, 50), usual.act(state, 50)) != is_held
+
+
+def test_idling_lengthens_the_rollouts_too():
+    facts = Facts(8, False, 1_000, terminates=True)
+    usual, patient = (anew(Settings(), replace(facts, was_myopic=x), RATES).meta for x in (0, 1))
+    assert patient.rollout_length > 2 * usual.rollout_length and patient.gamma > 0.995 > usual.gamma
 
 
 def test_step_tests_are_not_for_a_guarded_plant():
