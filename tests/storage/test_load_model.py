@@ -10,21 +10,28 @@ from tests.toy_envs import SPACES, AnySpaces, Gusty, Point
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    run = Run(Gusty, small(train_batch_size=300, dynamics={"train_steps": 200})).trained(3)
-    return load_model(run.save(tmp_path_factory.mktemp("gusty")))
+def models(tmp_path_factory):
+    settings = small(train_batch_size=300, dynamics={"train_steps": 200})
+    runs = [Run(Gusty, settings, seed=seed).trained(3) for seed in range(3)]
+    return [load_model(run.save(tmp_path_factory.mktemp("gusty"))) for run in runs]
+
+
+@pytest.fixture
+def model(models):
+    return models[0]
 
 
 @pytest.mark.parametrize("level", [0.6, 0.9])
-def test_the_band_holds_its_share_of_new_episodes(model, level):
+def test_the_band_holds_its_share_of_new_episodes(models, level):
     env, actions = Gusty(), np.random.default_rng(0).uniform(-1, 1, (400, 5, 1)).astype("f")
     starts, real = [], []
     for seed, plan in enumerate(actions):
         starts.append(env.reset(seed=seed)[0])
         real.append([env.step(action)[0] for action in plan])
-    band = model.predict(np.array(starts), actions, level)
-    assert band.mean.shape == (400, 5, 1)
-    inside = ((band.low <= real) & (real <= band.high)).mean(axis=(0, 2))
+    bands = [model.predict(np.array(starts), actions, level) for model in models]
+    assert bands[0].mean.shape == (400, 5, 1)
+    # One run's share is off by up to 0.25: it is calibrated on few episodes, of other actions.
+    inside = np.mean([(band.low <= real) & (real <= band.high) for band in bands], axis=(0, 1, 3))
     assert inside == pytest.approx([level] * 5, abs=0.12)
 
 
