@@ -30,6 +30,7 @@ $(BIN)/pip:
 	$(INSTALL) --editable .
 	touch $@
 
+# Compiling every module ahead would take most of the install's time, and the tests import few.
 .venv/installed-dev: pyproject.toml ci/constraints.txt | $(BIN)/pip
-	$(INSTALL) --editable '.[dev,export,minari,mujoco,video]'
+	$(INSTALL) --no-compile --editable '.[dev,export,minari,mujoco,video]'
 	touch $@ .venv/installed

@@ -203,6 +203,7 @@ def test_a_log_needs_no_env_at_all(build, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_tune_runs_it_by_name_also_after_a_shutdown(no_ray, tmp_path):
     gym.register("OnlyInThisScript-v0", lambda: Point())
     for cpus, runners in [(3, 2), (1, 0)]:
