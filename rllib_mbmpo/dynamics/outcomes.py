@@ -39,8 +39,8 @@ class Outcomes(nn.Module):
     @torch.no_grad()
     def forward(self, inputs: Tensor, obs: Tensor, next_obs: Tensor) -> Tensor:
         """Maps the members' encoded `inputs` [..., I] and both observations [..., O] to [..., 2]."""
-        rows = self._features(inputs, obs, next_obs).flatten(0, -2)[None]
-        return self.network(self.network.unpack(self.weights), rows).view(*obs.shape[:-1], 2)
+        features = self._features(inputs, obs, next_obs)
+        return self.network(self.network.unpack(self.weights), features)
 
     @torch.no_grad()
     def fit(

@@ -29,8 +29,7 @@ class Critic(nn.Module):
         self.scale.zero_()
 
     def _standardised(self, features: Tensor) -> Tensor:
-        rows = features.reshape(1, -1, features.shape[-1])
-        return self.network(self.network.unpack(self.weights), rows).view(features.shape[:-1])
+        return self.network(self.network.unpack(self.weights), features).squeeze(-1)
 
     def forward(self, features: Tensor) -> Tensor:
         """Maps encoded states [..., F] to values [...]; 0 before the first `rescale`."""

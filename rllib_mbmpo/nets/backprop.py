@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rllib_mbmpo.nets.networks import ACTIVATIONS, MLP, affine, product
+from rllib_mbmpo.nets.networks import ACTIVATIONS, MLP, product
 
 aten = torch.ops.aten
 # From the gradient after an activation, its input and its output, to the gradient before it.
@@ -32,8 +32,8 @@ class Backprop:
     def __call__(self, inputs: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """Returns the outputs for `inputs` [K, N, I], and what maps their gradient to the weights'."""
         name, seen, hidden = self._network.activation, [inputs], []
-        for layer in self._layers[:-1]:
-            summed = affine(layer, seen[-1])
+        for matrix, bias in self._layers[:-1]:
+            summed = product(seen[-1], matrix).add_(bias)
             seen.append(ACTIVATIONS[name](summed))
             hidden.append((summed, seen[-1]))
         if self._network.skip and hidden:
@@ -48,4 +48,5 @@ class Backprop:
                     slopes = BACKWARDS[name](slopes, *hidden[index - 1])
             return torch.cat(pieces, dim=1)
 
-        return affine(self._layers[-1], seen[-1]), backward
+        matrix, bias = self._layers[-1]
+        return product(seen[-1], matrix).add_(bias), backward

@@ -84,9 +84,9 @@ class MLP:
         return [piece.unflatten(1, shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
     def __call__(self, layers: Layers, x: Tensor) -> Tensor:
-        """Maps `x` [K, N, I] to [K, N, O]. A stack of one network serves any K."""
-        if layers[0][0].shape[0] == 1 and x.shape[0] > 1:
-            return self(layers, x.reshape(1, -1, x.shape[-1])).view(*x.shape[:2], -1)
+        """Maps `x` [K, N, I] to [K, N, O]. A stack of one network serves any leading axes."""
+        if layers[0][0].shape[0] == 1 and (x.dim() != 3 or x.shape[0] != 1):
+            return self(layers, x.reshape(1, -1, x.shape[-1])).view(*x.shape[:-1], self.sizes[-1])
         activation, inputs = ACTIVATIONS[self.activation], x
         for matrix, bias in layers[:-1]:
             x = torch.baddbmm(bias, x, matrix)
@@ -102,11 +102,6 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     if right.shape[-1] < NARROW:
         return torch.bmm(right.mT, left.mT).mT
     return torch.bmm(left, right)
-
-
-def affine(layer: tuple[Tensor, Tensor], x: Tensor) -> Tensor:
-    """Applies a matrix and a bias to `x` [K, N, I]."""
-    return product(x, layer[0]).add_(layer[1])
 
 
 def lstm_summary(gates: tuple[Tensor, Tensor], frames: list[Tensor]) -> Tensor:
