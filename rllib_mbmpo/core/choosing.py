@@ -26,7 +26,8 @@ class Facts:
         horizon: The most steps of an episode.
         terminates: Whether a real episode has terminated.
         steps: The stored real steps.
-        was_myopic: Whether the usual discount has taught the policy to gain only early in an episode.
+        is_sparse: Whether most of them have earned the very least reward.
+        was_myopic: Whether the policy has gained only early in its episodes, or has idled.
         breaks_down: Whether episodes have failed for good, and gone on.
     """
 
@@ -35,6 +36,7 @@ class Facts:
     horizon: int
     terminates: bool = False
     steps: int = 0
+    is_sparse: bool = False
     was_myopic: bool = False
     breaks_down: bool = False
 
@@ -59,18 +61,23 @@ def rates(facts: Facts) -> dict[str, Any]:
     """Returns what is chosen anew with each fit."""
     if facts.features <= SMALL or facts.is_discrete:
         return {}
+    # The less of the data is new, the more of what the members have learned is worth keeping.
+    age = min(_doublings(facts.steps, 2_000), 3)
     chosen = {
         "dynamics_model['batch_size']": 256,
-        "dynamics_model['train_steps']": 250,
-        "dynamics_model['weight_decay']": 0.2,
+        "dynamics_model['lr']": (0.02, 0.01, 0.007, 0.005)[age],
+        "dynamics_model['train_steps']": (250, 200, 150, 150)[age],
+        "dynamics_model['weight_decay']": (0.2, 0.2, 0.1, 0.05)[age],
         "max_log_std": -0.25 * (1 + min(_doublings(facts.steps, 1_000), 4)),
         "num_maml_steps": 30,
         "optimism": 0.5 ** _doublings(facts.steps, 5_000),
-        "average_over": 30 * (2 ** min(_doublings(facts.steps, 2_000), 3) // 2),
+        "average_over": (0, 30, 60, 120)[age],
         "start_recency": 2.0,
         "reset_start_share": 0.05,
         "inner_rollouts_per_task": 32,
     }
+    if facts.is_sparse:  # What leads to the reward is rare too.
+        chosen |= {"dynamics_model['hard_share']": 0.33, "prize_start_share": 0.35}
     if facts.terminates:  # An end must weigh more than whatever is gained on the way to it.
         # With a long view from the start, standing still would beat a gait that sometimes falls.
         view = 50 * 2 ** min(_doublings(facts.steps, 4_000), 2)
@@ -111,7 +118,7 @@ PLAIN_RATES = {
     "dynamics_model['weight_decay']": 0.1,
 }
 
-_LARGE = [Facts(MEDIUM + 1, False, 1, ends) for ends in (False, True)]
+_LARGE = [Facts(MEDIUM + 1, False, 1, ends, is_sparse=True) for ends in (False, True)]
 RATES = sorted({label for facts in _LARGE for label in rates(facts) | PLAIN_RATES})
 THREADS = "num_cpus_for_main_process"
 CHOOSABLE = sorted({*shapes(_LARGE[0]), *PLAIN_SHAPES, *RATES, THREADS, "angles", "learn_every"})

@@ -28,6 +28,7 @@ class Purpose(IntEnum):
     PROBE = 9
     CLONE = 10
     COMPARE = 11
+    TRIAL = 12
 
 
 def derive_seed(seed: int, purpose: Purpose, counter: int = 0) -> int:

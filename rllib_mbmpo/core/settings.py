@@ -130,6 +130,9 @@ class DynamicsSettings:
     leave_out_share: Annotated[float, Field(ge=0, le=0.5), NUMERIC] = setting(
         0.1, "share of such runs that each member skips, another part for each, so that they differ"
     )
+    hard_share: Annotated[float, Field(ge=0, le=0.5), NUMERIC] = setting(
+        0.0, "share of a fit's examples that are drawn in proportion to the members' errors on them"
+    )
     weight_decay: NotNegative = setting(0.05, "AdamW's; raised where sensors are noisy")
     filter_noise: Flag = setting(
         True,
@@ -221,6 +224,9 @@ class MetaSettings:
     reset_start_share: Share = setting(
         0.0, "share of the start states that are an episode's first instead"
     )
+    prize_start_share: Share = setting(
+        0.0, "and that lie just before a [rare high reward](algorithm.md#sparse-rewards), if any"
+    )
     maml_optimizer_steps: Count = setting(4, "PPO steps per meta-step")
     num_minibatches: Count = setting(4, "those steps cycle through this many parts of the rollouts")
     lr: Positive = setting(
@@ -229,7 +235,13 @@ class MetaSettings:
     )
     average_over: CountOrZero = setting(
         0,
-        "meta-steps over which the policy that you get is [a running mean](algorithm.md#the-mean-policy)",
+        "meta-steps over which the policy that you get is [a running "
+        "mean](algorithm.md#the-policy-that-you-get)",
+    )
+    hold_back: Flag = setting(
+        True,
+        "whether you [keep the policy that you had](algorithm.md#the-policy-that-you-get) while the "
+        "models find the new one worse",
     )
     critic_lr: Positive = setting(6e-3, "the critic's constant rate")
     precondition_critic: Flag = setting(

@@ -119,6 +119,13 @@ class RealBuffer:
         resets = rng.choice(self.episode_starts, count)
         return np.where(rng.random(count) < reset_share, resets, rows)
 
+    def draw_before(
+        self, rows: np.ndarray, count: int, reach: int, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Draws `count` rows, each up to `reach` steps before one of `rows` in the same episode."""
+        later = rng.choice(rows, count)
+        return np.maximum(later - rng.integers(1, reach + 1, count), self.first_rows(later))
+
     def held_out(self, rows: np.ndarray, ratio: float, block: int = 1) -> np.ndarray:
         """Says which of `rows` are validation data, which comes in runs of `block` rows.
 

@@ -24,6 +24,7 @@ MAX_VALIDATION_ROWS = 2_000
 TERMINAL_SHARE = 0.03
 STALE_SHARE = 0.1
 RARE_REWARD_SHARE, MOST_REPEATS = 0.05, 10
+SCORED_ROWS, MOST_HARDNESS = 10_000, 20.0  # The latter in mean errors.
 NOISE_DECAY = 10.0
 EXAMPLES_PER_STRETCH = 4
 
@@ -81,6 +82,20 @@ def gather(buffer: RealBuffer, rows: np.ndarray, ensemble: Ensemble) -> Examples
     return Examples(states, *(tensor.to(states.device) for tensor in tensors))
 
 
+def hard_rows(
+    ensemble: Ensemble, buffer: RealBuffer, rows: np.ndarray, count: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Draws `count` of `rows`, in proportion to the members' error on the next observation.
+
+    Their loss is all but the absolute error, which lets them pass over a rare event such as a contact.
+    """
+    rows = rng.permutation(rows)[:SCORED_ROWS]
+    misses = ensemble.observation_part(_misses(ensemble, gather(buffer, rows, ensemble)))
+    errors = misses.square().mean((0, 2)).sqrt().double().cpu().numpy() + 1e-12
+    errors = np.minimum(errors, MOST_HARDNESS * errors.mean())
+    return rng.choice(rows, count, p=errors / errors.sum())
+
+
 def _batches(
     buffer: RealBuffer,
     rows: np.ndarray,
@@ -121,6 +136,9 @@ def fit(
         )
         is_fresh = validation_rows >= drift_row
         validation_rows = validation_rows[is_fresh] if is_fresh.any() else validation_rows
+    if (share := settings.hard_share) and optimiser.steps > 0:
+        count = round(len(train_rows) * share / (1 - share))
+        train_rows = np.append(train_rows, hard_rows(ensemble, buffer, train_rows, count, rng))
     recent = buffer.data[-MAX_WORKING_ROWS:]
     ensemble.reward_bounds, ensemble.final_reward = reward_bounds(recent), None
     if settings.separate_endings and jumps(recent).any():
@@ -159,8 +177,12 @@ def fit(
 
 def member_errors(ensemble: Ensemble, examples: Examples) -> Tensor:
     """Returns each member's mean square error on each standardised target, [E, targets]."""
+    return _misses(ensemble, examples).square().mean(1)
+
+
+def _misses(ensemble: Ensemble, examples: Examples) -> Tensor:
     outputs = ensemble.outputs_of_all(examples.state, examples.action)
-    return (ensemble.expected(outputs) - ensemble.targets(examples)).square().mean(1)
+    return ensemble.expected(outputs) - ensemble.targets(examples)
 
 
 def _report(ensemble: Ensemble, examples: Examples, loss: float, held_out: int) -> FitReport:

@@ -265,6 +265,11 @@ class LearnedModel:
         after_end = self.reward_after_end * gamma / max(1 - gamma, 1e-3)
         return rewards - self.reward_offset + after_end * terminated
 
+    def episode_gains(self, rewards: Tensor, terminated: Tensor) -> Tensor:
+        """Is `gains` without a discount, for an episode that ends with the last axis."""
+        left = torch.arange(rewards.shape[-1], device=rewards.device).flip(0)
+        return rewards - self.reward_offset + self.reward_after_end * left * terminated
+
     def value_range(self, rewards: Tensor, bonus: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
         """Bounds each task's values, [T, 1, 1], given the `rewards` [T, R, H] that it has just seen.
 

@@ -58,3 +58,8 @@ def reward_after_end(steps: Transitions) -> float:
 def rare_rewards(rewards: np.ndarray) -> np.ndarray:
     """Says which of `rewards` stand out above the rest, as a sparse goal's do."""
     return np.asarray(rewards > rewards.mean() + RARE * rewards.std())
+
+
+def is_sparse(rewards: np.ndarray) -> bool:
+    """Says whether most `rewards` are the very least of them."""
+    return bool(np.median(rewards) == rewards.min())

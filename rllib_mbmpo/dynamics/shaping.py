@@ -45,12 +45,15 @@ def choose_shaping(
     return None
 
 
-def choose_optimism(ensemble: Ensemble, report: FitReport, strength: float) -> Optimism | None:
+def choose_optimism(
+    ensemble: Ensemble, report: FitReport, strength: float, is_sparse: bool
+) -> Optimism | None:
     """Returns the bonus beside a reward that can be climbed. It fades as the members come to agree.
 
     Without it, the policy perfects the first gait that it finds, and the data never shows another.
+    Where the reward `is_sparse` it stays: the members may agree only because little has happened yet.
     """
-    share = min(1.0, (report.disagreement - GOOD) / (POOR - GOOD))
+    share = 1.0 if is_sparse else min(1.0, (report.disagreement - GOOD) / (POOR - GOOD))
     weight = strength * share * ensemble.target_spread[-1].item()
     return Optimism(weight, report.disagreement) if weight > 0 else None
 

@@ -1,4 +1,4 @@
-"""Lets the policy that users get be a running mean of the one that learns."""
+"""Lets the policy that users get be a running mean of the one that learns, or an earlier such mean."""
 
 import math
 
@@ -14,26 +14,35 @@ MOST_OF_RUN = 0.1
 class Averaging(nn.Module):
     """Each fit has errors of its own, and the policy follows them. A mean over several fits does not.
 
-    Between rounds of meta-steps the policy holds the mean. Within one it holds the learning weights,
-    which the mean does not affect.
+    Between rounds of meta-steps the policy holds the deployed weights. Within one it holds the
+    learning weights, which those do not affect.
 
     Attributes:
         lead: The learning weights less those in the policy, [1, P].
+        mean_lead: The same of their mean. It is 0 unless the mean is held back.
+        former: The weights that were deployed when this round began.
     """
 
     lead: Tensor
+    mean_lead: Tensor
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.register_buffer("lead", torch.zeros_like(policy.weights))
-        self._mean = policy.weights.detach()
+        for name in ("lead", "mean_lead"):
+            self.register_buffer(name, torch.zeros_like(policy.weights))
+        self.former = self._mean = policy.weights.detach()
 
     @torch.no_grad()
     def resume(self, policy: Policy) -> None:
         """Begins a round. If that is cut short, the mean starts afresh from where it got to."""
-        self._mean = policy.weights.clone()
+        self.former, self._mean = policy.weights.clone(), policy.weights + self.mean_lead
         policy.weights.add_(self.lead)
+        self.forget()
+
+    def forget(self) -> None:
+        """Makes the weights in the policy the only ones."""
         self.lead.zero_()
+        self.mean_lead.zero_()
 
     @torch.no_grad()
     def settle(self, policy: Policy, steps: int, span: int, lifetime_steps: int) -> None:
@@ -41,3 +50,10 @@ class Averaging(nn.Module):
         if reach := min(span, MOST_OF_RUN * lifetime_steps):
             self.lead.copy_(math.exp(-steps / reach) * (policy.weights - self._mean))
             policy.weights.sub_(self.lead)
+
+    @torch.no_grad()
+    def hold_back(self, policy: Policy) -> None:
+        """After `settle`, deploys the `former` weights again."""
+        self.mean_lead.copy_(policy.weights - self.former)
+        self.lead.add_(self.mean_lead)
+        policy.weights.copy_(self.former)

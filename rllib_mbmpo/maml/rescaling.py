@@ -1,5 +1,7 @@
 """Gives the policy and the critic the scaling of the newest data."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -13,11 +15,11 @@ MOST_RESCALING = 4.0
 
 @torch.no_grad()
 def rescale_inputs(
-    policy: Policy, lead: Tensor, critic: Critic, new: Encoder, are_trained: bool
+    policy: Policy, leads: Iterable[Tensor], critic: Critic, new: Encoder, are_trained: bool
 ) -> None:
     """Takes the scaling of `new`, the ensemble's. What they have learned stays, but for an LSTM.
 
-    So does what the policy would do with `lead` added to its weights.
+    So does what the policy would do with one of `leads` added to its weights.
     """
     own = policy.encoder
     # The last action follows the state in both. After it the policy has one flag more.
@@ -29,7 +31,7 @@ def rescale_inputs(
         # An entry that has only now begun to vary is better forgotten than magnified.
         ratio = (scale / own.scale).clamp(max=MOST_RESCALING)
         shift = (mean - own.mean) / scale * ratio
-        firsts = [policy.unpack(weights).layers[0] for weights in (policy.weights, lead)]
+        firsts = [policy.unpack(weights).layers[0] for weights in (policy.weights, *leads)]
         for matrix, bias in [*firsts, critic.network.unpack(critic.weights)[0]]:
             bias += shift @ matrix
             matrix *= ratio[:, None]

@@ -324,7 +324,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         self.learner_group.set_weights(weights)
         agent = self._loop.agent
         agent.adapted.copy_(agent.policy.weights.detach())
-        agent.averaging.lead.zero_()
+        agent.averaging.forget()
         agent.counters.updates = max(1, agent.counters.updates)
 
     # Saving and restoring

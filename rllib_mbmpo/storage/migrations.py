@@ -22,6 +22,7 @@ FORMAT_1_DEFAULTS: dict[str, Any] = {
     "entropy_coeff_schedule": None,
     "evaluation_duration": 10,
     "gamma_schedule": None,
+    "hold_back": False,
     "learn_every": 0,
     "lr_schedule": None,
     "mask_actions": False,
@@ -33,6 +34,7 @@ FORMAT_1_DEFAULTS: dict[str, Any] = {
     "num_cpus_for_main_process": 1,
     "optimism": 0.0,
     "precondition_critic": False,
+    "prize_start_share": 0.0,
     "reset_start_share": 0.0,
     "sample_timeout_s": 600.0,
     "start_recency": 1.0,
@@ -41,6 +43,7 @@ FORMAT_1_DEFAULTS: dict[str, Any] = {
 FORMAT_1_DYNAMICS: dict[str, Any] = {
     "fcnet_activation": "silu",
     "filter_noise": False,
+    "hard_share": 0.0,
     "leave_out_share": 0.0,
     "precondition": False,
     "probabilistic": False,

@@ -37,7 +37,7 @@ from rllib_mbmpo.dynamics.endings import Endings
 from rllib_mbmpo.dynamics.ensemble import Ensemble
 from rllib_mbmpo.dynamics.fitting import MAX_WORKING_ROWS, FitReport, fit, gather
 from rllib_mbmpo.dynamics.model import KnownFunctions, LearnedModel
-from rllib_mbmpo.dynamics.rewards import reward_after_end, reward_offset
+from rllib_mbmpo.dynamics.rewards import is_sparse, rare_rewards, reward_after_end, reward_offset
 from rllib_mbmpo.dynamics.shaping import POOR, choose_optimism, choose_shaping
 from rllib_mbmpo.errors import TrainingError, warn
 from rllib_mbmpo.maml.averaging import Averaging
@@ -122,6 +122,7 @@ class Agent(nn.Module):
             _facts(self.obs, horizon),
             terminates=len(self.buffer.terminal_rows) > 0,
             steps=len(steps),
+            is_sparse=is_sparse(steps.reward[-MAX_WORKING_ROWS:]),
             was_myopic=counters.was_myopic,
             breaks_down=counters.breaks_down,
         )
@@ -233,14 +234,12 @@ class Agent(nn.Module):
         self.counters.fits, self.counters.is_collected = self.counters.fits + 1, False
         self.counters.unfitted_steps, self.counters.fitted_rows = 0, len(self.buffer)
         if report.disagreement < POOR:  # Otherwise the models may be why the gains do not last.
-            self.counters.was_myopic |= gains_only_early(self.buffer, self._meta.gamma)
-            self.counters.was_myopic |= find_idling(self.buffer) is not None
-            self.counters.breaks_down |= has_breakdowns(self.buffer)
+            self._look_for_stalls()
         rows = rng.permutation(len(self.buffer)) if len(self.buffer) <= CALIBRATION_ROWS else None
         rows = rng.integers(len(self.buffer), size=CALIBRATION_ROWS) if rows is None else rows
         examples = gather(self.buffer, rows, self.ensemble)
-        lead, are_trained = self.averaging.lead, self.counters.updates > 0
-        rescale_inputs(self.policy, lead, self.critic, self.ensemble.encoder, are_trained)
+        leads, are_trained = self.averaging.buffers(), self.counters.updates > 0
+        rescale_inputs(self.policy, leads, self.critic, self.ensemble.encoder, are_trained)
         offline = self.settings.max_real_steps == 0
         shaping = choose_shaping(self.ensemble, known, examples, report, offline)
         recent = self.buffer.data[-MAX_WORKING_ROWS:]
@@ -254,10 +253,20 @@ class Agent(nn.Module):
             seed = derive_seed(self.seed, Purpose.WEIGHTS, self.counters.weights_draws)
             self.critic.forget(torch_generator(seed))
         after_end, cost = reward_after_end(recent), self.settings.action_change_cost
-        hope = None if shaping else choose_optimism(self.ensemble, report, self._meta.optimism)
+        strength = 0.0 if shaping else self._meta.optimism
+        hope = choose_optimism(self.ensemble, report, strength, is_sparse(recent.reward))
         return LearnedModel(
             self.ensemble, known, shaping, offset, after_end, cost, self.endings(), hope
         ), report
+
+    def _look_for_stalls(self) -> None:
+        counters, buffer = self.counters, self.buffer
+        counters.breaks_down = counters.breaks_down or has_breakdowns(buffer)
+        counters.was_myopic = (
+            counters.was_myopic
+            or gains_only_early(buffer, self._meta.gamma)
+            or find_idling(buffer) is not None
+        )
 
     def endings(self) -> Endings | None:
         """Returns what the members leave out of the last steps' rewards."""
@@ -292,6 +301,11 @@ class Agent(nn.Module):
         rows = self.buffer.draw_starts(
             tasks * count // group, meta.start_recency, meta.reset_start_share, rng
         )
+        if meta.prize_start_share:
+            recent = self.buffer.data.reward[-MAX_WORKING_ROWS:]
+            if len(prizes := np.flatnonzero(rare_rewards(recent)) + len(self.buffer) - len(recent)):
+                near = self.buffer.draw_before(prizes, len(rows), meta.rollout_length, rng)
+                rows = np.where(rng.random(len(rows)) < meta.prize_start_share, near, rows)
         states = self.buffer.states(rows.repeat(group), self.window)
         outside = self.buffer.outside(rows.repeat(group), meta.rollout_length, self.window)
         return states.unflatten(0, (tasks, count)).to(self.device), outside.unflatten(

@@ -25,6 +25,7 @@ from rllib_mbmpo.training.learners import Learners, LocalLearner
 from rllib_mbmpo.training.ledger import Journal, Ledger, NoJournal
 from rllib_mbmpo.training.own_loop import OwnLoop, PendingAction
 from rllib_mbmpo.training.runners import Runners
+from rllib_mbmpo.training.setbacks import is_setback
 from rllib_mbmpo.training.watch import watch
 
 WEIGHTS_FOR_THREADS = 30_000  # Of one member. Below that, a second thread only slows it.
@@ -87,6 +88,7 @@ class Loop:
                 effort = next(rounds, None)
             if effort is None:
                 return
+            self.log.is_pausing = self.agent.buffer.open_rows.start < len(self.agent.buffer)
             yield effort
 
     def fit_ensemble(self, effort: float = 1.0) -> int:
@@ -140,18 +142,24 @@ class Loop:
         with self.log.timing("meta_update"):
             self.log.updates.append(agent.meta_update(rollouts, step / steps, self.learners))
         if step + 1 == steps:
-            span = agent.settings.meta.average_over
-            agent.averaging.settle(agent.policy, steps, span, agent.counters.updates)
-            if agent.has_baseline:
-                self._compare_with_baseline()
+            with self.log.timing("imagination"):
+                self._deploy(steps)
 
-    def _compare_with_baseline(self) -> None:
-        assert self.log.model
-        counters = self.agent.counters
-        with self.log.timing("imagination"):
-            found = takeover.compare(self.agent, self.log.model, self._episode_length())
-        self.progress.comparison = found
-        counters.policy_share = takeover.next_share(counters.policy_share, found)
+    def _deploy(self, steps: int) -> None:
+        """Settles the policy that users get after a round of `steps`, and its share of the control."""
+        agent, model, horizon = self.agent, self.log.model, self._episode_length()
+        assert model
+        counters, meta = agent.counters, agent.settings.meta
+        agent.averaging.settle(agent.policy, steps, meta.average_over, counters.updates)
+        # In a pause, only a baseline shares its control with that policy. Others can wait for a trial.
+        can_wait = self.log.is_pausing and not agent.has_baseline
+        if meta.hold_back and counters.updates > steps:
+            self.log.is_held_back = can_wait or is_setback(agent, model, horizon)
+            if self.log.is_held_back:
+                agent.averaging.hold_back(agent.policy)
+        if agent.has_baseline:
+            self.progress.comparison = found = takeover.compare(agent, model, horizon)
+            counters.policy_share = takeover.next_share(counters.policy_share, found)
 
     def learn(self, effort: float = 1.0) -> None:
         """Does all of an iteration that takes no real step."""

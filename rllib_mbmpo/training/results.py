@@ -63,6 +63,8 @@ class Iteration:
     forecast: float = math.nan
     imagined_violations: float = math.nan
     drifting: list[int] = field(default_factory=list)
+    is_pausing: bool = False  # Whether a real episode is waiting for this round.
+    is_held_back: bool = False
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -157,6 +159,7 @@ def iteration_result(
             "num_adapting_steps": pace.adapting_steps * bool(settings.meta.inner_adaptation_steps)
             if pace
             else math.nan,
+            "is_held_back": int(iteration.is_held_back),
             "return_before_adaptation": mean("return_before_adaptation"),
             "return_after_adaptation": mean("return_after_adaptation"),
         },

@@ -65,8 +65,7 @@ def compare(agent: Agent, model: LearnedModel, horizon: int) -> Comparison:
             outside=outside,
         )
         states, actions, valid = paths.states[:, :, :-1], paths.actions, paths.valid
-        left = torch.arange(length - 1, -1, -1, device=agent.device)
-        gains = paths.rewards + model.reward_after_end * left * paths.terminated
+        gains = model.episode_gains(paths.rewards, paths.terminated)
         if model.move_cost:
             gains = gains - model.move_cost * move_sizes(window, states, actions)
         reached = window.latest(paths.states[:, :, 1:]).cpu().numpy()
