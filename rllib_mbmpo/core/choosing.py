@@ -11,9 +11,13 @@ from rllib_mbmpo.core.options import as_options, labelled, parse, with_labelled
 from rllib_mbmpo.core.settings import Settings
 from rllib_mbmpo.errors import InputError
 
-SMALL, MEDIUM = 4, 12  # The most observation features of each class of task.
+SMALL, MEDIUM, LARGE = 4, 12, 48  # The most observation features of each class of task.
 LEARN_EVERY = 250
 LONGEST_VIEW = 333
+# They cost the same. The deep members fit more closely, but are too narrow for a wide observation.
+_MEMBERS = [f"dynamics_model[{key!r}]" for key in ("fcnet_hiddens", "residual", "waves")]
+DEEP = dict(zip(_MEMBERS, ([80] * 6, True, True), strict=True))
+SHALLOW = dict(zip(_MEMBERS, ([128] * 3, False, False), strict=True))
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ def shapes(facts: Facts) -> dict[str, Any]:
         return {"dynamics_model['fcnet_hiddens']": [width, width]}
     return {
         "dynamics_model['ensemble_size']": 3,
-        "dynamics_model['fcnet_hiddens']": [128, 128, 128],
+        **(DEEP if facts.features <= LARGE else SHALLOW),
         "dynamics_model['fcnet_activation']": "hardswish",
         "dynamics_model['separate_rewards']": True,
         "model['fcnet_hiddens']": [64, 64] if facts.features <= MEDIUM else [128, 128],
@@ -99,6 +103,7 @@ def rates(facts: Facts) -> dict[str, Any]:
         "lambda_": 0.9,
         "rollout_length": 12,
         "rollouts_per_task": 112,
+        "early_start_share": 0.5,
         "noise_colour": 1.0,
         "entropy_coeff": 0.06 if facts.features <= MEDIUM else 0.12,
     }
@@ -140,7 +145,7 @@ def at_start(settings: Settings, facts: Facts, given: Collection[str]) -> Settin
     is_open = left_open(settings, given)
     chosen = shapes(facts) | {"learn_every": 0 if "train_batch_size" in given else LEARN_EVERY}
     if settings.max_real_steps == 0 and facts.features <= MEDIUM:
-        chosen |= PLAIN_SHAPES
+        chosen |= PLAIN_SHAPES | (SHALLOW if DEEP.items() <= chosen.items() else {})
     sized = with_labelled(as_options(settings), {k: v for k, v in chosen.items() if k in is_open})
     return anew(parse(sized), facts, is_open)
 

@@ -115,6 +115,16 @@ class DynamicsSettings:
         "the last layer sees the inputs too, so that a linear plant stays linear far from the data",
         shape=True,
     )
+    residual: Flag = setting(
+        False,
+        "a layer adds to the one before it, if that is as wide: deep members need it",
+        shape=True,
+    )
+    waves: Flag = setting(
+        False,
+        "the first layer also sees a sine and a cosine of each standardised entry of the observation",
+        shape=True,
+    )
     lr: Positive = setting(2e-2, "AdamW's peak rate, which decays within each fit")
     batch_size: Annotated[int, Field(ge=1, le=65_536), NUMERIC] = setting(
         128, "per member and step"
@@ -221,9 +231,10 @@ class MetaSettings:
         "1 draws start states evenly from the real data; with `k`, the newest share `x` of it gives "
         "the share `x^(1/k)`",
     )
-    reset_start_share: Share = setting(
-        0.0, "share of the start states that are an episode's first instead"
+    early_start_share: Share = setting(
+        0.0, "share of the start states that move back into the first 30% of their episode so far"
     )
+    reset_start_share: Share = setting(0.0, "and that are an episode's first instead")
     prize_start_share: Share = setting(
         0.0, "and that lie just before a [rare high reward](algorithm.md#sparse-rewards), if any"
     )

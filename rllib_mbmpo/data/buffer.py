@@ -9,6 +9,7 @@ from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.errors import InputError
 
 MAX_BUFFER_BYTES = 8 * 2**30
+EARLY = 0.3
 
 
 class RealBuffer:
@@ -102,7 +103,12 @@ class RealBuffer:
         return as_float(self._store.next_obs[later[..., None], window.exogenous])
 
     def draw_starts(
-        self, count: int, recency: float, reset_share: float, rng: np.random.Generator
+        self,
+        count: int,
+        recency: float,
+        reset_share: float,
+        rng: np.random.Generator,
+        early_share: float = 0.0,
     ) -> np.ndarray:
         """Draws `count` rows for imagined rollouts to start from.
 
@@ -111,11 +117,17 @@ class RealBuffer:
             recency: The newest share x of the rows gets the share x ** (1 / recency) of the draws.
             reset_share: The share that is drawn from the first rows of episodes instead.
             rng: The source of chance.
+            early_share: The share that is moved back towards its episode's start. One endless
+                episode has no start to speak of.
         """
         if recency == 1:
             rows = rng.integers(self._size, size=count)
         else:
             rows = self._size - 1 - (self._size * rng.random(count) ** recency).astype(np.int64)
+        if early_share and len(self.episode_starts) > 1:
+            first = self.first_rows(rows)
+            early = first + (EARLY * (rows - first) * rng.random(count)).astype(np.int64)
+            rows = np.where(rng.random(count) < early_share, early, rows)
         resets = rng.choice(self.episode_starts, count)
         return np.where(rng.random(count) < reset_share, resets, rows)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from rllib_mbmpo.core.columns import num_features
 from rllib_mbmpo.core.seeding import gumbel_noise
 from rllib_mbmpo.core.settings import DynamicsSettings
 from rllib_mbmpo.core.trajectories import Transitions
@@ -89,6 +90,8 @@ class Ensemble(nn.Module):
             (self.encoder.width, *hiddens, num_outputs),
             settings.fcnet_activation,
             settings.skip_connection,
+            residual=settings.residual,
+            waves=num_features(window.obs) * settings.waves,
         )
         self.weights = nn.Parameter(self.network.initial(self.size, generator, last_gain=0.3))
         self.outcomes: Outcomes | None = None

@@ -31,20 +31,25 @@ class Backprop:
 
     def __call__(self, inputs: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """Returns the outputs for `inputs` [K, N, I], and what maps their gradient to the weights'."""
-        name, seen, hidden = self._network.activation, [inputs], []
-        for matrix, bias in self._layers[:-1]:
+        network, hidden = self._network, []
+        name, seen, adding = network.activation, [network.with_waves(inputs)], network.adding
+        for (matrix, bias), adds in zip(self._layers, adding, strict=False):
             summed = product(seen[-1], matrix).add_(bias)
-            seen.append(ACTIVATIONS[name](summed))
-            hidden.append((summed, seen[-1]))
-        if self._network.skip and hidden:
+            output = ACTIVATIONS[name](summed)
+            hidden.append((summed, output))
+            seen.append(seen[-1] + output if adds else output)
+        if network.skip and hidden:
             seen[-1] = torch.cat([seen[-1], inputs], dim=-1)
 
         def backward(slopes: Tensor) -> Tensor:
             pieces: list[Tensor] = []
+            passed = None  # What goes round a layer that adds to its input.
             for index in reversed(range(len(seen))):
                 pieces[:0] = product(seen[index].mT, slopes).flatten(1), slopes.sum(1)
                 if index:
                     slopes = torch.bmm(slopes, self._transposes[index - 1])
+                    slopes = slopes if passed is None else slopes.add_(passed)
+                    passed = slopes if adding[index - 1] else None
                     slopes = BACKWARDS[name](slopes, *hidden[index - 1])
             return torch.cat(pieces, dim=1)
 

@@ -18,6 +18,7 @@ from torch.nn import functional as F
 
 Layers = list[tuple[Tensor, Tensor]]
 NARROW = 16
+WAVE_NUMBER = 1.5  # In radians per unit of a standardised input.
 
 # Each gets a fresh tensor, and may overwrite it.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -35,22 +36,38 @@ class MLP:
     """A fully connected network with a linear last layer; `sizes` runs from input to output.
 
     With `skip`, that layer sees the network's input beside the last hidden layer. With `layer_norm`,
-    the hidden layers are standardised, which bounds the output however far out the input is.
+    the hidden layers are standardised, which bounds the output however far out the input is. With
+    `residual`, a hidden layer adds to the one before it, if that is as wide. The first layer also sees
+    a sine and a cosine of each of the first `waves` inputs.
     """
 
     sizes: tuple[int, ...]
     activation: str = "silu"
     skip: bool = False
     layer_norm: bool = False
+    residual: bool = False
+    waves: int = 0
 
     @cached_property
     def _shapes(self) -> list[tuple[int, int]]:
-        *hidden, (inputs, outputs) = pairwise(self.sizes)
+        *hidden, (inputs, outputs) = pairwise((self.sizes[0] + 2 * self.waves, *self.sizes[1:]))
         return [*hidden, (inputs + self.sizes[0] * bool(self.skip and hidden), outputs)]
 
     @cached_property
     def _pieces(self) -> list[int]:
         return [n for i, o in self._shapes for n in (i * o, o)]
+
+    @cached_property
+    def adding(self) -> list[bool]:
+        """Whether each hidden layer adds to its input."""
+        return [self.residual and n > 0 and i == o for n, (i, o) in enumerate(self._shapes[:-1])]
+
+    def with_waves(self, x: Tensor) -> Tensor:
+        """Returns what the first layer sees of the inputs `x`."""
+        if not self.waves:
+            return x
+        phases = x[..., : self.waves] * WAVE_NUMBER
+        return torch.cat([x, phases.sin(), phases.cos()], dim=-1)
 
     @property
     def num_weights(self) -> int:
@@ -87,11 +104,12 @@ class MLP:
         """Maps `x` [K, N, I] to [K, N, O]. A stack of one network serves any leading axes."""
         if layers[0][0].shape[0] == 1 and (x.dim() != 3 or x.shape[0] != 1):
             return self(layers, x.reshape(1, -1, x.shape[-1])).view(*x.shape[:-1], self.sizes[-1])
-        activation, inputs = ACTIVATIONS[self.activation], x
-        for matrix, bias in layers[:-1]:
-            x = torch.baddbmm(bias, x, matrix)
-            x = activation(F.layer_norm(x, x.shape[-1:]) if self.layer_norm else x)
-        if self.skip and x is not inputs:
+        activation, inputs, x = ACTIVATIONS[self.activation], x, self.with_waves(x)
+        for (matrix, bias), adds in zip(layers, self.adding, strict=False):
+            y = torch.baddbmm(bias, x, matrix)
+            y = activation(F.layer_norm(y, y.shape[-1:]) if self.layer_norm else y)
+            x = x + y if adds else y
+        if self.skip and self.adding:
             x = torch.cat([x, inputs], dim=-1)
         matrix, bias = layers[-1]
         return torch.baddbmm(bias, x, matrix)

@@ -19,6 +19,7 @@ FORMAT_1_DEFAULTS: dict[str, Any] = {
     "angles": "{}",
     "average_over": 0,
     "critic_lr": 6e-3,
+    "early_start_share": 0.0,
     "entropy_coeff_schedule": None,
     "evaluation_duration": 10,
     "gamma_schedule": None,
@@ -47,10 +48,12 @@ FORMAT_1_DYNAMICS: dict[str, Any] = {
     "leave_out_share": 0.0,
     "precondition": False,
     "probabilistic": False,
+    "residual": False,
     "separate_endings": False,
     "separate_rewards": False,
     "skip_connection": False,
     "valid_block_length": 1,
+    "waves": False,
 }
 # Format 1 holds these only in RLlib's pickle.
 FORMAT_1_UNKNOWN = ["env_config", "horizon", "reward_fn", "termination_fn", "evaluation_interval"]

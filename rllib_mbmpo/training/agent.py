@@ -299,7 +299,11 @@ class Agent(nn.Module):
         """
         tasks = len(self.adapted)
         rows = self.buffer.draw_starts(
-            tasks * count // group, meta.start_recency, meta.reset_start_share, rng
+            tasks * count // group,
+            meta.start_recency,
+            meta.reset_start_share,
+            rng,
+            meta.early_start_share,
         )
         if meta.prize_start_share:
             recent = self.buffer.data.reward[-MAX_WORKING_ROWS:]

@@ -12,6 +12,8 @@ halfcheetah-mbmpo:
     train_batch_size: 500
     dynamics_model:
       skip_connection: false
+      residual: false
+      waves: false
       fcnet_activation: silu
       separate_rewards: false
       ensemble_size: 3
@@ -38,6 +40,7 @@ halfcheetah-mbmpo:
     max_uncertainty: null
     noise_colour: 0
     optimism: 0
+    early_start_share: 0
     max_log_std: 0
     model: {fcnet_hiddens: [64, 64], layer_norm: false}
     min_log_std: -2

@@ -10,6 +10,9 @@ hopper-mbmpo:
     train_batch_size: 1000
     dynamics_model:
       skip_connection: false
+      residual: false
+      waves: false
+      fcnet_hiddens: [128, 128, 128]
       fcnet_activation: silu
       separate_rewards: false
       weight_decay: 0.1

@@ -10,6 +10,9 @@ reacher-mbmpo:
     train_batch_size: 500
     dynamics_model:
       skip_connection: false
+      residual: false
+      waves: false
+      fcnet_hiddens: [128, 128, 128]
       fcnet_activation: silu
       separate_rewards: false
       probabilistic: false
@@ -31,6 +34,7 @@ reacher-mbmpo:
     max_uncertainty: null
     noise_colour: 0
     optimism: 0
+    early_start_share: 0
     max_log_std: 0
     model: {fcnet_hiddens: [64, 64], layer_norm: false}
     lr: 0.003

@@ -10,6 +10,8 @@ walker2d-mbmpo:
     train_batch_size: 1000
     dynamics_model:
       skip_connection: false
+      residual: false
+      waves: false
       fcnet_activation: silu
       separate_rewards: false
       ensemble_size: 3

@@ -77,3 +77,10 @@ def test_a_share_of_the_starts_are_resets():
     buffer = filled(episode(0, 500), episode(500, 500))
     rows = buffer.draw_starts(20_000, 1, 0.2, np.random.default_rng(0))
     assert [(rows == first).mean() for first in (0, 500)] == pytest.approx([0.1, 0.1], abs=0.02)
+
+
+@pytest.mark.parametrize(("episodes", "early"), [(1, 0.3), (2, 0.5 + 0.5 * 0.3)])
+def test_a_share_of_the_starts_lie_early_unless_there_is_only_one_episode(episodes, early):
+    buffer = filled(*(episode(500 * index, 500) for index in range(episodes)))
+    rows = buffer.draw_starts(20_000, 1, 0, np.random.default_rng(0), early_share=0.5)
+    assert (rows % 500 < 150).mean() == pytest.approx(early, abs=0.02)

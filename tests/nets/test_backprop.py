@@ -6,10 +6,12 @@ from rllib_mbmpo.nets.networks import ACTIVATIONS, MLP
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize("sizes", [(3, 2), (3, 20, 2), (3, 5, 20, 18)])
-@pytest.mark.parametrize("skip", [False, True])
-def test_it_equals_autograd_while_the_weights_change(activation, sizes, skip):
-    generator, network = torch.Generator().manual_seed(0), MLP(sizes, activation, skip)
+@pytest.mark.parametrize("sizes", [(3, 2), (3, 20, 2), (3, 5, 5, 5, 20, 20, 18)])
+@pytest.mark.parametrize(
+    "extras", [{}, {"skip": True}, {"skip": True, "residual": True, "waves": 2}]
+)
+def test_it_equals_autograd_while_the_weights_change(activation, sizes, extras):
+    generator, network = torch.Generator().manual_seed(0), MLP(sizes, activation, **extras)
     weights = network.initial(2, generator).requires_grad_()
     inputs, slopes = (torch.randn(2, 7, n, generator=generator) for n in (sizes[0], sizes[-1]))
     by_hand = Backprop(network, weights)
@@ -27,3 +29,11 @@ def test_a_stack_of_one_network_serves_every_task():
     weights, inputs = network.initial(1, generator), torch.randn(4, 5, 3, generator=generator)
     copies = network.unpack(weights.expand(4, -1))
     torch.testing.assert_close(network(network.unpack(weights), inputs), network(copies, inputs))
+
+
+def test_a_residual_layer_that_is_silent_passes_its_input_on():
+    generator = torch.Generator().manual_seed(0)
+    deep, shallow = (MLP((3, *[8] * depth, 2), residual=True, waves=2) for depth in (2, 1))
+    first, middle, last = deep.unpack(deep.initial(1, generator))
+    silent, inputs = tuple(0 * part for part in middle), torch.randn(1, 5, 3, generator=generator)
+    torch.testing.assert_close(deep([first, silent, last], inputs), shallow([first, last], inputs))
