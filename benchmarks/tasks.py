@@ -1,5 +1,6 @@
 """The tasks, and the one way that every method is judged on them."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Callable
@@ -178,6 +179,10 @@ TASKS = {
         name: Task(partial(control_suite, name), bro, 25_000, 25_000, 100)
         for name, bro in BRO.items()
     },
+    # No setting was tuned on these. They have no target: each takes all of its steps.
+    "parking": Task(partial(gym.make, "highway_env:parking-v0", 100), math.inf, 10_000),
+    "point-maze": _gym("gymnasium_robotics:PointMaze_UMazeDense-v3", math.inf, 10_000),
+    "bipedal-walker": _gym("BipedalWalker-v3", math.inf, 25_000),
     "raw-angle-pendulum": Task(partial(raw_angle_pendulum, wrapped=False), -200, 3_000),
     "wrapped-angle-pendulum": Task(partial(raw_angle_pendulum, wrapped=True), -200, 3_000),
     "offset-pendulum": Task(partial(OddRewards, offset=10_000), -200, 3_000, judged_in="pendulum"),

@@ -29,6 +29,7 @@ from rllib_mbmpo.training.setbacks import is_setback
 from rllib_mbmpo.training.watch import watch
 
 WEIGHTS_FOR_THREADS = 30_000  # Of one member. Below that, a second thread only slows it.
+MOST_WAIT = 1_000  # Steps into an episode. A longer one may well be stopped before its end.
 
 
 class Loop:
@@ -88,7 +89,7 @@ class Loop:
                 effort = next(rounds, None)
             if effort is None:
                 return
-            self.log.is_pausing = self.agent.buffer.open_rows.start < len(self.agent.buffer)
+            self.log.paused_at = len(self.agent.buffer) - self.agent.buffer.open_rows.start
             yield effort
 
     def fit_ensemble(self, effort: float = 1.0) -> int:
@@ -152,7 +153,7 @@ class Loop:
         counters, meta = agent.counters, agent.settings.meta
         agent.averaging.settle(agent.policy, steps, meta.average_over, counters.updates)
         # In a pause, only a baseline shares its control with that policy. Others can wait for a trial.
-        can_wait = self.log.is_pausing and not agent.has_baseline
+        can_wait = 0 < self.log.paused_at < MOST_WAIT and not agent.has_baseline
         if meta.hold_back and counters.updates > steps:
             self.log.is_held_back = can_wait or is_setback(agent, model, horizon)
             if self.log.is_held_back:

@@ -63,7 +63,7 @@ class Iteration:
     forecast: float = math.nan
     imagined_violations: float = math.nan
     drifting: list[int] = field(default_factory=list)
-    is_pausing: bool = False  # Whether a real episode is waiting for this round.
+    paused_at: int = 0  # The steps so far of a real episode that is waiting for this round.
     is_held_back: bool = False
 
     @contextmanager

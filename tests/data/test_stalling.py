@@ -13,6 +13,7 @@ from rllib_mbmpo.core.trajectories import Transitions
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.data.stalling import Idling, find_idling, gains_only_early, has_breakdowns
 from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.training import agent as agent_module
 from tests.helpers import Run, small
 from tests.toy_envs import AnySpaces, Point
 
@@ -180,3 +181,22 @@ def test_step_tests_are_not_for_a_guarded_plant():
     assert not chosen(limits={0: (-1, 1)}) and not chosen(baseline=lambda obs: [0.0])
     with pytest.raises(InputError, match="step_tests=True"):
         chosen(step_tests=True, baseline=lambda obs: [0.0])
+
+
+@pytest.mark.parametrize(
+    ("sign", "flag"),
+    [
+        ("gains_only_early", "was_myopic"),
+        ("find_idling", "was_myopic"),
+        ("has_breakdowns", "breaks_down"),
+    ],
+)
+@pytest.mark.parametrize("poor", [0.0, np.inf])
+def test_a_sign_is_remembered_unless_the_members_are_poor(monkeypatch, sign, flag, poor):
+    monkeypatch.setattr(agent_module, "POOR", poor)
+    with monkeypatch.context() as once:
+        once.setattr(agent_module, sign, lambda *_: True)
+        run = Run().trained()
+    counters = run.trained().agent.counters
+    assert getattr(counters, flag) == bool(poor)
+    assert not (counters.was_myopic and counters.breaks_down)

@@ -169,7 +169,8 @@ def test_kl_coefficients_follow_the_kl():
 @pytest.mark.parametrize("name", ["entropy_coeff", "gamma", "lr"])
 def test_a_setting_follows_its_schedule_as_data_arrives(name):
     def weights(iterations, meta):
-        return Run(settings=small(**meta)).trained(iterations).agent.policy.weights.tolist()
+        run = Run(settings=small(hold_back=False, **meta))
+        return run.trained(iterations).agent.policy.weights.tolist()
 
     schedule = {f"{name}_schedule": ((30, 0.01), (60, 0.1))}
     assert weights(1, schedule) == weights(1, {name: 0.01})

@@ -62,14 +62,21 @@ def test_neither_learning_nor_the_mean_is_affected(monkeypatch):
     torch.testing.assert_close(held.agent.policy.weights, plain.agent.policy.weights)
 
 
-def test_a_long_episode_has_one_trial_at_its_end(monkeypatch):
+@pytest.mark.parametrize(
+    ("cap", "most_wait", "expected"),
+    [(None, 1_000, [30, 60]), (55, 1_000, [30, 55]), (None, 20, [20, 30, 50, 60])],
+)
+def test_the_trial_waits_for_the_end_of_an_episode_but_not_for_long(
+    monkeypatch, cap, most_wait, expected
+):
     class Long(Point):
         _max_episode_steps = 30
 
-    run, rows = Run(Long, small(learn_every=10)), []
+    run, rows = Run(Long, small(learn_every=10, max_real_steps=cap)), []
+    monkeypatch.setattr(loop, "MOST_WAIT", most_wait)
     monkeypatch.setattr(loop, "is_setback", lambda agent, *_: bool(rows.append(len(agent.buffer))))
     run.trained(2)
-    assert rows == [30, 60] and not run.agent.averaging.lead.any()
+    assert rows == expected and not run.agent.averaging.lead.any()
 
 
 def test_the_trial_charges_for_moves():

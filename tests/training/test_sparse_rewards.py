@@ -42,7 +42,9 @@ def share_before_the_prize(run):
     ("noise", "given", "share"), [(0, {}, 0.35), (0.01, {}, 0), (0, {"prize_start_share": 0}, 0)]
 )
 def test_rollouts_start_before_a_sparse_reward(noise, given, share):
-    settings = small(start_recency=1, reset_start_share=0, max_uncertainty=None, **given)
+    settings = small(
+        start_recency=1, reset_start_share=0, early_start_share=0, max_uncertainty=None, **given
+    )
     run = Run(Clock, settings, {"noise": noise}).trained().fit()
     assert share_before_the_prize(run) == pytest.approx(share + 0.1 * (1 - share), abs=0.07)
     assert (run.agent.settings.dynamics.hard_share > 0) == (noise == 0)
