@@ -1,6 +1,6 @@
-"""Times the three hot loops with the default settings, and compares them with the matmul peak.
+"""Times the hot loops with the default settings, and compares them with the matmul peak.
 
-python -m benchmarks.hot_loops pendulum [--threads 2] [--compile] [--gpu]
+python -m benchmarks.hot_loops pendulum [--threads 2] [--gpu]
 """
 
 import argparse
@@ -29,7 +29,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--compile", action="store_true", help="Also try torch.compile.")
     parser.add_argument("--gpu", action="store_true", help="The peak is still the CPU's.")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
@@ -41,12 +40,13 @@ def main() -> None:
     loop = trainer._loop
     list(loop.collect())
     loop.fit_ensemble()
-    last = loop.agent.settings.meta.num_maml_steps - 1  # This one always adapts.
-    agent, batch = loop.agent, loop.imagine_and_adapt(last)
+    last = loop.agent.settings.meta.num_maml_steps - 1  # This one always adapts, the first never.
+    agent, plain, adapted = loop.agent, loop.imagine_and_adapt(0), loop.imagine_and_adapt(last)
     loops = {
-        "meta-update": (lambda: agent.meta_update(batch), 31),
+        "plain update": (lambda: agent.meta_update(plain), 31),
+        "second-order update": (lambda: agent.meta_update(adapted), 31),
         "model fit": (lambda: agent.fit_models(loop.runners.simulator.known), 3),
-        "imagination": (lambda: loop.imagine_and_adapt(last).returns.cpu(), 31),
+        "imagination": (lambda: loop.imagine_and_adapt(0).returns.cpu(), 31),
     }
     for name, (function, repeats) in loops.items():
         with FlopCounterMode(display=False) as counter:
@@ -55,18 +55,6 @@ def main() -> None:
         print(
             f"{name}: {taken * 1e3:.1f} ms, {counter.get_total_flops() / taken / peak:.0%} of peak"
         )
-
-    if args.compile:
-        # Only the ensemble: a compiled policy cannot be differentiated twice.
-        ensemble = agent.ensemble
-        for method in ("loss", "forward", "next_obs"):
-            setattr(ensemble, method, torch.compile(getattr(ensemble, method)))
-        unpack = ensemble.network.unpack
-        ensemble.network = torch.compile(ensemble.network.__call__)
-        ensemble.network.unpack = unpack
-        for name in ("model fit", "imagination"):
-            first, later = seconds(loops[name][0], 1), seconds(*loops[name])
-            print(f"compiled {name}: {later * 1e3:.1f} ms, after a first call of {first:.0f} s")
 
 
 if __name__ == "__main__":

@@ -73,6 +73,6 @@ def advise(agent: Agent, model: LearnedModel, report: FitReport, reward_is_learn
             counters.told_about_history = True
             warn(
                 f"The last {TRIED_HISTORY} steps predict the next observation with {gain:.0f} times "
-                "less error than one observation does, so part of the state is hidden or actions "
-                f"lag. Set history_length={TRIED_HISTORY}."
+                f"less error than one observation does. Set history_length={TRIED_HISTORY} if part "
+                "of the state is hidden or actions lag. If not, the models only need more data."
             )

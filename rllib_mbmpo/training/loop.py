@@ -7,9 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
-from rllib_mbmpo.core.choosing import THREADS
 from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.maml.imagination import MetaBatch
@@ -24,11 +21,11 @@ from rllib_mbmpo.training.forecasting import forecast
 from rllib_mbmpo.training.learners import Learners, LocalLearner
 from rllib_mbmpo.training.ledger import Journal, Ledger, NoJournal
 from rllib_mbmpo.training.own_loop import OwnLoop, PendingAction
+from rllib_mbmpo.training.process import keep_freed_memory, torch_threads
 from rllib_mbmpo.training.runners import Runners
 from rllib_mbmpo.training.setbacks import is_setback
 from rllib_mbmpo.training.watch import watch
 
-WEIGHTS_FOR_THREADS = 30_000  # Of one member. Below that, a second thread only slows it.
 MOST_WAIT = 1_000  # Steps into an episode. A longer one may well be stopped before its end.
 
 
@@ -51,6 +48,7 @@ class Loop:
         self.learners: Learners = LocalLearner()
         self._journal: Journal = NoJournal()
         self.continue_from(agent, Progress())
+        keep_freed_memory()
 
     def keep_journal(self, journal: Journal) -> None:
         """Writes each real step to `journal` from now on."""
@@ -204,7 +202,7 @@ class Loop:
         """Runs `training_step`, then `evaluate` if that is due, and returns the flat result."""
         settings, started = self.agent.settings, time.perf_counter()
         self.log = log = results.Iteration()
-        with _torch_threads(self.agent):
+        with torch_threads(self.agent):
             training_step()
             if log.model is not None:
                 with log.timing("imagination"):
@@ -242,20 +240,3 @@ class Loop:
             "time_total_s": progress.time_total_s,
             "time_since_restore": progress.time_total_s - self._restored_at[1],
         }
-
-
-@contextmanager
-def _torch_threads(agent: Agent) -> Iterator[None]:
-    """Uses the cores that were asked for. Large networks otherwise keep torch's own count.
-
-    That is all cores, or under Tune those that the trial has reserved. Beside learners, its waiting
-    threads would take the cores from them.
-    """
-    before, asked = torch.get_num_threads(), max(1, int(agent.settings.num_cpus_for_main_process))
-    is_large = agent.ensemble.network.num_weights > WEIGHTS_FOR_THREADS
-    is_open = THREADS in agent.counters.left_open and not agent.settings.cluster.num_learners
-    torch.set_num_threads(before if is_large and is_open else asked)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

@@ -7,6 +7,7 @@ from rllib_mbmpo.core.settings import DynamicsSettings, Settings
 from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.dynamics import losses
 from rllib_mbmpo.dynamics.ensemble import ERROR_OFFSET, Ensemble, Examples
+from rllib_mbmpo.dynamics.filtering import GAIN, STRETCH_STEPS, Stretches
 
 
 @pytest.mark.parametrize("with_ends", [False, True])
@@ -28,3 +29,25 @@ def test_the_slopes_are_the_gradient_of_the_loss_and_of_the_errors_likelihood(wi
     (losses.losses(ensemble, outputs, targets, with_ends).sum() + likelihood).backward()
     found = losses.slopes(ensemble, outputs.detach(), targets, with_ends)
     torch.testing.assert_close(found, outputs.grad)
+
+
+def test_the_gradient_of_a_stretch_flows_back_through_its_estimates():
+    generator = torch.Generator().manual_seed(0)
+    window = Window.of((Column(), Column()), (Column(),), Settings())
+    settings = DynamicsSettings(ensemble_size=1, fcnet_hiddens=(4,), probabilistic=False)
+    ensemble = Ensemble(window, settings, generator).double()
+    noise = torch.randn(STRETCH_STEPS + 1, 4, generator=generator).double()
+    ended = torch.zeros(STRETCH_STEPS, dtype=torch.bool)
+    steps = Examples(noise[:-1, :2], noise[:-1, 2:3], noise[:-1, 3], noise[1:, :2], ended)
+    ensemble.calibrate(steps)
+    ensemble.gain.fill_(GAIN)
+    places = torch.arange(STRETCH_STEPS)[None]
+    stretch = Stretches(steps, places, torch.ones_like(places).double(), with_ends=False)
+
+    def at(weights):
+        return stretch.differentiator(ensemble, weights)(torch.zeros(1, 1, dtype=torch.long))
+
+    gradient, _ = at(ensemble.weights)
+    for nudge in 1e-6 * torch.randn(5, *gradient.shape, generator=generator).double():
+        above, below = (at(ensemble.weights + sign * nudge)[1]().item() for sign in (1, -1))
+        assert (above - below) / 2 == pytest.approx((gradient * nudge).sum().item(), rel=1e-4)
