@@ -7,6 +7,7 @@ from typing import Any
 
 from ray.tune import Callback
 
+from rllib_mbmpo.cli.bar import Bar, share_done
 from rllib_mbmpo.mbmpo.stop_keys import check_result_keys
 from rllib_mbmpo.training.results import flattened
 
@@ -31,12 +32,21 @@ LATE_KEYS = (
 class Progress(Callback):
     """Shows each result, and checks that the keys which Tune waits for can come."""
 
-    def __init__(self, labels: Mapping[str, str], watched: list[str]) -> None:
-        self._labels, self._watched = labels, watched
+    def __init__(
+        self, labels: Mapping[str, str], watched: list[str], stop: Mapping[str, float], bar: Bar
+    ) -> None:
+        self._labels, self._watched, self._stop, self._bar = labels, watched, stop, bar
+        self._shares: dict[str, float] = {}
         self._has_header, self._announced = False, set[str]()
 
-    def on_trial_result(self, trial: Any, result: dict[str, Any], **info: Any) -> None:
-        """Prints a row."""
+    def on_trial_result(
+        self, trials: list[Any], trial: Any, result: dict[str, Any], **info: Any
+    ) -> None:
+        """Moves the bar, and prints a row."""
+        cap = {"num_real_steps_lifetime": trial.config.get("max_real_steps")}
+        self._shares[trial.trial_id] = max(share_done(result, self._stop), share_done(result, cap))
+        if done := sum(self._shares.values()):
+            self._bar.show(done / len(trials))
         flat = flattened({key: value for key, value in result.items() if key != "config"})
         chosen = re.split(r", (?=[a-z])", flat.get("chosen_settings", ""))
         if new := [choice for choice in chosen if choice and choice not in self._announced]:

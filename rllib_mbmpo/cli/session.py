@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from rllib_mbmpo import importing, ray_hooks
+from rllib_mbmpo.cli.bar import Bar
 from rllib_mbmpo.cli.experiments import Experiment
 from rllib_mbmpo.cli.stopping import Stopping
 from rllib_mbmpo.errors import InputError, TrainingError, warn
@@ -25,8 +26,13 @@ def run_all(
     experiments: list[Experiment], resume: bool, verbose: int, cluster: dict[str, Any]
 ) -> None:
     """Checks all experiments, then runs them in turn. Exits non-zero if any trial did not finish."""
-    if sys.stderr.isatty():
-        print("Starting Ray...", end="\r", file=sys.stderr, flush=True)
+    with Bar("Starting Ray") as bar:
+        _run_all(experiments, resume, verbose, cluster, bar)
+
+
+def _run_all(
+    experiments: list[Experiment], resume: bool, verbose: int, cluster: dict[str, Any], bar: Bar
+) -> None:
     level = ("CRITICAL", "INFO", "DEBUG")[min(verbose, 2)]
     if not verbose:
         _silence_ray()
@@ -61,7 +67,7 @@ def run_all(
             for trial in (trial for trials in plans for trial in trials):
                 send_local_code(trial.config)
         for experiment, trials in zip(experiments, plans, strict=True):
-            failed |= not _run(experiment, trials, verbose)
+            failed |= not _run(experiment, trials, verbose, bar)
     except KeyboardInterrupt:
         stopping.say_how_to_resume()
         raise typer.Exit(stopping.status) from None
@@ -85,7 +91,7 @@ def _silence_ray() -> None:
         warnings.filterwarnings("ignore", category=category)
 
 
-def _run(experiment: Experiment, plans: list[TrialPlan], verbose: int) -> bool:
+def _run(experiment: Experiment, plans: list[TrialPlan], verbose: int, bar: Bar) -> bool:
     from ray import tune
 
     from rllib_mbmpo.cli.planning import watched_keys
@@ -108,8 +114,9 @@ def _run(experiment: Experiment, plans: list[TrialPlan], verbose: int) -> bool:
     if not pending:
         return True
     sys.stdout.flush()
+    bar.begin(experiment.name)
     try:
-        callbacks = [Progress(labels, watched_keys(experiment))]
+        callbacks = [Progress(labels, watched_keys(experiment), experiment.stop, bar)]
         trials = tune.run(
             pending, callbacks=callbacks, verbose=0, raise_on_failed_trial=False
         ).trials
