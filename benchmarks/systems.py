@@ -5,6 +5,7 @@ python -m benchmarks.systems parallel-sampling
 
 import argparse
 import contextlib
+import multiprocessing
 import os
 import random
 import signal
@@ -107,18 +108,26 @@ def memory() -> None:
 
 
 def stored_data() -> None:
-    """Times a default iteration with more and more stored steps."""
-    steps, _ = _random_steps(10)
-    for copies in (1, 10, 100, 1000):
-        algo = _config().build_algo()
-        algo.trainer._loop.agent.buffer.add(Transitions.join([steps] * copies))
-        times = []
-        for _ in range(3):
-            start = time.process_time()
-            algo.train()
-            times.append(time.process_time() - start)
-        print(f"{2000 * copies:,} stored steps: {median(times):.2f} s")
-        algo.stop()
+    """Times a default iteration with more and more stored steps, each in a process of its own."""
+    for copies in (10, 100, 1000):
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            seconds, beside = pool.apply(_iterate_with, (copies,))
+        print(f"{2000 * copies:,} steps: {seconds:.2f} s, {beside / 1e6:.0f} MB beside the data")
+
+
+def _iterate_with(copies: int) -> tuple[float, int]:
+    """Returns the median of three iterations' seconds, and the most resident bytes after one."""
+    (steps, _), trainer = _random_steps(10), Trainer("Pendulum-v1", seed=0)
+    buffer, times, beside = trainer._loop.agent.buffer, [], []
+    buffer.add(Transitions.join([steps] * copies))
+    trainer.train()  # The first one also scores the members on all that is new.
+    for _ in range(3):
+        start = time.process_time()
+        trainer.train()
+        times.append(time.process_time() - start)
+        stored = sum(array.nbytes for array in vars(buffer.data).values())
+        beside.append(psutil.Process().memory_info().rss - stored)
+    return median(times), max(beside)
 
 
 def large_log() -> None:

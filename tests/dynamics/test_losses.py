@@ -8,6 +8,7 @@ from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.dynamics import losses
 from rllib_mbmpo.dynamics.ensemble import ERROR_OFFSET, Ensemble, Examples
 from rllib_mbmpo.dynamics.filtering import GAIN, STRETCH_STEPS, Stretches
+from rllib_mbmpo.dynamics.outcomes import BATCH_SIZE, Outcomes
 
 
 @pytest.mark.parametrize("with_ends", [False, True])
@@ -51,3 +52,20 @@ def test_the_gradient_of_a_stretch_flows_back_through_its_estimates():
     for nudge in 1e-6 * torch.randn(5, *gradient.shape, generator=generator).double():
         above, below = (at(ensemble.weights + sign * nudge)[1]().item() for sign in (1, -1))
         assert (above - below) / 2 == pytest.approx((gradient * nudge).sum().item(), rel=1e-4)
+
+
+def test_the_reward_network_descends_a_huber_loss_and_a_cross_entropy(monkeypatch):
+    generator, found = torch.Generator().manual_seed(0), []
+    outcomes = Outcomes((Column(), Column()), 3, generator)
+    monkeypatch.setattr(
+        outcomes.optimiser, "step", lambda _, gradient, *rest: found.append(gradient)
+    )
+    steps = torch.randn(50, 7, generator=generator).split([3, 2, 2], dim=1)
+    rewards, ends = 2 * torch.randn(50, generator=generator), (torch.arange(50) % 3 == 0).float()
+    outcomes.fit(steps, torch.stack([rewards, ends], 1), 1, torch.Generator().manual_seed(1))
+
+    picks = torch.randint(50, (BATCH_SIZE,), generator=torch.Generator().manual_seed(1))
+    reward, logit = Outcomes.forward.__wrapped__(outcomes, *steps)[picks].unbind(1)
+    loss = F.huber_loss(reward, rewards[picks])
+    loss += F.binary_cross_entropy_with_logits(logit, ends[picks])
+    torch.testing.assert_close(found, list(torch.autograd.grad(loss, outcomes.weights)))
