@@ -14,4 +14,8 @@ def quickly() -> Iterator[None]:
         yield
     finally:
         if was_on:
+            if not gc.get_freeze_count():
+                # This files all that is new with the oldest objects, which are seldom searched.
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()
