@@ -12,6 +12,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from benchmarks.learning import ROOT
+from benchmarks.peers import PEERS
 from benchmarks.tasks import TASKS
 
 Curves = dict[str, list[pd.DataFrame]]
@@ -26,8 +27,8 @@ COLUMNS = (
     "Whole run, s",
     "Peak MB",
 )
-# These are judged at their last step. Their plots show the tuned example, on linear axes.
-FIXED_BUDGET = ("halfcheetah", "hopper", "walker2d", "reacher")
+PLOTTED = ("mbmpo", "mbmpo-tuned", *PEERS)
+LOGARITHMIC = ("pendulum", "cartpole")  # Their runs end at the target, after very unlike steps.
 
 
 def load(folder: Path) -> Curves:
@@ -75,7 +76,7 @@ def plot(task: str, curves: Curves, path: Path) -> None:
                 label = None if seed else method
                 axes.plot(run[column], run["return"], label=label, markevery=[-1], ms=4, **style)
         axes.axhline(TASKS[task].target, color="grey", linestyle=":")
-        scale = "linear" if task in FIXED_BUDGET else "log"
+        scale = "log" if task in LOGARITHMIC else "linear"
         axes.set(xlabel=column.replace("_", " "), xscale=scale)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel(f"return on {task}")
@@ -90,10 +91,8 @@ def main() -> None:
         curves = load(ROOT / "results" / task)
         for method, runs in curves.items():
             print(row(task, method, runs))
-        ours = "mbmpo-tuned" if task in FIXED_BUDGET else "mbmpo"
-        shown = {m: runs for m, runs in curves.items() if m == ours or "mbmpo" not in m}
-        shown = {m: runs for m, runs in shown.items() if not m.endswith("-cores")}
-        if any("mbmpo" not in method for method in shown):
+        if curves.keys() & PEERS:
+            shown = {method: curves[method] for method in PLOTTED if method in curves}
             plot(task, shown, ROOT / "results" / f"{task}.png")
 
 
