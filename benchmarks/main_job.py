@@ -21,11 +21,12 @@ TRAINER = f"""
 import sys
 import yaml
 from rllib_mbmpo import Trainer
+from rllib_mbmpo.training.results import flattened
 
 (job,) = yaml.safe_load(open({EXAMPLE!r})).values()
 with Trainer(job["env"], **job["config"], seed=int(sys.argv[1])) as trainer:
     while True:
-        result = trainer.train()
+        result = flattened(trainer.train())
         if any(result.get(key, -1e9) >= value for key, value in job["stop"].items()):
             break
     trainer.save(sys.argv[2])
