@@ -28,7 +28,7 @@ COLUMNS = (
     "Peak MB",
 )
 PLOTTED = ("mbmpo", "mbmpo-tuned", *PEERS)
-LOGARITHMIC = ("pendulum", "cartpole")  # Their runs end at the target, after very unlike steps.
+LOGARITHMIC = ("pendulum", "cartpole")  # Here the peers take ten times the steps.
 
 
 def load(folder: Path) -> Curves:
