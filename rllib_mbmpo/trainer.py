@@ -261,8 +261,9 @@ class Trainer:
         return location
 
     def close(self) -> None:
-        """Closes the envs that the trainer built. An instance that it was given stays open."""
+        """Closes the envs that the trainer built, and ends its helpers. A given env stays open."""
         self._loop.own.close_file()
+        self._loop.learners.close()
         self._loop.runners.close()
         self._loop.evaluation_runners.close()
 

@@ -14,6 +14,7 @@ from rllib_mbmpo.errors import InputError
 SMALL, MEDIUM, LARGE = 4, 12, 48  # The most observation features of each class of task.
 LEARN_EVERY = 250
 LONGEST_VIEW = 333
+EXACT_FITS, IDLE_TRIALS = 2, 3  # In a row, before the fit and the meta-steps are cut short.
 # They cost the same. The deep members fit more closely, but are too narrow for a wide observation.
 _MEMBERS = [f"dynamics_model[{key!r}]" for key in ("fcnet_hiddens", "residual", "waves")]
 DEEP = dict(zip(_MEMBERS, ([80] * 6, True, True), strict=True))
@@ -33,6 +34,8 @@ class Facts:
         is_sparse: Whether most of them have earned the very least reward.
         was_myopic: Whether the policy has gained only early in its episodes, or has idled.
         breaks_down: Whether episodes have failed for good, and gone on.
+        exact_fits: How many fits in a row have found the new steps already well predicted.
+        idle_trials: How many trials in a row have found the new policy no better.
     """
 
     features: int
@@ -43,6 +46,8 @@ class Facts:
     is_sparse: bool = False
     was_myopic: bool = False
     breaks_down: bool = False
+    exact_fits: int = 0
+    idle_trials: int = 0
 
 
 def shapes(facts: Facts) -> dict[str, Any]:
@@ -165,6 +170,9 @@ def anew(settings: Settings, facts: Facts, is_open: Collection[str]) -> Settings
         chosen |= {"optimism": 0.0, "step_tests": False}
     if not settings.dynamics.precondition:
         chosen |= PLAIN_RATES
+    if facts.exact_fits >= EXACT_FITS:
+        chosen["dynamics_model['train_steps']"] //= 2
+        chosen["num_maml_steps"] //= 2 if facts.idle_trials >= IDLE_TRIALS else 1
     for label in ("rollouts_per_task", "inner_rollouts_per_task"):
         chosen[label] = -(-chosen[label] // group) * group
     changes = {label: value for label, value in chosen.items() if label in is_open}

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from rllib_mbmpo.core.workers import Workers
 from rllib_mbmpo.dynamics.ensemble import Ensemble
 from rllib_mbmpo.dynamics.losses import losses, slopes
 from rllib_mbmpo.nets.adam import Adam, rate_share
@@ -79,25 +81,27 @@ class FitJob:
     lr: float
     decay: float
 
-    def singles(self) -> list[FitJob]:
-        """Returns a job for each member."""
-        return [
-            replace(
-                self,
-                weights=self.weights[rows].detach().clone(),
-                optimiser=self.optimiser.part(rows),
-                picks=self.picks[rows],
-            )
-            for rows in (slice(member, member + 1) for member in range(len(self.weights)))
-        ]
+    def start(self, workers: Workers) -> Callable[[], Tensor]:
+        """Shares the members out. Returns what puts the outcome in place, and gives the summed loss."""
+        size = len(self.weights)
+        count = min(workers.count, size)
+        # The last worker gets the fewest, since the rest of a fit falls to it.
+        ends = pairwise(-(-size * index // count) for index in range(count + 1))
+        shares = [slice(*pair) for pair in ends]
+        wait = workers.start([partial(descend, self._part(rows)) for rows in shares])
 
-    @torch.no_grad()
-    def take(self, parts: Sequence[Fitted]) -> Fitted:
-        """Puts the outcomes of its `singles` in place of its own weights and moments."""
-        for member, part in enumerate(parts):
-            self.weights[member] = part.weights[0]
-            self.optimiser.take(slice(member, member + 1), part.optimiser)
-        return Fitted(self.weights, self.optimiser, torch.stack([p.loss for p in parts]).sum())
+        def finish() -> Tensor:
+            parts = wait()
+            for rows, part in zip(shares, parts, strict=True):
+                self.weights.detach()[rows] = part.weights
+                self.optimiser.take(rows, part.optimiser)
+            return torch.stack([part.loss for part in parts]).sum()
+
+        return finish
+
+    def _part(self, rows: slice) -> FitJob:
+        weights, optimiser = self.weights[rows].detach().clone(), self.optimiser.part(rows)
+        return replace(self, weights=weights, optimiser=optimiser, picks=self.picks[rows])
 
 
 def descend(job: FitJob) -> Fitted:
@@ -110,8 +114,3 @@ def descend(job: FitJob) -> Fitted:
             weights, gradient, job.lr * rate_share(step, steps), job.decay, first + step
         )
     return Fitted(weights.detach(), job.optimiser, loss())
-
-
-def here(job: FitJob) -> Callable[[], Fitted]:
-    """Returns what does the job in this process."""
-    return partial(descend, job)

@@ -11,8 +11,9 @@ from torch import Tensor
 from rllib_mbmpo.core.seeding import torch_generator
 from rllib_mbmpo.core.settings import DynamicsSettings
 from rllib_mbmpo.core.trajectories import as_float
+from rllib_mbmpo.core.workers import ALONE, Workers
 from rllib_mbmpo.data.buffer import RealBuffer
-from rllib_mbmpo.dynamics.descent import FitJob, Fitted, SingleSteps, TrainingSet, here
+from rllib_mbmpo.dynamics.descent import FitJob, SingleSteps, TrainingSet
 from rllib_mbmpo.dynamics.endings import jumps
 from rllib_mbmpo.dynamics.ensemble import Ensemble, Examples
 from rllib_mbmpo.dynamics.filtering import Stretches, estimates, sensor_gain
@@ -119,12 +120,13 @@ def fit(
     settings: DynamicsSettings,
     rng: np.random.Generator,
     drift_row: int = 0,
-    start: Callable[[FitJob], Callable[[], Fitted]] = here,
+    workers: Workers = ALONE,
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> FitReport:
     """Continues training every member from its present weights, each on its own batches.
 
-    The rows from `drift_row` on, if the plant changed there, make up most of those batches. `start`
-    begins the gradient steps, and returns what finishes them.
+    The rows from `drift_row` on, if the plant changed there, make up most of those batches. The caller's
+    `meanwhile` runs while the `workers` take the gradient steps.
     """
     device = ensemble.weights.device
     block = settings.valid_block_length
@@ -163,12 +165,14 @@ def fit(
     decay = settings.weight_decay + NOISE_DECAY * noisy_share / math.sqrt(len(buffer))
     picks = _batches(buffer, train_rows, (ensemble.size, steps, batch_size), settings, rng)
     batches = torch.from_numpy(picks).to(device)
-    finish = start(FitJob(ensemble, ensemble.weights, optimiser, data, batches, settings.lr, decay))
+    job = FitJob(ensemble, ensemble.weights, optimiser, data, batches, settings.lr, decay)
+    finish = job.start(workers)
+    meanwhile()
     if ensemble.outcomes:
         whole_steps = (inputs, ensemble.window.latest(train.state), train.next_obs)
         generator = torch_generator(int(rng.integers(2**31)))
         ensemble.outcomes.fit(whole_steps, ensemble.outcome_part(targets), steps, generator)
-    loss = finish().loss
+    loss = finish()
 
     checked = validation_rows if len(validation_rows) else train_rows[:MAX_VALIDATION_ROWS]
     examples = gather(buffer, checked, ensemble)

@@ -4,7 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from rllib_mbmpo.core.settings import NetworkSettings
+from rllib_mbmpo.nets.backprop import Backprop
 from rllib_mbmpo.nets.networks import MLP
+
+ROWS_IN_CACHE = 1_024
 
 
 class Critic(nn.Module):
@@ -28,17 +31,20 @@ class Critic(nn.Module):
         self.mean.zero_()
         self.scale.zero_()
 
-    def _standardised(self, features: Tensor) -> Tensor:
-        return self.network(self.network.unpack(self.weights), features).squeeze(-1)
-
     def forward(self, features: Tensor) -> Tensor:
         """Maps encoded states [..., F] to values [...]; 0 before the first `rescale`."""
-        return torch.addcmul(self.mean, self._standardised(features), self.scale)
+        network = Backprop(self.network, self.weights)
+        parts = features.reshape(1, -1, features.shape[-1]).split(ROWS_IN_CACHE, dim=1)
+        outputs = torch.cat([network(part)[0] for part in parts], dim=1)
+        return torch.addcmul(self.mean, outputs.view(features.shape[:-1]), self.scale)
 
-    def loss(self, features: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
-        """Returns the mean squared error on the standardised scale."""
-        error = self._standardised(features) - (targets - self.mean) / self.scale
-        return (error.square() * mask).sum() / mask.sum().clamp(min=1)
+    def gradient(self, features: Tensor, targets: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns that of the mean squared error on the standardised scale, [1, P], and that error."""
+        rows = features.reshape(1, -1, features.shape[-1])
+        outputs, backward = Backprop(self.network, self.weights)(rows)
+        errors = outputs.reshape(mask.shape) - (targets - self.mean) / self.scale
+        slopes = errors * mask / mask.sum().clamp(min=1)
+        return backward(2 * slopes.reshape(1, -1, 1)), (slopes * errors).sum()
 
     @torch.no_grad()
     def rescale(self, targets: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The gradients of the outer step. They are sums over tasks, so tasks can be worked out apart."""
+"""The gradient of the outer step. It is a mean over tasks, so tasks can be worked out apart."""
 
 from __future__ import annotations
 
@@ -11,91 +11,81 @@ from torch import Tensor
 
 from rllib_mbmpo.core.settings import MetaSettings
 from rllib_mbmpo.core.trajectories import Batch
-from rllib_mbmpo.maml.critic import Critic
-from rllib_mbmpo.maml.objective import meta_loss
+from rllib_mbmpo.maml.objective import meta_loss, outer_loss
 from rllib_mbmpo.maml.policy import Policy
+from rllib_mbmpo.nets.backprop import Backprop
 
 
-class Gradients(NamedTuple):
-    """Those of one minibatch, and its losses; each a mean over some tasks.
+class Gradient(NamedTuple):
+    """That of one minibatch, and its losses; each a mean over `num_tasks`.
 
     Attributes:
         policy: Of the meta-objective, [1, P].
         losses: Its total, surrogate and entropy, then each inner step's KL.
-        critic: Of the critic's loss, [1, Q].
-        critic_loss: That loss.
-        num_tasks: How many tasks the first two are a mean over.
-        num_steps: And how many valid steps the other two.
     """
 
     policy: Tensor
     losses: Tensor
-    critic: Tensor
-    critic_loss: Tensor
     num_tasks: int
-    num_steps: Tensor
 
     @classmethod
-    def join(cls, parts: Sequence[Gradients]) -> Gradients:
+    def join(cls, parts: Sequence[Gradient]) -> Gradient:
         """Returns what one job of all the `parts`' tasks would have."""
-        tasks = torch.tensor([float(part.num_tasks) for part in parts])
-        steps = torch.stack([part.num_steps for part in parts])
-
-        def mean(name: str, counts: Tensor) -> Tensor:
-            values = torch.stack([getattr(part, name) for part in parts], dim=-1)
-            return values @ (counts / counts.sum().clamp(min=1))
-
-        return cls(
-            mean("policy", tasks),
-            mean("losses", tasks),
-            mean("critic", steps),
-            mean("critic_loss", steps),
-            int(tasks.sum()),
-            steps.sum(),
-        )
+        gradients, losses, counts = zip(*parts, strict=True)
+        shares = losses[0].new_tensor(counts) / sum(counts)
+        means = ((torch.stack(values, dim=-1) * shares).sum(-1) for values in (gradients, losses))
+        return cls(next(means), next(means), sum(counts))
 
 
 @dataclass(frozen=True)
-class UpdateJob:
-    """One meta-step's rollouts of some of the tasks.
+class GradientJob:
+    """One minibatch of some of the tasks.
 
     Attributes:
         policy: The meta-policy.
-        critic: Its critic.
         before: The batch of each inner step.
-        minibatches: The parts of the post-adaptation batch.
+        after: A part of the post-adaptation batch.
         kl_coeffs: The weight of each inner step's KL penalty.
         settings: Step size, clipping and entropy bonus.
     """
 
     policy: Policy
-    critic: Critic
-    before: list[Batch]
-    minibatches: list[Batch]
+    before: Sequence[Batch]
+    after: Batch
     kl_coeffs: Tensor
     settings: MetaSettings
 
-    def split(self, count: int) -> list[UpdateJob]:
+    def split(self, count: int) -> list[GradientJob]:
         """Shares the tasks out, in order, over at most `count` jobs."""
-        count = min(count, len(self.minibatches[0].mask))
+        count = min(count, len(self.after.mask))
 
-        def share(batches: list[Batch], index: int) -> list[Batch]:
-            return [batch.map(lambda x: x.tensor_split(count)[index]) for batch in batches]
+        def share(batch: Batch, index: int) -> Batch:
+            return batch.map(lambda x: x.tensor_split(count)[index])
 
         return [
-            replace(self, before=share(self.before, i), minibatches=share(self.minibatches, i))
+            replace(self, before=[share(b, i) for b in self.before], after=share(self.after, i))
             for i in range(count)
         ]
 
-    def gradients(self, step: int) -> Gradients:
-        """Differentiates the losses of minibatch number `step`, at the networks' present weights."""
-        policy, critic = self.policy, self.critic
-        batch = self.minibatches[step % len(self.minibatches)]
-        loss = meta_loss(policy, policy.weights, self.before, batch, self.kl_coeffs, self.settings)
-        critic_loss = critic.loss(batch.features, batch.value_targets, batch.mask)
-        of_policy, of_critic = torch.autograd.grad(
-            loss.total + critic_loss, [policy.weights, critic.weights]
-        )
+    def __call__(self) -> Gradient:
+        """Differentiates the meta-objective at the policy's present weights."""
+        policy, after = self.policy, self.after
+        if not (self.before or policy.lstm):
+            return self._first_order()
+        loss = meta_loss(policy, policy.weights, self.before, after, self.kl_coeffs, self.settings)
+        with policy.network.kernels(after.features):
+            (gradient,) = torch.autograd.grad(loss.total, policy.weights)
         losses = torch.cat([torch.stack(loss[:3]).detach(), loss.inner_kl])
-        counts = len(batch.mask), batch.mask.sum()
-        return Gradients(of_policy, losses, of_critic, critic_loss.detach(), *counts)
+        return Gradient(gradient, losses, len(after.mask))
+
+    def _first_order(self) -> Gradient:
+        """Without an inner step all tasks share one network, and only its head needs autograd."""
+        policy, after = self.policy, self.after
+        weights, _, log_std = policy.parts(policy.weights.detach())
+        rows, backward = Backprop(policy.network, weights)(after.features.flatten(0, 1)[None])
+        outputs = rows.reshape(*after.mask.shape, -1).requires_grad_()
+        masked = policy.masked(outputs, after.features)
+        terms = outer_loss(policy.head, masked, log_std.requires_grad_(), after, self.settings)
+        slopes, of_log_std = torch.autograd.grad(terms[0], [outputs, log_std])
+        gradient = torch.cat([backward(slopes.reshape(rows.shape)), of_log_std], dim=1)
+        return Gradient(gradient, torch.stack(terms).detach(), len(after.mask))

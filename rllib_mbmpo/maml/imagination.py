@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -32,6 +33,7 @@ class ImaginationJob:
         outside: The real exogenous entries that followed them, [T, R, H, X].
         seed: Decides all noise. A task gets the same noise whichever job it is part of.
         settings: Lengths, counts and rates.
+        rollouts: Which of each task's to do. A job that adapts does them all.
     """
 
     policy: Policy
@@ -42,9 +44,19 @@ class ImaginationJob:
     outside: Tensor
     seed: int
     settings: MetaSettings
+    rollouts: slice | None = None
 
     def split(self, count: int) -> list[ImaginationJob]:
-        """Shares the tasks out, in order, over at most `count` jobs."""
+        """Shares the work out, in order, over at most `count` jobs.
+
+        An inner step needs all rollouts of its task. Without one, they divide more evenly than tasks.
+        """
+        if not self.settings.inner_adaptation_steps:
+            group = self.settings.rollouts_per_start
+            groups = self.starts.shape[1] // group
+            count = min(count, groups)
+            ends = pairwise(group * (groups * index // count) for index in range(count + 1))
+            return [replace(self, rollouts=slice(*pair)) for pair in ends]
         count = min(count, len(self.tasks))
         shares = zip(
             *(x.tensor_split(count) for x in (self.tasks, self.starts, self.outside)), strict=True
@@ -61,7 +73,7 @@ class MetaBatch:
 
     Attributes:
         batches: One per inner step, then the post-adaptation one.
-        returns: Mean return before and after adaptation, from the same start states, [T, 2].
+        returns: Before and after adaptation, of rollouts from the same start states, [T, R, 2].
     """
 
     batches: list[Batch]
@@ -70,8 +82,11 @@ class MetaBatch:
     @classmethod
     def join(cls, parts: Sequence[MetaBatch]) -> MetaBatch:
         """Undoes `ImaginationJob.split`."""
+        axis = 0 if len(parts[0].batches) > 1 else 1
         stages = zip(*(part.batches for part in parts), strict=True)
-        return cls([Batch.join(stage) for stage in stages], torch.cat([p.returns for p in parts]))
+        batches = [Batch.join(stage, axis) for stage in stages]
+        batches = [_standardised(batches[0])] if axis else batches
+        return cls(batches, torch.cat([part.returns for part in parts], axis))
 
 
 def draw_noise(
@@ -162,14 +177,20 @@ def to_batch(
     log_std = policy.unpack(weights).log_std
     relative = beside_siblings(gains, rollouts.valid, settings.rollouts_per_start)
     targets = (gains + values[..., :-1]).flatten(1)
-    return Batch(
+    batch = Batch(
         features=rollouts.features[:, :, :-1].flatten(1, 2),
         samples=samples,
         log_probs=policy.head.log_prob(rollouts.outputs.flatten(1, 2), log_std, samples),
-        advantages=standardise(above_rounding(relative.flatten(1), targets * mask), mask),
+        advantages=relative.flatten(1),
         value_targets=targets,
         mask=mask,
     )
+    return batch if job.rollouts else _standardised(batch)  # A share's waits for the others.
+
+
+def _standardised(batch: Batch) -> Batch:
+    gains = above_rounding(batch.advantages, batch.value_targets * batch.mask)
+    return replace(batch, advantages=standardise(gains, batch.mask))
 
 
 def imagine_and_adapt(job: ImaginationJob, model: LearnedModel) -> MetaBatch:
@@ -186,11 +207,10 @@ def imagine_and_adapt(job: ImaginationJob, model: LearnedModel) -> MetaBatch:
             weights, batches[-1] = bounded_step(policy, weights, batches[-1], settings.inner_lr)
         shape = (job.num_tasks, count, settings.rollout_length)
         noise = draw_noise(policy, model, shape, generator, settings.rollouts_per_start)
-        noise = noise.to(weights.device)[job.tasks]
-        starts, trust = job.starts[:, :count], settings.max_uncertainty
-        rollouts = imagine(
-            model, policy, weights, job.tasks, starts, noise, trust, job.outside[:, :count]
-        )
+        own, trust = job.rollouts or slice(count), settings.max_uncertainty
+        noise = noise[:, own].to(weights.device).index_select(0, job.tasks)
+        starts, outside = job.starts[:, own], job.outside[:, own]
+        rollouts = imagine(model, policy, weights, job.tasks, starts, noise, trust, outside)
         batches.append(to_batch(rollouts, weights, job, model))
-        returns.append(rollouts.returns()[:, : counts[0]].mean(1))
-    return MetaBatch(batches, torch.stack([returns[0], returns[-1]], dim=1))
+        returns.append(rollouts.returns()[:, : counts[0]])
+    return MetaBatch(batches, torch.stack([returns[0], returns[-1]], dim=-1))

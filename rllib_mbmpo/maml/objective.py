@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rllib_mbmpo.core.settings import MetaSettings
 from rllib_mbmpo.core.trajectories import Batch, task_mean
+from rllib_mbmpo.maml.actions import ActionHead
 from rllib_mbmpo.maml.policy import Policy
 
 OVERSHOOT_COEFF = 0.1
@@ -42,7 +43,7 @@ def inner_step(
     Returns:
         The adapted weights [T, P], and an estimate of KL(sampler || pi_w) per task, [T].
     """
-    with torch.enable_grad():
+    with torch.enable_grad(), policy.network.kernels(batch.features):
         if not differentiable:
             weights = weights.detach().requires_grad_()
         views = policy.unpack(weights)
@@ -100,16 +101,24 @@ def meta_loss(
 
     views = policy.unpack(weights)
     outputs = policy.outputs(views, after.features)
-    ratio = _ratio(policy.head.log_prob(outputs, views.log_std, after.samples) - after.log_probs)
+    loss, surrogate, entropy = outer_loss(policy.head, outputs, views.log_std, after, settings)
+    return MetaLoss(kl_coeffs @ inner_kl + loss, surrogate, entropy, inner_kl.detach())
+
+
+def outer_loss(
+    head: ActionHead, outputs: Tensor, log_std: Tensor, after: Batch, settings: MetaSettings
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns PPO's loss of the `outputs` [T, N, D] on `after`; and its surrogate and entropy."""
+    mask = after.mask
+    shares = mask / mask.sum(1, keepdim=True).clamp_(min=1).mul_(len(mask))
+    ratio = _ratio(head.log_prob(outputs, log_std, after.samples) - after.log_probs)
     clipped = ratio.clamp(1 - settings.clip_param, 1 + settings.clip_param)
     gain = torch.minimum(ratio * after.advantages, clipped * after.advantages)
-    entropy = policy.head.entropy(outputs, views.log_std)
+    entropy = head.entropy(outputs, log_std)
     objective = gain.add(entropy, alpha=settings.entropy_coeff)
-    objective = objective.sub(policy.head.overshoot(outputs), alpha=OVERSHOOT_COEFF)
-    total = kl_coeffs @ inner_kl - task_mean(objective, after.mask).mean()
-    with torch.no_grad():
-        surrogate, entropy = (task_mean(term, after.mask).mean() for term in (gain, entropy))
-    return MetaLoss(total, surrogate, entropy, inner_kl.detach())
+    objective = objective.sub(head.overshoot(outputs), alpha=OVERSHOOT_COEFF)
+    loss = (objective * -shares).sum()
+    return loss, (gain.detach() * shares).sum(), (entropy.detach() * shares).sum()
 
 
 def _ratio(log_ratio: Tensor) -> Tensor:

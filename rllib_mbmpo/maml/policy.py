@@ -63,15 +63,19 @@ class Policy(nn.Module):
         self._part_sizes = [part.shape[1] for part in parts]
         self.weights = nn.Parameter(torch.cat(parts, dim=1))
 
+    def parts(self, weights: Tensor) -> tuple[Tensor, ...]:
+        """Views `weights` [T, P] as the network's, the LSTM's and the log standard deviations."""
+        return weights.split_with_sizes(self._part_sizes, dim=1)
+
     def unpack(self, weights: Tensor) -> PolicyWeights:
         """Views `weights` [T, P] as layers. Do it once for many calls."""
-        network, lstm, log_std = weights.split_with_sizes(self._part_sizes, dim=1)
+        network, lstm, log_std = self.parts(weights)
         gates = self.lstm.unpack(lstm) if self.lstm else []
         return PolicyWeights(self.network.unpack(network), gates, log_std.unsqueeze(1))
 
     def outputs(self, weights: PolicyWeights, features: Tensor) -> Tensor:
         """Maps encoded states [T, N, F] to the head's inputs [T, N, D]."""
-        forbidden = features[..., self._forbidden] if self._forbidden else None
+        seen = features
         if self.lstm:
             frames = features[..., self.obs_width : self.plant_width].split(
                 self.frame_width, dim=-1
@@ -79,8 +83,13 @@ class Policy(nn.Module):
             inputs = [frame.index_select(-1, self.frame_inputs) for frame in reversed(frames)]
             summary = lstm_summary(weights.lstm[0], inputs)
             newest, last_action = features[..., : self.obs_width], features[..., self.plant_width :]
-            features = torch.cat([newest, summary, last_action], dim=-1)
-        return self.head.masked(self.network(weights.layers, features), forbidden)
+            seen = torch.cat([newest, summary, last_action], dim=-1)
+        return self.masked(self.network(weights.layers, seen), features)
+
+    def masked(self, outputs: Tensor, features: Tensor) -> Tensor:
+        """Rules out, in the network's `outputs`, the classes that the states' masks forbid."""
+        forbidden = features[..., self._forbidden] if self._forbidden else None
+        return self.head.masked(outputs, forbidden)
 
     def forward(
         self, state: Tensor, noise: Tensor | None = None, weights: PolicyWeights | None = None
@@ -94,4 +103,4 @@ class Policy(nn.Module):
     @torch.no_grad()
     def limit_spread(self, min_log_std: float, max_log_std: float = 0.0) -> None:
         """Brings the meta-policy's log standard deviation back within its limits."""
-        self.unpack(self.weights).log_std.clamp_(min_log_std, max(max_log_std, min_log_std))
+        self.parts(self.weights)[-1].clamp_(min_log_std, max(max_log_std, min_log_std))

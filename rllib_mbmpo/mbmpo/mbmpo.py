@@ -32,9 +32,9 @@ from rllib_mbmpo.mbmpo import (
 )
 from rllib_mbmpo.mbmpo.config import MBMPOConfig
 from rllib_mbmpo.mbmpo.env_runner import make_simulator
-from rllib_mbmpo.mbmpo.learner_pool import LearnerPool
 from rllib_mbmpo.mbmpo.persistence import COMPONENT, Persistence
 from rllib_mbmpo.mbmpo.policy_view import PolicyView
+from rllib_mbmpo.mbmpo.remote_learners import start_learners
 from rllib_mbmpo.mbmpo.runner_pool import RunnerPool
 from rllib_mbmpo.mbmpo.trials import Trial
 from rllib_mbmpo.storage.checkpoint import Checkpoint
@@ -217,8 +217,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
             self._evaluation_pool = self._pool_of(self.eval_env_runner_group)
         self._loop = Loop(agent, self._pool, self._evaluation_pool)
         if config.num_learners:
-            self._loop.learners = learners = LearnerPool(config.num_learners)
-            learners.wait()
+            self._loop.learners = start_learners(config.num_learners)
         self.trainer = Trainer._around(self._loop, persistence.journal)
         self._follow_trainer()
         with self._loop.evaluating():  # An evaluation env that cannot work is refused now.

@@ -1,6 +1,7 @@
-"""A network's gradient without autograd, whose bookkeeping outweighs a small fit's arithmetic."""
+"""A network's gradient without autograd, whose bookkeeping outweighs a small network's arithmetic."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,24 +18,38 @@ BACKWARDS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
     "swish": lambda g, x, _: aten.silu_backward.default(g, x),
     "tanh": lambda g, _, y: aten.tanh_backward.default(g, y),
 }
+NORM_EPSILON = 1e-5  # That of `F.layer_norm`.
+Backward = Callable[[Tensor], Tensor]
 
 
 class Backprop:
     """Differentiates a stack of `weights` [K, P] again and again, while they change in place."""
 
     def __init__(self, network: MLP, weights: Tensor) -> None:
-        assert not network.layer_norm
         self._network, self._layers = network, network.unpack(weights.detach())
         # The inputs that skip ahead need no gradient.
         widths = zip(self._layers[1:], network.sizes[1:], strict=False)
         self._transposes = [matrix[:, :width].mT for (matrix, _), width in widths]
 
-    def __call__(self, inputs: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    def __call__(self, inputs: Tensor) -> tuple[Tensor, Backward]:
         """Returns the outputs for `inputs` [K, N, I], and what maps their gradient to the weights'."""
-        network, hidden = self._network, []
+        with self._network.kernels(inputs):
+            outputs, backward = self._forward(inputs)
+
+        def quickly_backward(slopes: Tensor) -> Tensor:
+            with self._network.kernels(inputs):
+                return backward(slopes)
+
+        return outputs, quickly_backward
+
+    def _forward(self, inputs: Tensor) -> tuple[Tensor, Backward]:
+        network, hidden, norms = self._network, [], []
         name, seen, adding = network.activation, [network.with_waves(inputs)], network.adding
         for (matrix, bias), adds in zip(self._layers, adding, strict=False):
             summed = product(seen[-1], matrix).add_(bias)
+            if network.layer_norm:
+                summed, through_norm = _standardised(summed)
+                norms.append(through_norm)
             output = ACTIVATIONS[name](summed)
             hidden.append((summed, output))
             seen.append(seen[-1] + output if adds else output)
@@ -47,11 +62,31 @@ class Backprop:
             for index in reversed(range(len(seen))):
                 pieces[:0] = product(seen[index].mT, slopes).flatten(1), slopes.sum(1)
                 if index:
-                    slopes = torch.bmm(slopes, self._transposes[index - 1])
+                    # With one output this is an outer product, at which BLAS is slow.
+                    times = torch.mul if slopes.shape[-1] == 1 else torch.bmm
+                    slopes = times(slopes, self._transposes[index - 1])
                     slopes = slopes if passed is None else slopes.add_(passed)
                     passed = slopes if adding[index - 1] else None
                     slopes = BACKWARDS[name](slopes, *hidden[index - 1])
+                    slopes = norms[index - 1](slopes) if norms else slopes
             return torch.cat(pieces, dim=1)
 
         matrix, bias = self._layers[-1]
         return product(seen[-1], matrix).add_(bias), backward
+
+
+def _standardised(summed: Tensor) -> tuple[Tensor, Backward]:
+    """Is `F.layer_norm`, in half its time on a CPU. It overwrites `summed`."""
+    width = summed.shape[-1]
+    centred = summed.sub_(summed.sum(-1, keepdim=True), alpha=1 / width).contiguous()
+    lengths = torch.linalg.vector_norm(centred, dim=-1, keepdim=True)
+    scale = lengths.square_().div_(width).add_(NORM_EPSILON).rsqrt_()
+    return centred * scale, partial(_through_norm, centred, scale)
+
+
+def _through_norm(centred: Tensor, scale: Tensor, slopes: Tensor) -> Tensor:
+    moments, wanted = (torch.zeros_like(scale), scale), [True, False, False]
+    found: Tensor = aten.native_layer_norm_backward.default(
+        slopes, centred, centred.shape[-1:], *moments, None, None, wanted
+    )[0]
+    return found

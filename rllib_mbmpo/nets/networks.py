@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -15,6 +16,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from rllib_mbmpo.nets.kernels import for_products
 
 Layers = list[tuple[Tensor, Tensor]]
 NARROW = 16
@@ -62,6 +65,14 @@ class MLP:
         """Whether each hidden layer adds to its input."""
         return [self.residual and n > 0 and i == o for n, (i, o) in enumerate(self._shapes[:-1])]
 
+    @cached_property
+    def _largest_layer(self) -> int:
+        return max(self._pieces)
+
+    def kernels(self, inputs: Tensor) -> AbstractContextManager[None]:
+        """Returns the context in which `inputs` [K, N, I] pass quickest, forward and back."""
+        return for_products(inputs.shape[0] * inputs.shape[1] * self._largest_layer)
+
     def with_waves(self, x: Tensor) -> Tensor:
         """Returns what the first layer sees of the inputs `x`."""
         if not self.waves:
@@ -90,7 +101,7 @@ class MLP:
         """Views `weights` [K, P] as a matrix [K, I, O] and a bias [K, 1, O] per layer."""
         pieces = weights.split_with_sizes(self._pieces, dim=1)
         return [
-            (pieces[2 * n].unflatten(1, shape), pieces[2 * n + 1].unsqueeze(1))
+            (pieces[2 * n].view(-1, *shape), pieces[2 * n + 1].unsqueeze(1))
             for n, shape in enumerate(self._shapes)
         ]
 
@@ -98,12 +109,16 @@ class MLP:
         """Views `weights` [K, P] as one block [K, I + 1, O] per layer, whose last row is the bias."""
         shapes = [(i + 1, o) for i, o in self._shapes]
         pieces = weights.split_with_sizes([i * o for i, o in shapes], dim=1)
-        return [piece.unflatten(1, shape) for piece, shape in zip(pieces, shapes, strict=True)]
+        return [piece.view(-1, *shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
     def __call__(self, layers: Layers, x: Tensor) -> Tensor:
         """Maps `x` [K, N, I] to [K, N, O]. A stack of one network serves any leading axes."""
         if layers[0][0].shape[0] == 1 and (x.dim() != 3 or x.shape[0] != 1):
             return self(layers, x.reshape(1, -1, x.shape[-1])).view(*x.shape[:-1], self.sizes[-1])
+        with self.kernels(x):
+            return self._forward(layers, x)
+
+    def _forward(self, layers: Layers, x: Tensor) -> Tensor:
         activation, inputs, x = ACTIVATIONS[self.activation], x, self.with_waves(x)
         for (matrix, bias), adds in zip(layers, self.adding, strict=False):
             y = torch.baddbmm(bias, x, matrix)

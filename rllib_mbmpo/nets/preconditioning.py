@@ -4,10 +4,13 @@ A layer's inputs are strongly correlated, so Adam's one step size per weight fit
 Along the principal axes they are not. Turning the output side too costs more than it gains here.
 """
 
+from itertools import groupby
+
 import torch
 from torch import Tensor, nn
 
 from rllib_mbmpo.nets.adam import LEAST_GRADIENT, Adam
+from rllib_mbmpo.nets.kernels import for_products
 from rllib_mbmpo.nets.networks import MLP, product
 
 STEPS_PER_SAMPLE = 4
@@ -45,6 +48,11 @@ class PreconditionedAdam(Adam):
         self._network = network
         self._axes = [_Axes(len(like), block.shape[1]) for block in network.blocks(like)]
         self.axes = nn.ModuleList(self._axes)
+        # Neighbouring layers of one shape are turned in one product.
+        shapes = [tuple(block.shape[1:]) for block in network.blocks(like)]
+        runs = [(shape, [*run]) for shape, run in groupby(range(len(shapes)), shapes.__getitem__)]
+        self._runs = [(shape, slice(run[0], run[-1] + 1)) for shape, run in runs]
+        self._run_sizes = [rows * columns * len(run) for (rows, columns), run in runs]
 
     @torch.no_grad()
     def step(
@@ -52,9 +60,8 @@ class PreconditionedAdam(Adam):
     ) -> None:
         """See `Adam.step`."""
         blocks, gradient = self._network.blocks, gradient + LEAST_GRADIENT
-        layers = list(zip(self._axes, blocks(gradient), strict=True))
         if number % STEPS_PER_SAMPLE == 0:
-            for axes, block in layers:
+            for axes, block in zip(self._axes, blocks(gradient), strict=True):
                 axes.covariance.baddbmm_(block, block.mT, beta=MEMORY)
         if number % STEPS_PER_TURN == 0 or number in EARLY_TURNS:
             moments = zip(self._axes, blocks(self.first), blocks(self.second), strict=True)
@@ -63,15 +70,22 @@ class PreconditionedAdam(Adam):
                 first.copy_(change @ first)
                 second.copy_(change.square() @ second)
 
-        turned = torch.cat(
-            [product(axes.basis.mT, block).flatten(1) for axes, block in layers], dim=1
-        )
+        bases = [
+            own[0] if len(own) == 1 else torch.stack(own, dim=1).flatten(0, 1)
+            for own in ([axes.basis for axes in self._axes[run]] for _, run in self._runs)
+        ]
+        turned = self._times([basis.mT for basis in bases], gradient)
         move = torch.zeros_like(turned)
         super().step(move, turned, lr)
-        moves = [
-            product(axes.basis, block) for axes, block in zip(self._axes, blocks(move), strict=True)
-        ]
-        weights.mul_(1 - lr * decay).add_(torch.cat([block.flatten(1) for block in moves], dim=1))
+        weights.mul_(1 - lr * decay).add_(self._times(bases, move))
+
+    def _times(self, matrices: list[Tensor], values: Tensor) -> Tensor:
+        """Multiplies each run of layers in `values` [K, P] by its matrices, [K * layers, I, I]."""
+        parts, products = values.split_with_sizes(self._run_sizes, dim=1), []
+        for matrix, part, (shape, _) in zip(matrices, parts, self._runs, strict=True):
+            with for_products(part.numel() * shape[0]):
+                products.append(product(matrix, part.reshape(-1, *shape)).reshape(len(values), -1))
+        return torch.cat(products, dim=1)
 
 
 def make_optimiser(weights: Tensor, network: MLP, precondition: bool) -> Adam:

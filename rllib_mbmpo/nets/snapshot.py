@@ -13,7 +13,8 @@ class Snapshot:
 
     def still_finite(self) -> bool:
         """Says whether the modules hold no NaN or infinity now."""
-        return bool(torch.cat([t.flatten().float() for t in self._tensors]).isfinite().all())
+        values = torch.cat([tensor.flatten() for tensor in self._tensors])
+        return bool(values.mul_(0).sum() == 0)  # Several times quicker than `isfinite`.
 
     def restore(self) -> None:
         """Gives them back the copied state."""

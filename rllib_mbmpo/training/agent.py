@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from copy import deepcopy
 from dataclasses import replace
 
@@ -28,6 +28,7 @@ from rllib_mbmpo.core.settings import MetaSettings, Settings
 from rllib_mbmpo.core.spaces import FlatSpace
 from rllib_mbmpo.core.trajectories import as_float
 from rllib_mbmpo.core.window import Window
+from rllib_mbmpo.core.workers import ALONE, Workers
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.data.clock import mend_clock_ends
 from rllib_mbmpo.data.stalling import find_idling, gains_only_early, has_breakdowns
@@ -51,14 +52,12 @@ from rllib_mbmpo.maml.update import MetaOptimiser
 from rllib_mbmpo.nets.preconditioning import make_optimiser
 from rllib_mbmpo.nets.snapshot import Snapshot
 from rllib_mbmpo.training.counters import Counters
-from rllib_mbmpo.training.learners import Learners, LocalLearner
 
 MAX_FAILED_FITS = 3
 MAX_FAILED_UPDATES = 10
 CALIBRATION_ROWS = 4_000
 PROBE_ROLLOUTS = 32
 FITS_TO_FIND_ANGLES = 6
-LOCAL = LocalLearner()
 
 
 class Agent(nn.Module):
@@ -125,6 +124,8 @@ class Agent(nn.Module):
             is_sparse=is_sparse(steps.reward[-MAX_WORKING_ROWS:]),
             was_myopic=counters.was_myopic,
             breaks_down=counters.breaks_down,
+            exact_fits=counters.exact_fits,
+            idle_trials=counters.idle_trials,
         )
         self.settings = anew(self.settings, facts, counters.left_open)
         if "angles" in counters.left_open and counters.fits < FITS_TO_FIND_ANGLES:
@@ -201,7 +202,11 @@ class Agent(nn.Module):
         return self.policy if self.device.type == "cpu" else deepcopy(self.policy).cpu()
 
     def fit_models(
-        self, known: KnownFunctions, effort: float = 1.0, learners: Learners = LOCAL
+        self,
+        known: KnownFunctions,
+        effort: float = 1.0,
+        workers: Workers = ALONE,
+        meanwhile: Callable[[], object] = lambda: None,
     ) -> tuple[LearnedModel, FitReport]:
         """Fits the ensemble to all real data. A fit that diverges is undone and tried more gently."""
         self.counters.fit_draws += 1
@@ -217,7 +222,8 @@ class Agent(nn.Module):
                 settings,
                 rng,
                 self.counters.drift_row,
-                learners.descend,
+                workers,
+                meanwhile,
             )
             if snapshot.still_finite() and report.train_loss < 1e4 and _finite(report):
                 break
@@ -327,7 +333,7 @@ class Agent(nn.Module):
         )
 
     def meta_update(
-        self, sampled: MetaBatch, progress: float = 0.0, learners: Learners = LOCAL
+        self, sampled: MetaBatch, progress: float = 0.0, workers: Workers = ALONE
     ) -> dict[str, float]:
         """Takes the outer step and returns its metrics; none if it diverged and was undone.
 
@@ -335,7 +341,7 @@ class Agent(nn.Module):
             sampled: The rollouts before and after adaptation.
             progress: The share of the meta-steps since the fit. Over their second half the rate
                 falls to 0, so that the policy which meets the real env is not a noisy one.
-            learners: Work out the gradients.
+            workers: Work out the gradients.
         """
         self.counters.update_draws += 1
         seed = derive_seed(self.seed, Purpose.UPDATE, self.counters.update_draws)
@@ -344,7 +350,7 @@ class Agent(nn.Module):
         self.counters.imagined_steps += int(sum(batch.mask.sum() for batch in sampled.batches))
         snapshot = Snapshot(self.policy, self.critic, self.meta_optimiser)
         metrics = self.meta_optimiser.update(
-            self.policy, self.critic, sampled.batches, meta, generator, learners.differentiate
+            self.policy, self.critic, sampled.batches, meta, generator, workers
         )
         adapted = self.policy.weights.detach().expand_as(self.adapted)
         for batch in sampled.batches[:-1]:
@@ -358,7 +364,7 @@ class Agent(nn.Module):
         self.adapted.copy_(adapted)
         if len(sampled.batches) == 1 and meta.inner_adaptation_steps:
             return metrics
-        before, after = sampled.returns.mean(0).tolist()
+        before, after = sampled.returns.mean((0, 1)).tolist()
         return metrics | {"return_before_adaptation": before, "return_after_adaptation": after}
 
     def _count_failed_update(self, sampled: MetaBatch) -> None:

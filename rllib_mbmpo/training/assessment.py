@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import deepcopy
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,8 @@ from rllib_mbmpo.dynamics import scoring
 from rllib_mbmpo.dynamics.fitting import FitReport, gather, member_errors
 from rllib_mbmpo.dynamics.model import LearnedModel
 from rllib_mbmpo.training.agent import Agent
+
+EXACT = 1e-3  # A mean square error on the standardised scale.
 
 
 @dataclass(frozen=True)
@@ -28,41 +31,52 @@ class Assessment:
 
 
 class Assessor:
-    """Create it before a fit, and ask for the assessment afterwards."""
+    """Create it before a fit, let it `score` at any time, and ask for the assessment afterwards."""
 
     def __init__(self, agent: Agent, has_drifted: bool) -> None:
-        """Scores the steps that have come since the last fit, and recalibrates the bands on them."""
-        buffer, counters, ensemble = agent.buffer, agent.counters, agent.ensemble
-        self._agent = agent
+        buffer, counters = agent.buffer, agent.counters
+        self._agent, self._has_drifted = agent, has_drifted
         self._new: tuple[scoring.Scorecard, Tensor] | None = None
-        rows = np.arange(
-            max(counters.fitted_rows, len(buffer) - counters.unfitted_steps), len(buffer)
-        )
-        if counters.fits and len(rows):
-            model, settings = LearnedModel(ensemble), agent.settings.dynamics
-            usual = agent.calibration.misses.clone()
-            card = scoring.score_new_steps(model, buffer, rows, agent.calibration, settings)
-            if has_drifted:  # Those misses are of a plant that the next fit no longer describes.
-                agent.calibration.misses.copy_(usual)
-            examples = gather(buffer, scoring.evenly(rows, scoring.MAX_ROWS), ensemble)
-            self._new = card, member_errors(ensemble, examples) * self._variances()
+        first = max(counters.fitted_rows, len(buffer) - counters.unfitted_steps)
+        self._rows = np.arange(first, len(buffer))
+        is_due = counters.fits and len(self._rows)
+        self._former = LearnedModel(deepcopy(agent.ensemble)) if is_due else None
 
-    def _variances(self) -> Tensor:
-        """Returns what standardises each target's square error, as the ensemble is scaled now."""
-        ensemble = self._agent.ensemble
-        spread = torch.where(ensemble.target_spread > 0, ensemble.target_spread, 1.0)
-        rest = spread.new_ones(int(ensemble.obs_encoder.is_class.sum()) + 1)
-        return torch.cat([spread, rest]).double().square()
+    def score(self) -> None:
+        """Scores the steps that had come since the last fit, and recalibrates the bands on them."""
+        agent, model, rows = self._agent, self._former, self._rows
+        if model is None or self._new:
+            return
+        buffer, usual = agent.buffer, agent.calibration.misses.clone()
+        card = scoring.score_new_steps(
+            model, buffer, rows, agent.calibration, agent.settings.dynamics
+        )
+        if self._has_drifted:  # Those misses are of a plant that the next fit no longer describes.
+            agent.calibration.misses.copy_(usual)
+        examples = gather(buffer, scoring.evenly(rows, scoring.MAX_ROWS), model.ensemble)
+        errors, counters = member_errors(model.ensemble, examples), agent.counters
+        has_ends = len(buffer.terminal_rows) > 0  # Until then that output is not trained.
+        is_exact = errors[:, : None if has_ends else -1].mean(0).max() < EXACT
+        counters.exact_fits = counters.exact_fits + 1 if is_exact else 0
+        self._new = card, errors * _variances(model)
 
     def assessment(self, report: FitReport) -> Assessment:
         """Where there were no new steps, or no model yet, the fit's held-out steps stand in."""
         agent, model = self._agent, LearnedModel(self._agent.ensemble)
         if self._new:
             card, errors = self._new
-            standardised = agent.ensemble.observation_part(errors / self._variances())
+            standardised = agent.ensemble.observation_part(errors / _variances(model))
             return Assessment(card, standardised.mean(1).tolist())
         rows = scoring.held_out_rows(agent.buffer, agent.settings.dynamics)
         misses = scoring.known_misses(model, agent.buffer, agent.calibration, rows)
         rows = rows if len(rows) else np.arange(len(agent.buffer))
         card = scoring.scorecard(model, agent.buffer, rows, misses, are_new=False)
         return Assessment(card, report.member_errors)
+
+
+def _variances(model: LearnedModel) -> Tensor:
+    """Returns what standardises each target's square error, as the `model` is scaled."""
+    ensemble = model.ensemble
+    spread = torch.where(ensemble.target_spread > 0, ensemble.target_spread, 1.0)
+    rest = spread.new_ones(int(ensemble.obs_encoder.is_class.sum()) + 1)
+    return torch.cat([spread, rest]).double().square()

@@ -1,50 +1,137 @@
-"""Where gradients are worked out: the interface, and its form in this process."""
+"""Spreads the members' fits, the rollouts and the outer step over other processes.
 
-from collections.abc import Callable
-from typing import Protocol
+The main process keeps all weights and moments. A share whose learner does not answer is worked out
+there, from the same bytes and with the same result.
+"""
 
-from rllib_mbmpo.dynamics.descent import FitJob, Fitted, here
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+from rllib_mbmpo.core.workers import Result
 from rllib_mbmpo.dynamics.model import LearnedModel
-from rllib_mbmpo.maml.gradients import Gradients, UpdateJob
-from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch
+from rllib_mbmpo.errors import warn
+from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, imagine_and_adapt
 from rllib_mbmpo.training.counters import Counters
+from rllib_mbmpo.training.link import Link, answer
+from rllib_mbmpo.training.packing import pack
 
 
-class Learners(Protocol):
-    """Somewhere to run jobs. The agent keeps all state, so losing a learner loses nothing."""
+class Learner(Protocol):
+    """A process that `link.serve` runs in."""
 
-    def descend(self, job: FitJob) -> Callable[[], Fitted]:
-        """Starts a fit. Returns what finishes it, and leaves the outcome in the job's tensors."""
+    def connect(self) -> Link | None:
+        """Returns a new link to it, or at once None if it is not up yet."""
+
+    def restart(self) -> None:
+        """Gives up the link, and prepares another."""
+
+    def close(self) -> None:
+        """Ends it."""
+
+
+class Learners:
+    """`Workers` of the `others`, and last of the main process, unless they `are_remote`.
+
+    Attributes:
+        links: To those that are up, by their index.
+        traffic: The bytes sent to them and received from them so far.
+    """
+
+    def __init__(self, others: Sequence[Learner] = (), are_remote: bool = False) -> None:
+        self.others, self.are_remote = others, are_remote
+        self.count = len(others) + (not are_remote)
+        self.links: dict[int, Link] = {}
+        self.traffic = self._lost = 0
+
+    def start(self, calls: Sequence[Callable[[], Result]]) -> Callable[[], list[Result]]:
+        """See `Workers`."""
+        return self._start(calls, None)
 
     def imagine_and_adapt(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch | None:
-        """Does one meta-step's sampling, or returns None to leave that to the runners."""
+        """Does one meta-step's sampling, or returns None to leave that to the runners.
 
-    def differentiate(self, job: UpdateJob) -> Callable[[int], Gradients]:
-        """Returns the equal of `job.gradients`, to be called with 0, 1, 2 and so on."""
+        The user's functions are where the env is.
+        """
+        if not self.others or any(model.known):
+            return None
+        calls = [partial(imagine_and_adapt, share) for share in job.split(self.count)]
+        return MetaBatch.join(self._start(calls, model)())
+
+    def connect(self) -> bool:
+        """Takes in those that have come up, and says whether all are."""
+        for index, other in enumerate(self.others):
+            if index in self.links and self.links[index].is_busy:  # An error left it at its work.
+                self._give_up(index)
+            if index not in self.links and (link := other.connect()):
+                self.links[index] = link
+        return len(self.links) == len(self.others)
 
     def count_faults(self, counters: Counters) -> None:
         """Adds the losses since the last call to `counters`."""
+        counters.learners_lost += self._lost
+        counters.jobs_redone += self._lost
+        self._lost = 0
 
     def close(self) -> None:
-        """Frees what they hold."""
+        """Ends the others. Their work is done here from then on."""
+        for other in self.others:
+            other.close()
+        self.others, self.links, self.count, self.are_remote = (), {}, 1, False
 
+    def _start(
+        self, calls: Sequence[Callable[..., Any]], model: LearnedModel | None
+    ) -> Callable[[], list[Any]]:
+        self.connect()
+        last = self.count - 1
+        shares = [[call] for call in calls[:last]] + [[*calls[last:]]]
+        away = [share for share in shares[: len(self.others)] if share]
+        requests = [self._send(index, share, model) for index, share in enumerate(away)]
 
-class LocalLearner:
-    """Does each job whole, here."""
+        def finish() -> list[Any]:
+            own = [call(model) if model else call() for call in calls[sum(map(len, away)) :]]
+            missed = {
+                index: answer(request, model)[0]
+                for index, request in enumerate(requests)
+                if index not in self.links
+            }
+            replies = (
+                missed.get(index) or self._receive(index) or answer(request, model)[0]
+                for index, request in enumerate(requests)
+            )
+            return [result for reply in replies for result in reply] + own
 
-    def descend(self, job: FitJob) -> Callable[[], Fitted]:
-        """See `Learners`."""
-        return here(job)
+        return finish
 
-    def imagine_and_adapt(self, job: ImaginationJob, model: LearnedModel) -> None:
-        """Leaves it to the runners, which may be remote."""
+    def _send(self, index: int, calls: list[Any], model: LearnedModel | None) -> bytes:
+        link = self.links.get(index)
+        is_new = link is not None and link.model is not model
+        request = pack((calls, model is not None, model if is_new else None))
+        if link is not None:
+            link.model = model or link.model
+            self.traffic += len(request)
+            try:
+                link.send(request)
+            except OSError:
+                self._lose(index)
+        return request
 
-    def differentiate(self, job: UpdateJob) -> Callable[[int], Gradients]:
-        """See `Learners`."""
-        return job.gradients
+    def _receive(self, index: int) -> Any:
+        try:
+            reply = self.links[index].receive()
+        except OSError:
+            return self._lose(index)
+        self.traffic += len(reply)
+        return pickle.loads(reply)
 
-    def count_faults(self, counters: Counters) -> None:
-        """Adds nothing: this process cannot be lost and go on."""
+    def _lose(self, index: int) -> None:
+        self._lost += 1
+        self._give_up(index)
+        warn(f"Learner {index + 1} was lost. Its work is done here until it is back.")
 
-    def close(self) -> None:
-        """Has nothing to free."""
+    def _give_up(self, index: int) -> None:
+        del self.links[index]
+        self.others[index].restart()

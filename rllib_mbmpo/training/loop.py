@@ -10,6 +10,7 @@ from typing import Any
 from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.maml.imagination import MetaBatch
+from rllib_mbmpo.nets.kernels import keep_freed_memory
 from rllib_mbmpo.training import results, takeover
 from rllib_mbmpo.training.absent import Absent
 from rllib_mbmpo.training.advice import advise, check_functions
@@ -18,12 +19,12 @@ from rllib_mbmpo.training.assessment import Assessor
 from rllib_mbmpo.training.collection import Collector
 from rllib_mbmpo.training.counters import Progress
 from rllib_mbmpo.training.forecasting import forecast
-from rllib_mbmpo.training.learners import Learners, LocalLearner
+from rllib_mbmpo.training.learners import Learners
 from rllib_mbmpo.training.ledger import Journal, Ledger, NoJournal
 from rllib_mbmpo.training.own_loop import OwnLoop, PendingAction
-from rllib_mbmpo.training.process import keep_freed_memory, torch_threads
+from rllib_mbmpo.training.process import using_cores
 from rllib_mbmpo.training.runners import Runners
-from rllib_mbmpo.training.setbacks import is_setback
+from rllib_mbmpo.training.setbacks import trial
 from rllib_mbmpo.training.watch import watch
 
 MOST_WAIT = 1_000  # Steps into an episode. A longer one may well be stopped before its end.
@@ -45,7 +46,7 @@ class Loop:
     ) -> None:
         self.runners, self.evaluation_runners = runners, evaluation_runners or runners
         self.log, self.absent = results.Iteration(), Absent()
-        self.learners: Learners = LocalLearner()
+        self.learners = Learners()
         self._journal: Journal = NoJournal()
         self.continue_from(agent, Progress())
         keep_freed_memory()
@@ -112,10 +113,13 @@ class Loop:
             watch(agent)
             drifting, agent.counters.drifting = agent.counters.drifting, []
             log.drifting += drifting
+            if drifting:
+                agent.counters.exact_fits = 0
             policy = agent.policy
             agent.reconsider(self._episode_length())
             assessor = Assessor(agent, has_drifted=bool(drifting))
-            log.model, log.fit = agent.fit_models(simulator.known, effort, self.learners)
+            known = simulator.known
+            log.model, log.fit = agent.fit_models(known, effort, self.learners, assessor.score)
             log.assessment = assessor.assessment(log.fit)
             if agent.has_baseline and (not agent.counters.updates or agent.policy is not policy):
                 takeover.start_from_baseline(agent)
@@ -153,7 +157,10 @@ class Loop:
         # In a pause, only a baseline shares its control with that policy. Others can wait for a trial.
         can_wait = 0 < self.log.paused_at < MOST_WAIT and not agent.has_baseline
         if meta.hold_back and counters.updates > steps:
-            self.log.is_held_back = can_wait or is_setback(agent, model, horizon)
+            self.log.is_held_back = can_wait
+            if not can_wait:
+                self.log.is_held_back, is_gain = trial(agent, model, horizon)
+                counters.idle_trials = 0 if is_gain else counters.idle_trials + 1
             if self.log.is_held_back:
                 agent.averaging.hold_back(agent.policy)
         if agent.has_baseline:
@@ -202,7 +209,7 @@ class Loop:
         """Runs `training_step`, then `evaluate` if that is due, and returns the flat result."""
         settings, started = self.agent.settings, time.perf_counter()
         self.log = log = results.Iteration()
-        with torch_threads(self.agent):
+        with using_cores(self.agent, self.learners) as self.learners:
             training_step()
             if log.model is not None:
                 with log.timing("imagination"):

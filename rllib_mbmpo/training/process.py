@@ -1,5 +1,6 @@
-"""Fits this process's threads and its allocator to the learning."""
+"""Decides how a run uses this machine's cores."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,31 +8,33 @@ import torch
 
 from rllib_mbmpo.core.choosing import THREADS
 from rllib_mbmpo.training.agent import Agent
+from rllib_mbmpo.training.helpers import Helper
+from rllib_mbmpo.training.learners import Learners
 
-WEIGHTS_FOR_THREADS = 30_000  # Of one member. Below that, a second thread only slows it.
-KEPT_BYTES = 31 * 2**20  # Just under glibc's DEFAULT_MMAP_THRESHOLD_MAX.
-
-
-def keep_freed_memory() -> None:
-    """Spares each meta-step the page faults of fetching its scratch memory from the kernel anew.
-
-    glibc keeps up to twice the largest block that it has seen freed; see mallopt(3).
-    """
-    torch.empty(KEPT_BYTES, dtype=torch.uint8)
+WEIGHTS_FOR_CORES = 30_000  # Of one member. Below that, a second core gains next to nothing.
+MOST_PROCESSES = 5
 
 
 @contextmanager
-def torch_threads(agent: Agent) -> Iterator[None]:
-    """Uses the cores that were asked for. Large networks otherwise keep torch's own count.
+def using_cores(agent: Agent, learners: Learners) -> Iterator[Learners]:
+    """Uses the cores that were asked for. Large networks otherwise take torch's own count.
 
-    That is all cores, or under Tune those that the trial has reserved. Beside learners, its waiting
-    threads would take the cores from them.
+    That is all cores, or under Tune those that the trial has reserved. They go first to processes that
+    take a part of the work each, and then to torch's threads, which split each operation.
+
+    Yields:
+        The `learners`, or others in their place.
     """
     before, asked = torch.get_num_threads(), max(1, int(agent.settings.num_cpus_for_main_process))
-    is_large = agent.ensemble.network.num_weights > WEIGHTS_FOR_THREADS
-    is_open = THREADS in agent.counters.left_open and not agent.settings.cluster.num_learners
-    torch.set_num_threads(before if is_large and is_open else asked)
+    gains = agent.ensemble.network.num_weights > WEIGHTS_FOR_CORES and not learners.are_remote
+    cores = before if gains and THREADS in agent.counters.left_open else asked
+    can_spread = gains and agent.device.type == "cpu" and os.name == "posix"
+    count = min(cores, max(2, agent.ensemble.size), MOST_PROCESSES) if can_spread else 1
+    if not learners.are_remote and learners.count != count:
+        learners.close()
+        learners = Learners([Helper(cores // count) for _ in range(count - 1)])
+    torch.set_num_threads(cores // count)
     try:
-        yield
+        yield learners
     finally:
         torch.set_num_threads(before)

@@ -5,6 +5,7 @@ a slow drift or a rare fall counts in full.
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,14 +19,23 @@ from rllib_mbmpo.training.agent import Agent
 ROLLOUTS, LONGEST = 40, 500  # Of each policy, over all members.
 RESET_SHARE = 0.5
 CLEARLY = 1.0  # In standard errors of the difference.
+WORTHWHILE = 0.05  # In spreads of the return over the starts.
 
 
-def is_setback(agent: Agent, model: LearnedModel, horizon: int) -> bool:
-    """Says whether the policy clearly earns less than `agent.averaging.former`."""
+class Verdict(NamedTuple):
+    """Whether the policy clearly earns less than the former one, and whether it earns more."""
+
+    is_setback: bool
+    is_gain: bool
+
+
+def trial(agent: Agent, model: LearnedModel, horizon: int) -> Verdict:
+    """Compares the policy with `agent.averaging.former`."""
     pair = torch.cat([agent.averaging.former, agent.policy.weights.detach()])
     former, new = episode_gains(agent, model, pair, min(horizon, LONGEST))
-    spread, loss = torch.std_mean(former - new)
-    return bool(loss > CLEARLY * spread / len(new) ** 0.5)
+    spread, gain = torch.std_mean(new - former)
+    doubt = CLEARLY * spread / len(new) ** 0.5
+    return Verdict(bool(gain < -doubt), bool(gain > doubt.maximum(WORTHWHILE * former.std())))
 
 
 def episode_gains(agent: Agent, model: LearnedModel, weights: Tensor, length: int) -> Tensor:

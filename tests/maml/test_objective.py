@@ -15,13 +15,11 @@ from rllib_mbmpo.maml.critic import Critic
 from rllib_mbmpo.maml.objective import inner_step, meta_loss
 from rllib_mbmpo.maml.policy import Policy
 from rllib_mbmpo.maml.update import MetaOptimiser, adjusted_kl_coeffs
-from rllib_mbmpo.training.learners import LocalLearner
 from tests.helpers import Run, small
 
 ACTIONS = {"box": (Column(), Column()), "discrete": (Column(0, 2, classes=3),)}
 LENGTHS = [9, 4, 1]
 SETTINGS = MetaSettings(inner_lr=0.3, clip_param=0.2, entropy_coeff=0.0)
-HERE = LocalLearner().differentiate
 
 
 def make_policy(action, lstm=False):
@@ -124,7 +122,7 @@ def test_the_outer_step_reads_the_post_adaptation_rollouts():
         start = policy.weights.detach().clone()
         optimiser = MetaOptimiser(policy, critic, settings).double()
         policy.limit_spread = lambda *_: None
-        optimiser.update(policy, critic, [before, after], settings, torch.Generator(), HERE)
+        optimiser.update(policy, critic, [before, after], settings, torch.Generator())
         return (policy.weights - start).abs().max()
 
     assert movement(pre_scale=1, post_scale=0) < 1e-8  # Adam adds a tiny constant.
@@ -153,7 +151,7 @@ def test_adaptation_wins_on_tasks_whose_best_actions_conflict():
         weights = policy.weights.detach().expand(2, -1)
         before, return_before = sample(weights)
         after, return_after = sample(inner_step(policy, weights, before, settings.inner_lr)[0])
-        optimiser.update(policy, critic, [before, after], settings, generator, HERE)
+        optimiser.update(policy, critic, [before, after], settings, generator)
         returns.append((return_before, return_after))
     before, after = torch.tensor(returns[-10:]).mean(0)
     # No single policy can beat -0.49, and the first adaptation gains little: the rest is learned.

@@ -52,7 +52,7 @@ def test_a_restored_run_has_both_policies_and_deploys_a_better_one(tmp_path):
 
 def test_neither_learning_nor_the_mean_is_affected(monkeypatch):
     def trained(verdicts):
-        monkeypatch.setattr(loop, "is_setback", lambda *_: verdicts.pop(0))
+        monkeypatch.setattr(loop, "trial", lambda *_: (verdicts.pop(0), True))
         run = Run(Point, small(average_over=8)).trained()
         run.agent.counters.updates = 1_000
         return run.trained(3)
@@ -74,7 +74,7 @@ def test_the_trial_waits_for_the_end_of_an_episode_but_not_for_long(
 
     run, rows = Run(Long, small(learn_every=10, max_real_steps=cap)), []
     monkeypatch.setattr(loop, "MOST_WAIT", most_wait)
-    monkeypatch.setattr(loop, "is_setback", lambda agent, *_: bool(rows.append(len(agent.buffer))))
+    monkeypatch.setattr(loop, "trial", lambda a, *_: (bool(rows.append(len(a.buffer))), True))
     run.trained(2)
     assert rows == expected and not run.agent.averaging.lead.any()
 
@@ -93,6 +93,6 @@ def test_the_trial_charges_for_moves():
             (first, _), (last, _) = policy.unpack(policy.weights).layers
             first[0, 0, :2], last[0, :2, 0] = torch.tensor([1, -1]), torch.tensor([-10, 10])
         assert np.abs(run.act([1.5], explore=False)) == 1
-        return loop.is_setback(run.agent, run.model, 10)
+        return loop.trial(run.agent, run.model, 10).is_setback
 
     assert is_setback(1.0) and not is_setback(0.0)

@@ -20,9 +20,14 @@ class _Packer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return NotImplemented
-        rebuild = _parameter if isinstance(value, nn.Parameter) else torch.from_numpy
+        rebuild = _parameter if isinstance(value, nn.Parameter) else _tensor
         return rebuild, (value.detach().numpy(),)
 
 
+def _tensor(values: np.ndarray) -> torch.Tensor:
+    """Copies them, since BLAS rounds differently at another alignment in memory."""
+    return torch.from_numpy(values).clone()
+
+
 def _parameter(values: np.ndarray) -> nn.Parameter:
-    return nn.Parameter(torch.from_numpy(values))
+    return nn.Parameter(_tensor(values))

@@ -1,0 +1,44 @@
+"""Fits torch's CPU libraries and the allocator to the sizes of our networks."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+
+import torch
+
+LARGE = 3_000_000  # Multiplications. Below that, oneDNN's cost per call outweighs its speed.
+KEPT_BYTES = 31 * 2**20  # Just under glibc's DEFAULT_MMAP_THRESHOLD_MAX.
+_AS_USUAL = nullcontext()
+
+
+def keep_freed_memory() -> None:
+    """Spares each meta-step the page faults of fetching its scratch memory from the kernel anew.
+
+    glibc keeps up to twice the largest block that it has seen freed; see mallopt(3).
+    """
+    torch.empty(KEPT_BYTES, dtype=torch.uint8)
+
+
+def for_products(multiplications: int) -> AbstractContextManager[None]:
+    """Returns the context in which float32 products of that size are quickest."""
+    is_large = not torch.compiler.is_compiling() and multiplications >= LARGE
+    return _one_dnn() if is_large and _mkl_lags() else _AS_USUAL
+
+
+@cache
+def _mkl_lags() -> bool:
+    """On AMD's Zen 4 and later, MKL leaves AVX-512 unused, and oneDNN is up to twice as fast."""
+    cpu = torch.cpu.get_capabilities()
+    is_zen = "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_bf16", False)
+    return bool(is_zen and not cpu.get("amx_bf16"))
+
+
+@contextmanager
+def _one_dnn() -> Iterator[None]:
+    """Torch's only switch for it permits rounding to bfloat16. Without AMX, none takes place."""
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
