@@ -6,6 +6,7 @@ Importing this file imports no Ray. These are why the package pins Ray's minor v
 from __future__ import annotations
 
 import functools
+import os
 import pkgutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -123,17 +124,71 @@ def daemons_in_their_own_groups() -> Iterator[None]:
     """
     from ray._private import services
 
-    usual = services.ConsolePopen
+    popen = usual = services.ConsolePopen
     if sys.platform == "linux":
-        services.ConsolePopen = type(
-            usual.__name__,
-            (usual,),
-            {"__init__": functools.partialmethod(usual.__init__, process_group=0)},
-        )
+        grouped = functools.partialmethod(usual.__init__, process_group=0)
+        popen = type(usual.__name__, (usual,), {"__init__": grouped})
+    with _replaced(services, "ConsolePopen", popen):
+        yield
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    usual = getattr(owner, name)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        services.ConsolePopen = usual
+        setattr(owner, name, usual)
+
+
+@contextmanager
+def without_idle_daemons() -> Iterator[None]:
+    """Keeps `ray.init` from starting the autoscaler's monitor and the dashboard's server.
+
+    It has no argument for that. Without a dashboard they do nothing for a local run, and add two
+    seconds to its start and end.
+    """
+    from ray._private.node import Node
+
+    def skip(*_: Any, **__: Any) -> None: ...
+
+    with _replaced(Node, "start_monitor", skip), _replaced(Node, "start_api_server", skip):
+        yield
+
+
+def let_trials_inherit_the_environment() -> None:
+    """Call it before starting a local Ray, whose workers then have this process's variables.
+
+    Tune would send them as a runtime env. That rules out the workers which are up, and takes a second.
+    """
+    from ray.tune.execution import class_cache
+
+    os.environ.update(class_cache.DEFAULT_ENV_VARS)
+    class_cache.DEFAULT_ENV_VARS, class_cache.ENV_VARS_TO_PROPAGATE = {}, set()
+
+
+@contextmanager
+def seeding_plainly() -> Iterator[None]:
+    """Keeps RLlib's seeding from turning on `torch.use_deterministic_algorithms` for the process.
+
+    It does so where torch has no CUDA. That imports torch's compiler, for two seconds, and slows
+    every operation. Ours repeat without it.
+    """
+    import torch
+    from ray.rllib.utils.debug import deterministic
+
+    seed = deterministic.set_torch_seed if torch.version.cuda else torch.manual_seed
+    with _replaced(deterministic, "set_torch_seed", seed):
+        yield
+
+
+def would_join(address: str | None) -> bool:
+    """Says whether `ray.init(address)` would join a cluster, and not start one."""
+    from ray._private import services
+
+    address = address or os.environ.get("RAY_ADDRESS")
+    return address != "local" and bool(address or services.canonicalize_bootstrap_address(None))
 
 
 def joined_cluster() -> str | None:

@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,8 +37,6 @@ def _run_all(
     level = ("CRITICAL", "INFO", "DEBUG")[min(verbose, 2)]
     if not verbose:
         _silence_ray()
-    # Tune's workers need a runtime env of their own, so those that Ray starts ahead stay idle.
-    os.environ.setdefault("RAY_enable_worker_prestart", "0")
     with importing.quickly():
         import ray
 
@@ -59,8 +58,7 @@ def _run_all(
         for index, experiment in enumerate(experiments):
             while not claim(experiment, plans[index]):
                 plans[index] = plan(experiment, resumes[index])
-        with ray_hooks.daemons_in_their_own_groups():
-            ray.init(logging_level=level, **cluster)
+        _start_ray(level, cluster)
         stopping.listen()
         if address := ray_hooks.joined_cluster():
             print(f"Using the Ray cluster at {address}; --ray-address local starts a new one.")
@@ -77,6 +75,16 @@ def _run_all(
         ray.shutdown()
     if failed:
         raise typer.Exit(1)
+
+
+def _start_ray(level: str, cluster: dict[str, Any]) -> None:
+    import ray
+
+    if not ray_hooks.would_join(cluster["address"]):
+        ray_hooks.let_trials_inherit_the_environment()
+    daemons = nullcontext() if cluster["include_dashboard"] else ray_hooks.without_idle_daemons()
+    with ray_hooks.daemons_in_their_own_groups(), daemons:
+        ray.init(logging_level=level, **cluster)
 
 
 def _silence_ray() -> None:

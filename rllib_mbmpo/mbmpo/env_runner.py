@@ -18,6 +18,7 @@ from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
+from rllib_mbmpo import ray_hooks
 from rllib_mbmpo.control.controllers import Controller, PolicyController, RandomController
 from rllib_mbmpo.dynamics.model import KnownFunctions, LearnedModel
 from rllib_mbmpo.env.jobs import Episode, EpisodeJob
@@ -52,7 +53,8 @@ class MBMPOEnvRunner(EnvRunner):
     """
 
     def __init__(self, *, config: Any, env_creator: Creator, **kwargs: Any) -> None:
-        super().__init__(config=config, **kwargs)
+        with ray_hooks.seeding_plainly():
+            super().__init__(config=config, **kwargs)
         self.incarnation = uuid.uuid4().hex
         self._callbacks = EpisodeCallbacks(self)
         self.controller_for: Callable[[int | None], Controller] | None = None

@@ -158,7 +158,8 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         config.observation_space, config.action_space = simulator.obs.space, simulator.action.space
         try:
             effective.shrink_for_this_process(config)
-            super().__init__(config=config, **kwargs)
+            with ray_hooks.seeding_plainly():
+                super().__init__(config=config, **kwargs)
         except BaseException:
             self.cleanup()  # Or the runners would hold their CPUs for good.
             raise

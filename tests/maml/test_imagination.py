@@ -59,7 +59,7 @@ def test_members_are_used_evenly(tasks, members):
     ensemble.network.unpack(ensemble.weights.data)[-1][1][:, 0, 1] = torch.arange(members)
     for buffer, value in [("target_mean", 0), ("target_spread", 1), ("low", -9), ("high", 9)]:
         ensemble.get_buffer(buffer).fill_(value)
-    used = (run.imagined().returns[:, 1] / 5).round().int().tolist()
+    used = (run.imagined().returns[..., 1].mean(1) / 5).round().int().tolist()
     assert used == [task % members for task in range(tasks)]
     counts = [Counter(used)[member] for member in range(members)]
     assert max(counts) - min(counts) <= 1
