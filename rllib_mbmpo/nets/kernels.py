@@ -1,5 +1,6 @@
 """Fits torch's CPU libraries and the allocator to the sizes of our networks."""
 
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -8,6 +9,8 @@ import torch
 
 LARGE = 3_000_000  # Multiplications. Below that, oneDNN's cost per call outweighs its speed.
 KEPT_BYTES = 31 * 2**20  # Just under glibc's DEFAULT_MMAP_THRESHOLD_MAX.
+# Torch and oneDNN would each keep 1,024 kernels of half a megabyte, most for sizes that never recur.
+KEPT_KERNELS = {"LRU_CACHE_CAPACITY": "96", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "96"}
 _AS_USUAL = nullcontext()
 
 
@@ -22,15 +25,19 @@ def keep_freed_memory() -> None:
 def for_products(multiplications: int) -> AbstractContextManager[None]:
     """Returns the context in which float32 products of that size are quickest."""
     is_large = not torch.compiler.is_compiling() and multiplications >= LARGE
-    return _one_dnn() if is_large and _mkl_lags() else _AS_USUAL
+    return _one_dnn() if is_large and _prepare_one_dnn() else _AS_USUAL
 
 
 @cache
-def _mkl_lags() -> bool:
-    """On AMD's Zen 4 and later, MKL leaves AVX-512 unused, and oneDNN is up to twice as fast."""
+def _prepare_one_dnn() -> bool:
+    """Says whether it is quicker: on AMD's Zen 4 and later, where MKL leaves AVX-512 unused."""
     cpu = torch.cpu.get_capabilities()
     is_zen = "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_bf16", False)
-    return bool(is_zen and not cpu.get("amx_bf16"))
+    if not is_zen or cpu.get("amx_bf16"):
+        return False
+    for name, value in KEPT_KERNELS.items():
+        os.environ.setdefault(name, value)
+    return True
 
 
 @contextmanager
