@@ -19,6 +19,21 @@ EXACT_FITS, IDLE_TRIALS = 2, 3  # In a row, before the fit and the meta-steps ar
 _MEMBERS = [f"dynamics_model[{key!r}]" for key in ("fcnet_hiddens", "residual", "waves")]
 DEEP = dict(zip(_MEMBERS, ([80] * 6, True, True), strict=True))
 SHALLOW = dict(zip(_MEMBERS, ([128] * 3, False, False), strict=True))
+# The first steps of a small task. Its models are soon good, but only where it has been.
+YOUNG_STEPS, YOUNG_LEARN_EVERY = 600, 100
+YOUNG = {
+    "dynamics_model['batch_size']": 64,
+    "dynamics_model['train_steps']": 150,
+    "num_maml_steps": 24,
+    "gamma": 0.97,
+    "lambda_": 0.9,
+    "rollout_length": 16,
+    "rollouts_per_task": 32,
+    "inner_rollouts_per_task": 8,
+    "start_recency": 2.0,
+    "lr": 0.01,
+    "noise_colour": 1.0,
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +47,7 @@ class Facts:
         terminates: Whether a real episode has terminated.
         steps: The stored real steps.
         is_sparse: Whether most of them have earned the very least reward.
+        can_climb: Whether a fit has found a reward to climb.
         was_myopic: Whether the policy has gained only early in its episodes, or has idled.
         breaks_down: Whether episodes have failed for good, and gone on.
         exact_fits: How many fits in a row have found the new steps already well predicted.
@@ -44,6 +60,7 @@ class Facts:
     terminates: bool = False
     steps: int = 0
     is_sparse: bool = False
+    can_climb: bool = False
     was_myopic: bool = False
     breaks_down: bool = False
     exact_fits: int = 0
@@ -156,9 +173,13 @@ def at_start(settings: Settings, facts: Facts, given: Collection[str]) -> Settin
 
 
 def anew(settings: Settings, facts: Facts, is_open: Collection[str]) -> Settings:
-    """Chooses those of `RATES` that are in `is_open`."""
+    """Chooses those of `RATES`, and `learn_every`, that are in `is_open`."""
     defaults, group = labelled(as_options(Settings())), settings.meta.rollouts_per_start
     chosen = {label: defaults[label] for label in RATES} | rates(facts)
+    if settings.learn_every:
+        is_young = _is_young(settings, facts, is_open)
+        chosen |= YOUNG if is_young else {}
+        chosen["learn_every"] = YOUNG_LEARN_EVERY if is_young else LEARN_EVERY
     if facts.was_myopic:
         chosen["gamma"] = max(chosen["gamma"], 1 - 1 / min(facts.horizon / 3, LONGEST_VIEW))
         chosen |= {"rollout_length": 64, "rollouts_per_task": 32, "lambda_": 0.98}
@@ -177,6 +198,17 @@ def anew(settings: Settings, facts: Facts, is_open: Collection[str]) -> Settings
         chosen[label] = -(-chosen[label] // group) * group
     changes = {label: value for label, value in chosen.items() if label in is_open}
     return parse(with_labelled(as_options(settings), changes))
+
+
+def _is_young(settings: Settings, facts: Facts, is_open: Collection[str]) -> bool:
+    """Says whether to learn little and often, with a short view. That takes a dense reward."""
+    plant = settings.environment
+    is_free = not (plant.limits or plant.baseline is not None or settings.minds_moves)
+    is_small = facts.features <= SMALL and not facts.is_discrete and settings.history_length == 1
+    pauses = "learn_every" in is_open and facts.horizon >= 1.5 * YOUNG_LEARN_EVERY
+    is_early = facts.steps <= YOUNG_STEPS and settings.max_real_steps != 0
+    is_dense = not (facts.is_sparse or facts.terminates) and facts.can_climb
+    return is_free and is_small and pauses and is_early and is_dense
 
 
 def described(settings: Settings, is_open: Collection[str]) -> str:

@@ -122,6 +122,7 @@ class Agent(nn.Module):
             terminates=len(self.buffer.terminal_rows) > 0,
             steps=len(steps),
             is_sparse=is_sparse(steps.reward[-MAX_WORKING_ROWS:]),
+            can_climb=counters.fits > 0 and not counters.is_shaped,
             was_myopic=counters.was_myopic,
             breaks_down=counters.breaks_down,
             exact_fits=counters.exact_fits,

@@ -59,10 +59,8 @@ class Collector:
             episodes = self._run(runners, jobs)
             while episodes and (position := episodes[0].paused_at):
                 yield 1.0
-                learned_at, left = (
-                    len(agent.buffer),
-                    int(min(horizon - position.step, agent.budget)),
-                )
+                every, learned_at = agent.settings.learn_every or every, len(agent.buffer)
+                left = int(min(horizon - position.step, agent.budget))
                 controller, pause = (
                     agent.explorer(job.number, position.controller),
                     _pause(every, left),

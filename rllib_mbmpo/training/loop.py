@@ -121,6 +121,8 @@ class Loop:
             known = simulator.known
             log.model, log.fit = agent.fit_models(known, effort, self.learners, assessor.score)
             log.assessment = assessor.assessment(log.fit)
+            if agent.counters.fits == 1:  # Only a fit shows whether there is a reward to climb.
+                agent.reconsider(self._episode_length())
             if agent.has_baseline and (not agent.counters.updates or agent.policy is not policy):
                 takeover.start_from_baseline(agent)
             agent.averaging.resume(agent.policy)
