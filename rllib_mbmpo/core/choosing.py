@@ -20,8 +20,9 @@ _MEMBERS = [f"dynamics_model[{key!r}]" for key in ("fcnet_hiddens", "residual", 
 DEEP = dict(zip(_MEMBERS, ([80] * 6, True, True), strict=True))
 SHALLOW = dict(zip(_MEMBERS, ([128] * 3, False, False), strict=True))
 # The first steps of a small task. Its models are soon good, but only where it has been.
-YOUNG_STEPS, YOUNG_LEARN_EVERY = 600, 100
-YOUNG = {
+YOUNG_STEPS = 600
+CLIMBING = {  # Little and often, with a short view.
+    "learn_every": 100,
     "dynamics_model['batch_size']": 64,
     "dynamics_model['train_steps']": 150,
     "num_maml_steps": 24,
@@ -33,6 +34,16 @@ YOUNG = {
     "start_recency": 2.0,
     "lr": 0.01,
     "noise_colour": 1.0,
+}
+ENDING = {  # A slow drift towards an end shows only from afar.
+    "dynamics_model['train_steps']": 200,
+    "num_maml_steps": 20,
+    "gamma": 0.995,
+    "lambda_": 0.985,
+    "rollout_length": 64,
+    "rollouts_per_task": 16,
+    "inner_rollouts_per_task": 8,
+    "lr": 0.0015,
 }
 
 
@@ -177,9 +188,8 @@ def anew(settings: Settings, facts: Facts, is_open: Collection[str]) -> Settings
     defaults, group = labelled(as_options(Settings())), settings.meta.rollouts_per_start
     chosen = {label: defaults[label] for label in RATES} | rates(facts)
     if settings.learn_every:
-        is_young = _is_young(settings, facts, is_open)
-        chosen |= YOUNG if is_young else {}
-        chosen["learn_every"] = YOUNG_LEARN_EVERY if is_young else LEARN_EVERY
+        chosen["learn_every"] = LEARN_EVERY
+    chosen |= _young(settings, facts, is_open)
     if facts.was_myopic:
         chosen["gamma"] = max(chosen["gamma"], 1 - 1 / min(facts.horizon / 3, LONGEST_VIEW))
         chosen |= {"rollout_length": 64, "rollouts_per_task": 32, "lambda_": 0.98}
@@ -200,15 +210,19 @@ def anew(settings: Settings, facts: Facts, is_open: Collection[str]) -> Settings
     return parse(with_labelled(as_options(settings), changes))
 
 
-def _is_young(settings: Settings, facts: Facts, is_open: Collection[str]) -> bool:
-    """Says whether to learn little and often, with a short view. That takes a dense reward."""
+def _young(settings: Settings, facts: Facts, is_open: Collection[str]) -> dict[str, Any]:
+    """Returns what differs in the first steps of a small task that is free to explore."""
     plant = settings.environment
     is_free = not (plant.limits or plant.baseline is not None or settings.minds_moves)
     is_small = facts.features <= SMALL and not facts.is_discrete and settings.history_length == 1
-    pauses = "learn_every" in is_open and facts.horizon >= 1.5 * YOUNG_LEARN_EVERY
-    is_early = facts.steps <= YOUNG_STEPS and settings.max_real_steps != 0
-    is_dense = not (facts.is_sparse or facts.terminates) and facts.can_climb
-    return is_free and is_small and pauses and is_early and is_dense
+    if not (is_free and is_small and facts.steps <= YOUNG_STEPS and settings.max_real_steps != 0):
+        return {}
+    if facts.terminates:
+        return ENDING
+    may_pause = settings.learn_every and "learn_every" in is_open
+    is_dense = facts.can_climb and not facts.is_sparse
+    is_long = facts.horizon >= 1.5 * CLIMBING["learn_every"]
+    return CLIMBING if may_pause and is_dense and is_long else {}
 
 
 def described(settings: Settings, is_open: Collection[str]) -> str:
