@@ -1,59 +1,79 @@
 """Times the hot loops with the default settings, and compares them with the matmul peak.
 
-python -m benchmarks.hot_loops pendulum [--threads 2] [--gpu]
+    python -m benchmarks.hot_loops pendulum [--threads 2] [--gpu]
+
+The peak is that of torch's plain float32 product, taken just before each loop. The second share is of
+the quickest product that we use, which on most CPUs is the same.
 """
 
 import argparse
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from statistics import median
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.tasks import TASKS
 from rllib_mbmpo import Trainer
+from rllib_mbmpo.nets.kernels import LARGE, for_products
+
+SEEDS = range(5)
 
 
-def seconds(function: Callable[[], object], repeats: int) -> float:
-    """Returns the median time of a call."""
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        function()
-        times.append(time.perf_counter() - start)
-    return sorted(times)[repeats // 2]
+def seconds(function: Callable[[], object]) -> float:
+    """Returns the time of a call."""
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def peaks() -> tuple[float, float]:
+    """Returns the FLOP/s of a 1024 x 1024 product: torch's plain one, and our quickest."""
+    square = torch.randn(1024, 1024)
+    plain = min(seconds(lambda: square @ square) for _ in range(2))
+    with for_products(LARGE):
+        quickest = min(seconds(lambda: square @ square) for _ in range(2))
+    return 2 * 1024**3 / plain, 2 * 1024**3 / quickest
+
+
+def hot_loops(task: str, seed: int, gpus: int) -> dict[str, tuple[Callable[[], object], int]]:
+    """Returns each loop on 1,000 stored steps, and how often to time it."""
+    loop = Trainer(TASKS[task].make, seed=seed, train_batch_size=1000, num_gpus=gpus)._loop
+    list(loop.collect())
+    last = loop.fit_ensemble() - 1  # This one always adapts, the first never.
+    agent, plain, adapted = loop.agent, loop.imagine_and_adapt(0), loop.imagine_and_adapt(last)
+    return {
+        "plain update": (lambda: agent.meta_update(plain), 25),
+        "second-order update": (lambda: agent.meta_update(adapted), 7),
+        "model fit": (lambda: agent.fit_models(loop.runners.simulator.known), 1),
+        "imagination": (lambda: loop.imagine_and_adapt(0).returns.cpu(), 15),
+    }
 
 
 def main() -> None:
-    """Prints a line per loop."""
+    """Prints a line per loop, with medians over the seeds."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--gpu", action="store_true", help="The peak is still the CPU's.")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
-    square = torch.randn(1024, 1024)
-    peak = 2 * 1024**3 / seconds(lambda: square @ square, 15)
-    print(f"matmul peak: {peak / 1e9:.0f} GFLOP/s")
-
-    trainer = Trainer(TASKS[args.task].make, seed=0, train_batch_size=1000, num_gpus=int(args.gpu))
-    loop = trainer._loop
-    list(loop.collect())
-    loop.fit_ensemble()
-    last = loop.agent.settings.meta.num_maml_steps - 1  # This one always adapts, the first never.
-    agent, plain, adapted = loop.agent, loop.imagine_and_adapt(0), loop.imagine_and_adapt(last)
-    loops = {
-        "plain update": (lambda: agent.meta_update(plain), 31),
-        "second-order update": (lambda: agent.meta_update(adapted), 31),
-        "model fit": (lambda: agent.fit_models(loop.runners.simulator.known), 3),
-        "imagination": (lambda: loop.imagine_and_adapt(0).returns.cpu(), 31),
-    }
-    for name, (function, repeats) in loops.items():
-        with FlopCounterMode(display=False) as counter:
-            function()
-        taken = seconds(function, repeats)
+    found = defaultdict(list)
+    for seed in SEEDS:
+        for name, (function, repeats) in hot_loops(args.task, seed, int(args.gpu)).items():
+            with FlopCounterMode(display=False) as counter:
+                function()
+            plain, quickest = peaks()
+            taken = median(seconds(function) for _ in range(repeats))
+            rate = counter.get_total_flops() / taken
+            found[name].append((taken, rate / plain, rate / quickest, plain, quickest))
+    for name, rows in found.items():
+        taken, of_plain, of_quickest, plain, quickest = map(median, zip(*rows, strict=True))
         print(
-            f"{name}: {taken * 1e3:.1f} ms, {counter.get_total_flops() / taken / peak:.0%} of peak"
+            f"{name}: {taken * 1e3:.1f} ms, {of_plain:.0%} of {plain / 1e9:.0f} GFLOP/s, "
+            f"{of_quickest:.0%} of {quickest / 1e9:.0f}"
         )
 
 

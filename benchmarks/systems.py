@@ -5,6 +5,7 @@ python -m benchmarks.systems parallel-sampling
 
 import argparse
 import contextlib
+import itertools
 import multiprocessing
 import os
 import random
@@ -108,16 +109,20 @@ def memory() -> None:
 
 
 def stored_data() -> None:
-    """Times a default iteration with more and more stored steps, each in a process of its own."""
-    for copies in (10, 100, 1000):
+    """Times a default iteration with more and more stored steps: seeds 0-4, a process each."""
+    found: dict[int, list[tuple[float, int]]] = {copies: [] for copies in (10, 100, 1000)}
+    for seed, copies in itertools.product(range(5), found):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            seconds, beside = pool.apply(_iterate_with, (copies,))
+            found[copies].append(pool.apply(_iterate_with, (copies, seed)))
+    for copies, rows in found.items():
+        seconds, beside = map(median, zip(*rows, strict=True))
         print(f"{2000 * copies:,} steps: {seconds:.2f} s, {beside / 1e6:.0f} MB beside the data")
 
 
-def _iterate_with(copies: int) -> tuple[float, int]:
+def _iterate_with(copies: int, seed: int) -> tuple[float, int]:
     """Returns the median of three iterations' seconds, and the most resident bytes after one."""
-    (steps, _), trainer = _random_steps(10), Trainer("Pendulum-v1", seed=0)
+    work = {"num_maml_steps": 30, "dynamics_model": {"train_steps": 300}}  # Never cut short.
+    (steps, _), trainer = _random_steps(10), Trainer("Pendulum-v1", seed=seed, **work)
     buffer, times, beside = trainer._loop.agent.buffer, [], []
     buffer.add(Transitions.join([steps] * copies))
     trainer.train()  # The first one also scores the members on all that is new.

@@ -157,19 +157,11 @@ def test_what_the_user_passed_in_is_not_changed(build):
 @pytest.mark.parametrize(
     ("width", "given", "expected"), [(16, {}, 1), (200, {}, 2), (200, {THREADS: 1}, 1)]
 )
-def test_only_large_networks_take_all_threads(width, given, expected):
-    seen, before = set(), torch.get_num_threads()
-
-    def reward(obs, action, next_obs):
-        seen.add(torch.get_num_threads())
-        return -abs(next_obs[:, 0])
-
-    dynamics = {"fcnet_hiddens": [width, width], "train_steps": 1}
-    run = Run(settings=small(dynamics=dynamics), reward_fn=reward, **given)
+def test_only_large_networks_take_all_cores(width, given, expected):
+    before, dynamics = torch.get_num_threads(), {"fcnet_hiddens": [width, width], "train_steps": 1}
     torch.set_num_threads(2)
     try:
-        seen.clear()
-        run.train()
-        assert (seen, torch.get_num_threads()) == ({expected}, 2)
+        with Run(settings=small(dynamics=dynamics), **given) as run:
+            assert (run.trained().loop.learners.count, torch.get_num_threads()) == (expected, 2)
     finally:
         torch.set_num_threads(before)

@@ -214,7 +214,8 @@ def _young(settings: Settings, facts: Facts, is_open: Collection[str]) -> dict[s
     """Returns what differs in the first steps of a small task that is free to explore."""
     plant = settings.environment
     is_free = not (plant.limits or plant.baseline is not None or settings.minds_moves)
-    is_small = facts.features <= SMALL and not facts.is_discrete and settings.history_length == 1
+    sees_all = settings.history_length == 1 and not settings.network.use_lstm
+    is_small = facts.features <= SMALL and not facts.is_discrete and sees_all
     if not (is_free and is_small and facts.steps <= YOUNG_STEPS and settings.max_real_steps != 0):
         return {}
     if facts.terminates:

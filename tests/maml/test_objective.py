@@ -12,6 +12,7 @@ from rllib_mbmpo.core.trajectories import Batch
 from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.maml.advantages import standardise
 from rllib_mbmpo.maml.critic import Critic
+from rllib_mbmpo.maml.gradients import GradientJob
 from rllib_mbmpo.maml.objective import inner_step, meta_loss
 from rllib_mbmpo.maml.policy import Policy
 from rllib_mbmpo.maml.update import MetaOptimiser, adjusted_kl_coeffs
@@ -173,3 +174,26 @@ def test_a_setting_follows_its_schedule_as_data_arrives(name):
     schedule = {f"{name}_schedule": ((30, 0.01), (60, 0.1))}
     assert weights(1, schedule) == weights(1, {name: 0.01})
     assert weights(2, schedule) != weights(2, {name: 0.01})
+
+
+@pytest.mark.parametrize("action", ACTIONS)
+def test_the_gradient_without_an_inner_step_equals_autograds(action):
+    policy, _, after, coeffs = problem(action, 0)
+    settings = MetaSettings(entropy_coeff=0.1)
+    loss = meta_loss(policy, policy.weights, [], after, coeffs, settings)
+    found = GradientJob(policy, [], after, coeffs, settings)()
+    torch.testing.assert_close(found.policy, torch.autograd.grad(loss.total, policy.weights)[0])
+    torch.testing.assert_close(found.losses, torch.stack(loss[:3]))
+
+
+def test_the_critics_gradient_equals_autograds():
+    critic = Critic(3, NetworkSettings(layer_norm=True), torch.Generator())
+    features, targets = torch.randn(2, 700, 3), 5 + 3 * torch.randn(2, 700)
+    mask = torch.rand(2, 700).round()
+    critic.rescale(targets.flatten())
+    plain = critic.network(critic.network.unpack(critic.weights), features)[..., 0]
+    values = critic.mean + critic.scale * plain
+    loss = (((values - targets) / critic.scale).square() * mask).sum() / mask.sum()
+    torch.testing.assert_close(critic(features), values)
+    expected = (torch.autograd.grad(loss, critic.weights)[0], loss)
+    torch.testing.assert_close(critic.gradient(features, targets, mask), expected)

@@ -1,15 +1,14 @@
 """Remote learners, on real Ray processes."""
 
-import pickle
+import socket
 import time
 
 import numpy as np
 import pytest
-import torch
 
 from rllib_mbmpo import Trainer
-from rllib_mbmpo.errors import MBMPOWarning
-from rllib_mbmpo.mbmpo.packing import pack
+from rllib_mbmpo.errors import MBMPOWarning, TrainingError
+from rllib_mbmpo.mbmpo import remote_learners
 from tests.helpers import arrays_of, assert_same_arrays, small, small_config
 from tests.toy_envs import Point
 
@@ -18,12 +17,13 @@ def test_two_learners_equal_none_and_a_lost_one_changes_nothing(build, ray_clust
     plain = {"precondition": False}  # Which would magnify the rounding.
     here = Trainer(Point, **small(dynamics=plain))
     algo = build(small_config().training(dynamics_model=plain).learners(num_learners=2))
-    pool = algo.trainer._loop.learners
+    learners = algo.trainer._loop.learners
+    actors = [other.actor for other in learners.others]
     here.train(), algo.train()
     for name in ("ensemble.weights", "policy.weights", "critic.weights", "adapted"):
         expected, found = (arrays_of(t)[f"agent/{name}"] for t in (here, algo.trainer))
         np.testing.assert_allclose(found, expected, atol=2e-4, err_msg=name)
-    assert pool.traffic > 0
+    assert learners.traffic > 0
 
     before = algo.get_state()
     assert algo.train()["fault_tolerance"]["num_learners_lost"] == 0
@@ -33,7 +33,8 @@ def test_two_learners_equal_none_and_a_lost_one_changes_nothing(build, ray_clust
 
     def kill_and_update(rollouts, step):
         if step == 0:
-            ray_cluster.kill(pool.actors[1], no_restart=False)
+            ray_cluster.kill(actors[1], no_restart=False)
+            ray_cluster.wait([learners.others[1]._serving])
         update(rollouts, step)
 
     algo.trainer._loop.update_meta_policy = kill_and_update
@@ -43,21 +44,34 @@ def test_two_learners_equal_none_and_a_lost_one_changes_nothing(build, ray_clust
 
     del algo.trainer._loop.update_meta_policy
     deadline = time.monotonic() + 120
-    while pool._absent:
+    while len(learners.links) < 2:
         assert time.monotonic() < deadline
         time.sleep(1)
         assert algo.train()["fault_tolerance"]["num_learners_lost"] == 1
 
-    actors = list(pool.actors)
     algo.stop()
     with pytest.raises(ray_cluster.exceptions.RayActorError):
         while time.monotonic() < deadline:
-            ray_cluster.get(actors[0].ping.remote())
+            ray_cluster.get(actors[0].listen.remote())
 
 
-def test_a_view_travels_without_the_rest_of_its_storage():
-    weights = torch.nn.Parameter(torch.randn(100, 1_000))
-    packed = pack({"row": weights.detach()[3], "bias": torch.nn.Parameter(torch.ones(2))})
-    copy = pickle.loads(packed)
-    assert len(packed) < 5_000
-    assert torch.equal(copy["row"].add_(1), weights[3] + 1) and copy["bias"].requires_grad
+def test_a_learner_serves_only_the_holder_of_its_token(ray_cluster):
+    learner = remote_learners.RemoteLearner()
+    address, _ = ray_cluster.get(learner._listening)
+    with socket.create_connection(address, 30) as stranger:
+        stranger.sendall(bytes(remote_learners.TOKEN_BYTES))
+        learners = remote_learners.Learners([learner], are_remote=True)
+        assert learners.start([int])() == [0] and learners.traffic > 0
+        assert stranger.recv(1) == b""
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(address, 30)
+    learners.close()
+
+
+def test_a_closed_port_is_named_at_the_start(ray_cluster, monkeypatch):
+    def refuse(*_):
+        raise TimeoutError("timed out")
+
+    monkeypatch.setattr(socket, "create_connection", refuse)
+    with pytest.raises(TrainingError, match=r"Cannot reach the learner at .*timed out"):
+        remote_learners.start_learners(1)
