@@ -40,7 +40,8 @@ def with_learners(task: str, count: int, seed: int) -> Any:
     """Builds an algorithm, and holds each learner to a core."""
     config = MBMPOConfig().environment(TASKS[task].make).learners(num_learners=count)
     algo = config.resources(num_cpus_for_main_process=1).debugging(seed=seed).build_algo()
-    assert len(links := algo.trainer._loop.learners.links) == count
+    links = algo.trainer._loop.learners.links
+    assert len(links) == count
     for core, link in links.items():
         psutil.Process(_peer_of(link)).cpu_affinity([core])
     return algo

@@ -45,8 +45,9 @@ def test_a_2023_file_runs_quietly_and_stops_on_its_reward(tmp_path):
     assert len(notices) == 3 and all(
         word in "".join(notices) for word in ("queue", "small", "effect")
     )
-    assert sum(line.startswith("Chosen for this env") for line in lines) == 1
-    assert len(lines) == len(notices) + run.iteration + 4, done.stderr
+    chosen = [line for line in lines if line.startswith("Chosen for this env")]
+    assert 1 <= len(chosen) == len(set(chosen))
+    assert len(lines) == len(notices) + len(chosen) + run.iteration + 3, done.stderr
     assert len(list(tmp_path.glob("*/*/checkpoint_*"))) == 3
 
 

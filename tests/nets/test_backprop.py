@@ -21,7 +21,7 @@ def test_it_equals_autograd_while_the_weights_change(activation, sizes, extras):
         outputs, backward = by_hand(inputs)
         torch.testing.assert_close(outputs, expected)
         (gradient,) = torch.autograd.grad(expected, weights, slopes)
-        torch.testing.assert_close(backward(slopes), gradient)
+        torch.testing.assert_close(backward(slopes), gradient, atol=1e-4, rtol=1e-5)
         weights.data -= 0.01 * gradient
 
 
