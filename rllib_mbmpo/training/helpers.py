@@ -31,6 +31,11 @@ serve(Link(connection), int(sys.argv[2]))
 """
 
 
+def can_start() -> bool:
+    """Says whether there is a Python to run. A program that embeds or freezes one has none."""
+    return os.name == "posix" and os.path.basename(sys.executable).lower().startswith("python")
+
+
 class Helper:
     """A `Learner` that ends with this object, or with this process."""
 

@@ -1,6 +1,5 @@
 """Decides how a run uses this machine's cores."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,7 +7,7 @@ import torch
 
 from rllib_mbmpo.core.choosing import THREADS
 from rllib_mbmpo.training.agent import Agent
-from rllib_mbmpo.training.helpers import Helper
+from rllib_mbmpo.training.helpers import Helper, can_start
 from rllib_mbmpo.training.learners import Learners
 
 WEIGHTS_FOR_CORES = 30_000  # Of one member. Below that, a second core gains next to nothing.
@@ -28,7 +27,7 @@ def using_cores(agent: Agent, learners: Learners) -> Iterator[Learners]:
     before, asked = torch.get_num_threads(), max(1, int(agent.settings.num_cpus_for_main_process))
     gains = agent.ensemble.network.num_weights > WEIGHTS_FOR_CORES and not learners.are_remote
     cores = before if gains and THREADS in agent.counters.left_open else asked
-    can_spread = gains and agent.device.type == "cpu" and os.name == "posix"
+    can_spread = gains and agent.device.type == "cpu" and can_start()
     count = min(cores, max(2, agent.ensemble.size), MOST_PROCESSES) if can_spread else 1
     if not learners.are_remote and learners.count != count:
         learners.close()

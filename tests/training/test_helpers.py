@@ -91,6 +91,11 @@ def test_one_that_cannot_start_is_reported_and_not_missed(monkeypatch):
         assert learners.start([int, str])() == [0, ""]
 
 
+def test_a_program_that_embeds_python_is_not_started_again(monkeypatch):
+    monkeypatch.setattr(helpers.sys, "executable", "/opt/plant/console")
+    assert not on_cores(2).trained()._loop.learners.others
+
+
 def test_a_view_travels_without_the_rest_of_its_storage():
     weights = torch.nn.Parameter(torch.randn(100, 1_000))
     packed = pack({"row": weights.detach()[3], "bias": torch.nn.Parameter(torch.ones(2))})
