@@ -4,6 +4,7 @@ import logging
 import os
 
 import pytest
+import torch
 from ray import tune
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
@@ -60,6 +61,39 @@ def test_rays_daemons_can_be_kept_out_of_our_process_group():
         daemon = start_ray_process(["sleep", "60"], "raylet", fate_share=True).process
     assert os.getpgid(daemon.pid) == daemon.pid
     daemon.kill()
+
+
+def test_a_local_ray_can_do_without_idle_daemons_and_runtime_envs():
+    program = """
+import os, psutil, ray
+from ray.tune.execution.class_cache import _ActorClassCache
+from rllib_mbmpo import ray_hooks
+
+class Trial:
+    def variable(self):
+        return os.environ["PL_DISABLE_FORK"], ray.get_runtime_context().runtime_env.env_vars()
+
+ray_hooks.let_trials_inherit_the_environment()
+with ray_hooks.without_idle_daemons():
+    ray.init(address="local", num_cpus=1, include_dashboard=False)
+scripts = {os.path.basename(w) for c in psutil.Process().children() for w in c.cmdline()}
+print(ray.get(_ActorClassCache().get(Trial).remote().variable.remote()), end=" ")
+print(sorted(scripts & {"dashboard.py", "log_monitor.py", "monitor.py"}))
+"""
+    assert python(program).strip().endswith("('1', {}) ['log_monitor.py']")
+
+
+def test_it_is_known_beforehand_whether_a_cluster_would_be_joined(monkeypatch):
+    assert ray_hooks.would_join("127.0.0.1:6379") and not ray_hooks.would_join("local")
+    for address, expected in [("auto", True), ("local", False)]:
+        monkeypatch.setenv("RAY_ADDRESS", address)
+        assert ray_hooks.would_join(None) == expected
+
+
+def test_a_seed_reaches_torch_and_leaves_its_algorithms_alone(build):
+    torch.use_deterministic_algorithms(False)
+    build(small_config(seed=41))
+    assert torch.initial_seed() == 41 and not torch.are_deterministic_algorithms_enabled()
 
 
 def test_a_grid_is_counted_without_being_made():

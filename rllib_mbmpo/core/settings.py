@@ -337,7 +337,7 @@ class Settings:
     learn_every: CountOrZero | None = setting(
         None,
         "real steps between [updates inside an episode](algorithm.md#learning-inside-an-episode), "
-        "or 0 for a plant that cannot wait; by default 250, but 0 if `train_batch_size` is set",
+        "or 0 for a plant that cannot wait; by default 250 or 100, but 0 if `train_batch_size` is set",
     )
     max_real_steps: CountOrZero | None = setting(
         None, "a [hard cap](clusters.md#the-cap-on-real-steps), evaluation included"
@@ -371,7 +371,7 @@ class Settings:
     )
     num_cpus_for_main_process: NotNegative = setting(
         1,
-        "what Tune reserves; if given, also the number of [threads](clusters.md#cores)",
+        "what Tune reserves; if given, also the number of [cores](clusters.md#cores)",
         "resources",
     )
     num_gpus: NotNegative = setting(
