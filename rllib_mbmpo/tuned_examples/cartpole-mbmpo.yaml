@@ -16,3 +16,5 @@ cartpole-mbmpo:
     rollouts_per_task: 16
     num_maml_steps: 20
     lr: 1.5e-3
+    inner_rollouts_per_task: 16
+    dynamics_model: {train_steps: 300}
