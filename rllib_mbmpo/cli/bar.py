@@ -57,7 +57,7 @@ class Bar:
 
     def show(self, share: float) -> None:
         """Fills `share` of the bar."""
-        self._display.update(self._task, total=1.0, completed=share)
+        self._display.update(self._task, total=1.0, completed=share, refresh=True)
 
 
 def share_done(result: Mapping[str, Any], limits: Mapping[str, float | None]) -> float:
