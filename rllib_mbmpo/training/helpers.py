@@ -17,12 +17,11 @@ from rllib_mbmpo.training.link import Link
 
 UP = b"!"
 PROGRAM = f"""
-import gc, socket, sys
-gc.disable()
-from rllib_mbmpo.training.link import Link, serve
+import socket, sys
+from rllib_mbmpo import importing
+with importing.quickly():
+    from rllib_mbmpo.training.link import Link, serve
 connection = socket.socket(fileno=int(sys.argv[1]))
-gc.freeze()
-gc.enable()
 try:
     connection.sendall({UP!r})
 except ConnectionError:

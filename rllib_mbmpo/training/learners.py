@@ -43,9 +43,13 @@ class Learners:
 
     def __init__(self, others: Sequence[Learner] = (), are_remote: bool = False) -> None:
         self.others, self.are_remote = others, are_remote
-        self.count = len(others) + (not are_remote)
         self.links: dict[int, Link] = {}
         self.traffic = self._lost = 0
+
+    @property
+    def count(self) -> int:
+        """See `Workers`."""
+        return len(self.others) + (not self.are_remote)
 
     def start(self, calls: Sequence[Callable[[], Result]]) -> Callable[[], list[Result]]:
         """See `Workers`."""
@@ -80,7 +84,7 @@ class Learners:
         """Ends the others. Their work is done here from then on."""
         for other in self.others:
             other.close()
-        self.others, self.links, self.count, self.are_remote = (), {}, 1, False
+        self.others, self.links, self.are_remote = (), {}, False
 
     def _start(
         self, calls: Sequence[Callable[..., Any]], model: LearnedModel | None
