@@ -3,13 +3,22 @@ import torch
 from rllib_mbmpo.nets import kernels
 
 
-def test_a_large_product_keeps_its_precision_and_leaves_torch_as_it_was():
+def test_a_large_product_keeps_its_precision():
     left, right = torch.randn(2, 512, 128), torch.randn(2, 128, 128)
-    before = torch.backends.mkldnn.matmul.fp32_precision
     with kernels.for_products(kernels.LARGE):
         found = left @ right
     assert (found - left.double() @ right.double()).abs().max() < 1e-3  # bfloat16 gives 0.1.
-    assert torch.backends.mkldnn.matmul.fp32_precision == before
+
+
+def test_torch_is_switched_for_large_products_alone_and_then_back(monkeypatch):
+    monkeypatch.setattr(kernels, "_prepare_one_dnn", lambda: True)
+    matmul = torch.backends.mkldnn.matmul
+    before = matmul.fp32_precision
+    with kernels.for_products(kernels.LARGE - 1):
+        assert matmul.fp32_precision == before
+    with kernels.for_products(kernels.LARGE):
+        assert matmul.fp32_precision != before
+    assert matmul.fp32_precision == before
 
 
 def test_a_cpu_that_would_round_is_left_alone(monkeypatch):
