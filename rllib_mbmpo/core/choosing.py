@@ -45,6 +45,7 @@ ENDING = {  # A slow drift towards an end shows only from afar.
     "inner_rollouts_per_task": 8,
     "lr": 0.0015,
 }
+DOSING = {"num_maml_steps": 60, "lr": 0.003}  # How much to push takes longer to learn than where.
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Facts:
         features: Of one observation: one per quantity, and one per class of each category.
         is_discrete: Whether all of its entries are categories.
         horizon: The most steps of an episode.
+        has_amounts: Whether any entry of an action is a quantity.
         terminates: Whether a real episode has terminated.
         steps: The stored real steps.
         is_sparse: Whether most of them have earned the very least reward.
@@ -68,6 +70,7 @@ class Facts:
     features: int
     is_discrete: bool
     horizon: int
+    has_amounts: bool = False
     terminates: bool = False
     steps: int = 0
     is_sparse: bool = False
@@ -156,7 +159,7 @@ PLAIN_RATES = {
     "dynamics_model['weight_decay']": 0.1,
 }
 
-_LARGE = [Facts(MEDIUM + 1, False, 1, ends, is_sparse=True) for ends in (False, True)]
+_LARGE = [Facts(MEDIUM + 1, False, 1, terminates=ends, is_sparse=True) for ends in (False, True)]
 RATES = sorted({label for facts in _LARGE for label in rates(facts) | PLAIN_RATES})
 THREADS = "num_cpus_for_main_process"
 CHOOSABLE = sorted({*shapes(_LARGE[0]), *PLAIN_SHAPES, *RATES, THREADS, "angles", "learn_every"})
@@ -219,7 +222,7 @@ def _young(settings: Settings, facts: Facts, is_open: Collection[str]) -> dict[s
     if not (is_free and is_small and facts.steps <= YOUNG_STEPS and settings.max_real_steps != 0):
         return {}
     if facts.terminates:
-        return ENDING
+        return ENDING | (DOSING if facts.has_amounts else {})
     may_pause = settings.learn_every and "learn_every" in is_open
     is_dense = facts.can_climb and not facts.is_sparse
     is_long = facts.horizon >= 1.5 * CLIMBING["learn_every"]

@@ -119,6 +119,7 @@ class Agent(nn.Module):
         counters.clock_length = mend_clock_ends(self.buffer, counters.clock_length)
         facts = replace(
             _facts(self.obs, horizon),
+            has_amounts=not all(column.classes for column in self.action.columns),
             terminates=len(self.buffer.terminal_rows) > 0,
             steps=len(steps),
             is_sparse=is_sparse(steps.reward[-MAX_WORKING_ROWS:]),

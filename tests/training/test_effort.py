@@ -65,6 +65,19 @@ def test_only_the_first_steps_of_a_free_and_dense_task_are_learned_more_often(
     assert fits == expected
 
 
+class Dosed(gym.ActionWrapper):
+    action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def action(self, action):
+        return int(action[0] > 0)
+
+
+@pytest.mark.parametrize(("wrap", "expected"), [(lambda env: env, 20), (Dosed, 60)])
+def test_a_small_task_that_ends_practises_longer_with_continuous_actions(wrap, expected):
+    trainer = Trainer(wrap(gym.make("CartPole-v1")), **TINY, rollout_length=3)
+    assert counts(trainer) == (200, expected)
+
+
 class Waits(TorchDispatchMode):
     """Counts the operations whose result the host must see before it can go on."""
 
