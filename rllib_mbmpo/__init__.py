@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from rllib_mbmpo.trainer import Trainer
 
 __all__ = ["MBMPO", "MBMPOConfig", "Trainer", "check_env", "load_model", "load_policy"]
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "MBMPO": "mbmpo",

@@ -220,6 +220,13 @@ class SavedPath:
     __str__ = __fspath__
 
 
+def restore_from(trial: Any, uri: str) -> None:
+    """Points a starting trial at a checkpoint in remote storage. Tune's `restore` takes only a path."""
+    from ray.tune import Checkpoint
+
+    trial._restore_checkpoint_result.checkpoint = Checkpoint(uri)
+
+
 def share(key: str, value: str | None) -> bool:
     """Sets or deletes a value that every process of the cluster can read. False if Ray is gone.
 

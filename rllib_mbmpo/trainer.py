@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import os
+import sys
 import tempfile
+import weakref
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,22 +17,27 @@ import gymnasium as gym
 import torch
 
 from rllib_mbmpo.core import options
+from rllib_mbmpo.core.entries import check_name_order
 from rllib_mbmpo.core.settings import EnvSettings, Settings
 from rllib_mbmpo.core.sources import absolute, anchored, sources_of
 from rllib_mbmpo.env.runner import EpisodeRunner
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import warn
 from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike
-from rllib_mbmpo.storage.locations import folder_for, location_of
-from rllib_mbmpo.storage.rescue import RESCUE_FOLDER, rescuing
+from rllib_mbmpo.storage.former import keep_former
+from rllib_mbmpo.storage.journal_folders import announce_left_behind
+from rllib_mbmpo.storage.locations import folder_for, is_remote, location_of
+from rllib_mbmpo.storage.rescue import rescuing
 from rllib_mbmpo.storage.resuming import (
     STORED,
     Resumption,
+    journal_to_go_on_in,
     resumption,
     state_to_load,
     warn_of_resumption,
 )
-from rllib_mbmpo.storage.run_journal import RunJournal
+from rllib_mbmpo.storage.run_folders import RESCUE_FOLDER, find_checkpoint
+from rllib_mbmpo.storage.run_journal import JournalSetting, RunJournal
 from rllib_mbmpo.storage.stored_settings import FUNCTIONS
 from rllib_mbmpo.training import logged
 from rllib_mbmpo.training.absent import Absent
@@ -66,19 +74,21 @@ class Trainer:
         wanted, given = _read({"env": env, **settings})
         options.check_data_source(wanted)
         journal = _journal_folder(wanted)
-        resumed = journal and resumption(journal)
+        resumed = resumption(journal) if journal else None
         seeded = options.with_seed(wanted)
         if resumed:
             seeded = replace(wanted, seed=resumed.checkpoint.settings.seed)
         runners = _runners(wanted.environment, seeded)
         try:
             simulator = runners.simulator
+            if not resumed:
+                check_name_order(simulator.obs, simulator.action)
             agent = Agent.choosing(
                 simulator.obs, simulator.action, seeded, given, simulator.horizon
             )
             self._take(_new_loop(agent, runners), journal)
             if resumed:
-                self._restore(resumed.checkpoint, resumed, wanted, given)
+                self._restore(resumed.checkpoint, resumed, None, wanted, given)
                 warn_of_resumption(resumed)
             if not resumed or resumed.checkpoint.lacks_log(wanted):
                 self._add(self._read_logs(wanted.initial_data))
@@ -87,6 +97,7 @@ class Trainer:
         except BaseException:
             runners.close()
             raise
+        announce_left_behind(journal or None)
 
     @classmethod
     def load(cls, folder: PathLike, env: Any = None, **changes: Any) -> Self:
@@ -94,18 +105,18 @@ class Trainer:
 
         Args:
             folder: A run's folder or its last save, which resume with the journal; or any other
-                checkpoint, which is taken as it is.
+                checkpoint, which is taken as it is. Nothing is written until the next real step.
             env: The env to go on with. Needed to train unless the run named its env in text.
             **changes: Settings to change, and any function that the run was trained with.
         """
         checkpoint, resumed = state_to_load(folder, changes.get("journal", STORED))
         stored, changes = checkpoint.options, changes | ({} if env is None else {"env": env})
-        if resumed:
-            stored["journal"] = str(resumed.segment.folder.parent)
+        stored["journal"] = journal_to_go_on_in(checkpoint, resumed)
         if isinstance(env, gym.Env):
             stored.pop("env_config", None)
+        named = {} if env is None else _drop_named_envs(stored, changes)
         wanted, given = _read(changes, stored)
-        absent = _absent(checkpoint, given, is_instance=isinstance(env, gym.Env))
+        absent = _absent(checkpoint, given, isinstance(env, gym.Env), named)
         obs, action = checkpoint.spaces()
         environment = wanted.environment
         if "env_config" in absent.code:
@@ -124,34 +135,40 @@ class Trainer:
             trainer = cls._around(
                 _new_loop(Agent(obs, action, wanted), runners), _journal_folder(wanted)
             )
-            trainer._restore(checkpoint, resumed, wanted, given)
+            source = None if resumed or is_remote(folder) else find_checkpoint(location_of(folder))
+            trainer._restore(checkpoint, resumed, source, wanted, given)
             trainer._loop.absent = absent
             if "initial_data" in given:
                 trainer._add(trainer._read_logs(wanted.initial_data))
         except BaseException:
             runners.close()
             raise
+        announce_left_behind(resumed.segment.folder.parent if resumed else None)
         return trainer
 
     @classmethod
-    def _around(cls, loop: Loop, journal: Path | None) -> Self:
+    def _around(cls, loop: Loop, journal: JournalSetting) -> Self:
         trainer = cls.__new__(cls)
         trainer._take(loop, journal)
         return trainer
 
-    def _take(self, loop: Loop, journal: Path | None) -> None:
+    def _take(self, loop: Loop, journal: JournalSetting) -> None:
         self._loop, self._journal = loop, RunJournal(journal, loop)
         loop.keep_journal(self._journal)
+        weakref.finalize(self, self._journal.release).atexit = False
 
     def _restore(
         self,
         checkpoint: Checkpoint,
         resumed: Resumption | None,
+        source: Path | None,
         wanted: Settings,
         given: Collection[str],
     ) -> None:
-        checkpoint.restore(self._loop, wanted, given)
-        self._journal.follow(checkpoint, resumed)
+        with self._loop.exclusive():
+            self._loop.own.close_file()
+            checkpoint.restore(self._loop, wanted, given)
+            self._journal.follow(checkpoint, resumed, source)
 
     def add_data(
         self, source: Any, obs: Any = None, action: Any = None, time: Any = None, **more: Any
@@ -177,8 +194,9 @@ class Trainer:
         return logged.read(sources_of(given), loop.agent, loop.runners.simulator)
 
     def _add(self, readings: list[Reading]) -> int:
-        if added := len(readings) and logged.add(readings, self._loop.agent):
-            self._journal.note_change()
+        with self._loop.exclusive():
+            if added := len(readings) and logged.add(readings, self._loop.agent):
+                self._journal.note_change()
         return added
 
     def train(self) -> dict[str, Any]:
@@ -195,14 +213,15 @@ class Trainer:
     def act(self, obs: Any, explore: bool = True) -> Any:
         """Returns the action to apply, within the action space. Report its outcome with `observe`.
 
-        A new episode begins after the last one's end, or if `obs` is not what `observe` last got.
+        The plant is taken to run on until `observe` is told of an end, whatever `obs` is.
 
         Args:
             obs: One observation, in the space's structure and units.
             explore: Whether to act as training does. If not, the meta-policy acts without noise.
         """
         self._loop.absent.check(["baseline"] * explore)
-        return self._loop.own.act(obs, explore)
+        with self._loop.exclusive():
+            return self._loop.own.act(obs, explore)
 
     def observe(
         self,
@@ -219,9 +238,11 @@ class Trainer:
             reward: The step's reward.
             terminated: Whether the episode has ended, and nothing follows.
             truncated: Whether it was cut off, say by a time limit.
-            applied_action: What the plant really got, if not what `act` returned.
+            applied_action: What the plant really got, if not what `act` returned. NaN stands for
+                what was asked.
         """
-        self._loop.own.observe(next_obs, reward, terminated, truncated, applied_action)
+        with self._loop.exclusive():
+            self._loop.own.observe(next_obs, reward, terminated, truncated, applied_action)
 
     def learn(self) -> dict[str, Any]:
         """Like `train`, on the steps stored so far. An open episode stays open."""
@@ -230,17 +251,20 @@ class Trainer:
         return self._iterate(loop.learn)
 
     def _iterate(self, training_step: Callable[[], None]) -> dict[str, Any]:
-        with rescuing(self._loop, self._rescue, "Trainer.load"):
+        with self._rescuing():
             return nested(self._loop.iterate(training_step, self._evaluate))
 
+    def _rescuing(self) -> AbstractContextManager[None]:
+        return rescuing(self._loop, self._journal, self._rescue, "Trainer.load")
+
     def _rescue(self) -> str:
-        run = self._journal.folder or Path(tempfile.mkdtemp(prefix="mbmpo-"))
+        run = self._journal.rescue_folder() or Path(tempfile.mkdtemp(prefix="mbmpo-"))
         self._save(run / RESCUE_FOLDER, is_rescue=True)
         return str(run)
 
     def evaluate(self) -> dict[str, Any]:
         """Runs the deterministic meta-policy in the env. The steps count against the cap."""
-        with rescuing(self._loop, self._rescue, "Trainer.load"):
+        with self._rescuing():
             return self._evaluate()
 
     def _evaluate(self) -> dict[str, Any]:
@@ -248,24 +272,48 @@ class Trainer:
         return self._loop.evaluate()
 
     def save(self, folder: PathLike) -> str:
-        """Writes a checkpoint into `folder`, a path or a URI, and returns where it is."""
+        """Writes a checkpoint into `folder`, a path or a URI, and returns where it is.
+
+        If that holds another run, it is kept in a folder beside it.
+        """
         return self._save(folder, is_rescue=False)
 
     def _save(self, folder: PathLike, is_rescue: bool) -> str:
-        checkpoint, location = Checkpoint.of(self._loop), location_of(folder)
-        with (
-            self._journal.handing_over(checkpoint, location, is_rescue),
-            folder_for(folder) as local,
-        ):
-            checkpoint.write(local)
+        with self._loop.exclusive():
+            checkpoint, location = Checkpoint.of(self._loop), location_of(folder)
+            with (
+                self._journal.handing_over(checkpoint, location, is_rescue),
+                self._staging(checkpoint, location) as local,
+            ):
+                checkpoint.write(local)
         return location
 
+    def _staging(
+        self, checkpoint: Checkpoint, location: str, filesystem: Any = None
+    ) -> AbstractContextManager[Path]:
+        keep = partial(keep_former, checkpoint, location, filesystem, self._journal.folder)
+        return folder_for(location, filesystem, keep)
+
     def close(self) -> None:
-        """Closes the envs that the trainer built, and ends its helpers. A given env stays open."""
-        self._loop.own.close_file()
-        self._loop.learners.close()
-        self._loop.runners.close()
-        self._loop.evaluation_runners.close()
+        """Closes the envs that the trainer built, and ends its helpers. A given env stays open.
+
+        Steps that were never saved are given up, unless an exception has led here.
+        """
+        try:
+            self._loop.learners.close()
+            self._loop.runners.close()
+            self._loop.evaluation_runners.close()
+        finally:
+            self._close_journal()
+
+    def _close_journal(self, may_rescue: bool = True) -> None:
+        # The second is an exception that has ended the program, as an `atexit` function sees it.
+        error = sys.exception() or getattr(sys, "last_value", None)
+        with self._loop.exclusive():
+            if may_rescue and sys.exception() and self._journal.is_behind:
+                with suppress(Exception):  # The journal still has the steps.
+                    self._rescue()
+            self._journal.close(is_voluntary=error is None)
 
     def __enter__(self) -> Self:
         return self
@@ -288,13 +336,33 @@ def _read(
     return settings, options.labels(given)
 
 
-def _journal_folder(settings: Settings) -> Path | None:
-    return Path(settings.journal).resolve() if settings.journal else None
+def _journal_folder(settings: Settings) -> JournalSetting:
+    return (
+        Path(settings.journal).resolve() if isinstance(settings.journal, str) else settings.journal
+    )
 
 
-def _absent(checkpoint: Checkpoint, given: Collection[str], is_instance: bool) -> Absent:
+def _drop_named_envs(stored: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, str]:
+    """Takes out of `stored` each further env that it names, since building one runs its code.
+
+    Returns:
+        Those names, by the setting that must be given again.
+    """
+    named = {}
+    for key in ("env_config", "evaluation_config"):
+        value = stored.get(key) or {}
+        names = [value.get("env"), (value.get("env_config") or {}).get("env")]
+        if found := [name for name in names if isinstance(name, str) and name != changes["env"]]:
+            named[key] = found[0]
+            del stored[key]
+    return named
+
+
+def _absent(
+    checkpoint: Checkpoint, given: Collection[str], is_instance: bool, named: Mapping[str, str]
+) -> Absent:
     supplied = {*given, *ENV_KEYS * is_instance}
-    code = {key: name for key, name in checkpoint.code.items() if key not in supplied}
+    code = {key: name for key, name in {**checkpoint.code, **named}.items() if key not in supplied}
     unknown = [key for key in checkpoint.description["unknown"] if key not in supplied]
     if unknown and "env" not in code:
         warn(

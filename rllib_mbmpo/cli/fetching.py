@@ -3,10 +3,11 @@
 import atexit
 import shutil
 import tempfile
-from functools import cache
 from pathlib import Path
 
 from rllib_mbmpo.errors import InputError
+
+_copies: dict[str, Path] = {}
 
 
 def is_uri(location: str | Path) -> bool:
@@ -17,8 +18,18 @@ def is_uri(location: str | Path) -> bool:
 def local_folder(location: str | Path) -> Path:
     """Returns the folder itself, or a copy of a remote one that lasts until the command ends."""
     if is_uri(location):
-        return _copy_of(str(location))
+        if (uri := str(location).rstrip("/")) not in _copies:
+            _copies[uri] = _copy_of(uri)
+        return _copies[uri]
     return Path(str(location).removeprefix("file://")).expanduser().absolute()
+
+
+def uri_of(path: Path) -> str | None:
+    """Returns where a part of such a copy came from, for nodes that do not see this one's disk."""
+    for uri, copy in _copies.items():
+        if path.is_relative_to(copy):
+            return "/".join([uri, *path.relative_to(copy).parts])
+    return None
 
 
 def scratch_folder() -> Path:
@@ -28,7 +39,6 @@ def scratch_folder() -> Path:
     return Path(folder)
 
 
-@cache
 def _copy_of(uri: str) -> Path:
     import pyarrow.fs
 

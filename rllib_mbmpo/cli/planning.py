@@ -13,7 +13,7 @@ from ray.tune.search.variant_generator import format_vars, generate_variants
 
 from rllib_mbmpo import legacy, ray_hooks
 from rllib_mbmpo.cli.experiments import Experiment
-from rllib_mbmpo.cli.fetching import is_uri, local_folder, scratch_folder
+from rllib_mbmpo.cli.fetching import is_uri, local_folder, scratch_folder, uri_of
 from rllib_mbmpo.cli.trial_plans import TrialPlan, settle_resumption
 from rllib_mbmpo.core.options import check_data_source
 from rllib_mbmpo.env.making import find_creator
@@ -21,6 +21,7 @@ from rllib_mbmpo.errors import InputError, suggestion
 from rllib_mbmpo.mbmpo import MBMPOConfig, validation
 from rllib_mbmpo.mbmpo.stop_keys import check_our_keys
 from rllib_mbmpo.storage import run_folders
+from rllib_mbmpo.storage.locations import folder_for
 from rllib_mbmpo.storage.resuming import latest_state
 
 MAX_TRIALS = 10_000
@@ -89,8 +90,13 @@ def claim(experiment: Experiment, plans: list[TrialPlan]) -> bool:
         if trial.journal is not None:  # So that a trial with no step yet can be told from a loss.
             trial.journal.mkdir(parents=True, exist_ok=True)
         if trial.start is not None and trial.restore is not None:
-            trial.restore.mkdir(parents=True)
-            trial.start.write(trial.restore)
+            if is_uri(experiment.local_dir):
+                run = f"{experiment.local_dir.rstrip('/')}/{experiment.name}"
+                trial.restore_uri = f"{run}/{trial.folder}/{trial.restore.name}"
+            with folder_for(trial.restore_uri or trial.restore) as folder:
+                trial.start.write(folder)
+        elif trial.restore is not None:
+            trial.restore_uri = uri_of(trial.restore)
     return True
 
 

@@ -104,6 +104,7 @@ def _run(experiment: Experiment, plans: list[TrialPlan], verbose: int, bar: Bar)
 
     from rllib_mbmpo.cli.planning import watched_keys
     from rllib_mbmpo.cli.progress import Progress
+    from rllib_mbmpo.cli.remote_restores import RemoteRestores
 
     until = " or ".join(f"{key} >= {value:g}" for key, value in experiment.stop.items())
     if any(trial.config.get("max_real_steps") for trial in plans):
@@ -113,10 +114,10 @@ def _run(experiment: Experiment, plans: list[TrialPlan], verbose: int, bar: Bar)
         if trial.is_finished:
             print(f"Already finished; give another --stop to go on. Checkpoint: {trial.restore}")
         elif trial.resumed_steps is not None:
-            source = trial.restore or trial.journal
+            source = trial.restore_uri or trial.restore or trial.journal
             print(f"Continuing from {source}, after {trial.resumed_steps:,} real steps")
         elif trial.restore:
-            print(f"Continuing from {trial.restore}")
+            print(f"Continuing from {trial.restore_uri or trial.restore}")
     labels = {p.folder: f"#{n} {p.label}" if len(plans) > 1 else "" for n, p in enumerate(plans)}
     pending = [_for_tune(experiment, trial, verbose) for trial in plans if not trial.is_finished]
     if not pending:
@@ -124,7 +125,10 @@ def _run(experiment: Experiment, plans: list[TrialPlan], verbose: int, bar: Bar)
     sys.stdout.flush()
     bar.begin(experiment.name)
     try:
-        callbacks = [Progress(labels, watched_keys(experiment), experiment.stop, bar)]
+        callbacks = [
+            Progress(labels, watched_keys(experiment), experiment.stop, bar),
+            RemoteRestores(plans),
+        ]
         trials = tune.run(
             pending, callbacks=callbacks, verbose=0, raise_on_failed_trial=False
         ).trials

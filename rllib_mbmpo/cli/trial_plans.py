@@ -27,6 +27,7 @@ class TrialPlan:
         resumed_steps: The real steps that it has paid for, if it is resumed.
         journal: Its journal, if that is in a local folder.
         start: A state to write to `restore` first, since no checkpoint holds it yet.
+        restore_uri: Where other nodes find `restore`, if that is a copy of a remote checkpoint.
     """
 
     config: dict[str, Any]
@@ -37,6 +38,7 @@ class TrialPlan:
     resumed_steps: int | None = None
     journal: Path | None = None
     start: Checkpoint | None = None
+    restore_uri: str | None = None
 
 
 def settle_resumption(

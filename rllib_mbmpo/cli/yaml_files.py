@@ -22,6 +22,9 @@ class _Loader(yaml.SafeLoader):
     `0100` is a hundred and `1:30` is text, where YAML 1.1 would count in base 8 or 60.
     """
 
+    def construct_yaml_float(self, node: Any) -> Any:
+        return node.value if ":" in node.value else super().construct_yaml_float(node)
+
     def construct_yaml_int(self, node: Any) -> Any:
         if ":" in node.value:
             return node.value
@@ -30,6 +33,7 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_yaml_float)
 _Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"^[-+]?0\d+$"), "-+0")
 
 _Loader.add_implicit_resolver(
@@ -85,6 +89,8 @@ def _key_lines(root: yaml.Node, source: str) -> dict[tuple[str, ...], int]:
     for path, node in pending:
         if len(pending) > MAX_VALUES or len(path) > MAX_DEPTH:
             raise InputError(f"{source} expands to more values than a config may have.")
+        if "env_config" in path or source == "--env-config":
+            _refuse_doubtful_word(node, source)
         if isinstance(node, yaml.SequenceNode):
             pending += [((*path, str(i)), item) for i, item in enumerate(node.value)]
         elif isinstance(node, yaml.MappingNode):
@@ -97,3 +103,14 @@ def _key_lines(root: yaml.Node, source: str) -> dict[tuple[str, ...], int]:
                 lines[where] = line
                 pending.append((where, value))
     return lines
+
+
+def _refuse_doubtful_word(node: yaml.Node, source: str) -> None:
+    """We know which of our settings are truth values, but not which of an env's."""
+    keys = [key for key, _ in node.value] if isinstance(node, yaml.MappingNode) else []
+    for word in (node, *keys):
+        if word.tag.endswith(":bool") and word.value.lower() not in ("true", "false"):
+            raise InputError(
+                f"{source}, line {word.start_mark.line + 1}: in env_config, {word.value} may be a word "
+                "or a truth value. Put it in quotes, or write true or false."
+            )

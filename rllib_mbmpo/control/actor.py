@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rllib_mbmpo.core.spaces import FlatSpace, unusable_entry
+from rllib_mbmpo.core.readback import read_back
+from rllib_mbmpo.core.spaces import FlatSpace
 from rllib_mbmpo.core.trajectories import as_float
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.maml.policy import Policy
@@ -114,9 +115,12 @@ class Actor(nn.Module):
             "prev_reward": np.broadcast_to(prev_reward if uses_reward else 0.0, size),
         }
         if prev_action is not None and (begun or self.policy.window.with_last_action):
-            inputs["prev_action"] = self.action.flatten(prev_action, count).reshape(size, -1)
-        if not may_be_dead and (problem := unusable_entry(rows, self.obs.names)):
-            raise InputError(f"obs holds NaN or infinity: {problem}.")
+            asked = memory[:, self._widths[0] : -1] + np.where(memory[:, -1:] > 0, 0, np.nan)
+            applied = read_back(prev_action, asked, self.action, count)
+            if np.isfinite(applied).all():
+                inputs["prev_action"] = applied
+        if not may_be_dead and (problem := self.policy.window.dead_reading(rows, self.obs.names)):
+            raise InputError(f"obs holds NaN, infinity or a dead reading: {problem}.")
         tensors = {name: as_float(values) for name, values in inputs.items()}
         checked = [name for name in tensors if not (may_be_dead and name in ("obs", "prev_reward"))]
         if bad := [name for name in checked if not tensors[name].isfinite().all()]:
@@ -149,7 +153,8 @@ class LoadedPolicy:
         Args:
             obs: As the env gives it, or with a batch axis in front of each array.
             prev_reward: The last step's reward, if trained with `lstm_use_prev_reward`.
-            applied_action: What the plant really got last, if not what was last returned.
+            applied_action: What the plant really got last, if not what was last returned. NaN
+                stands for that too.
         """
         action, self._memory = self._actor.act(obs, self._memory, applied_action, prev_reward)
         return action

@@ -18,6 +18,7 @@ class Column:
         integer: Whether a quantity takes whole values only.
         period: A full turn of an angle, or 0.
         limits: What an observed entry must keep within.
+        valid: Outside this, a reading of it is dead. None leaves that to `outliers`.
         exogenous: Whether no action influences it.
         max_change: An action's largest move per step.
         is_mask: Whether it says that a class of the action is allowed.
@@ -29,6 +30,7 @@ class Column:
     integer: bool = False
     period: float = 0.0
     limits: tuple[float, float] = (-math.inf, math.inf)
+    valid: tuple[float, float] | None = None
     exogenous: bool = False
     max_change: float = math.inf
     is_mask: bool = False

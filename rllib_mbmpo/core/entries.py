@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rllib_mbmpo.core.settings import Settings
+from rllib_mbmpo.core.settings import EnvSettings, Settings
 from rllib_mbmpo.core.spaces import FlatSpace
 from rllib_mbmpo.errors import InputError, suggestion
 
@@ -38,8 +38,48 @@ def with_indices(settings: Settings, obs: FlatSpace, action: FlatSpace) -> Setti
                 f"{column.high:g} can never keep."
             )
     _check_moves(settings, action)
-    resolved = replace(env, exogenous=exogenous or None, limits=limits, angles=angles)
+    resolved = replace(
+        env, exogenous=exogenous or None, limits=limits, angles=angles, valid=valid_ranges(env, obs)
+    )
     return replace(settings, environment=resolved)
+
+
+def valid_ranges(env: EnvSettings, obs: FlatSpace) -> dict[Any, Any] | None:
+    """Returns `valid` by index."""
+    valid = _by_index("valid", env.valid, obs)
+    for index, (low, high) in (valid or {}).items():
+        if low is not None and high is not None and low > high:
+            raise InputError(
+                f"valid has {(low, high)} for {obs.names[index]}, which is no (low, high) range."
+            )
+    return valid
+
+
+def check_name_order(*flats: FlatSpace) -> None:
+    """Refuses names that are a `Dict`'s own keys in another order, since they go by position."""
+    for flat in flats:
+        keys = [path for path, leaf in flat.leaves for _ in range(math.prod(leaf.shape))]
+        own = [" ".join(key for key in path if isinstance(key, str)) for path in keys]
+        if misplaced := out_of_place(flat.names, own):
+            raise InputError(
+                f"{flat.role}_names gives {misplaced[0]!r} to the entry {misplaced[1]!r}. Names follow "
+                f"the order of the space, which is {', '.join(dict.fromkeys(own)):.400}."
+            )
+
+
+def out_of_place(names: Sequence[str], entries: Sequence[str]) -> tuple[str, str] | None:
+    """Finds one of `names` that speaks of another of `entries` than its own, and returns that pair."""
+    said, meant = (
+        [set(re.findall(r"[^\W_]+", x.casefold())) for x in xs] for xs in (names, entries)
+    )
+    unnamed = [
+        words for words, name in zip(meant, said, strict=True) if words and not words <= name
+    ]
+    named = [words for words, name in zip(meant, said, strict=True) if words <= name]
+    for name, entry, words, own in zip(names, entries, said, meant, strict=True):
+        if not own <= words and any(other <= words and other not in named for other in unnamed):
+            return name, entry
+    return None
 
 
 def _by_index(setting: str, given: dict[Any, Any] | None, flat: FlatSpace) -> dict[Any, Any] | None:

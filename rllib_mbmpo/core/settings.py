@@ -82,6 +82,11 @@ class EnvSettings:
     limits: Limits | None = setting(
         None, "[bounds](real-plant.md#limits) that observed entries must keep", "environment"
     )
+    valid: Limits | None = setting(
+        None,
+        "outside these bounds, a reading is [dead](real-plant.md#dead-readings)",
+        "environment",
+    )
     max_action_change: Moves | None = setting(
         None,
         "the largest [move](real-plant.md#moves) per step, in the action's units",
@@ -348,7 +353,7 @@ class Settings:
     journal: Annotated[Location | Literal[False], described("a path or False")] | None = setting(
         None,
         "a folder that keeps [each real step as it is taken](clusters.md#no-real-step-is-lost); by "
-        "default the trial's under Tune and `rllib train`, and none elsewhere",
+        "default one in the trial's folder or in the last checkpoint. `False` keeps none.",
     )
     action_change_cost: NotNegative = setting(
         0.0, "reward given up per unit of [move](real-plant.md#moves)"

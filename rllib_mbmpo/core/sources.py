@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any
 
+from rllib_mbmpo.core.privacy import is_withheld
 from rllib_mbmpo.errors import InputError, suggestion
 
 Headings = tuple[str, ...]
@@ -52,7 +53,7 @@ def anchored(given: Any) -> Any:
         return [anchored(item) for item in given]
     if isinstance(given, Mapping):
         return {key: anchored(v) if key == "path" else v for key, v in given.items()}
-    if not isinstance(given, str | os.PathLike):
+    if not isinstance(given, str | os.PathLike) or is_withheld(given):
         return given
     path = absolute(given)
     return os.fspath(given) if is_minari_id(os.fspath(given)) and not os.path.exists(path) else path

@@ -74,12 +74,12 @@ class FlatSpace:
     def flatten(self, value: Any, count: int | tuple[int, ...] | None = None) -> np.ndarray:
         """Maps one value to [C], or a batch of `count` values to [count, C]. A batch may have axes."""
         lead = () if count is None else (count,) if isinstance(count, int) else count
-        rows = np.empty((*lead, len(self.columns)))
+        rows, value = np.empty((*lead, len(self.columns))), self._by_label(value)
         for (path, leaf), start, stop in zip(
             self.leaves, self._edges, self._edges[1:], strict=False
         ):
             try:
-                part = np.asarray(_pick(value, path), dtype=np.float64)
+                part = np.asarray(untracked(_pick(value, path)), dtype=np.float64)
                 if _is_transposed(part.shape[len(lead) :], leaf.shape):
                     raise ValueError(f"its shape is {part.shape[len(lead) :]}, not {leaf.shape}")
                 rows[..., start:stop] = part.reshape(*lead, stop - start)
@@ -90,8 +90,33 @@ class FlatSpace:
                 ) from None
         return rows
 
+    def _by_label(self, value: Any) -> Any:
+        """Reads a table or a row whose labels are our names by those, and not by position."""
+        if isinstance(value, list | tuple) and value and all(map(_labels, value)):
+            if isinstance(self.space, spaces.Box):
+                return [self._by_label(item) for item in value]
+        if not (labels := _labels(value)) or (
+            isinstance(self.space, spaces.Dict) and set(self.space) <= set(labels)
+        ):
+            return value
+        found = [
+            [x for x in labels if x == name] or [x for x in labels if _plain(x) == _plain(name)]
+            for name in self.names
+        ]
+        if all(len(matches) == 1 for matches in found):
+            table = np.asarray(value[[label for (label,) in found]], dtype=np.float64)
+            return self.unflatten(table, keep_precision=True)
+        for index, (name, matches) in enumerate(zip(self.names, found, strict=True)):
+            if matches and labels.index(matches[0]) != index:
+                raise InputError(
+                    f"{self.role} has the labels {labels!s:.200}, with {name!r} out of its place. "
+                    f"Label it with all of {self.names!s:.200}."
+                )
+        return value
+
     def leading_shape(self, value: Any) -> tuple[int, ...]:
         """Returns the shape of the first array in `value`, batch axes included."""
+        value = self._by_label(value)
         try:
             return np.shape(_pick(value, self.leaves[0][0]))
         except (KeyError, IndexError, TypeError, ValueError):
@@ -117,15 +142,25 @@ class FlatSpace:
                     )
         return None
 
-    def unflatten(self, rows: np.ndarray, clip: bool = False, saturate: bool = False) -> Any:
+    def unflatten(
+        self,
+        rows: np.ndarray,
+        clip: bool = False,
+        saturate: bool = False,
+        keep_precision: bool = False,
+    ) -> Any:
         """Maps [C] to one value, or [N, C] to a batch, with the space's structure and dtypes.
 
         `clip` enforces the bounds in the space's own precision, which rounding could overstep.
         `saturate` only keeps whole numbers from wrapping around in their dtype.
+        `keep_precision` gives the structure alone.
         """
         parts = []
         for (_, leaf), start, stop in zip(self.leaves, self._edges, self._edges[1:], strict=False):
             part = rows[..., start:stop].reshape((*rows.shape[:-1], *leaf.shape))
+            if keep_precision:
+                parts.append(part)
+                continue
             part = part if np.issubdtype(leaf.dtype, np.floating) else np.rint(part)
             if clip and isinstance(leaf, spaces.Box):
                 part = np.clip(part.astype(np.float64), leaf.low, leaf.high)
@@ -143,6 +178,23 @@ def unusable_entry(values: np.ndarray, names: Sequence[str]) -> str | None:
         return None
     first = int(usable.argmin())
     return f"{names[first % len(names)]} = {values.flat[first]}"
+
+
+def untracked(value: Any) -> Any:
+    """Lets NumPy read a torch tensor that has a gradient, or is on another device."""
+    return value.detach().cpu() if hasattr(value, "detach") else value
+
+
+def _labels(value: Any) -> list[str]:
+    """Returns the text labels of a DataFrame's columns or of a Series, without importing pandas."""
+    if not (hasattr(value, "columns") or hasattr(value, "iloc")):
+        return []
+    labels = list(value.columns if hasattr(value, "columns") else value.index)
+    return labels if all(isinstance(label, str) for label in labels) else []
+
+
+def _plain(label: str) -> str:
+    return label.strip().casefold()
 
 
 def _is_transposed(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
@@ -199,10 +251,20 @@ def _is_image(leaf: Leaf) -> bool:
     return sides[0] >= (8 if leaf.dtype == np.uint8 else 32 if len(leaf.shape) == 2 else 16)
 
 
+def _bounds(box: Leaf) -> tuple[list[Any], list[Any]]:
+    """Returns the flat bounds. A Box of whole numbers holds an infinite one as its dtype's extreme."""
+    sides = [(box.low, box.bounded_below, -math.inf), (box.high, box.bounded_above, math.inf)]
+    low, high = (
+        [x.item() if is_bound else none for x, is_bound in zip(side.flat, flags.flat, strict=True)]
+        for side, flags, none in sides
+    )
+    return low, high
+
+
 def _columns(leaf: Leaf) -> list[Column]:
     if isinstance(leaf, spaces.Box):
         integer = not np.issubdtype(leaf.dtype, np.floating)
-        bounds = zip(leaf.low.flat, leaf.high.flat, strict=True)
+        bounds = zip(*_bounds(leaf), strict=True)
         return [Column(float(low), float(high), integer=integer) for low, high in bounds]
     if isinstance(leaf, spaces.MultiBinary):
         return [Column(0.0, 1.0, classes=2)] * math.prod(leaf.shape)
@@ -229,7 +291,7 @@ def space_to_json(space: spaces.Space[Any]) -> dict[str, Any]:
         return {"type": "MultiBinary", "n": np.array(space.n).tolist()}
     details: dict[str, Any]
     if isinstance(space, spaces.Box):
-        low, high = ([str(x.item()) for x in b.flat] for b in (space.low, space.high))
+        low, high = ([str(x) for x in side] for side in _bounds(space))
         details = {"type": "Box", "low": low, "high": high, "shape": list(space.shape)}
     elif isinstance(space, spaces.Discrete):
         details = {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
@@ -254,8 +316,14 @@ def space_from_json(data: Mapping[str, Any]) -> spaces.Space[Any]:
     if kind == "MultiDiscrete":
         return spaces.MultiDiscrete(data["n"], start=data["start"], dtype=dtype)
     parse: Any = {"f": float, "b": "True".__eq__}.get(np.dtype(dtype).kind, int)
+    if parse is int and "inf" in "".join(data["low"] + data["high"]):
+        parse = float
     low, high = (
-        np.array([parse(x) for x in data[side]], dtype=dtype).reshape(data["shape"])
+        np.array([parse(x) for x in data[side]], dtype=float if parse is float else dtype).reshape(
+            data["shape"]
+        )
         for side in ("low", "high")
     )
+    if np.issubdtype(dtype, np.floating):
+        low, high = low.astype(dtype), high.astype(dtype)
     return spaces.Box(low, high, dtype=dtype)

@@ -9,15 +9,18 @@ Where moves matter, the last action and a 1 for "there was one" come last, for t
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rllib_mbmpo.core.columns import Column, Columns
 from rllib_mbmpo.core.settings import EnvSettings, Settings
+from rllib_mbmpo.core.spaces import LARGEST_VALUE, unusable_entry
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,23 @@ class Window:
             older + i: newer + i for newer, older in pairwise(starts) for i in range(len(self.obs))
         }
 
+    @cached_property
+    def valid(self) -> np.ndarray:
+        """The least and the greatest reading of each entry that is not dead, [2, O]."""
+        ranges = [column.valid or (-math.inf, math.inf) for column in self.obs]
+        return np.clip(ranges, -LARGEST_VALUE, LARGEST_VALUE).T
+
+    def dead_reading(self, obs: np.ndarray, names: Sequence[str]) -> str | None:
+        """Describes the first entry of `obs` [..., O] that is NaN, or outside its valid range."""
+        is_alive = (self.valid[0] <= obs) & (obs <= self.valid[1])
+        if is_alive.all():
+            return None
+        first = int(is_alive.argmin())
+        low, high = self.valid[:, first % len(names)]
+        return unusable_entry(obs, names) or (
+            f"{names[first % len(names)]} = {obs.flat[first]:g}, outside its valid range of {low:g} to {high:g}"
+        )
+
     def latest(self, state: Tensor) -> Tensor:
         """Returns the newest observation of `state` [..., S]."""
         return state[..., : len(self.obs)] if self.lookback else state
@@ -134,6 +154,10 @@ class Window:
         return torch.cat(parts, dim=-1)
 
 
+def _closed(low: float | None, high: float | None) -> tuple[float, float]:
+    return -math.inf if low is None else low, math.inf if high is None else high
+
+
 def _described(column: Column, index: int, env: EnvSettings, obeys_mask: bool) -> Column:
     """Adds what the settings say of an observed entry. They must give entries by index."""
     if column.is_mask:
@@ -142,10 +166,11 @@ def _described(column: Column, index: int, env: EnvSettings, obeys_mask: bool) -
             if obeys_mask
             else replace(column, is_mask=False)
         )
-    low, high = (env.limits or {}).get(index, (None, None))
+    valid = (env.valid or {}).get(index)
     return replace(
         column,
         period=(env.angles or {}).get(index, 0.0),
-        limits=(-math.inf if low is None else low, math.inf if high is None else high),
+        limits=_closed(*(env.limits or {}).get(index, (None, None))),
+        valid=valid and _closed(*valid),
         exogenous=index in (env.exogenous or ()),
     )

@@ -13,14 +13,18 @@ EARLY = 0.3
 
 
 class RealBuffer:
-    """All real data, in episode order and env units. Nothing is ever dropped."""
+    """All real data, in episode order and env units. Nothing is ever dropped.
+
+    Attributes:
+        spoilt_rows: Those that a dead reading makes unfit to learn from.
+    """
 
     def __init__(self, obs_width: int, action_width: int) -> None:
         self._widths = (obs_width, action_width)
         self._store = Transitions.zeros(0, *self._widths)
         self._size = 0
         self.episode_starts = np.zeros(0, dtype=np.int64)
-        self.terminal_rows = np.zeros(0, dtype=np.int64)
+        self.terminal_rows = self.spoilt_rows = np.zeros(0, dtype=np.int64)
 
     def __len__(self) -> int:
         return self._size
@@ -76,6 +80,11 @@ class RealBuffer:
         for name, array in vars(rows).items():
             getattr(self._store, name)[start : start + len(rows)] = array
 
+    def sound(self, rows: np.ndarray) -> np.ndarray:
+        """Returns `rows` without the spoilt ones, unless that leaves none."""
+        kept = rows[~np.isin(rows, self.spoilt_rows)]
+        return kept if len(kept) else rows
+
     def first_rows(self, rows: np.ndarray) -> np.ndarray:
         """Returns where the episode of each of `rows` begins."""
         return self.episode_starts[np.searchsorted(self.episode_starts, rows, side="right") - 1]
@@ -129,7 +138,7 @@ class RealBuffer:
             early = first + (EARLY * (rows - first) * rng.random(count)).astype(np.int64)
             rows = np.where(rng.random(count) < early_share, early, rows)
         resets = rng.choice(self.episode_starts, count)
-        return np.where(rng.random(count) < reset_share, resets, rows)
+        return np.resize(self.sound(np.where(rng.random(count) < reset_share, resets, rows)), count)
 
     def draw_before(
         self, rows: np.ndarray, count: int, reach: int, rng: np.random.Generator

@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import base64
 import json
+import os
+import time
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +23,19 @@ from rllib_mbmpo.errors import InputError, TrainingError
 
 Record = dict[str, Any]
 OPEN_SUFFIX = ".open.jsonl"
+SYNC_EVERY_S = 1.0
 _START = len(b'{"crc":"XXXXXXXX","record":')
 
 
 class JournalFile:
-    """Appends records, each with one system call. What has been written survives any kill."""
+    """Appends records, each with one system call. What has been written survives any kill.
+
+    It is forced onto the disk as well, at most every `SYNC_EVERY_S`: so each step of a slow plant is.
+    """
 
     def __init__(self, path: Path) -> None:
         """Creates `path`, which ends in `OPEN_SUFFIX` if the file is to be finished later."""
-        self.path, self._crc = path, 0
+        self.path, self._crc, self._synced_at = path, 0, time.monotonic()
         try:
             self._file = path.open("xb", buffering=0)
         except OSError as error:
@@ -47,21 +54,25 @@ class JournalFile:
         try:
             while line:
                 line = line[self._file.write(line) :]
+            if time.monotonic() - self._synced_at > SYNC_EVERY_S:
+                os.fsync(self._file.fileno())
+                self._synced_at = time.monotonic()
         except OSError as error:
             self.close()  # The torn record must stay the last.
             raise self._failure(error) from None
 
-    def write_step(self, row: Transition) -> None:
+    def write_step(self, row: Transition, **notes: Any) -> None:
         """Appends a step, as little-endian float64 in Base64: exact, and far quicker than digits."""
         rest = (row.reward, row.terminated, row.truncated)
         values = np.concatenate([row.obs, row.next_obs, row.action, rest], dtype="<f8")
-        self.write({"step": base64.b64encode(values.tobytes()).decode()})
+        self.write({"step": base64.b64encode(values.tobytes()).decode(), **notes})
 
     def finish(self, record: Mapping[str, Any]) -> None:
         """Appends the last record, and marks the file as whole."""
         self.write(record)
         self.close()
-        self.path.replace(finished(self.path))
+        with suppress(FileNotFoundError):  # Its folder has moved. The last record says as much.
+            self.path.replace(finished(self.path))
 
     def close(self) -> None:
         """Leaves the file as it is."""
@@ -69,6 +80,19 @@ class JournalFile:
 
     def _failure(self, error: OSError) -> TrainingError:
         return TrainingError(f"Cannot write the journal {self.path}: {error.strerror}.")
+
+
+def force_to_disk(*paths: Path) -> None:
+    """Makes files, and the entries of folders, survive a power cut."""
+    for path in paths:
+        is_folder = path.is_dir()
+        # Windows and some network file systems sync no folder, and Windows no file that is only read.
+        with suppress(*[OSError] * is_folder):
+            descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
 
 def finished(path: Path) -> Path:

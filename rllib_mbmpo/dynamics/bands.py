@@ -34,10 +34,6 @@ class Forecast(NamedTuple):
     spread: Tensor
     classes: Tensor
 
-    def misses(self, real: Tensor) -> Tensor:
-        """Returns how many spreads `real` [N, H, O] lies from the mean."""
-        return (real - self.mean).abs() / self.spread
-
 
 def forecast(model: LearnedModel, starts: Tensor, actions: Tensor) -> Forecast:
     """Predicts from `starts` [N, S] under `actions` [N, H, A]. Each start gets the same noise."""
@@ -63,10 +59,11 @@ def _forecast(model: LearnedModel, starts: Tensor, actions: Tensor) -> Forecast:
     )
     reached = walk.next_obs.unflatten(1, (paths, count))
     likeliest, noisy = reached[:, 0], reached[:, 1:].flatten(0, 1)
-    mean, is_category = likeliest.mean(0), _categories(model).to(starts.device)
+    mean, is_category = model.ensemble.mean_obs(likeliest), _categories(model).to(starts.device)
     if is_category.any():
         mean = torch.where(is_category, likeliest.mode(0).values, mean)
-    spread = (noisy - mean).square().mean(0).sqrt() + model.resolution + 1e-6 * mean.abs()
+    spread = model.ensemble.difference(noisy, mean).square().mean(0).sqrt()
+    spread = spread + model.resolution + 1e-6 * mean.abs()
     # Members that have learned the same noise, or the same line, agree even far from the data.
     novelty = model.ensemble.novelty(walk.states[:, :count], actions.expand(size, -1, -1, -1))
     beyond = novelty.mean(0).cummax(-1).values[..., None]
@@ -86,7 +83,7 @@ def band(
     Args:
         model: What made the forecast.
         predicted: The forecast.
-        misses: Earlier `Forecast.misses` at `STEPS_AHEAD`, [M, len(STEPS_AHEAD), O].
+        misses: By how many spreads earlier forecasts missed at `STEPS_AHEAD`, [M, len(STEPS_AHEAD), O].
         level: Between 0 and 1.
     """
     widths = _widths(misses.cpu().numpy(), level, predicted.mean.shape[1])

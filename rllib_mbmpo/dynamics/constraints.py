@@ -20,7 +20,7 @@ def violated(obs: Columns, rows: np.ndarray) -> np.ndarray:
     return np.asarray(((rows < low) | (rows > high)).any(-1))
 
 
-def _excess(ensemble: Ensemble, obs: Tensor) -> Tensor:
+def excess(ensemble: Ensemble, obs: Tensor) -> Tensor:
     """Returns how far each limited entry of `obs` [..., O] lies beyond its nearer limit."""
     values = obs.index_select(-1, ensemble.limited)
     return torch.maximum(values - ensemble.limits[1], ensemble.limits[0] - values)
@@ -34,8 +34,8 @@ def limit_penalty(ensemble: Ensemble, reached: Tensor, doubt: Tensor) -> Tensor:
     """
     margin = ERRORS_OF_MARGIN * ensemble.usual_errors + SPREADS_OF_MARGIN * ensemble.obs_spreads()
     margin = margin.index_select(-1, ensemble.limited)
-    excess = _excess(ensemble, reached) + 2 * doubt.index_select(-1, ensemble.limited)
-    depth = (excess / (2 * margin) + 1).relu()
+    past = excess(ensemble, reached) + 2 * doubt.index_select(-1, ensemble.limited)
+    depth = (past / (2 * margin) + 1).relu()
     # Past the limit it still grows, so that the way back shows.
     beyond = (depth - 1).relu()
     return (2 * depth.clamp(max=1).square() + (MOST_PENALTY - 2) * beyond / (beyond + 4)).amax(-1)
@@ -44,8 +44,10 @@ def limit_penalty(ensemble: Ensemble, reached: Tensor, doubt: Tensor) -> Tensor:
 def about_to_cross(ensemble: Ensemble, state: Tensor, action: Tensor) -> Tensor:
     """Says for each entry, [N, O], whether any member nears its limit to within its usual error."""
     reached = ensemble.next_obs(ensemble.outputs_of_all(state, action), state)
-    is_near = _excess(ensemble, reached).amax(0) > -ensemble.usual_errors[ensemble.limited]
-    places = torch.eye(reached.shape[-1], device=reached.device)[ensemble.limited]
+    is_near = excess(ensemble, reached).amax(0) > -ensemble.usual_errors[ensemble.limited]
+    places = torch.eye(reached.shape[-1], device=reached.device, dtype=reached.dtype)[
+        ensemble.limited
+    ]
     return is_near.float() @ places > 0
 
 

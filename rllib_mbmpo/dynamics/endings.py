@@ -16,6 +16,8 @@ from rllib_mbmpo.core.trajectories import Transitions, as_float
 
 MAX_ENDS = 256
 JUMP = 4.0  # In spreads of the other rewards.
+SHARPEST = (2.0, 0.0)  # The slope and the offset of a termination's logit, where no chance shows.
+PRIOR_WEIGHT, NEWTON_STEPS = 0.5, 25
 
 
 def jumps(steps: Transitions) -> np.ndarray:
@@ -27,6 +29,25 @@ def jumps(steps: Transitions) -> np.ndarray:
         if np.abs(beyond).max() > JUMP * ordinary.std():
             found[ends] = beyond
     return found
+
+
+def platt_scaling(logits: Tensor, ended: Tensor, counts: Tensor) -> Tensor:
+    """Returns the slope and offset under which `logits` [..., N] best give the chance of `ended` [N].
+
+    The networks see terminations repeated, so their own odds are too high. Each row counts `counts`
+    [N] times. A weak prior keeps the result finite where the logits tell all ends from the rest.
+    """
+    logits = logits.reshape(-1, len(ended)).double().nan_to_num()
+    features = torch.stack([logits, torch.ones_like(logits)], dim=-1).flatten(0, 1)
+    weights, targets = (x.double().repeat(len(logits)) for x in (counts / len(logits), ended))
+    prior = scale = features.new_tensor(SHARPEST)
+    for _ in range(NEWTON_STEPS):
+        chances = (features @ scale).sigmoid()
+        gradient = features.T @ (weights * (chances - targets)) + PRIOR_WEIGHT * (scale - prior)
+        curvature = features.T * (weights * chances * (1 - chances)) @ features
+        step = torch.linalg.solve(curvature + PRIOR_WEIGHT * torch.eye(2).to(scale), gradient)
+        scale = scale - step / (step.abs() / scale.new_tensor([0.25, 1.0])).max().clamp(min=1)
+    return scale.float()
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from rllib_mbmpo.core.seeding import gumbel_noise
 from rllib_mbmpo.core.settings import DynamicsSettings
 from rllib_mbmpo.core.trajectories import Transitions
 from rllib_mbmpo.core.window import Window
+from rllib_mbmpo.dynamics.endings import SHARPEST
 from rllib_mbmpo.dynamics.flags import flag_values
 from rllib_mbmpo.dynamics.outcomes import Outcomes
 from rllib_mbmpo.dynamics.rewards import tamed
@@ -24,7 +25,6 @@ FLOAT_MAX = torch.finfo(torch.float32).max
 # A Gaussian's standard deviation, in mean absolute errors.
 GAUSSIAN_SPREAD = math.sqrt(math.pi / 2)
 ERROR_OFFSET = 2.0
-ENDING_NOISE = 0.5  # Below 1, since ends are repeated among the training rows.
 NEVER_WRAPPED = -(2.0**100)
 
 
@@ -52,6 +52,7 @@ class Ensemble(nn.Module):
     low: Tensor
     high: Tensor
     can_terminate: Tensor
+    ending_scale: Tensor
     gain: Tensor
     periods: Tensor
     turn_starts: Tensor
@@ -102,6 +103,7 @@ class Ensemble(nn.Module):
         for name in ("target_mean", "target_spread", "low", "high"):
             self.register_buffer(name, torch.zeros(regressed))
         self.register_buffer("can_terminate", torch.tensor(False))
+        self.register_buffer("ending_scale", torch.tensor(SHARPEST))
         unbounded = torch.tensor([[-FLOAT_MAX], [FLOAT_MAX]])
         self.register_buffer("input_range", unbounded.repeat(1, self.encoder.width))
         self.register_buffer("obs_spread", torch.ones(self.num_quantities))
@@ -322,8 +324,9 @@ class Ensemble(nn.Module):
 
     def terminated(self, outcome: Tensor, noise: Tensor | None = None) -> Tensor:
         """Decodes termination, [...]. Nothing ends until a real episode has."""
-        threshold = ENDING_NOISE * noise[..., -1] if noise is not None and self.num_noisy else 0
-        return (outcome[..., 1] > threshold) & self.can_terminate
+        threshold = noise[..., -1] if noise is not None and self.num_noisy else 0
+        slope, offset = self.ending_scale
+        return (slope * outcome[..., 1] + offset > threshold) & self.can_terminate
 
     def disagreement(self, outputs: Tensor, other_outputs: Tensor) -> Tensor:
         """Root mean square difference of two predictions, in spreads of the change, [...]."""
@@ -350,6 +353,14 @@ class Ensemble(nn.Module):
         periods, plain = self._in_column_order(self.periods, 0.0), first - second
         turns = (plain / periods.clamp(min=1e-6)).round()
         return torch.where(periods > 0, plain - turns * periods, plain)
+
+    def mean_obs(self, each: Tensor) -> Tensor:
+        """Averages observations [K, ..., O] over their first axis; angles around the circle."""
+        if not self.encoder.has_angles:
+            return each.mean(0)
+        mean = each[0] + self.difference(each, each[0]).mean(0)
+        turned = self._wrapped(mean.index_select(-1, self.quantities), self.turn_starts)
+        return mean.index_copy(-1, self.quantities, turned)
 
     def _in_column_order(self, quantities: Tensor, rest: float) -> Tensor:
         padded = F.pad(quantities, (0, self.num_categories), value=rest)

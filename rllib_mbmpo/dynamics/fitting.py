@@ -14,7 +14,7 @@ from rllib_mbmpo.core.trajectories import as_float
 from rllib_mbmpo.core.workers import ALONE, Workers
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.dynamics.descent import FitJob, SingleSteps, TrainingSet
-from rllib_mbmpo.dynamics.endings import jumps
+from rllib_mbmpo.dynamics.endings import jumps, platt_scaling
 from rllib_mbmpo.dynamics.ensemble import Ensemble, Examples
 from rllib_mbmpo.dynamics.filtering import Stretches, estimates, sensor_gain
 from rllib_mbmpo.dynamics.rewards import rare_rewards, reward_bounds
@@ -24,6 +24,7 @@ MAX_WORKING_ROWS = 50_000
 MAX_VALIDATION_ROWS = 2_000
 TERMINAL_SHARE = 0.03
 STALE_SHARE = 0.1
+CALIBRATED_ROWS = 3_000
 RARE_REWARD_SHARE, MOST_REPEATS = 0.05, 10
 SCORED_ROWS, MOST_HARDNESS = 10_000, 20.0  # The latter in mean errors.
 NOISE_DECAY = 10.0
@@ -64,6 +65,7 @@ def split_rows(
     rows = (
         np.arange(size) if size <= MAX_WORKING_ROWS else rng.integers(size, size=MAX_WORKING_ROWS)
     )
+    rows = buffer.sound(rows)
     held_out = buffer.held_out(rows, ratio, block)
     train = rows[~held_out]
     rare = train[rare_rewards(buffer.data.reward[train]) & ~buffer.data.terminated[train]]
@@ -119,24 +121,25 @@ def fit(
     buffer: RealBuffer,
     settings: DynamicsSettings,
     rng: np.random.Generator,
-    drift_row: int = 0,
+    stale_rows: int = 0,
     workers: Workers = ALONE,
     meanwhile: Callable[[], object] = lambda: None,
 ) -> FitReport:
     """Continues training every member from its present weights, each on its own batches.
 
-    The rows from `drift_row` on, if the plant changed there, make up most of those batches. The caller's
-    `meanwhile` runs while the `workers` take the gradient steps.
+    The first `stale_rows`, if the plant changed after them, make up little of those batches. The
+    caller's `meanwhile` runs while the `workers` take the gradient steps.
     """
     device = ensemble.weights.device
     block = settings.valid_block_length
     train_rows, validation_rows = split_rows(buffer, settings.valid_split_ratio, rng, block)
-    if drift_row and len(since := train_rows[train_rows >= drift_row]):
+    plain_rows = np.unique(np.append(train_rows, validation_rows))
+    if stale_rows and len(since := train_rows[train_rows >= stale_rows]):
         count = min(MAX_WORKING_ROWS, round((len(train_rows) - len(since)) / STALE_SHARE))
         train_rows = np.concatenate(
             [train_rows, rng.choice(since, max(0, count - len(train_rows)))]
         )
-        is_fresh = validation_rows >= drift_row
+        is_fresh = validation_rows >= stale_rows
         validation_rows = validation_rows[is_fresh] if is_fresh.any() else validation_rows
     if (share := settings.hard_share) and optimiser.steps > 0:
         count = round(len(train_rows) * share / (1 - share))
@@ -173,10 +176,25 @@ def fit(
         generator = torch_generator(int(rng.integers(2**31)))
         ensemble.outcomes.fit(whole_steps, ensemble.outcome_part(targets), steps, generator)
     loss = finish()
+    if ensemble.can_terminate and ensemble.num_noisy:
+        calibrate_terminations(ensemble, buffer, plain_rows[plain_rows >= stale_rows])
 
     checked = validation_rows if len(validation_rows) else train_rows[:MAX_VALIDATION_ROWS]
     examples = gather(buffer, checked, ensemble)
     return _report(ensemble, examples, loss.item() / ensemble.size, len(validation_rows))
+
+
+def calibrate_terminations(ensemble: Ensemble, buffer: RealBuffer, rows: np.ndarray) -> None:
+    """Makes the chance of a termination right on `rows`, among which none is repeated."""
+    ended = buffer.data.terminated[rows]
+    others = rows[~ended]
+    thinning = math.ceil(len(others) / CALIBRATED_ROWS) or 1
+    rows = np.append(rows[ended][-CALIBRATED_ROWS:], others[::thinning])
+    examples = gather(buffer, rows, ensemble)
+    outputs = ensemble.outputs_of_all(examples.state, examples.action)
+    logits = ensemble.outcome(outputs, examples.state, examples.action, examples.next_obs)[..., 1]
+    counts = torch.where(examples.terminated, max(1, ended.sum() / CALIBRATED_ROWS), thinning)
+    ensemble.ending_scale.copy_(platt_scaling(logits, examples.terminated, counts))
 
 
 def member_errors(ensemble: Ensemble, examples: Examples) -> Tensor:
@@ -194,7 +212,7 @@ def _report(ensemble: Ensemble, examples: Examples, loss: float, held_out: int) 
     targets = ensemble.targets(examples)
     errors = ensemble.expected(outputs) - targets
     disagreement = ensemble.disagreement(outputs, outputs.roll(1, 0))
-    reached = ensemble.next_obs(outputs, examples.state).mean(0)
+    reached = ensemble.mean_obs(ensemble.next_obs(outputs, examples.state))
     misses = ensemble.difference(examples.next_obs, reached).abs()
     ensemble.usual_errors.copy_(misses.nan_to_num().quantile(0.9, dim=0))
     outcome = ensemble.outcome(outputs.mean(0), examples.state, examples.action, examples.next_obs)

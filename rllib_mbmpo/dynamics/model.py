@@ -127,7 +127,7 @@ class LearnedModel:
         """Returns the state [N, S] after a real step that led to `reading` [N, O]."""
         ensemble = self.ensemble
         outputs = ensemble.outputs_of_all(state, action)
-        estimate = ensemble.next_obs(outputs, state).mean(0).lerp(reading, ensemble.gain)
+        estimate = ensemble.mean_obs(ensemble.next_obs(outputs, state)).lerp(reading, ensemble.gain)
         reward = ensemble.reward(ensemble.outcome_part(outputs)).mean(0)
         return self.window.shift(state, action, reward, estimate)
 
@@ -211,7 +211,9 @@ class LearnedModel:
                 ensemble.drift(outputs, others).cumsum(-1),
             )
             if window.limited:
-                doubt = ensemble.next_obs(outputs, estimates) - ensemble.next_obs(others, estimates)
+                doubt = ensemble.difference(
+                    *(ensemble.next_obs(x, estimates) for x in (outputs, others))
+                )
                 bonus = bonus - self._penalty_unit * limit_penalty(ensemble, next_obs, doubt.abs())
         if self.move_cost:
             bonus = bonus - self.move_cost * move_sizes(window, states, actions)

@@ -48,20 +48,35 @@ def held_out_rows(buffer: RealBuffer, settings: DynamicsSettings) -> np.ndarray:
     return rows[buffer.held_out(rows, settings.valid_split_ratio, settings.valid_block_length)]
 
 
+def stretches_from(
+    buffer: RealBuffer, rows: np.ndarray, length: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns `length` rows from each of `rows` on, [N, H], and which are still of its episode."""
+    later = rows[:, None] + np.arange(length)
+    is_real = (later < len(buffer)) & (buffer.first_rows(later) == buffer.first_rows(rows)[:, None])
+    return np.where(is_real, later, rows[:, None]), is_real
+
+
 def forecast_at(
     model: LearnedModel, buffer: RealBuffer, rows: np.ndarray, length: int
 ) -> tuple[Forecast, Tensor, Tensor]:
     """Replays the real actions from each of `rows`.
 
     Returns:
-        The forecast; the real observations, [N, H, O]; and where the episode had not ended, [N, H].
+        The forecast; the real observations, [N, H, O], with each angle in the forecast's turn; and
+        where the episode had not ended, [N, H].
     """
-    later = rows[:, None] + np.arange(length)
-    is_real = (later < len(buffer)) & (buffer.first_rows(later) == buffer.first_rows(rows)[:, None])
-    steps, device = buffer.data[np.where(is_real, later, rows[:, None])], model.device
+    later, is_real = stretches_from(buffer, rows, length)
+    steps, device = buffer.data[later], model.device
     starts = buffer.states(rows, model.window).to(device)
     predicted = bands.forecast(model, starts, as_float(steps.action).to(device))
-    return predicted, as_float(steps.next_obs).to(device), torch.from_numpy(is_real).to(device)
+    real = as_float(steps.next_obs).to(device)
+    if model.ensemble.encoder.has_angles:
+        nearest = predicted.mean + model.ensemble.difference(real, predicted.mean)
+        real = torch.where(
+            (nearest - real).abs() > 1e-3 * model.ensemble.obs_spreads(), nearest, real
+        )
+    return predicted, real, torch.from_numpy(is_real).to(device)
 
 
 def misses_at(model: LearnedModel, buffer: RealBuffer, rows: np.ndarray) -> Tensor:
@@ -69,7 +84,8 @@ def misses_at(model: LearnedModel, buffer: RealBuffer, rows: np.ndarray) -> Tens
     if not len(rows):
         return torch.zeros(0, len(STEPS_AHEAD), len(model.window.obs), device=model.device)
     predicted, real, is_real = forecast_at(model, buffer, evenly(rows, MAX_STARTS), STEPS_AHEAD[-1])
-    misses = torch.where(is_real[..., None], predicted.misses(real).nan_to_num(1e6, 1e6), UNKNOWN)
+    misses = ((real - predicted.mean).abs() / predicted.spread).nan_to_num(1e6, 1e6)
+    misses = torch.where(is_real[..., None], misses, UNKNOWN)
     return misses[:, [ahead - 1 for ahead in STEPS_AHEAD]]
 
 
@@ -92,7 +108,7 @@ def scorecard(
     is_category = torch.tensor([bool(column.classes) for column in model.window.obs])
 
     def size(guess: Tensor) -> list[float]:
-        error = (guess.cpu() - real[:, 0].cpu()).double()
+        error = model.ensemble.difference(guess.to(real), real[:, 0]).cpu().double()
         return torch.where(
             is_category, error.ne(0).double().mean(0), error.square().mean(0).sqrt()
         ).tolist()

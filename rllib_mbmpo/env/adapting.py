@@ -38,4 +38,13 @@ def _forwarding(kind: type) -> type:
             raise AttributeError(f"{kind.__name__!r} object has no attribute {name!r}")
         return wrapper.env.get_wrapper_attr(name)
 
-    return type(kind.__name__, (kind,), {"__getattr__": from_inner})
+    def set_wrapper_attr(wrapper: Any, name: str, value: Any, **options: Any) -> Any:
+        """Gymnasium's would find the name on the wrapper, and so never reach the inner env."""
+        forwarding, wrapper.__class__ = type(wrapper), kind
+        try:
+            return wrapper.set_wrapper_attr(name, value, **options)
+        finally:
+            wrapper.__class__ = forwarding
+
+    methods = {"__getattr__": from_inner, "set_wrapper_attr": set_wrapper_attr}
+    return type(kind.__name__, (kind,), methods)

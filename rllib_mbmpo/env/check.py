@@ -12,11 +12,13 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from rllib_mbmpo.control.controllers import RandomController
+from rllib_mbmpo.core.entries import check_name_order
 from rllib_mbmpo.core.options import parse
 from rllib_mbmpo.core.settings import Settings
 from rllib_mbmpo.core.sources import sources_of
 from rllib_mbmpo.core.trajectories import Transitions
 from rllib_mbmpo.core.window import Window
+from rllib_mbmpo.data.responses import without_effect
 from rllib_mbmpo.env.episodes import run_episode
 from rllib_mbmpo.env.functions import disagreements
 from rllib_mbmpo.env.jobs import Episode, EpisodeJob
@@ -89,6 +91,7 @@ def check_env(
             options |= _spaces_of(data)
         with closing(Simulator(parse(options).environment)) as simulator:
             _describe(simulator, report)
+            check_name_order(simulator.obs, simulator.action)
             if data is not None:
                 _read_logs(simulator, data, report)
             _try_out(simulator, steps * simulator.has_env, report)
@@ -174,6 +177,7 @@ def _try_out(simulator: Simulator, steps: int, report: EnvReport) -> None:
         report.warnings += notes
         report.facts |= _functions(simulator)
     report.warnings += disagreements(simulator.reward, simulator.termination, real)
+    report.warnings += filter(None, [without_effect(real, simulator.obs, simulator.action)])
     low, high = np.array([(c.low, c.high) for c in simulator.obs.columns]).T
     slack = 1e-6 * np.abs(real.next_obs)
     outside = (real.next_obs < low - slack) | (real.next_obs > high + slack)

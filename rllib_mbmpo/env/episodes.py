@@ -9,17 +9,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rllib_mbmpo.control.baseline import checked_action
 from rllib_mbmpo.control.controllers import real_action
+from rllib_mbmpo.core.readback import read_back
 from rllib_mbmpo.core.seeding import seeded_globals
-from rllib_mbmpo.core.spaces import unusable_entry
+from rllib_mbmpo.core.spaces import untracked, unusable_entry
 from rllib_mbmpo.core.trajectories import Transition, Transitions, as_float
+from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.env.episode_files import EpisodeWriter
 from rllib_mbmpo.env.jobs import Episode, EpisodeJob, Position
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.env.watchdog import Watchdog
 from rllib_mbmpo.errors import InputError, TrainingError
+
+# Where an env that resets itself puts the last observation: Gymnasium, its earlier versions, and SB3.
+FINAL_OBS_KEYS = ("final_obs", "final_observation", "terminal_observation")
 
 
 class Step(NamedTuple):
@@ -109,7 +113,7 @@ def _steps(
     if job.start is None:
         permit()
         raw_obs, info = _unpack(env.reset(seed=job.seed), "reset", "obs, info")
-        obs = _finite(simulator.obs.flatten(raw_obs), simulator.obs.names, "reset()")
+        obs = _reading(simulator, window, raw_obs, "reset()")
         yield Step(raw_obs, None, 0.0, False, False, info), None
         state, first = window.start(as_float(obs[None])), 0
     else:
@@ -119,6 +123,7 @@ def _steps(
             episode.paused_at = Position(obs, state, first + episode.num_steps, job.controller)
             return
         raw_action = real_action(job.controller, state, first + episode.num_steps, simulator.action)
+        raw_action = simulator.within_space(raw_action)
         action = simulator.action.flatten(raw_action)
         permit()
         if writer:
@@ -129,11 +134,12 @@ def _steps(
         raw_obs, reward, terminated, truncated, info = _unpack(
             result, "step", "obs, reward, terminated, truncated, info"
         )
-        next_obs = _finite(simulator.obs.flatten(raw_obs), simulator.obs.names, "step()")
-        reward = _finite(_scalar(reward), ["reward"], "step()")[0]
+        notes = info if isinstance(info, Mapping) else {}
+        if terminated or truncated:
+            raw_obs = next((notes[k] for k in FINAL_OBS_KEYS if notes.get(k) is not None), raw_obs)
+        next_obs, reward = _reading(simulator, window, raw_obs, "step()"), _reward(reward)
         is_time_up = first + episode.num_steps >= horizon
-        if isinstance(info, Mapping) and (applied := info.get("applied_action")) is not None:
-            action = checked_action(applied, simulator.action, "info['applied_action']")
+        action = read_back(notes.get("applied_action"), action, simulator.action)
         # An env that ends itself just then is reporting its time limit.
         terminated, truncated = bool(terminated) and not is_time_up, bool(truncated) or is_time_up
         episode.complete = terminated or truncated
@@ -149,13 +155,16 @@ def _unpack(result: Any, method: str, names: str) -> Any:
     return result
 
 
-def _scalar(reward: Any) -> np.ndarray:
-    if reward is None or np.size(reward) != 1:
+def _reward(reward: Any) -> float:
+    if reward is None or (values := np.asarray(untracked(reward), dtype=np.float64)).size != 1:
         raise InputError(f"step() must return one number as the reward, not {reward!r:.200}.")
-    return np.asarray(reward, dtype=np.float64).reshape(1)
+    if problem := unusable_entry(values, ["reward"]):
+        raise _BadValue(f"step() returned {problem}")
+    return float(values.item())
 
 
-def _finite(values: np.ndarray, names: list[str], source: str) -> np.ndarray:
-    if problem := unusable_entry(values, names):
+def _reading(simulator: Simulator, window: Window, obs: Any, source: str) -> np.ndarray:
+    row = simulator.obs.flatten(obs)
+    if problem := window.dead_reading(row, simulator.obs.names):
         raise _BadValue(f"{source} returned {problem}")
-    return values
+    return row

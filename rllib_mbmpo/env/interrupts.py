@@ -31,10 +31,16 @@ class _Deferral:
             handler(number, frame)  # One of the user's that raises nothing lets training go on.
         except BaseException as error:
             self.pending = error
-            again = (threading.get_ident(), number)
-            self.timer = threading.Timer(PATIENCE_S, signal.pthread_kill, again)
+            self.timer = threading.Timer(PATIENCE_S, _repeat, (threading.get_ident(), number))
             self.timer.daemon = True
             self.timer.start()
+
+
+def _repeat(thread: int, number: int) -> None:
+    if hasattr(signal, "pthread_kill"):  # This ends a blocking call too, but Windows lacks it.
+        signal.pthread_kill(thread, number)
+    else:
+        signal.raise_signal(number)
 
 
 _active: list[_Deferral] = []

@@ -10,6 +10,7 @@ import torch
 
 from rllib_mbmpo.core.seeding import torch_generator
 from rllib_mbmpo.core.spaces import FlatSpace, unusable_entry
+from rllib_mbmpo.core.torch_modes import own_torch_modes
 from rllib_mbmpo.core.trajectories import as_float
 from rllib_mbmpo.dynamics.model import LearnedModel
 from rllib_mbmpo.errors import InputError
@@ -47,8 +48,9 @@ class LearnedEnv(gym.Env[Any, Any]):
         self._generator = torch_generator(int(rng.integers(2**31)))
         self._state = self._model.window.start(as_float(row[None, None]))
         self._steps, self._uncertainty = 0, 0.0
-        return self._obs.unflatten(row, clip=True), {}
+        return self._obs.unflatten(row, saturate=True), {}
 
+    @own_torch_modes()
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         """Predicts one step."""
         if self._steps is None:
@@ -58,7 +60,7 @@ class LearnedEnv(gym.Env[Any, Any]):
         paths = model.roll_out(self._member, self._state, lambda *_: taken, 1, noise, doubting=True)
         self._state, self._steps = paths.last_estimate, self._steps + 1
         self._uncertainty += paths.uncertainty.item()
-        obs = self._obs.unflatten(model.window.latest(paths.states[0, 0, 1]).numpy(), clip=True)
+        obs = self._obs.unflatten(model.window.latest(paths.states[0, 0, 1]).numpy(), saturate=True)
         ends = bool(paths.terminated), self._steps >= self._max_episode_steps
         return obs, paths.rewards.item(), *ends, {"uncertainty": self._uncertainty}
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rllib_mbmpo.core.spaces import FlatSpace, unusable_entry
+from rllib_mbmpo.core.torch_modes import own_torch_modes
 from rllib_mbmpo.core.trajectories import as_float
 from rllib_mbmpo.dynamics import bands
 from rllib_mbmpo.dynamics.filtering import SETTLING_STEPS
@@ -57,6 +58,7 @@ class LoadedModel:
         self._first_observations, self._horizon = first_observations, horizon
         self.observation_space, self.action_space = self._obs.space, self._action.space
 
+    @own_torch_modes()
     def predict(self, obs: Any, actions: Any, level: float = 0.9, past: Any = None) -> Band:
         """Predicts the observation after each action.
 

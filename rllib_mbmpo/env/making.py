@@ -48,8 +48,8 @@ def find_creator(env: object) -> Creator:
         return _creator_of_name(current_env_path(env))
     if isinstance(env, EnvSpec):
         return partial(_make_registered, env)
-    if isinstance(env, gym.Env):
-        return partial(_reuse, env)
+    if isinstance(env, gym.Env) or (hasattr(env, "step") and not callable(env)):
+        return partial(_reuse, env)  # What it is instead of an env is named when it is inspected.
     if callable(env):
         return partial(_construct, env)
     raise InputError(
@@ -100,7 +100,7 @@ def _call_registered(creator: Callable[..., Env], config: Mapping[str, Any]) -> 
     return _construct(creator, config)
 
 
-def _reuse(env: Env, config: Mapping[str, Any]) -> Env:
+def _reuse(env: Any, config: Mapping[str, Any]) -> Env:
     if config:
         raise InputError(f"env_config={dict(config)} cannot apply to an env that already exists.")
     return env

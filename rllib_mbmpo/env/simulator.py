@@ -12,6 +12,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TimeLimit
 
+from rllib_mbmpo.core.privacy import refuse_withheld
 from rllib_mbmpo.core.seeding import seeded_globals
 from rllib_mbmpo.core.settings import EnvSettings
 from rllib_mbmpo.core.spaces import FlatSpace
@@ -65,6 +66,7 @@ class Simulator:
             seed: For the global generators, while the env is being built.
         """
         self.env_config = PlainContext(settings.env_config) if context is None else context
+        refuse_withheld(self.env_config)
         seeding = nullcontext() if seed is None else seeded_globals(seed)
         with seeding, exit_as_error("The env's constructor"):
             self.env = _checked((creator or creator_of(settings))(self.env_config))
@@ -151,6 +153,20 @@ class Simulator:
         """Whether there is anything to step."""
         return not isinstance(self.env, SpacesOnly)
 
+    def within_space(self, action: Any) -> Any:
+        """Brings `action` into the env's present action space, which it may have replaced."""
+        space = self.env.action_space
+        if space is self.action.space or space.contains(action):
+            return action
+        narrowed = FlatSpace(space, "action")
+        if len(narrowed.columns) == len(self.action.columns):
+            if space.contains(action := narrowed.unflatten(self.action.flatten(action), clip=True)):
+                return action
+        raise InputError(
+            f"The env's action_space has changed from {self.action.space} to {space}. Keep one space, "
+            "and rule out classes with an action_mask in the observation."
+        )
+
     def no_steps(self) -> Transitions:
         """Returns an empty table of this env's steps."""
         return Transitions.zeros(0, len(self.obs.columns), len(self.action.columns))
@@ -218,7 +234,12 @@ def _spaces_only(obs: gym.Space[Any], action: gym.Space[Any], _: Mapping[str, An
 
 def _checked(env: Any) -> Env:
     inner = getattr(env, "unwrapped", env)
-    bases = {base.__name__ for base in type(inner).__mro__}
+    bases = {base.__name__ for base in (*type(env).__mro__, *type(inner).__mro__)}
+    if bases & {"VectorEnv", "VecEnv"}:
+        raise InputError(
+            f"{type(env).__name__} is a vector env, and MB-MPO needs a single one. Give what builds "
+            "one of its envs; num_env_runners steps several side by side."
+        )
     if bases & {"MultiAgentEnv", "ParallelEnv", "AECEnv"}:
         raise InputError(
             f"{type(inner).__name__} is a multi-agent env, and MB-MPO trains a single agent. Wrap "

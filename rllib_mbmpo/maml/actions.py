@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from rllib_mbmpo.core.columns import Columns
 from rllib_mbmpo.core.seeding import gumbel_noise
+from rllib_mbmpo.core.torch_modes import own_torch_modes
 
 IMPOSSIBLE, MASKED = -1e4, -2e3
 UNLIMITED = 1e30
@@ -35,6 +36,7 @@ class ActionHead(nn.Module):
     max_change: Tensor
     class_places: Tensor
 
+    @own_torch_modes()
     def __init__(self, columns: Columns) -> None:
         super().__init__()
         order = sorted(range(len(columns)), key=lambda i: bool(columns[i].classes))
@@ -77,6 +79,7 @@ class ActionHead(nn.Module):
         shape = (self.num_categories, self.max_classes)
         return outputs[..., self.num_quantities :].unflatten(-1, shape) + self.logit_mask
 
+    @own_torch_modes()
     def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         """Draws the randomness for `shape` actions, [*shape, D], on the CPU."""
         normal = torch.randn(*shape, self.num_quantities, generator=generator)
@@ -101,7 +104,7 @@ class ActionHead(nn.Module):
     def uniform(self, noise: Tensor, forbidden: Tensor | None = None) -> Tensor:
         """Spreads `noise` [N, D] evenly over the space, or normally where it is unbounded."""
         samples = self.sample(
-            self.masked(torch.zeros_like(noise), forbidden), torch.zeros(()), noise
+            self.masked(torch.zeros_like(noise), forbidden), noise.new_zeros(()), noise
         )
         normal = samples[:, : self.num_quantities]
         normal.copy_(torch.where(self.bounded > 0, torch.erf(normal / math.sqrt(2)), normal))

@@ -8,7 +8,9 @@ from dataclasses import dataclass, replace
 from rllib_mbmpo.core.settings import MetaSettings
 from rllib_mbmpo.core.trajectories import Rollouts
 
-TRUSTED_QUANTILE = 0.75
+TRUSTED_QUANTILE = (
+    0.75  # Of the trusted lengths: a quarter of the rollouts last at least that long.
+)
 MAX_SHORTENING = 2
 USUAL_MARGIN = 1.5
 RARELY = 0.03

@@ -18,6 +18,7 @@ from ray.rllib.utils.from_config import NotProvided
 from rllib_mbmpo import legacy, ray_hooks
 from rllib_mbmpo.core.declaring import declarations
 from rllib_mbmpo.core.options import FLAT, NESTED, as_options, check_data_source, labels
+from rllib_mbmpo.core.privacy import revealed
 from rllib_mbmpo.core.settings import EnvSettings, Settings
 from rllib_mbmpo.core.sources import absolute, anchored
 from rllib_mbmpo.errors import InputError, suggestion
@@ -179,7 +180,9 @@ class MBMPOConfig(ray_hooks.ConfigHooks, AlgorithmConfig):
     def from_state(cls, state: Mapping[str, Any]) -> Any:
         """Undoes `get_state`. Settings that an older state lacks keep their defaults."""
         config = state["class"]()
-        vars(config).update({key: value for key, value in state.items() if key != "class"})
+        vars(config).update(
+            {key: revealed(value) for key, value in state.items() if key != "class"}
+        )
         return config
 
     def validate(self) -> None:

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ from ray.rllib.core import COMPONENT_LEARNER_GROUP, COMPONENT_METRICS_LOGGER, DE
 
 from rllib_mbmpo import ray_hooks
 from rllib_mbmpo.core.options import warn_without_effect
+from rllib_mbmpo.core.privacy import masked
 from rllib_mbmpo.env.making import Creator
 from rllib_mbmpo.env.simulator import creator_of
 from rllib_mbmpo.errors import InputError, warn
@@ -38,8 +40,8 @@ from rllib_mbmpo.mbmpo.remote_learners import start_learners
 from rllib_mbmpo.mbmpo.runner_pool import RunnerPool
 from rllib_mbmpo.mbmpo.trials import Trial
 from rllib_mbmpo.storage.checkpoint import Checkpoint
-from rllib_mbmpo.storage.locations import folder_for
-from rllib_mbmpo.storage.resuming import Resumption
+from rllib_mbmpo.storage.locations import location_of
+from rllib_mbmpo.storage.resuming import Resumption, journal_to_go_on_in
 from rllib_mbmpo.trainer import Trainer
 from rllib_mbmpo.training.agent import Agent
 from rllib_mbmpo.training.loop import Loop
@@ -84,8 +86,10 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         group = self._pool.group
         with self._persistence.rescuing():
             self._revive(self._pool, self.config)
-            result = self._loop.iterate(self.training_step, self.evaluate)
-        self._learner.adopt(self._loop.agent)  # Its networks may have been built anew.
+            try:
+                result = self._loop.iterate(self.training_step, self.evaluate)
+            finally:
+                self._learner.adopt(self._loop.agent)  # Its networks may have been built anew.
         self._take_logged(self._pool, "env_runners")
         result["fault_tolerance/num_healthy_workers"] = group.num_healthy_remote_workers()
         result["fault_tolerance/num_remote_worker_restarts"] = group.num_remote_worker_restarts()
@@ -228,9 +232,11 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         persistence.start()
 
     def cleanup(self) -> None:
-        """Ends the learners too."""
+        """Ends the learners too, and lets go of the journal."""
         if hasattr(self, "_loop"):
             self._loop.learners.close()
+        if hasattr(self, "trainer"):
+            self.trainer._close_journal(may_rescue=False)
         super().cleanup()
 
     def _pool_of(self, group: Any) -> RunnerPool:
@@ -307,8 +313,9 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
     def export_policy_checkpoint(self, export_dir: Any, policy_id: str = DEFAULT_MODULE_ID) -> None:
         """Writes a checkpoint for `load_policy`. The journal stays as it is."""
         PolicyView.check_id(policy_id)
-        with folder_for(export_dir) as folder:
-            Checkpoint.of(self._loop).write(folder)
+        checkpoint = Checkpoint.of(self._loop)
+        with self.trainer._staging(checkpoint, location_of(export_dir)) as folder:
+            checkpoint.write(folder)
 
     def get_policy(self, policy_id: str = DEFAULT_MODULE_ID) -> PolicyView:
         """Returns what 2023 scripts use of a `Policy`."""
@@ -335,7 +342,9 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
 
     def get_ctor_args_and_kwargs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Saves the config as it was asked for, so that a larger cluster can honour it later."""
-        return (live_objects.picklable(self._requested_config.get_state()),), {}
+        state = self._requested_config.get_state()
+        state["journal"] = False if state["journal"] is False else None
+        return (live_objects.picklable(masked(state)),), {}
 
     def get_state(
         self, components: Any = None, *, not_components: Any = None, **kwargs: Any
@@ -362,8 +371,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
 
     def save(self, checkpoint_dir: Any = None) -> Any:
         """Saves as Tune does, and returns its record of the checkpoint, which is a path too."""
-        with self._persistence.saved_by_tune():
-            saved = super().save(checkpoint_dir)
+        saved = self._persistence.save_by_tune(partial(super().save, checkpoint_dir))
         return ray_hooks.SavedPath.of(saved.checkpoint, saved.metrics)
 
     def save_to_path(
@@ -384,9 +392,8 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         """Continues from a checkpoint; or from a run's folder, with its journal."""
         with rllib_files.opened(path, filesystem) as (folder, resumed):
             ours = resumed.checkpoint if resumed else Checkpoint.read(folder)
-            self.set_state({**rllib_files.read_state(folder), COMPONENT: ours})
-            if resumed:
-                self._persistence.take_over(ours, resumed)
+            self.set_state(rllib_files.read_state(folder))
+            self._persistence.take_over(ours, resumed, folder)
 
     def restore(self, checkpoint_path: Any) -> None:
         """Like `restore_from_path`. Also takes whatever `save()` returned."""
@@ -406,7 +413,10 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
             opening = Checkpoint.read(folder, prefixes=())
             kind, has_log = cls, isinstance(config, dict) and config.get("initial_data") is not None
             if config is None or isinstance(config, dict):
-                kind, config = rllib_files.read_algorithm(folder, config or {})
+                is_named = resumed and opening.options.get("journal")
+                journal = journal_to_go_on_in(opening, resumed if is_named else None)
+                changes = {"journal": journal} | (config or {})
+                kind, config = rllib_files.read_algorithm(folder, changes)
             token = _OPENING.set(opening)
             try:
                 algo: Self = (kind if kind and issubclass(kind, cls) else cls)(config)

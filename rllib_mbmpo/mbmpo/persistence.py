@@ -9,19 +9,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rllib_mbmpo.core.entries import check_name_order
 from rllib_mbmpo.core.options import with_seed
+from rllib_mbmpo.data.journal import force_to_disk
 from rllib_mbmpo.errors import TrainingError
 from rllib_mbmpo.mbmpo import rllib_files, validation
 from rllib_mbmpo.mbmpo.config import MBMPOConfig
 from rllib_mbmpo.mbmpo.mutations import IS_CLONE
 from rllib_mbmpo.mbmpo.trials import Trial, journal_folder
+from rllib_mbmpo.storage import journal_folders
 from rllib_mbmpo.storage.checkpoint import Checkpoint
-from rllib_mbmpo.storage.locations import checkpoint_at, folder_for, is_remote, location_of
-from rllib_mbmpo.storage.rescue import RESCUE_FOLDER, rescuing
+from rllib_mbmpo.storage.locations import checkpoint_at, is_remote, location_of
+from rllib_mbmpo.storage.rescue import rescuing
 from rllib_mbmpo.storage.resuming import Resumption, resumption, warn_of_resumption
+from rllib_mbmpo.storage.run_folders import RESCUE_FOLDER
 from rllib_mbmpo.trainer import Trainer
 
 COMPONENT = "mbmpo"
+LAST_ATTEMPT_S = 60.0  # Ray may take this long to end the process of a trial that is retried.
 
 
 class Persistence:
@@ -30,7 +35,7 @@ class Persistence:
     Attributes:
         settings: Those that a restored run goes on with.
         given: Labels those that the user set.
-        journal: The journal's folder, if there is one.
+        journal: The journal's folder; None for the default places, or False.
         seed: The run's seed, which is needed before its env is built.
     """
 
@@ -54,6 +59,8 @@ class Persistence:
         self._readings: list[
             Any
         ] = []  # Kept until training begins, for a restore to add them again.
+        if trial and self.journal:
+            journal_folders.is_live(self.journal, LAST_ATTEMPT_S)
         # What the journal held at the start. It is forgotten with the first step or save.
         self._found = resumption(self.journal) if self.journal and not opening else None
         earlier = self._found.checkpoint if self._found else opening
@@ -71,15 +78,20 @@ class Persistence:
             if self._trial is None:
                 warn_of_resumption(self._found)
         elif not self._is_opening:
+            check_name_order(self._trainer._loop.agent.obs, self._trainer._loop.agent.action)
             self._readings = self._trainer._read_logs(self.settings.initial_data)
             self._trainer._add(self._readings)
+        if self._trial is None:
+            journal_folders.announce_left_behind(self.journal or None)
 
-    def take_over(self, checkpoint: Checkpoint, resumed: Resumption | None) -> None:
+    def take_over(
+        self, checkpoint: Checkpoint, resumed: Resumption | None, source: Path | None = None
+    ) -> None:
         """Continues from `checkpoint`; or from a retried trial's journal, if that set out from it."""
         if resumed is None and self._trial and (own := self._found):
             if checkpoint.id in (own.about.origin, own.about.checkpoint):
                 checkpoint, resumed = own.checkpoint, own
-        self._trainer._restore(checkpoint, resumed, self.settings, self.given)
+        self._trainer._restore(checkpoint, resumed, source, self.settings, self.given)
         if (
             self._trial and self._is_clone and resumed is None
         ):  # Or it would repeat its source's episodes.
@@ -104,25 +116,31 @@ class Persistence:
             with rllib_files.opened(path, filesystem) as opened:
                 yield opened
 
-    def saved_by_tune(self) -> AbstractContextManager[None]:
-        """Surrounds `save`. In a trial, the checkpoint is safe only once Tune has stored it."""
-        if self._trial is None:
-            return nullcontext()
+    def save_by_tune(self, save: Callable[[], Any]) -> Any:
+        """Calls Tune's `save`. In a trial, the checkpoint is safe only once Tune has stored it."""
+        if (trial := self._trial) is None:
+            return save()
         state = Checkpoint.of(self._trainer._loop)
-        return self._handing_over(state, "" if self._trial.is_local else None, is_rescue=False)
+        with self._handing_over(state, "" if trial.is_local else None, is_rescue=False):
+            saved = save()
+            if trial.is_local:
+                stored = Path(saved.checkpoint.path)
+                force_to_disk(*stored.rglob("*"), stored, stored.parent)
+        return saved
 
     def write(self, path: Any, filesystem: Any, state: Any = None, is_rescue: bool = False) -> str:
         """Writes `state`, by default the present one, and returns where."""
-        rest, location = dict(state or self._algorithm.get_state()), location_of(path, filesystem)
-        ours: Checkpoint = rest.pop(COMPONENT)
-        journal: AbstractContextManager[None] = nullcontext()
-        # An older state holds none of the journal's steps, and a trial's are for Tune's saves to take.
-        if is_rescue or not (state or self._trial):
-            is_readable = filesystem is None or not is_remote(path, filesystem)
-            journal = self._handing_over(ours, location if is_readable else None, is_rescue)
-        with journal, folder_for(path, filesystem) as folder:
-            rllib_files.write(self._algorithm, folder, rest)
-            ours.write(folder, rllib_files=True)  # Last: with this file, a folder is a checkpoint.
+        with self._trainer._loop.exclusive():
+            rest = dict(state or self._algorithm.get_state())
+            ours, location = rest.pop(COMPONENT), location_of(path, filesystem)
+            journal: AbstractContextManager[None] = nullcontext()
+            # An older state holds none of the journal's steps, and Tune's saves take a trial's.
+            if is_rescue or not (state or self._trial):
+                is_readable = filesystem is None or not is_remote(path, filesystem)
+                journal = self._handing_over(ours, location if is_readable else None, is_rescue)
+            with journal, self._trainer._staging(ours, location, filesystem) as folder:
+                rllib_files.write(self._algorithm, folder, rest)
+                ours.write(folder, rllib_files=True)
         return location
 
     def _handing_over(
@@ -135,13 +153,14 @@ class Persistence:
     def rescuing(self) -> Iterator[None]:
         """Surrounds an iteration. If it is cut short, the run is saved in its folder."""
         self._found, self._readings, trial = None, [], self._trial
-        run = trial.folder if trial else self.journal or self._algorithm.logdir
+        loop, journal = self._trainer._loop, self._trainer._journal
 
         def save() -> str:
+            run = trial.folder if trial else journal.rescue_folder() or self._algorithm.logdir
             return self.write(f"{run}/{RESCUE_FOLDER}", trial and trial.filesystem, is_rescue=True)
 
         try:
-            with rescuing(self._trainer._loop, save, None if trial else "MBMPO.from_checkpoint"):
+            with rescuing(loop, journal, save, None if trial else "MBMPO.from_checkpoint"):
                 yield
         except KeyboardInterrupt:
             if trial:  # Ray would take this exception for a cancelled task.

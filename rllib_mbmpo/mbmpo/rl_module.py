@@ -12,6 +12,7 @@ from rllib_mbmpo.core.entries import with_indices
 from rllib_mbmpo.core.options import parse
 from rllib_mbmpo.core.settings import Settings
 from rllib_mbmpo.core.spaces import FlatSpace
+from rllib_mbmpo.core.torch_modes import own_torch_modes
 from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.maml.policy import Policy
 
@@ -40,6 +41,7 @@ class MBMPOModule(TorchRLModule):
 
     model_config: dict[str, Any]
 
+    @own_torch_modes()
     def setup(self) -> None:
         """Builds the network. On the learner, the agent's own takes its place."""
         shapes = self.model_config["settings"]

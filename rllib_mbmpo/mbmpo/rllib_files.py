@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import pickle
-import tempfile
+import pickletools
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -23,8 +23,7 @@ from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.mbmpo.config import MBMPOConfig
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 from rllib_mbmpo.storage.locations import checkpoint_at, is_remote
-from rllib_mbmpo.storage.resuming import Resumption, resumption
-from rllib_mbmpo.storage.run_folders import find_journal
+from rllib_mbmpo.storage.resuming import Resumption, state_to_load
 
 MODULE_FOLDER = "learner_group/learner/rl_module/default_policy"  # For `RLModule.from_checkpoint`.
 STATE_FILE = f"{Algorithm.STATE_FILE_NAME}.pkl"
@@ -42,22 +41,31 @@ def place_of(source: Any, filesystem: Any = None) -> tuple[str, Any]:
 def opened(source: Any, filesystem: Any) -> Iterator[tuple[Path, Resumption | None]]:
     """Yields a checkpoint's local folder; and for a run's folder, how its journal continues it."""
     path, filesystem = place_of(source, filesystem)
-    journal = None if is_remote(path, filesystem) else find_journal(path)
-    resumed = resumption(journal, near=path) if journal else None
+    resumed = None if is_remote(path, filesystem) else state_to_load(path)[1]
     with checkpoint_at(resumed.location if resumed else path, filesystem) as folder:
         yield folder, resumed
 
 
 def write(algorithm: Algorithm, folder: Path, state: Mapping[str, Any]) -> None:
-    """Lets RLlib write its files aside, and moves each into `folder` in one step."""
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
-        Checkpointable.save_to_path(algorithm, staging, state=state)
-        for file in Path(staging).iterdir():
-            if file.suffix == ".pkl":  # Pickle has no checksum, and ignores what follows its end.
-                content = file.read_bytes()
-                file.write_bytes(content + _checksum(content))
-            file.replace(folder / file.name)
-    algorithm.get_module().save_to_path(str(folder.absolute() / MODULE_FOLDER))
+    """Lets RLlib write its files into the empty `folder`."""
+    Checkpointable.save_to_path(algorithm, str(folder), state=state)
+    for file in folder.glob("*.pkl"):  # Pickle has no checksum, and ignores what follows its end.
+        content = _without_source_paths(file.read_bytes())
+        file.write_bytes(content + _checksum(content))
+    algorithm.get_module().save_to_path(str(folder / MODULE_FOLDER))
+
+
+def _without_source_paths(content: bytes) -> bytes:
+    """Shortens to its name the source file of each function that was pickled by value."""
+    operations, parts = list(pickletools.genops(content)), []
+    stops = [start for _, _, start in operations[1:]] + [len(content)]
+    for (operation, value, start), stop in zip(operations, stops, strict=True):
+        if "UNICODE" in operation.name and os.path.isabs(text := str(value)) and text[-3:] == ".py":
+            name = os.path.basename(text).encode("utf-8", "surrogatepass")
+            parts.append(pickle.BINUNICODE + len(name).to_bytes(4, "little") + name)
+        elif operation.name != "FRAME":  # Frames are optional, and their lengths would be wrong.
+            parts.append(content[start:stop])
+    return b"".join(parts)
 
 
 def read_state(folder: Path) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from rllib_mbmpo.storage import run_folders
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 from rllib_mbmpo.storage.locations import checkpoint_at, is_remote
 from rllib_mbmpo.storage.resuming import Resumption
+from rllib_mbmpo.storage.run_journal import JournalSetting
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,14 @@ class Trial:
         return named.id in (resumed.about.origin, resumed.about.checkpoint)
 
 
-def journal_folder(settings: Settings, trial: Trial | None) -> Path | None:
-    """Returns the journal's folder. A cloud store cannot be appended to, so there it is on the node."""
-    if trial is None:
-        return Path(settings.journal).resolve() if settings.journal else None
+def journal_folder(settings: Settings, trial: Trial | None) -> JournalSetting:
+    """Returns where the journal is. A cloud store cannot be appended to, so there it is on the node."""
+    if trial is None or settings.journal is False:
+        return (
+            Path(settings.journal).resolve()
+            if isinstance(settings.journal, str)
+            else settings.journal
+        )
     return run_folders.journal_of(
         Path(trial.folder if trial.is_local else trial.staging), settings.journal
     )

@@ -33,7 +33,7 @@ class Adam(nn.Module):
         super().__init__()
         self.register_buffer("first", torch.zeros_like(like))
         self.register_buffer("second", torch.zeros_like(like))
-        self.register_buffer("steps", torch.zeros(()))
+        self.register_buffer("steps", like.new_zeros(()))
 
     @torch.no_grad()
     def step(

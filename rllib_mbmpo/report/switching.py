@@ -6,15 +6,11 @@ import math
 from collections.abc import Sequence
 from html import escape
 
-import numpy as np
-
-from rllib_mbmpo.dynamics.constraints import violated
 from rllib_mbmpo.training.agent import Agent
 from rllib_mbmpo.training.counters import Comparison
-from rllib_mbmpo.training.intervals import mean_interval
-from rllib_mbmpo.training.takeover import BETTER, UNCLEAR, WORSE
+from rllib_mbmpo.training.real_figures import BLOCK_STEPS, Intervals, real_figures
+from rllib_mbmpo.training.verdict import BETTER, UNCLEAR, WORSE
 
-BLOCK_STEPS = 100
 HEADLINES = {
     BETTER: "The policy is better than the baseline",
     WORSE: "Keep the baseline: the policy does worse",
@@ -25,27 +21,6 @@ COLUMNS = {
     "violations": "Share of steps past a limit",
     "move": "Mean move",
 }
-Figures = dict[str, list[float]]
-
-
-def _real(agent: Agent, share: float | None) -> tuple[Figures, int]:
-    """Sums up the stored steps since the last drift in which the policy had `share`; None is a log."""
-    data, stretches = agent.buffer.data, agent.counters.stretches
-    stops, rows = [first for first, _ in stretches[1:]] + [len(data)], np.zeros(0, dtype=int)
-    for (first, own), stop in zip(stretches, stops, strict=False):
-        if own == share:
-            rows = np.append(rows, np.arange(max(first, agent.counters.drift_row), stop))
-    if not len(rows):
-        return {}, 0
-    before = np.maximum(rows - 1, agent.buffer.first_rows(rows))
-    steps = {
-        "reward": data.reward[rows],
-        "violations": violated(agent.window.obs, data.next_obs[rows]),
-        "move": np.abs(data.action[rows] - data.action[before]).mean(1),
-    }
-    count = max(1, len(rows) // BLOCK_STEPS)
-    means = {k: np.array([b.mean() for b in np.array_split(v, count)]) for k, v in steps.items()}
-    return {name: mean_interval(values) for name, values in means.items()}, len(rows)
 
 
 def _cell(interval: Sequence[float], least: float = -math.inf) -> str:
@@ -54,25 +29,22 @@ def _cell(interval: Sequence[float], least: float = -math.inf) -> str:
     return f"{mean:.3g}{ends}"
 
 
-def _row(who: str, kind: str, figures: Figures) -> str:
+def _row(who: str, kind: str, figures: Intervals) -> str:
     cells = (_cell(figures[name], -math.inf if name == "reward" else 0.0) for name in COLUMNS)
     return f"<tr><th>{who}</th><td>{kind}</td>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
 
 
 def section(agent: Agent, comparison: Comparison) -> str:
-    """Returns the HTML. Real steps overrule the models where they show the policy to be worse."""
+    """Returns the HTML."""
     verdict, reason = comparison.verdict, comparison.reason
     rows = [
         _row(who, "imagined", figures)
         for who, figures in (("Policy", comparison.policy), ("Baseline", comparison.baseline))
     ]
-    real = {share: _real(agent, share) for share in (1.0, 0.0, None)}
+    real = {share: real_figures(agent, share) for share in (1.0, 0.0, None)}
     for share, who in ((1.0, "Policy, perturbed"), (0.0, "Baseline, perturbed"), (None, "The log")):
         if real[share][1]:
             rows.append(_row(who, f"real, {real[share][1]:,} steps", real[share][0]))
-    ours, theirs = real[1.0][0], real[0.0][0]
-    if verdict == BETTER and ours and theirs and ours["reward"][2] < theirs["reward"][1]:
-        verdict, reason = UNCLEAR, "the models favour the policy, but the real steps do not"
     if agent.counters.drifting:
         verdict, reason = UNCLEAR, "the plant has changed since the models were fitted"
     heads = "".join(f"<th>{label}</th>" for label in ("", "Source", *COLUMNS.values()))

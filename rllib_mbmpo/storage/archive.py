@@ -1,7 +1,6 @@
 """The checkpoint's file: a ZIP archive of plain arrays and JSON, which needs no pickle and no Ray.
 
-It is replaced in one step, so a kill during a save leaves the previous one whole. Its checksums
-reveal damage.
+Its checksums reveal damage.
 """
 
 from __future__ import annotations
@@ -19,18 +18,17 @@ import numpy as np
 from rllib_mbmpo.errors import InputError, TrainingError
 from rllib_mbmpo.storage.migrations import migrated
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE_NAME = "mbmpo_state.npz"
 DESCRIPTION = "description.json"
 
 
 def write(folder: Path, description: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-    """Saves into `folder`, replacing an earlier archive only once this one is on disk."""
+    """Saves into `folder`, and onto the disk. To replace an earlier one, use `folder_for`."""
     if bad := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
         raise TrainingError(f"{bad[0]} holds NaN or infinity, so no checkpoint was written.")
-    partial = folder / f"{FILE_NAME}.partial"
     try:
-        with partial.open("wb") as file:
+        with (folder / FILE_NAME).open("wb") as file:
             with zipfile.ZipFile(file, "w") as archive:
                 listed = {**description, "arrays": list(arrays)}
                 archive.writestr(DESCRIPTION, json.dumps(listed, allow_nan=False))
@@ -39,11 +37,8 @@ def write(folder: Path, description: Mapping[str, Any], arrays: Mapping[str, np.
                         np.lib.format.write_array(member, array, allow_pickle=False)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(folder / FILE_NAME)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(folder / FILE_NAME)) from None
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def read(folder: Path, prefixes: tuple[str, ...]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

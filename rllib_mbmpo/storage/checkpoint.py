@@ -16,6 +16,7 @@ import torch
 from rllib_mbmpo.core.choosing import left_open
 from rllib_mbmpo.core.entries import with_indices
 from rllib_mbmpo.core.options import continuing, parse
+from rllib_mbmpo.core.privacy import masked
 from rllib_mbmpo.core.settings import Settings
 from rllib_mbmpo.core.spaces import FlatSpace, space_from_json, space_to_json
 from rllib_mbmpo.core.trajectories import Transitions
@@ -38,7 +39,7 @@ TRAITS = {
         f"dynamics_model[{k!r}]"
         for k in ("filter_noise", "leave_out_share", "separate_endings", "valid_block_length")
     ),
-    *("limits", "max_action_change", "action_change_cost", "exogenous"),
+    *("limits", "valid", "max_action_change", "action_change_cost", "exogenous"),
 }
 
 PathLike = str | os.PathLike[str]
@@ -59,7 +60,7 @@ class Checkpoint:
     @classmethod
     def of(cls, loop: Loop) -> Checkpoint:
         """Captures a run."""
-        agent, data, progress = loop.agent, loop.agent.buffer.data, loop.progress
+        agent, data, progress = loop.accepted, loop.agent.buffer.data, loop.progress
         arrays = {f"agent/{k}": v.cpu().numpy().copy() for k, v in agent.state_dict().items()}
         arrays |= _data_arrays(data)
         options, code = to_stored(agent.settings)
@@ -69,6 +70,7 @@ class Checkpoint:
         )
         description = {
             "format_version": archive.FORMAT_VERSION,
+            "lineage": loop.lineage,
             "settings": options,
             "env_name": env_name or loop.absent.env_name,
             "code": code | loop.absent.code,
@@ -98,6 +100,11 @@ class Checkpoint:
     def id(self) -> str:
         """Tells it from any other."""
         return str(self.description["id"])
+
+    def descends_from(self, other: Checkpoint) -> bool:
+        """Says whether `other` is this state or an earlier one of the same run."""
+        ours, theirs = self.description["lineage"], other.description["lineage"]
+        return all(ours.get(branch, -1) >= age for branch, age in theirs.items())
 
     @property
     def pending(self) -> PendingAction | None:
@@ -143,9 +150,8 @@ class Checkpoint:
 
     def lacks_log(self, wanted: Settings) -> bool:
         """Says whether `wanted` may have another `initial_data` than this run had."""
-        return bool(
-            to_stored(wanted)[0].get("initial_data", ...) != self.options.get("initial_data")
-        )
+        ours = masked(self.options.get("initial_data"))
+        return bool(to_stored(wanted)[0].get("initial_data", ...) != ours)
 
     def spaces(self) -> tuple[FlatSpace, FlatSpace]:
         """Returns the flat forms of its observation and action spaces."""
@@ -170,7 +176,7 @@ class Checkpoint:
                     f"The checkpoint has the entries {', '.join(theirs.names)}, in that order, but "
                     f"here they are {', '.join(ours.names)}."
                 )
-            if theirs.columns != ours.columns:
+            if theirs.columns != ours.columns and theirs.space != ours.space:
                 raise InputError(
                     f"The checkpoint is of an env with other spaces: {stored[0].space} and "
                     f"{stored[1].space}."
@@ -226,13 +232,19 @@ class Checkpoint:
         }
         environment = replace(settings.environment, **names)
         settings = replace(settings, seed=stored.seed, environment=environment)
-        obs = FlatSpace(present.obs.space, "obs", environment.obs_names)
-        action = FlatSpace(present.action.space, "action", environment.action_names)
+        # The networks were built for the stored columns, which an equal space need not give today.
+        obs, action = (
+            FlatSpace((ours if ours.columns == theirs.columns else theirs).space, ours.role, given)
+            for ours, theirs, given in zip(
+                (present.obs, present.action), self.spaces(), names.values(), strict=True
+            )
+        )
         agent = self._filled(Agent(obs, action, settings)).to(present.device)
         agent.counters.left_open = [k for k in agent.counters.left_open if k in is_open]
         if wanted.seed not in (None, stored.seed):
             warn(f"The run goes on with its own seed {stored.seed}, not seed={wanted.seed}.")
         loop.continue_from(agent, self.progress, self.pending)
+        loop.branch_from(self.description["lineage"])
 
 
 def _data_arrays(data: Transitions) -> dict[str, np.ndarray]:

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 
 from rllib_mbmpo.control.actor import Actor, LoadedPolicy
-from rllib_mbmpo.control.guard import Guard, GuardedPolicy
+from rllib_mbmpo.control.fallback import GuardedPolicy
+from rllib_mbmpo.control.guard import Guard
+from rllib_mbmpo.core.torch_modes import own_torch_modes
 from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.dynamics.model import LearnedModel
 from rllib_mbmpo.dynamics.scoring import held_out_rows, known_misses
@@ -17,6 +19,7 @@ from rllib_mbmpo.storage.locations import checkpoint_at
 from rllib_mbmpo.training.agent import Agent
 
 
+@own_torch_modes()
 def load_actor(path: PathLike) -> Actor:
     """Reads the policy alone from a checkpoint or a run's folder."""
     with checkpoint_at(path) as folder:
@@ -34,14 +37,15 @@ def load_policy(path: PathLike, fallback: Any = None) -> LoadedPolicy:
 
     Args:
         path: A checkpoint, or a run's folder, whose newest checkpoint is taken.
-        fallback: A function of the observation, or a constant action. It acts on a NaN, on a reading
-            outside the range seen, and where a limit is about to be crossed.
+        fallback: A function of the observation, or a constant action. It acts on a dead reading, on
+            one outside the range seen, and where a limit is about to be crossed.
     """
     if fallback is None:
         return LoadedPolicy(load_actor(path))
     return GuardedPolicy(load_guard(path), fallback)
 
 
+@own_torch_modes()
 def load_guard(path: PathLike) -> Guard:
     """Reads the policy with all that it takes to guard it."""
     agent = _fitted_agent(path)
@@ -62,6 +66,7 @@ def _fitted_agent(path: PathLike) -> Agent:
     return agent
 
 
+@own_torch_modes()
 def load_model(path: PathLike) -> LoadedModel:
     """Loads the learned plant. Starts no Ray, needs no env class and reads no pickle.
 

@@ -92,7 +92,20 @@ def _from_format_1(old: Description) -> Description:
     }
 
 
-_STEPS: dict[int, Callable[[Description], Description]] = {1: _from_format_1}
+def _from_format_2(old: Description) -> Description:
+    counters, progress = old["counters"], dict(old["progress"])
+    if (comparison := progress.get("comparison")) and comparison[0] == "better":
+        reason = "the version that compared them did not check the models, so learn once more"
+        progress["comparison"] = ["unclear", reason, *comparison[2:]]
+    return old | {
+        "format_version": 3,
+        "lineage": {old["id"]: 0},
+        "counters": counters | {"stale_rows": counters.get("drift_row", 0)},
+        "progress": progress,
+    }
+
+
+_STEPS: dict[int, Callable[[Description], Description]] = {1: _from_format_1, 2: _from_format_2}
 
 
 def migrated(description: Description) -> Description:

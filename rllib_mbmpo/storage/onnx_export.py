@@ -6,6 +6,7 @@ import logging
 import math
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from rllib_mbmpo.control.actor import Actor
 from rllib_mbmpo.control.guard import Guard
 from rllib_mbmpo.core.spaces import FlatSpace
+from rllib_mbmpo.core.torch_modes import own_torch_modes
 from rllib_mbmpo.errors import require
 
 OPSET = 18
@@ -63,6 +65,7 @@ def _ports(flat: FlatSpace, prefix: str = "") -> dict[str, Tensor]:
     }
 
 
+@own_torch_modes()
 def export_onnx(source: Actor | Guard, path: Path) -> tuple[list[str], list[str]]:
     """Writes the deterministic policy, and returns the names of its inputs and outputs."""
     require("onnxscript", "export", "Writing ONNX")
@@ -80,15 +83,28 @@ def export_onnx(source: Actor | Guard, path: Path) -> tuple[list[str], list[str]
         logging.ERROR
     )  # It reports that torchvision is absent.
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        torch.onnx.export(
+        program = torch.onnx.export(
             _Graph(actor, guard).eval(),
             (list(inputs.values()),),
-            path,
             input_names=list(inputs),
             output_names=outputs,
             dynamic_shapes=([{0: "batch"}] * len(inputs),),
             opset_version=OPSET,
-            external_data=False,
             verbose=False,
         )
+    assert program is not None
+    _save(program.model_proto, path)
     return list(inputs), outputs
+
+
+def _save(model: Any, path: Path) -> None:
+    """Leaves out torch's notes, which name our source files, and asks for the oldest runtime."""
+    import onnx
+
+    graph = model.graph
+    values = (*graph.input, *graph.output, *graph.value_info, *graph.initializer)
+    for part in (model, graph, *graph.node, *values):
+        part.ClearField("metadata_props")
+        part.ClearField("doc_string")
+    model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import)
+    onnx.save(model, path)

@@ -5,39 +5,41 @@ from contextlib import contextmanager
 
 from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.errors import warn
+from rllib_mbmpo.storage.run_journal import RunJournal
 from rllib_mbmpo.training.loop import Loop
-
-RESCUE_FOLDER = "checkpoint_rescue"
 
 
 @contextmanager
-def rescuing(loop: Loop, save: Callable[[], str], how_to_resume: str | None) -> Iterator[None]:
-    """Saves what would be lost. After a signal it first closes the envs.
+def rescuing(
+    loop: Loop, journal: RunJournal, save: Callable[[], str], how_to_resume: str | None
+) -> Iterator[None]:
+    """Saves what would be lost: steps, added data and learning. After a signal it first closes the envs.
 
     Args:
         loop: The run.
+        journal: Knows when it was last saved.
         save: Writes a checkpoint, and returns where.
         how_to_resume: A call that takes that place, as in "Trainer.load"; None if the driver says it.
     """
-    steps_before = loop.agent.counters.real_steps
-    try:
-        with interrupts.deferred():
-            yield
-    except Exception as error:
-        if loop.agent.counters.real_steps > steps_before:
-            error.add_note(_saved(save)[1])
-        raise
-    except (KeyboardInterrupt, SystemExit):
+    with loop.exclusive():
         try:
-            loop.runners.release()
-            loop.evaluation_runners.release()
-        finally:
-            if loop.agent.counters.real_steps:
-                path, outcome = _saved(save)
-                advice = f"All real steps are saved. To go on: {how_to_resume}({path!r})"
-                if how_to_resume or not path:
-                    warn(f"Interrupted. {advice if path else outcome}")
-        raise
+            with interrupts.deferred():
+                yield
+        except Exception as error:
+            if loop.age > journal.saved_age:
+                error.add_note(_saved(save)[1])
+            raise
+        except (KeyboardInterrupt, SystemExit):
+            try:
+                loop.runners.release()
+                loop.evaluation_runners.release()
+            finally:
+                if loop.age > journal.saved_age:
+                    path, outcome = _saved(save)
+                    advice = f"All real steps are saved. To go on: {how_to_resume}({path!r})"
+                    if how_to_resume or not path:
+                        warn(f"Interrupted. {advice if path else outcome}")
+            raise
 
 
 def _saved(save: Callable[[], str]) -> tuple[str | None, str]:

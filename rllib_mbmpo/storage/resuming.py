@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+import glob
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rllib_mbmpo.core.privacy import is_withheld
 from rllib_mbmpo.core.sources import absolute
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.data.journal import OPEN_SUFFIX, Record, damaged, read_records, step_of
 from rllib_mbmpo.env.episode_files import EVALUATION, episode_of
 from rllib_mbmpo.errors import InputError, warn
-from rllib_mbmpo.storage import run_folders
+from rllib_mbmpo.storage import journal_folders, run_folders
 from rllib_mbmpo.storage.archive import FILE_NAME
 from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike
-from rllib_mbmpo.storage.locations import checkpoint_at, is_remote
-from rllib_mbmpo.storage.segments import About, Segment
+from rllib_mbmpo.storage.locations import checkpoint_at, is_remote, location_of
+from rllib_mbmpo.storage.segments import PATTERN, About, Extent, Segment, extent_of
 from rllib_mbmpo.training.collection import CHARGE
 from rllib_mbmpo.training.ledger import Ledger
 from rllib_mbmpo.training.own_loop import OWN, PendingAction
 
 STORED = object()  # Stands for the journal that a checkpoint names.
+REREADS = 3
 
 
 @dataclass(frozen=True)
@@ -34,17 +37,35 @@ class Resumption:
         location: Where that checkpoint was read.
         segment: The part of the journal that follows it.
         about: What that segment says of itself.
+        extent: How far the journal had been written.
     """
 
     checkpoint: Checkpoint
     location: str
     segment: Segment
     about: About
+    extent: Extent
+
+    @property
+    def is_default(self) -> bool:
+        """Whether the journal lies in one of the default places, and so moves on with each save."""
+        journal = self.segment.folder.parent
+        return run_folders.is_attached(journal) or journal_folders.is_in_state_folder(journal)
 
 
 def resumption(journal: Path, near: PathLike | None = None) -> Resumption | None:
     """Reads a run by its journal; None if it has not begun. `near` may hold its checkpoint too."""
-    segments = Segment.all_in(journal)
+    for _ in range(REREADS):
+        try:
+            return _resumption(journal, near)
+        except (FileNotFoundError, InputError):
+            if not journal_folders.is_live(journal):  # Otherwise files may move as they are read.
+                break
+    return _resumption(journal, near)
+
+
+def _resumption(journal: Path, near: PathLike | None) -> Resumption | None:
+    extent, segments = extent_of(journal), Segment.all_in(journal)
     while segments:
         segment = segments.pop()
         about = segment.about
@@ -55,7 +76,7 @@ def resumption(journal: Path, near: PathLike | None = None) -> Resumption | None
             if segment.files or not segments or segments[-1].folder.name != about.replaces:
                 raise
         else:
-            return Resumption(_with_steps(checkpoint, segment), location, segment, about)
+            return Resumption(_with_steps(checkpoint, segment), location, segment, about, extent)
     return None
 
 
@@ -69,35 +90,101 @@ def warn_of_resumption(resumed: Resumption) -> None:
 
 
 def latest_state(path: PathLike) -> tuple[Checkpoint, Resumption | None]:
-    """Reads a run's folder with its journal, or a checkpoint named by its own path without."""
-    if not is_remote(path) and (journal := run_folders.find_journal(path)):
-        if resumed := resumption(journal, near=path):
+    """Reads a run's folder with its journal, or a checkpoint with the journal that lies in it."""
+    if not is_remote(path) and (journal := run_folders.find_journal(location_of(path))):
+        if _follows_its_home(journal) and (resumed := resumption(journal, location_of(path))):
             return resumed.checkpoint, resumed
+    return _alone(path), None
+
+
+def _alone(path: PathLike) -> Checkpoint:
     with checkpoint_at(path) as folder:
-        return Checkpoint.read(folder), None
+        return Checkpoint.read(folder)
+
+
+def _follows_its_home(journal: Path) -> bool:
+    """Is False if a journal lies in a checkpoint whose file someone has replaced by another."""
+    if not run_folders.is_attached(journal):
+        return True
+    if _has_last_save(journal, Checkpoint.read(journal.parent, prefixes=())):
+        return True
+    warn(f"The steps in {journal} follow another checkpoint than the one there, and are left out.")
+    return False
+
+
+def _has_last_save(journal: Path, checkpoint: Checkpoint) -> bool:
+    return checkpoint.id in [segment.about.last_save for segment in Segment.all_in(journal)[-2:]]
 
 
 def state_to_load(folder: PathLike, journal: Any = STORED) -> tuple[Checkpoint, Resumption | None]:
-    """Like `latest_state`, but a run's last save stands for the run too, if it has no other folder.
+    """Like `latest_state`, for a run that is to go on.
+
+    A last save stands for its run, wherever the journal is. But the steps of a live run that set out
+    from a checkpoint are that run's alone.
 
     Args:
         folder: A checkpoint or a run's folder.
         journal: The setting that the caller gave. With None or False, no journal is read.
     """
     if not journal:
-        with checkpoint_at(folder) as local:
-            return Checkpoint.read(local), None
+        return _alone(folder), None
     checkpoint, resumed = latest_state(folder)
-    setting = checkpoint.options.get("journal") if journal is STORED else journal
-    if resumed or not isinstance(setting, str | os.PathLike):
-        return checkpoint, resumed
-    place = Path(absolute(setting)).resolve()
-    is_inside = journal is STORED and place in Path(folder).resolve().parents
-    if not is_inside and checkpoint.id in [s.about.last_save for s in Segment.all_in(place)[-2:]]:
-        resumed = resumption(place, near=folder)
+    if resumed is None:
+        resumed = _continued_elsewhere(checkpoint, folder, journal)
+    elif run_folders.is_attached(place := resumed.segment.folder.parent):
+        saved = Checkpoint.read(place.parent, prefixes=())
+        is_named = Path(location_of(folder)).resolve() == place
+        if not is_named and journal_folders.is_live(place):
+            warn(f"Another run is going on from {place.parent}. This one starts without its steps.")
+            return _alone(place.parent), None
+        if steps := checkpoint.counters.real_steps - saved.counters.real_steps:
+            warn(
+                f"The run goes on with the {steps:,} real steps that it took after the save, from "
+                f"{place}. journal=None takes the checkpoint alone."
+            )
+    return (resumed.checkpoint if resumed else checkpoint), resumed
+
+
+def journal_to_go_on_in(checkpoint: Checkpoint, resumed: Resumption | None) -> str | bool | None:
+    """Returns the `journal` of a loaded run. No folder is written to because a file names it."""
+    if resumed and not resumed.is_default:
+        return str(resumed.segment.folder.parent)
+    return False if checkpoint.options.get("journal") is False else None
+
+
+def _continued_elsewhere(checkpoint: Checkpoint, source: PathLike, given: Any) -> Resumption | None:
+    """Finds the journal outside a checkpoint's folder of which it is the last save."""
+    setting = checkpoint.options.get("journal") if given is STORED else given
+    if not isinstance(setting, str | os.PathLike):
+        return None
+    named = [] if is_withheld(setting) else [Path(absolute(setting)).resolve()]
+    folder = None if is_remote(source) else run_folders.find_checkpoint(location_of(source))
+    near: list[Path] = []
+    if given is STORED and folder:  # The two may have been moved or copied together.
+        above = folder.resolve().parents
+        if any(Segment.all_in(parent) for parent in above):
+            return None
+        levels = zip([*above[:1], *above[:2]], ("*/", "*/*/", "*/"), strict=False)
+        near = [found.parent for parent, below in levels for found in parent.glob(below + PATTERN)]
+    for journal in dict.fromkeys([*near, *named]):
+        try:
+            if not _has_last_save(journal, checkpoint):
+                continue
+        except InputError:
+            if journal in named:
+                raise
+            continue
+        resumed = resumption(journal, near=folder)
         if resumed and resumed.about.last_save == checkpoint.id:
-            return resumed.checkpoint, resumed
-    return checkpoint, None
+            is_original = folder is None or Path(resumed.location) == folder.resolve()
+            if is_original or resumed.about.checkpoint != checkpoint.id:
+                return resumed
+    if given is STORED and not near and not any(journal.exists() for journal in named):
+        warn(
+            f"The run in {source} kept its journal in a folder that is not here. If it took steps "
+            "after this save, give that folder as journal."
+        )
+    return None
 
 
 def _checkpoint_of(segment: Segment, about: About, near: PathLike | None) -> tuple[Checkpoint, str]:
@@ -122,6 +209,8 @@ def _candidates(segment: Segment, about: About, near: PathLike | None) -> Iterat
     named = [journal / place for place in about.places if not is_remote(place)]
     folders = [segment.folder, *named[:1], *run_folders.checkpoints_beside(journal)]
     folders += [*([] if near is None else [Path(near)]), *named[1:]]
+    for place in (place.resolve() for place in named):
+        folders += place.parent.glob(f"{glob.escape(place.name)}{run_folders.FORMER}*")
     yield from (str(f.resolve()) for f in folders if (f / FILE_NAME).exists())
     yield from filter(is_remote, about.places)
 
@@ -154,7 +243,7 @@ def _book(
             pending = PendingAction(**record["act"]) if "act" in record else None
             counters.lost_steps += record.get("lost", 0)
             if "step" in record:
-                ledger.add_step(step_of(record, ledger.buffer.data.obs.shape[1]))
+                ledger.add_step(step_of(record, ledger.buffer.data.obs.shape[1]), "cut" in record)
     else:
         episode, is_evaluation = (
             episode_of(records, ledger.buffer.data[:0]),

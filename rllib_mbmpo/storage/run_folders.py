@@ -17,9 +17,8 @@ from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike
 from rllib_mbmpo.storage.segments import PATTERN
 
 TRIAL = re.compile(r"(trial_(\d{8}-\d{6})_\d+)(\+\d+)?")
-
-
-JOURNAL = "journal"
+JOURNAL, RESCUE_FOLDER = "journal", "checkpoint_rescue"
+FORMER = ".former-"  # In the name of a checkpoint that a save has put aside.
 STAMP = "%Y%m%d-%H%M%S"
 
 
@@ -94,30 +93,48 @@ def find_checkpoint(path: PathLike) -> Path:
         raise InputError(f"{path} does not exist.")
     if path.name == FILE_NAME or (path / FILE_NAME).exists():
         return path.parent if path.name == FILE_NAME else path
-    found = [file.parent for depth in (1, 2, 3) for file in path.glob("*/" * depth + FILE_NAME)]
-    found = [folder for folder in found if not folder.match(PATTERN)]
+    found = [folder for folder in _holding(path, FILE_NAME) if not folder.match(PATTERN)]
     if not found:
         raise InputError(f"{path} holds no MB-MPO checkpoint (no {FILE_NAME} in it or below it).")
     found = _of_one_trial(path, found)
     return newest_checkpoint(found) or max(found)
 
 
+def _holding(path: Path, pattern: str) -> list[Path]:
+    """Lists the folders below `path` that hold `pattern`, but for those that stand for no run.
+
+    Those are unfinished saves, former checkpoints, and all that lies in a checkpoint's own journal.
+    """
+
+    def counts(folder: Path) -> bool:
+        levels = [path / level for level in (folder / "file").relative_to(path).parents[:-1]]
+        return not any(x.name[0] == "." or FORMER in x.name or is_attached(x) for x in levels)
+
+    found = {file.parent for depth in (1, 2, 3) for file in path.glob("*/" * depth + pattern)}
+    return sorted(filter(counts, found))
+
+
+def is_attached(journal: Path) -> bool:
+    """Says whether a journal lies in a checkpoint, as it does by default."""
+    return journal.name == JOURNAL and (journal.parent / FILE_NAME).exists()
+
+
 def find_journal(path: PathLike) -> Path | None:
-    """Returns the journal of the run whose folder is `path`; None for a checkpoint of a run."""
+    """Returns the journal of the run whose folder is `path`, or the one that lies in a checkpoint."""
     path = Path(path).expanduser().resolve()
-    is_checkpoint = path.is_file() or (path / FILE_NAME).exists()
-    if not is_checkpoint:
-        path = first_folder(path)
-    depths = (0, 1) if is_checkpoint else (0, 1, 2, 3)
-    journals = {found.parent for depth in depths for found in path.glob("*/" * depth + PATTERN)}
-    if not journals and not is_checkpoint:
-        return _journal_elsewhere(path)
+    if path.is_file() or (path / FILE_NAME).exists():
+        folder = path.parent if path.is_file() else path
+        inside = [found.parent for depth in (0, 1) for found in folder.glob("*/" * depth + PATTERN)]
+        return next((journal for journal in inside if FORMER not in journal.name), None)
+    path = first_folder(path)
+    journals = {path} if any(path.glob(PATTERN)) else set(_holding(path, PATTERN))
+    if not journals:
+        return _journal_of_newest(path)
     if len(journals) == 1 and not TRIAL.fullmatch(next(iter(journals)).parent.name):
         return journals.pop()
     # The run that counts may be one that has checkpoints and no journal.
-    others = [file.parent for depth in depths[1:] for file in path.glob("*/" * depth + FILE_NAME)]
-    others = [folder for folder in others if TRIAL.fullmatch(folder.parent.name)]
-    chosen = journals & set(_of_one_trial(path, [*journals, *others])) if journals else set()
+    others = [folder for folder in _holding(path, FILE_NAME) if TRIAL.fullmatch(folder.parent.name)]
+    chosen = journals & set(_of_one_trial(path, [*journals, *others]))
     if len(chosen) > 1:
         raise InputError(
             f"{path} holds several journals. Name one of: {', '.join(map(str, chosen))}."
@@ -125,15 +142,16 @@ def find_journal(path: PathLike) -> Path | None:
     return chosen.pop() if chosen else None
 
 
-def _journal_elsewhere(run: Path) -> Path | None:
-    """Returns the journal that a trial was told to keep outside its folder, if it has one."""
+def _journal_of_newest(run: Path) -> Path | None:
+    """Returns the journal in a run's newest checkpoint, or one that it was told to keep elsewhere."""
     try:
         folder = find_checkpoint(run)
         setting = Checkpoint.read(folder, prefixes=()).options.get("journal")
     except InputError:
         return None
     places = [journal_of(folder.parent, setting), Path(setting).resolve()] if setting else []
-    return next((place for place in places if place and any(place.glob(PATTERN))), None)
+    found = (place for place in [folder / JOURNAL, *places] if place and any(place.glob(PATTERN)))
+    return next(found, None)
 
 
 def _of_one_trial(path: Path, found: list[Path]) -> list[Path]:

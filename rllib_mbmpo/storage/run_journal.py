@@ -2,68 +2,159 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
-from rllib_mbmpo.data.journal import OPEN_SUFFIX, read_records
+from rllib_mbmpo.core.privacy import is_withheld, masked
+from rllib_mbmpo.data.journal import OPEN_SUFFIX
 from rllib_mbmpo.errors import InputError, warn
+from rllib_mbmpo.storage import journal_folders
+from rllib_mbmpo.storage.archive import FILE_NAME
 from rllib_mbmpo.storage.checkpoint import Checkpoint
+from rllib_mbmpo.storage.journal_folders import HeldFolder, TrackedFolder
+from rllib_mbmpo.storage.locations import is_remote
 from rllib_mbmpo.storage.resuming import Resumption
-from rllib_mbmpo.storage.segments import About, Segment, places_of
+from rllib_mbmpo.storage.run_folders import JOURNAL, RESCUE_FOLDER
+from rllib_mbmpo.storage.segments import About, Extent, Segment, extent_of, places_of
 from rllib_mbmpo.training.loop import Loop
+
+# A folder that the user named, None for the default places, or False for no journal.
+JournalSetting = Path | Literal[False] | None
 
 
 class RunJournal:
-    """Writes nothing until the first step or save, so a run that is only read is not disturbed.
+    """Writes and locks nothing until the first step or save, so reading a run does not disturb it.
+
+    By default the journal lies in the checkpoint that was last saved or loaded, or else in the state
+    folder, and each save removes it. One that the user named stays where it is.
 
     Attributes:
-        folder: Where the journal is, or None if there is none.
+        saved_age: The loop's `age` when its state was last saved or loaded.
     """
 
-    def __init__(self, folder: Path | None, loop: Loop) -> None:
-        self.folder, self._loop = folder, loop
-        self._segment: Segment | None = None
+    def __init__(self, setting: JournalSetting, loop: Loop) -> None:
+        self._loop, self._is_on, self._named = loop, setting is not False, setting or None
+        self._home: TrackedFolder | None = None  # The checkpoint that was last saved or loaded.
+        self._held: HeldFolder | None = None
+        self._left: tuple[Path, Extent] | None = None  # Our journal, as it was when last seen.
+        self._name: str | None = None  # Of our segment.
         self._about = About("", [], None, None, None)
-        self._files = 0
-        self._leftovers: list[Segment] = []
-        try:
-            if folder is not None:
-                folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"The journal cannot be kept in {folder}: {error.strerror}.") from None
+        self._files = self._booked_files = self.saved_age = 0
+        self._is_precious = False  # Whether the user counts on it, so that a close must keep it.
+        if self._named:
+            journal_folders.check_writable(self._named)
+
+    @property
+    def folder(self) -> Path | None:
+        """Where it is being written, if anywhere."""
+        return self._held.path if self._held else None
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the run has a journal, and has changed since it was last saved or loaded."""
+        return self._is_on and self._loop.age > self.saved_age
+
+    @property
+    def _segment(self) -> Segment | None:
+        return Segment(self._held.path / self._name) if self._held and self._name else None
 
     def begin(self) -> None:
-        """Makes sure that the state which the next steps follow is on disk."""
-        while self._leftovers:
-            self._leftovers.pop().delete()
-        if self.folder is not None and self._segment is None:
-            state = Checkpoint.of(self._loop)
-            self._about = replace(self._about, checkpoint=state.id, places=[], replaces=None)
-            self._switch_to(self._create(self._about, state))
+        """Makes sure that the state which the next steps follow is on disk, even if it was deleted."""
+        if self._is_on and not self._is_whole():
+            held = self._claim()
+            if self._name is None and self._lies_at_home() and self._about.checkpoint:
+                self._about = replace(self._about, places=[os.pardir], replaces=None)
+                self._switch_to(Segment.create(held.path, self._about, None))
+            elif not self._is_whole():
+                self._keep_copy()
+        self._booked_files = self._files
+
+    def _is_whole(self) -> bool:
+        if (segment := self._segment) is None or not segment.folder.exists():
+            return False
+        places = self._about.places
+        return not places or any(
+            is_remote(place) or (segment.folder.parent / place / FILE_NAME).exists()
+            for place in places
+        )
 
     def new_file(self) -> Path | None:
         """Returns a name that sorts after all earlier ones, or None if nothing is journalled."""
-        if self._segment is None:
+        if (segment := self._segment) is None:
             return None
         self._files += 1
-        return self._segment.folder / f"{self._files:09d}{OPEN_SUFFIX}"
+        return segment.folder / f"{self._files:09d}{OPEN_SUFFIX}"
 
-    def follow(self, restored: Checkpoint, resumed: Resumption | None) -> None:
-        """Notes that the loop now continues from `restored`: in `resumed`'s segment, or in a new one."""
-        if resumed is None or resumed.segment.folder.parent != self.folder:
-            self._segment, self._about = None, About("", [], None, None, restored.id)
-            self._leftovers = []
+    def follow(self, restored: Checkpoint, resumed: Resumption | None, source: Path | None) -> None:
+        """Notes that the loop now continues from `restored`, which was read in the folder `source`."""
+        self.release()
+        self._left, self._name, self._is_precious = None, None, False
+        self._settle_at(restored, source)
+        self._about = replace(self._about, origin=restored.id)
+        if resumed is None:
             return
-        self._segment, self._about = resumed.segment, resumed.about
-        self._leftovers = [
-            s for s in Segment.all_in(resumed.segment.folder.parent) if _is_left_over(s, resumed)
-        ]
-        files = resumed.segment.files
-        self._files = int(files[-1].name.partition(".")[0]) if files else 0
-        if files and not any("end" in record for record in read_records(files[-1])[-1:]):
-            files[-1].replace(files[-1].with_name(f"{self._files:09d}{OPEN_SUFFIX}"))
+        journal = resumed.segment.folder.parent
+        if journal == self._named or (self._named is None and resumed.is_default):
+            self._left, self._name = (journal, resumed.extent), resumed.segment.folder.name
+            self._about, self._is_precious = resumed.about, True
+
+    def _settle_at(self, checkpoint: Checkpoint, folder: Path | None) -> None:
+        self._home, self.saved_age = TrackedFolder(folder) if folder else None, self._loop.age
+        self._about = About(checkpoint.id, [], None, checkpoint.id, self._about.origin)
+
+    def _lies_at_home(self) -> bool:
+        return self._home is not None and self.folder == self._home.path / JOURNAL
+
+    def _claim(self) -> HeldFolder:
+        """Returns our journal, locked: the one that we left, the one that we should have, or a new one."""
+        if self._held and not self._held.path.exists():
+            self.release()
+        self._take_up()
+        if self._held is None:
+            self._held, self._name = self._first_choice(), None
+        if self._held is None:
+            self._held = HeldFolder.in_state_folder()
+            self._give_up_name(f"This one's steps go to {self._held.path}, until it is saved.")
+        return self._held
+
+    def _give_up_name(self, outcome: str) -> None:
+        if self._named:
+            warn(f"The journal {self._named} is in use by another run. {outcome}")
+            self._named, self._is_precious = None, True
+
+    def _take_up(self) -> None:
+        """Locks the journal that we resumed or closed, unless another run has written to it since."""
+        if self._left is None:
+            return
+        (journal, extent), self._left = self._left, None
+        with suppress(OSError):
+            self._held = HeldFolder(journal) if journal.exists() else None
+        if self._held and extent_of(journal) != extent:
+            self._held.release()
+            self._held = None
+        if (segment := self._segment) and segment.folder.exists():
+            self._files = segment.reopen()
+            for other in Segment.all_in(journal):  # What a kill during a save has left.
+                if other.folder.name == self._about.replaces or other.folder > segment.folder:
+                    other.delete()
+        elif journal.exists():
+            self._name = None
+            self._give_up_name("This one's steps go to a journal of its own.")
+
+    def _first_choice(self) -> HeldFolder | None:
+        with suppress(OSError, InputError):
+            if self._named:
+                return HeldFolder(self._named)
+            if self._home and Checkpoint.read(self._home.path, ()).id == self._about.last_save:
+                held = HeldFolder(self._home.path / JOURNAL)
+                if not Segment.all_in(held.path):
+                    return held
+                held.release()
+        return None
 
     @contextmanager
     def handing_over(
@@ -71,65 +162,107 @@ class RunJournal:
     ) -> Iterator[None]:
         """Surrounds the save of the loop's present state, and then drops the steps that it holds.
 
-        The next segment is there before the save begins, and the last one stays until it has ended.
-        So a kill at any moment leaves one whose checkpoint is whole.
-
         Args:
             checkpoint: What is being saved.
             location: Where to: a path or a URI; "" for the trial's folder; or None for a place that
                 we could not read again, so that the journal needs a copy.
             is_rescue: Whether the user did not ask for this save.
         """
-        if self.folder is None:
-            yield
-            return
-        old = self._segment
-        if old is not None:
-            self.begin()
+        self._take_up()
+        if self._named or (is_rescue and self._is_on):
+            self._claim()
+        target = Path(location).resolve() if location and not is_remote(location) else None
+        is_home = target is not None and self.folder == target / JOURNAL
+        is_stepping = self._loop.collector.is_stepping  # A signal's handler may save meanwhile.
+        stays = self._held and (self._named or is_rescue or is_stepping)
+        try:
+            if stays or is_home:
+                is_last = (self._named or is_home) and not is_rescue
+                needs_copy = is_stepping or (target is None and is_withheld(masked(location)))
+                with self._next_segment(checkpoint, None if needs_copy else location, is_last):
+                    yield
+            else:
+                yield
+        except BaseException as error:
+            if self._segment:
+                error.add_note(f"The real steps are still in the journal {self.folder}")
+            raise
+        self._is_precious, self.saved_age = is_rescue, self._loop.age
+        if not stays:
+            self._remove()
+            self._settle_at(checkpoint, target)
+
+    @contextmanager
+    def _next_segment(
+        self, checkpoint: Checkpoint, location: str | None, is_last_save: object
+    ) -> Iterator[None]:
+        """Has the next segment there before a save begins, and the last one until it has ended.
+
+        So a kill at any moment leaves one whose checkpoint is whole.
+        """
+        old, journal = self._segment, self._claim().path
         about = About(
             checkpoint.id,
-            places_of(location, self.folder) if location else [],
+            places_of(location, journal) if location else [],
             old.folder.name if old else None,
-            self._about.last_save if is_rescue else checkpoint.id,
+            checkpoint.id if is_last_save else self._about.last_save,
             self._about.origin,
         )
-        new = self._create(about, checkpoint if location is None else None)
+        if old is None and (last := Segment.all_in(journal)[-1:]) and last[0].files:
+            warn(f"This run does not continue from the steps in {last[0].folder}. They stay there.")
+        is_stepping = old and self._loop.collector.is_stepping
+        unbooked = old.files_after(self._booked_files) if old and is_stepping else []
+        new = Segment.create(journal, about, checkpoint if location is None else None, unbooked)
         try:
             yield
-        except BaseException as error:
+            new.force_to_disk()
+        except BaseException:
             new.delete()
-            if old is not None:
-                error.add_note(f"The real steps are still in the journal {self.folder}")
             raise
         self._about = about
         self._switch_to(new)
-        if old is not None:
-            old.delete()
+        for other in Segment.all_in(journal):
+            if other == old or (other != new and other.is_empty):
+                other.delete()
+
+    def _switch_to(self, new: Segment) -> None:
+        self._name = new.folder.name
+        self._loop.own.close_file()
+
+    def _keep_copy(self) -> None:
+        with self._next_segment(Checkpoint.of(self._loop), None, is_last_save=False):
+            pass
 
     def note_change(self) -> None:
         """Keeps a copy of the present state, which has changed by more than journalled steps."""
-        if self._segment is not None:
-            with self.handing_over(Checkpoint.of(self._loop), None, is_rescue=True):
-                pass
+        self._take_up()
+        if self._segment:
+            self._keep_copy()
+        else:
+            self._about = replace(self._about, checkpoint="")
 
-    def _create(self, about: About, own: Checkpoint | None) -> Segment:
-        assert self.folder is not None
-        last = Segment.all_in(self.folder)[-1:]
-        if self._segment is None and last and last[0].files:
-            warn(f"This run does not continue from the steps in {last[0].folder}. They stay there.")
-        return Segment.create(self.folder, about, own)
+    def rescue_folder(self) -> Path | None:
+        """Returns the journal's folder, in which to save a run that was cut short."""
+        return self._claim().path if self._is_on else None
 
-    def _switch_to(self, new: Segment) -> None:
-        """Goes on in `new`, and removes the segments of abandoned attempts that hold no steps."""
-        assert self.folder is not None
-        old, self._segment, self._files = self._segment, new, 0
+    def _remove(self) -> None:
         self._loop.own.close_file()
-        for other in Segment.all_in(self.folder):
-            if other not in (new, old) and not other.files:
-                other.delete()
+        if self._held:
+            self._held.remove(RESCUE_FOLDER)
+        self._held = self._name = None
 
+    def release(self) -> None:
+        """Unlocks it. If the run goes on after all, so does the journal."""
+        self._loop.own.close_file()
+        if self._held:
+            self._left = self._held.path, extent_of(self._held.path)
+            self._held.release()
+            self._held = None
 
-def _is_left_over(segment: Segment, resumed: Resumption) -> bool:
-    """Says whether a kill during a save left `segment` behind: the old one, or the unused new one."""
-    name = segment.folder.name
-    return name == resumed.about.replaces or name > resumed.segment.folder.name
+    def close(self, is_voluntary: bool) -> None:
+        """Unlocks it. A run that is left unsaved on purpose leaves nothing in the state folder."""
+        if is_voluntary and not self._is_precious and (folder := self.folder):
+            if journal_folders.is_in_state_folder(folder):
+                self._remove()
+                self.note_change()
+        self.release()

@@ -9,15 +9,19 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from rllib_mbmpo.data.journal import JournalFile, read_records
+from rllib_mbmpo.data.journal import OPEN_SUFFIX, JournalFile, force_to_disk, read_records
 from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.storage.archive import FILE_NAME
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 
 ABOUT = "about.jsonl"
 PATTERN = "segment-*"
+Extent = list[tuple[str, int]]
 
 
 @dataclass(frozen=True)
@@ -51,10 +55,18 @@ class Segment:
         return [cls(folder) for folder in sorted(journal.glob(PATTERN))]
 
     @classmethod
-    def create(cls, journal: Path, about: About, own: Checkpoint | None) -> Segment:
-        """Adds the newest segment in one step, with the checkpoint `own` if given."""
+    def create(
+        cls, journal: Path, about: About, own: Checkpoint | None, carried: Sequence[Path] = ()
+    ) -> Segment:
+        """Adds the newest segment in one step.
+
+        Args:
+            journal: Where.
+            about: What its steps follow.
+            own: That checkpoint, if the segment is to hold it.
+            carried: Files of another segment that are still being written to.
+        """
         numbers = [int(s.folder.name.rpartition("-")[2]) for s in cls.all_in(journal)]
-        journal.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=journal) as staging:
             (staged := Path(staging, "new")).mkdir()
             file = JournalFile(staged / ABOUT)
@@ -62,6 +74,8 @@ class Segment:
             file.close()
             if own is not None:
                 own.write(staged)
+            for path in carried:
+                os.link(path, staged / path.name)
             return cls(staged.rename(journal / f"segment-{max(numbers, default=0) + 1:08d}"))
 
     @property
@@ -81,12 +95,52 @@ class Segment:
         """The files of its steps, in order."""
         return sorted(self.folder.glob("[0-9]*.jsonl"))
 
+    def files_after(self, number: int) -> list[Path]:
+        """Returns those of its files that have a higher number."""
+        return [file for file in self.files if _number(file) > number]
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it holds no step, in a file or in a checkpoint of its own."""
+        return not (self.files or (self.folder / FILE_NAME).exists())
+
+    def reopen(self) -> int:
+        """Marks a last file that was cut short as open, and returns its number."""
+        if not (files := self.files):
+            return 0
+        if not any("end" in record for record in read_records(files[-1])[-1:]):
+            files[-1].replace(files[-1].with_name(f"{_number(files[-1]):09d}{OPEN_SUFFIX}"))
+        return _number(files[-1])
+
+    def force_to_disk(self) -> None:
+        """Makes a new one survive a power cut."""
+        force_to_disk(self.folder / ABOUT, self.folder, self.folder.parent)
+
     def delete(self) -> None:
         """Removes it in one step, as far as a reader can see."""
         doomed = self.folder.rename(self.folder.with_name(f".deleted-{self.folder.name}"))
         shutil.rmtree(doomed)
 
 
+def _number(file: Path) -> int:
+    return int(file.name.partition(".")[0])
+
+
+def extent_of(journal: Path) -> Extent:
+    """Returns what changes whenever anyone writes to `journal`."""
+    files = sorted(journal.glob(f"{PATTERN}/*"))
+    return [(f"{file.parent.name}/{file.name}", file.stat().st_size) for file in files]
+
+
 def places_of(location: str, journal: Path) -> list[str]:
-    """Returns the ways to a checkpoint, of which one still holds if it or the journal is moved."""
-    return [location] if "://" in location else [os.path.relpath(location, journal), location]
+    """Returns the ways to a checkpoint, of which one still holds if it or the journal is moved.
+
+    Where one lies in the other, they move and may be shared together, so the full path is left out.
+    """
+    if "://" in location:
+        return [location]
+    folder = Path(location).resolve()
+    with suppress(ValueError):  # On Windows, no relative path leads to another drive.
+        way = os.path.relpath(folder, journal)
+        return [way] if folder.is_relative_to(journal) or way == os.pardir else [way, location]
+    return [location]

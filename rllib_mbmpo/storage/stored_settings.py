@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rllib_mbmpo.core.options import as_options
+from rllib_mbmpo.core.privacy import masked, revealed
 from rllib_mbmpo.core.settings import Settings
 from rllib_mbmpo.core.sources import anchored
 from rllib_mbmpo.env.making import name_of
@@ -17,7 +18,9 @@ from rllib_mbmpo.env.making import name_of
 NOT_STORED = ("observation_space", "action_space", "num_gpus")
 FUNCTIONS = ("reward_fn", "termination_fn", "baseline")
 # These hold any values, which JSON would change: tuples, or keys that are no text.
-LITERALS = ("angles", "limits", "env_config", "evaluation_config")
+LITERALS = ("angles", "limits", "valid", "env_config", "evaluation_config")
+# These may hold a secret or a local path.
+PRIVATE = ("env_config", "evaluation_config", "initial_data", "journal")
 
 
 def to_stored(settings: Settings) -> tuple[dict[str, Any], dict[str, str]]:
@@ -27,6 +30,7 @@ def to_stored(settings: Settings) -> tuple[dict[str, Any], dict[str, str]]:
         if key in NOT_STORED:
             continue
         value = anchored(value) if key == "initial_data" else value
+        value = masked(value) if key in PRIVATE else value
         if foreign := _foreign_parts(value):
             if key != "initial_data":  # Its steps are stored, so it is not needed again.
                 code[key] = ", ".join(dict.fromkeys(foreign))
@@ -38,7 +42,8 @@ def to_stored(settings: Settings) -> tuple[dict[str, Any], dict[str, str]]:
 def from_stored(options: Mapping[str, Any]) -> dict[str, Any]:
     """Undoes the first part of `to_stored`. A checkpoint cannot name a function to be imported."""
     plain = {key: value for key, value in options.items() if key not in FUNCTIONS}
-    return {k: ast.literal_eval(v) if k in LITERALS else v for k, v in plain.items()}
+    plain = {k: ast.literal_eval(v) if k in LITERALS else v for k, v in plain.items()}
+    return {k: revealed(v) if k in PRIVATE else v for k, v in plain.items()}
 
 
 def _foreign_parts(value: Any) -> list[str]:

@@ -2,13 +2,15 @@
 
 import numpy as np
 
+from rllib_mbmpo.data.responses import without_effect
+from rllib_mbmpo.dynamics.angles import find_wraps
 from rllib_mbmpo.dynamics.diagnosis import (
     TRIED_HISTORY,
     history_gain,
     reward_is_unpredictable,
     unpredictable_entries,
 )
-from rllib_mbmpo.dynamics.fitting import FitReport
+from rllib_mbmpo.dynamics.fitting import MAX_WORKING_ROWS, FitReport
 from rllib_mbmpo.dynamics.model import LearnedModel
 from rllib_mbmpo.dynamics.rewards import REPEATED
 from rllib_mbmpo.dynamics.scoring import evenly, held_out_rows
@@ -28,6 +30,23 @@ def check_functions(agent: Agent, simulator: Simulator) -> None:
     if not agent.counters.fits:
         for message in disagreements(simulator.reward, simulator.termination, agent.buffer.data):
             warn(message)
+
+
+def _advise_on_data(agent: Agent) -> None:
+    counters, window, steps = agent.counters, agent.window, agent.buffer.data[-MAX_WORKING_ROWS:]
+    if not counters.told_about_actions and (
+        message := without_effect(steps, agent.obs, agent.action)
+    ):
+        counters.told_about_actions = True
+        warn(message)
+    if "angles" in counters.left_open and not counters.told_about_wraps:
+        for index, period in find_wraps(window.obs, steps).items():
+            if not window.obs[index].period:
+                counters.told_about_wraps, name = True, agent.obs.names[index]
+                warn(
+                    f"{name} seems to wrap around, which showed too late to rebuild the models. For "
+                    f"forecasts across that jump, start a run with angles={{{name!r}: {period:g}}}."
+                )
 
 
 def advise(agent: Agent, model: LearnedModel, report: FitReport, reward_is_learned: bool) -> None:
@@ -66,7 +85,16 @@ def advise(agent: Agent, model: LearnedModel, report: FitReport, reward_is_learn
                 "outside influence. Or it depends on something that is not observed (try "
                 "history_length), or the fit is too short (try dynamics_model['train_steps'])."
             )
+    if counters.outliers and not counters.told_about_outliers:
+        counters.told_about_outliers = True
+        warn(
+            f"{len(counters.outliers):,} stored step(s), first step {counters.outliers[0]:,}, have a "
+            "reading that is an error code or lies far from all others. They are kept, but not "
+            "learned from. To decide for yourself, give that entry's range as valid."
+        )
     is_due = counters.fits.bit_count() == 1  # Fits 1, 2, 4, 8 and so on.
+    if is_due:
+        _advise_on_data(agent)
     if is_due and agent.window.length == 1 and not counters.told_about_history:
         gain = history_gain(agent.ensemble, agent.buffer, agent.settings.dynamics)
         if gain > CONVINCING_GAIN:

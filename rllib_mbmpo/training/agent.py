@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import numpy as np
 import torch
@@ -23,9 +23,11 @@ from rllib_mbmpo.core.columns import num_features
 from rllib_mbmpo.core.entries import with_indices
 from rllib_mbmpo.core.limits import check_memory
 from rllib_mbmpo.core.options import resolved
+from rllib_mbmpo.core.outliers import dead_entries
 from rllib_mbmpo.core.seeding import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.core.settings import MetaSettings, Settings
 from rllib_mbmpo.core.spaces import FlatSpace
+from rllib_mbmpo.core.torch_modes import own_torch_modes
 from rllib_mbmpo.core.trajectories import as_float
 from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.core.workers import ALONE, Workers
@@ -34,6 +36,7 @@ from rllib_mbmpo.data.clock import mend_clock_ends
 from rllib_mbmpo.data.stalling import find_idling, gains_only_early, has_breakdowns
 from rllib_mbmpo.dynamics.angles import find_angles
 from rllib_mbmpo.dynamics.bands import Calibration
+from rllib_mbmpo.dynamics.drift import fits_alike
 from rllib_mbmpo.dynamics.endings import Endings
 from rllib_mbmpo.dynamics.ensemble import Ensemble
 from rllib_mbmpo.dynamics.fitting import MAX_WORKING_ROWS, FitReport, fit, gather
@@ -96,6 +99,7 @@ class Agent(nn.Module):
         agent.counters.left_open = left_open(settings, given)
         return agent
 
+    @own_torch_modes()
     def _build(self, settings: Settings) -> None:
         obs, action, self.settings = self.obs, self.action, settings
         check_memory(obs.columns, action.columns, settings)
@@ -113,9 +117,24 @@ class Agent(nn.Module):
         self.averaging = Averaging(self.policy)
         self.register_buffer("adapted", self.policy.weights.detach().repeat(settings.task_count, 1))
 
+    @own_torch_modes()
+    def copy(self) -> Agent:
+        """Returns what learning changes, as it is now. The real steps are shared."""
+        shared = (self.buffer, self.settings, self.obs, self.action, self.window)
+        return deepcopy(self, {id(part): part for part in shared})
+
+    def revert_to(self, earlier: Agent) -> None:
+        """Undoes the learning since `earlier` was copied. The faults that it met stay counted."""
+        counters = self.counters
+        for field in fields(counters):
+            if field.name not in ("fits_undone", "updates_undone", "clock_length"):
+                setattr(counters, field.name, getattr(earlier.counters, field.name))
+        vars(self).update(vars(earlier), counters=counters)
+
     def reconsider(self, horizon: int) -> None:
         """Chooses again, with the data. If that shows raw angles, the networks start afresh."""
         counters, steps, env = self.counters, self.buffer.data, self.settings.environment
+        self._find_outliers()
         counters.clock_length = mend_clock_ends(self.buffer, counters.clock_length)
         facts = replace(
             _facts(self.obs, horizon),
@@ -137,6 +156,17 @@ class Agent(nn.Module):
                 self._build(replace(self.settings, environment=env))
                 self.to(device)
                 counters.fitted_rows = len(self.buffer)  # No model has predicted the new steps.
+
+    def _find_outliers(self) -> None:
+        """Judges the newest rows again, and keeps what was found of the older ones."""
+        counters, size = self.counters, len(self.buffer)
+        first = max(0, min(counters.fitted_rows, size - MAX_WORKING_ROWS))
+        is_dead = dead_entries(self.buffer.data[first:], self.window.obs).any(1)
+        found = first + np.flatnonzero(is_dead & ~is_dead.all())
+        counters.outliers = [row for row in counters.outliers if row < first] + found.tolist()
+        # A state is spoilt for as long as such a reading is in its window.
+        spoilt = np.add.outer(counters.outliers, np.arange(self.window.length)).astype(np.int64)
+        self.buffer.spoilt_rows = np.unique(spoilt)
 
     @property
     def device(self) -> torch.device:
@@ -168,17 +198,15 @@ class Agent(nn.Module):
         """Returns it, as it is at an episode's start."""
         return Baseline(self.settings.environment.baseline, self.obs, self.action)
 
-    def explorer(self, episode: int, earlier: Controller | None = None) -> Controller:
+    def explorer(self, episode: int, baseline: Baseline | None = None) -> Controller:
         """Returns what acts in a training episode: chance at first, then each adapted policy in turn.
 
-        With a baseline it is that, and as much of the policy as has been borne out. Its state goes on
-        from `earlier`, which has acted so far in the same episode.
+        With a baseline it is that, and as much of the policy as has been borne out. `baseline` is the
+        one that has run the plant so far, if any.
         """
         seed = derive_seed(self.seed, Purpose.EPISODE, episode)
         if self.has_baseline:
-            baseline = (
-                earlier.baseline if isinstance(earlier, TakeoverController) else self.new_baseline()
-            )
+            baseline = baseline or self.new_baseline()
             shield = (
                 LearnedModel(deepcopy(self.ensemble).cpu())
                 if self.counters.fits and self.window.limited
@@ -223,7 +251,7 @@ class Agent(nn.Module):
                 self.buffer,
                 settings,
                 rng,
-                self.counters.drift_row,
+                self.counters.stale_rows,
                 workers,
                 meanwhile,
             )
@@ -241,11 +269,13 @@ class Agent(nn.Module):
             )
         self.counters.fits, self.counters.is_collected = self.counters.fits + 1, False
         self.counters.unfitted_steps, self.counters.fitted_rows = 0, len(self.buffer)
+        if (stale := self.counters.stale_rows) and fits_alike(self.ensemble, self.buffer, stale):
+            self.counters.stale_rows = 0
         if report.disagreement < POOR:  # Otherwise the models may be why the gains do not last.
             self._look_for_stalls()
         rows = rng.permutation(len(self.buffer)) if len(self.buffer) <= CALIBRATION_ROWS else None
         rows = rng.integers(len(self.buffer), size=CALIBRATION_ROWS) if rows is None else rows
-        examples = gather(self.buffer, rows, self.ensemble)
+        examples = gather(self.buffer, self.buffer.sound(rows), self.ensemble)
         leads, are_trained = self.averaging.buffers(), self.counters.updates > 0
         rescale_inputs(self.policy, leads, self.critic, self.ensemble.encoder, are_trained)
         offline = self.settings.max_real_steps == 0

@@ -29,6 +29,7 @@ class Collector:
     def __init__(self, agent: Agent, ledger: Ledger, journal: Journal) -> None:
         self._agent, self._ledger, self._journal = agent, ledger, journal
         self._failures_in_a_row = self._losses_in_a_row = 0
+        self.is_stepping = False  # Whether the journal may hold steps that the buffer still lacks.
 
     def collect(self, runners: Runners) -> Iterator[float]:
         """Adds whole episodes to the buffer until there are `train_batch_size` new steps.
@@ -61,10 +62,8 @@ class Collector:
                 yield 1.0
                 every, learned_at = agent.settings.learn_every or every, len(agent.buffer)
                 left = int(min(horizon - position.step, agent.budget))
-                controller, pause = (
-                    agent.explorer(job.number, position.controller),
-                    _pause(every, left),
-                )
+                baseline = getattr(position.controller, "baseline", None)
+                controller, pause = agent.explorer(job.number, baseline), _pause(every, left)
                 job = replace(job, max_steps=left, controller=controller, pause_after=pause)
                 episodes = self._run(runners, [replace(job, start=position)])
         if learned_at is None:
@@ -111,8 +110,11 @@ class Collector:
 
     def _run(self, runners: Runners, jobs: list[EpisodeJob]) -> list[Episode]:
         """Runs the jobs in waves, and books their episodes in the jobs' order whatever happens."""
+        if not jobs:
+            return []
         self._journal.begin()
         done: dict[int, Episode] = {}
+        self.is_stepping = True
         try:
             self._run_waves(runners, jobs, done)
         finally:
@@ -124,6 +126,8 @@ class Collector:
                     self._agent.counters.violations += int(
                         violated(self._agent.window.obs, reached).sum()
                     )
+            self.is_stepping = False
+        self._journal.begin()  # In case its folder has gone meanwhile.
         watch(self._agent)
         return [done[index] for index in sorted(done)]
 

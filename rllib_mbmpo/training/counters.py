@@ -45,8 +45,11 @@ class Counters:
     reported_violations: int = 0
     drift_alarms: int = 0
     drift_row: int = 0
+    stale_rows: int = 0  # The first rows, if they are of a plant that has changed since.
     drifting: list[int] = field(default_factory=list)  # Entries with an alarm since the last fit.
     policy_share: float = 0.0  # Of the real actions, beside the baseline's.
+    outliers: list[int] = field(default_factory=list)  # Stored rows with a dead reading.
+    actuator: list[float] | None = None  # The last action of the user's own loop, while that runs.
     stretches: list[list[Any]] = field(default_factory=list)  # First rows, and that share or None.
 
     is_shaped: bool = False
@@ -61,6 +64,9 @@ class Counters:
     told_about_entries: bool = False
     told_about_ending: bool = False
     told_about_freak: bool = False
+    told_about_actions: bool = False
+    told_about_wraps: bool = False
+    told_about_outliers: bool = False
 
     def own_length(self, horizon: int) -> int:
         """Returns how long an env that states no limit has let its episodes run, or else `horizon`."""

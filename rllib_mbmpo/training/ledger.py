@@ -46,6 +46,7 @@ class Ledger:
     def add_episode(self, episode: Episode, is_evaluation: bool) -> None:
         """Books an episode that a runner took."""
         counters = self.counters
+        counters.actuator = None
         counters.lost_steps += episode.lost_steps
         counters.env_errors += bool(episode.error)
         counters.non_finite_steps += bool(episode.bad_value)
@@ -74,8 +75,13 @@ class Ledger:
         reached = self.buffer.data.next_obs[self.buffer.open_rows]
         return len(reached) > 0 and np.array_equal(reached[-1], obs)
 
-    def add_step(self, row: Transition) -> None:
-        """Books a step of the user's own loop, in the open episode or as a new one's first."""
+    def add_step(self, row: Transition, is_cut: bool = False) -> None:
+        """Books a step of the user's own loop, in the open episode or as a new one's first.
+
+        `is_cut` says that the horizon has truncated the episode, while the plant runs on.
+        """
+        has_stopped = row.terminated or (row.truncated and not is_cut)
+        self.counters.actuator = None if has_stopped else row.action.tolist()
         if not self.continues(row.obs):
             self.buffer.end_episode()
             self.counters.episodes_started += 1

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from rllib_mbmpo.core.torch_modes import own_torch_modes
 from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.maml.imagination import MetaBatch
 from rllib_mbmpo.nets.kernels import keep_freed_memory
-from rllib_mbmpo.training import results, takeover
+from rllib_mbmpo.training import results, takeover, verdict
 from rllib_mbmpo.training.absent import Absent
 from rllib_mbmpo.training.advice import advise, check_functions
 from rllib_mbmpo.training.agent import Agent
@@ -25,6 +27,7 @@ from rllib_mbmpo.training.own_loop import OwnLoop, PendingAction
 from rllib_mbmpo.training.process import using_cores
 from rllib_mbmpo.training.runners import Runners
 from rllib_mbmpo.training.setbacks import trial
+from rllib_mbmpo.training.turns import Turns
 from rllib_mbmpo.training.watch import watch
 
 MOST_WAIT = 1_000  # Steps into an episode. A longer one may well be stopped before its end.
@@ -39,6 +42,7 @@ class Loop:
         learners: Fit the members and work out the meta-gradients.
         absent: What the run was trained with, and now lacks.
         log: What the present iteration has measured.
+        exclusive: Keeps other threads from the run, for a block.
     """
 
     def __init__(
@@ -46,7 +50,10 @@ class Loop:
     ) -> None:
         self.runners, self.evaluation_runners = runners, evaluation_runners or runners
         self.log, self.absent = results.Iteration(), Absent()
-        self.learners = Learners()
+        self.learners, self.exclusive = Learners(), Turns()
+        self._is_iterating = False
+        self._before_round: Agent | None = None
+        self.branch_from({})
         self._journal: Journal = NoJournal()
         self.continue_from(agent, Progress())
         keep_freed_memory()
@@ -65,6 +72,26 @@ class Loop:
         self.collector = Collector(agent, ledger, self._journal)
         self.own = OwnLoop(agent, ledger, self._journal, pending)
         self._restored_at = (progress.iteration, progress.time_total_s)
+
+    def branch_from(self, lineage: Mapping[str, int]) -> None:
+        """Begins a new branch of the run's history, as each start and each restore does."""
+        self._ancestors, self._branch = dict(lineage), secrets.token_hex(6)
+
+    @property
+    def lineage(self) -> dict[str, int]:
+        """The `age` to which each branch had come on the way to the present state."""
+        return self._ancestors | {self._branch: self.age}
+
+    @property
+    def age(self) -> int:
+        """Grows with all that would be a loss: each step, added row, fit and iteration."""
+        agent, counters = self.accepted, self.accepted.counters
+        return counters.real_steps + len(agent.buffer) + counters.fits + self.progress.iteration
+
+    @property
+    def accepted(self) -> Agent:
+        """The agent, without a round of learning that is still under way."""
+        return self._before_round or self.agent
 
     @property
     def uses_env_methods(self) -> bool:
@@ -91,6 +118,7 @@ class Loop:
             self.log.paused_at = len(self.agent.buffer) - self.agent.buffer.open_rows.start
             yield effort
 
+    @own_torch_modes()
     def fit_ensemble(self, effort: float = 1.0) -> int:
         """Scores the members on the new steps, fits them to all, and says what that shows.
 
@@ -111,6 +139,7 @@ class Loop:
             simulator = self.runners.simulator
             check_functions(agent, simulator)
             watch(agent)
+            self._before_round = agent.copy() if self._is_iterating else None
             drifting, agent.counters.drifting = agent.counters.drifting, []
             log.drifting += drifting
             if drifting:
@@ -131,6 +160,7 @@ class Loop:
             advise(agent, log.model, log.fit, reward_is_learned=simulator.reward is None)
         return log.pace.num_steps
 
+    @own_torch_modes()
     def imagine_and_adapt(self, step: int) -> MetaBatch:
         """Imagines with the meta-policy, adapts it to each member, and imagines again."""
         assert self.log.model and self.log.pace, "fit_ensemble() comes first."
@@ -140,6 +170,7 @@ class Loop:
             sampled = self.learners.imagine_and_adapt(job, self.log.model)
             return sampled or self.runners.imagine_and_adapt(job, self.log.model)
 
+    @own_torch_modes()
     def update_meta_policy(self, rollouts: MetaBatch, step: int) -> None:
         """Takes the outer step on the post-adaptation `rollouts`, through the inner step."""
         assert self.log.pace, "fit_ensemble() comes first."
@@ -149,6 +180,7 @@ class Loop:
         if step + 1 == steps:
             with self.log.timing("imagination"):
                 self._deploy(steps)
+            self._before_round = None
 
     def _deploy(self, steps: int) -> None:
         """Settles the policy that users get after a round of `steps`, and its share of the control."""
@@ -166,7 +198,7 @@ class Loop:
             if self.log.is_held_back:
                 agent.averaging.hold_back(agent.policy)
         if agent.has_baseline:
-            self.progress.comparison = found = takeover.compare(agent, model, horizon)
+            self.progress.comparison = found = verdict.compare(agent, model, horizon)
             counters.policy_share = takeover.next_share(counters.policy_share, found)
 
     def learn(self, effort: float = 1.0) -> None:
@@ -212,9 +244,10 @@ class Loop:
         settings, started = self.agent.settings, time.perf_counter()
         self.log = log = results.Iteration()
         with using_cores(self.agent, self.learners) as self.learners:
-            training_step()
+            with self._finishing_rounds():
+                training_step()
             if log.model is not None:
-                with log.timing("imagination"):
+                with log.timing("imagination"), own_torch_modes():
                     log.forecast, log.imagined_violations = forecast(
                         self.agent, log.model, self._episode_length()
                     )
@@ -223,6 +256,19 @@ class Loop:
                 with log.timing("evaluation"):
                     evaluate()
         return self._end_iteration(time.perf_counter() - started)
+
+    @contextmanager
+    def _finishing_rounds(self) -> Iterator[None]:
+        """Undoes a round that is cut short, so that no half-made policy goes into service."""
+        self._is_iterating = True
+        try:
+            yield
+        except BaseException:
+            if self._before_round:
+                self.agent.revert_to(self._before_round)
+            raise
+        finally:
+            self._is_iterating, self._before_round = False, None
 
     def _episode_length(self) -> int:
         simulator = self.runners.simulator

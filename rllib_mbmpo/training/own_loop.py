@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from rllib_mbmpo.control.baseline import Baseline
 from rllib_mbmpo.control.controllers import Controller, real_action
-from rllib_mbmpo.core.spaces import FlatSpace, unusable_entry
+from rllib_mbmpo.core.readback import read_back
+from rllib_mbmpo.core.spaces import untracked, unusable_entry
 from rllib_mbmpo.core.trajectories import Transition, as_float
 from rllib_mbmpo.data.journal import JournalFile
 from rllib_mbmpo.errors import InputError, TrainingError
@@ -40,7 +41,11 @@ class PendingAction:
 
 
 class OwnLoop:
-    """Pairs each `act` with its `observe`. The open episode is in the buffer, and nowhere else."""
+    """Pairs each `act` with its `observe`. The open episode is in the buffer, and nowhere else.
+
+    A stored episode ends at the horizon, at added data and at a reading that differs from the last.
+    The plant runs on through all of those, and so do its actuator and its baseline.
+    """
 
     def __init__(
         self, agent: Agent, ledger: Ledger, journal: Journal, pending: PendingAction | None
@@ -48,11 +53,12 @@ class OwnLoop:
         self._agent, self._ledger, self._journal, self.pending = agent, ledger, journal, pending
         self._file: JournalFile | None = None
         self._controller: tuple[object, Controller] | None = None
+        self._baseline: Baseline | None = None
 
     def act(self, obs: Any, explore: bool) -> Any:
         """Returns the action for `obs`, and remembers both."""
         agent = self._agent
-        row = _checked_row(agent.obs, obs, "act() got")
+        row = _checked_row(agent, obs, "act() got")
         last = self._last_action()
         self._settle_pending()
         if explore and agent.budget == 0:
@@ -61,6 +67,12 @@ class OwnLoop:
                 "higher cap, or act with explore=False."
             )
         agent.buffer.check_room(1)
+        if last is None:
+            self._baseline = self._controller = None
+        if explore and agent.has_baseline and self._baseline is None:
+            self._baseline = agent.new_baseline()
+            if last is not None:  # A run that was loaded, or that has not explored so far.
+                self._baseline.stand_by(row, last[0].numpy())
         rows = agent.buffer.open_rows
         if self._ledger.continues(row):
             episode, step = agent.counters.episodes_started - 1, int(rows.stop - rows.start)
@@ -81,10 +93,8 @@ class OwnLoop:
 
     def _last_action(self) -> Tensor | None:
         """Returns where the actuator stands, [1, A], unless the user has ended the episode."""
-        open_actions = self._agent.buffer.data.action[self._agent.buffer.open_rows]
-        if self.pending is not None:
-            return as_float(np.array([self.pending.action]))
-        return as_float(open_actions[-1:]) if len(open_actions) else None
+        action = self.pending.action if self.pending else self._agent.counters.actuator
+        return None if action is None else as_float(np.array([action]))
 
     def _settle_pending(self) -> None:
         """Refuses once to pass over an action whose outcome is needed, and then gives it up."""
@@ -105,8 +115,8 @@ class OwnLoop:
 
     def _open_file(self) -> JournalFile | None:
         """Returns the journal's file. Call it before any change that is to be journalled."""
+        self._journal.begin()
         if self._file is None or self._file.is_closed:
-            self._journal.begin()
             path = self._journal.new_file()
             self._file = JournalFile(path) if path else None
             if self._file:
@@ -125,14 +135,11 @@ class OwnLoop:
         return window.shift(before, *map(as_float, (last.action, last.reward, last.next_obs)))
 
     def _controller_for(self, episode: int, step: int, explore: bool) -> Controller:
-        key = (episode, explore, self._agent.counters.updates)
+        agent = self._agent
+        key = (episode, explore, agent.counters.updates, agent.policy)
         if self._controller is None or self._controller[0] != key or step == 0:
-            agent = self._agent
-            earlier = self._controller[1] if self._controller and step else None
-            self._controller = (
-                key,
-                agent.explorer(episode, earlier) if explore else agent.meta_policy(),
-            )
+            chosen = agent.explorer(episode, self._baseline) if explore else agent.meta_policy()
+            self._controller = key, chosen
         return self._controller[1]
 
     def observe(
@@ -143,27 +150,26 @@ class OwnLoop:
         if pending is None:
             raise InputError("observe() needs an action to report on: call act(obs) first.")
         pending.may_lapse = True
-        action = np.array(pending.action)
-        if applied_action is not None:
-            action = _checked_row(agent.action, applied_action, "observe() got the applied action")
         row = Transition(
             np.array(pending.obs),
-            action,
+            read_back(applied_action, np.array(pending.action), agent.action),
             _checked_reward(reward),
-            _checked_row(agent.obs, next_obs, "observe() got"),
+            _checked_row(agent, next_obs, "observe() got"),
             _checked_flag("terminated", terminated),
             _checked_flag("truncated", truncated),
         )
         rows = agent.buffer.open_rows
         length = 1 + (rows.stop - rows.start) * self._ledger.continues(row.obs)
-        if length >= (agent.settings.environment.horizon or np.inf):
-            row = row._replace(truncated=True)
+        is_cut = length >= (agent.settings.environment.horizon or np.inf) and not row.truncated
+        row = row._replace(truncated=row.truncated or bool(is_cut))
         try:
             if file := self._open_file():
-                file.write_step(row)
+                file.write_step(row, **{"cut": 1} if is_cut else {})
         finally:  # A full disk must not cost the step too.
-            self._ledger.add_step(row)
+            self._ledger.add_step(row, is_cut)
             self.pending = None
+        if self._baseline and not pending.explore:
+            self._baseline.stand_by(row.obs, row.action)
         if len(agent.buffer) >= agent.counters.watched_rows + WATCH_EVERY:
             watch(agent)
 
@@ -173,11 +179,11 @@ class OwnLoop:
         self.close_file()
 
 
-def _checked_row(space: FlatSpace, value: Any, source: str) -> np.ndarray:
-    row = space.flatten(value)
-    if problem := unusable_entry(row, space.names):
+def _checked_row(agent: Agent, value: Any, source: str) -> np.ndarray:
+    space, row = agent.obs, agent.obs.flatten(value)
+    if problem := agent.window.dead_reading(row, space.names):
         raise InputError(
-            f"{source} {problem}, and NaN or infinity cannot be learned from. Nothing was stored."
+            f"{source} {problem}, and a dead reading cannot be learned from. Nothing was stored."
         )
     if problem := space.wrong_class(row):
         raise InputError(f"{source} {problem}. Nothing was stored.")
@@ -185,7 +191,7 @@ def _checked_row(space: FlatSpace, value: Any, source: str) -> np.ndarray:
 
 
 def _checked_reward(reward: Any) -> float:
-    value = np.asarray(reward.cpu() if torch.is_tensor(reward) else reward)
+    value = np.asarray(untracked(reward))
     if value.size != 1 or value.dtype.kind not in "biuf" or unusable_entry(value, ["reward"]):
         raise InputError(
             f"observe() needs one finite number as the reward, not {reward!r:.200}. Nothing was stored."

@@ -14,6 +14,13 @@ WEIGHTS_FOR_CORES = 30_000  # Of one member. Below that, a second core gains nex
 MOST_PROCESSES = 5
 
 
+def _granted_cores() -> int:
+    """Counts those that a container's quota allows. Torch counts the host's."""
+    import joblib
+
+    return int(joblib.cpu_count())
+
+
 @contextmanager
 def using_cores(agent: Agent, learners: Learners) -> Iterator[Learners]:
     """Uses the cores that were asked for. Large networks otherwise take torch's own count.
@@ -26,7 +33,9 @@ def using_cores(agent: Agent, learners: Learners) -> Iterator[Learners]:
     """
     before, asked = torch.get_num_threads(), max(1, int(agent.settings.num_cpus_for_main_process))
     gains = agent.ensemble.network.num_weights > WEIGHTS_FOR_CORES and not learners.are_remote
-    cores = before if gains and THREADS in agent.counters.left_open else asked
+    cores = (
+        min(before, _granted_cores()) if gains and THREADS in agent.counters.left_open else asked
+    )
     can_spread = gains and agent.device.type == "cpu" and can_start()
     count = min(cores, max(2, agent.ensemble.size), MOST_PROCESSES) if can_spread else 1
     if not learners.are_remote and learners.count != count:

@@ -7,8 +7,9 @@ docs/metrics.md explains each key.
 from __future__ import annotations
 
 import math
+import re
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -190,12 +191,18 @@ def _entry_results(
     return {
         "num_new_steps": card.num_new_steps,
         "inside_band": fmean(moving or card.inside_band or [math.nan]),
-        # A slash, as in "flow [L/s]", would begin a new level of the result.
         "entries": {
-            name.replace("/", "\N{DIVISION SLASH}"): {key: v[index] for key, v in columns.items()}
-            for index, name in enumerate(names)
+            name: {key: v[index] for key, v in columns.items()}
+            for index, name in enumerate(_as_keys(names))
         },
     }
+
+
+def _as_keys(names: Sequence[str]) -> list[str]:
+    """Keeps the characters that trackers such as MLflow allow, but for the slash, which nests."""
+    keys = [re.sub(r" ?([^\w .-] ?)+", "_", name).strip("_. ") for name in names]
+    counts = Counter(keys)
+    return [key if key and counts[key] == 1 else f"{key}.{i}" for i, key in enumerate(keys)]
 
 
 def for_history(flat: Mapping[str, Any]) -> dict[str, Any]:

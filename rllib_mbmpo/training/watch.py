@@ -1,5 +1,6 @@
 """Looks at real steps as they come in: for broken limits, and for a plant that has changed."""
 
+from rllib_mbmpo.core.torch_modes import own_torch_modes
 from rllib_mbmpo.dynamics.constraints import violated
 from rllib_mbmpo.dynamics.drift import WINDOW, find_drift
 from rllib_mbmpo.errors import warn
@@ -9,6 +10,7 @@ LEAST_FITTED_ROWS = 150
 SETTLING_ROWS = 300
 
 
+@own_torch_modes()
 def watch(agent: Agent, is_logged: bool = False) -> None:
     """Takes in the rows since the last call, which a log brought if `is_logged`."""
     counters, buffer = agent.counters, agent.buffer
@@ -31,6 +33,7 @@ def watch(agent: Agent, is_logged: bool = False) -> None:
     row, shifts = find_drift(agent.ensemble, buffer, max(fitted, first - WINDOW + 1), fitted)
     if shifts:
         counters.drift_alarms, counters.drift_row = counters.drift_alarms + 1, row
+        counters.stale_rows = row
         counters.drifting = sorted(shifts)
         listed = ", ".join(
             f"{agent.obs.names[i]} ({shift:+.3g} a step)" for i, shift in shifts.items()

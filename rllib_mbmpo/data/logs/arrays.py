@@ -39,7 +39,7 @@ def read_parquet(parts: Sequence[Path], label: str, request: Request) -> Table:
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{label} is not a readable Parquet table: {error}") from None
     if list(arrays) == ["item"]:
-        arrays = rllib_output.of_episodes(label, arrays["item"])
+        arrays = rllib_output.of_episodes(label, arrays["item"], request)
     return from_arrays(label, arrays, request)
 
 

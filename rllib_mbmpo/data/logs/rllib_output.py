@@ -5,7 +5,6 @@ import io
 import json
 import pickle
 from collections import defaultdict
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +12,14 @@ import lz4.frame
 import msgpack
 import numpy as np
 
+from rllib_mbmpo.core.spaces import FlatSpace
 from rllib_mbmpo.core.text_files import open_text
-from rllib_mbmpo.data.logs.headings import meaning
+from rllib_mbmpo.data.logs.headings import Request, meaning
 from rllib_mbmpo.errors import InputError
 
 PACKED = "BCJNG"  # An LZ4 frame's magic number, in Base64.
 MAX_UNPACKED_BYTES = 2**28
+CHUNKS_AT_ONCE = 200
 _FAULTS = (AttributeError, EOFError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
 
 
@@ -93,27 +94,46 @@ def _as_arrays(columns: dict[str, list[Any]]) -> dict[str, np.ndarray]:
     return {name: np.fromiter(cells, object, len(cells)) for name, cells in columns.items()}
 
 
-def of_episodes(label: str, items: Iterable[bytes]) -> dict[str, np.ndarray]:
+def of_episodes(label: str, items: np.ndarray, request: Request) -> dict[str, np.ndarray]:
     """Lays out the chunks of episodes that `output_write_episodes` gives, each episode's in order."""
-    columns: dict[str, list[Any]] = defaultdict(list)
+    columns: dict[str, list[np.ndarray]] = defaultdict(list)
+    numbers: dict[Any, int] = {}
     try:
-        chunks = [msgpack.unpackb(x, object_hook=_decoded, strict_map_key=False) for x in items]
-        order = {name: i for i, name in enumerate(dict.fromkeys(chunk["id_"] for chunk in chunks))}
-        for chunk in sorted(chunks, key=lambda chunk: (order[chunk["id_"]], chunk["t_started"])):
-            seen, actions, rewards = (
-                list(chunk[key]["data"][chunk[key]["lookback"] :])
-                for key in ("observations", "actions", "rewards")
-            )
-            is_last = [step == len(rewards) - 1 for step in range(len(rewards))]
-            parts = {"obs": seen[:-1], "next_obs": seen[1:], "action": actions, "reward": rewards}
-            parts["episode"] = [chunk["id_"]] * len(rewards)
-            for end in ("terminated", "truncated"):
-                parts[end] = [last and chunk[f"is_{end}"] for last in is_last]
-            for name, cells in parts.items():
-                columns[name] += cells
+        for block in range(0, len(items), CHUNKS_AT_ONCE):
+            parts = [
+                _chunk(item, numbers, request) for item in items[block : block + CHUNKS_AT_ONCE]
+            ]
+            for name in parts[0]:
+                columns[name].append(np.concatenate([part[name] for part in parts]))
+        whole = {name: np.concatenate(blocks) for name, blocks in columns.items()}
+        order = np.lexsort((whole.pop("start"), whole["episode"]))
     except _FAULTS as error:
         raise InputError(f"{label} does not hold RLlib's episodes: {error!r}.") from None
-    return _as_arrays(columns)
+    return {name: column[order] for name, column in whole.items()}
+
+
+def _chunk(item: bytes, numbers: dict[Any, int], request: Request) -> dict[str, np.ndarray]:
+    chunk = msgpack.unpackb(item, object_hook=_decoded, strict_map_key=False)
+
+    def rows(key: str, space: FlatSpace) -> np.ndarray:
+        data = chunk[key]["data"]
+        if isinstance(data, list) and not chunk[key].get("finalized"):
+            return np.array([space.flatten(cell) for cell in data[chunk[key]["lookback"] :]])
+        return space.flatten(data, space.leading_shape(data)[0])[chunk[key]["lookback"] :]
+
+    rewards = np.asarray(chunk["rewards"]["data"], float)[chunk["rewards"]["lookback"] :]
+    seen, count = rows("observations", request.obs), len(rewards)
+    is_last = np.arange(count) == count - 1
+    return {
+        "episode": np.full(count, numbers.setdefault(chunk["id_"], len(numbers))),
+        "start": np.full(count, chunk["t_started"]),
+        "obs": seen[:-1],
+        "next_obs": seen[1:],
+        "action": rows("actions", request.action).reshape(count, len(request.action.columns)),
+        "reward": rewards,
+        "terminated": is_last & bool(chunk["is_terminated"]),
+        "truncated": is_last & bool(chunk["is_truncated"]),
+    }
 
 
 def of_batches(path: Path, label: str) -> dict[str, np.ndarray]:

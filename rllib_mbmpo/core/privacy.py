@@ -1,0 +1,114 @@
+"""Keeps passwords, tokens and local paths out of the settings that a checkpoint holds.
+
+A secret is stored nowhere, so the user gives it again. A path is noted in the user's state folder
+under the mark that replaces it, so it comes back for that user alone.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path, PurePath
+from typing import Any
+
+import platformdirs
+
+from rllib_mbmpo.errors import InputError
+
+SECRET = "<secret>"
+PATH_MARK = re.compile(r"<local (path|Path) ([0-9a-f]{20})>")
+_SECRET_WORD = (
+    r"pass(word|wd|phrase|code)|secret|token|credential|(api|access|private|licen[cs]e|auth)[\W_]?key"
+    r"|(?<![a-z])(pass|pwd?|auth|authori[sz]ation|cookie|bearer|jwt|psk|sig|signature)"
+)
+SECRET_KEY = re.compile(rf"({_SECRET_WORD})s?([\W_]?(key|id|value|hash))?[\W\d_]*$", re.IGNORECASE)
+NUMERIC_SECRET_KEY = re.compile(r"pass(word|wd|code)$", re.IGNORECASE)
+# The user of a URL, a value in a query or a connection string, and an HTTP header's token.
+SECRET_IN_TEXT = re.compile(
+    rf"(?<=://)[^/\s]+(?=@)|(?P<kept>({_SECRET_WORD})\s*=\s*|\bbearer\s+)[^;&\s]+", re.IGNORECASE
+)
+
+
+def state_folder() -> Path:
+    """Returns where this user's runs keep what has no other place."""
+    return platformdirs.user_state_path("rllib-mbmpo", appauthor=False)
+
+
+def masked(value: Any) -> Any:
+    """Returns `value` with a mark in place of each secret and local path, at any depth."""
+    return _mapped(_masked_leaf, value, ())
+
+
+def revealed(value: Any) -> Any:
+    """Puts back the paths that this user's state folder knows."""
+    return _mapped(_revealed_leaf, value, ())
+
+
+def is_withheld(value: Any) -> bool:
+    """Says whether `value` is a mark, or text with one."""
+    return isinstance(value, str) and (SECRET in value or PATH_MARK.fullmatch(value) is not None)
+
+
+def refuse_withheld(env_config: Mapping[str, Any]) -> None:
+    """Names an entry that a checkpoint has left out, and that has not been given again."""
+
+    def check(value: Any, keys: tuple[Any, ...]) -> None:
+        if is_withheld(value):
+            kind = "a secret" if SECRET in value else "a path on its author's machine"
+            raise InputError(
+                f"env_config{''.join(f'[{key!r}]' for key in keys)} is {kind}, which a checkpoint "
+                f"does not hold. Give it again, as in env_config={{{keys[0]!r}: ...}}."
+            )
+
+    _mapped(check, dict(env_config), ())
+
+
+def _mapped(change: Callable[[Any, tuple[Any, ...]], Any], value: Any, keys: Any) -> Any:
+    if isinstance(value, dict):
+        items = {key: _mapped(change, item, (*keys, key)) for key, item in value.items()}
+        return value if all(items[key] is value[key] for key in value) else items
+    if type(value) in (list, tuple):
+        return type(value)(_mapped(change, item, keys) for item in value)
+    return change(value, keys)
+
+
+def _masked_leaf(value: Any, keys: tuple[Any, ...]) -> Any:
+    names = [re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(key)) for key in keys]
+    if isinstance(value, str | bytes) and value and any(map(SECRET_KEY.search, names)):
+        return SECRET
+    if type(value) is int and names and NUMERIC_SECRET_KEY.search(names[-1]):
+        return SECRET
+    if not isinstance(value, str | PurePath):
+        return value
+    text = os.fspath(value)
+    if (cleaned := SECRET_IN_TEXT.sub(rf"\g<kept>{SECRET}", text)) != text:
+        return cleaned
+    return _noted(text, "path" if isinstance(value, str) else "Path") if _is_local(text) else value
+
+
+def _is_local(text: str) -> bool:
+    """Tells a path of this machine from other text with slashes, such as a ROS topic."""
+    path, home = PurePath(text.removeprefix("file://")), Path.home()
+    is_here = path.is_absolute() and len(path.parts) > 1 and os.path.exists(Path(*path.parts[:2]))
+    return is_here or (len(home.parts) > 1 and f"{home}{os.sep}" in text)
+
+
+def _noted(text: str, kind: str) -> str:
+    digest = hashlib.sha256(os.fsencode(text)).hexdigest()[:20]
+    note = state_folder() / "paths" / digest
+    with suppress(OSError):  # The path is then asked for again, as on another machine.
+        if not note.exists():
+            note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            note.write_bytes(os.fsencode(text))
+    return f"<local {kind} {digest}>"
+
+
+def _revealed_leaf(value: Any, _: tuple[Any, ...]) -> Any:
+    if isinstance(value, str) and (mark := PATH_MARK.fullmatch(value)):
+        with suppress(OSError):
+            if text := os.fsdecode((state_folder() / "paths" / mark[2]).read_bytes()):
+                return text if mark[1] == "path" else Path(text)
+    return value

@@ -1,0 +1,133 @@
+"""A journal's folder: its one writer, where it has been moved to, and those that were left behind."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+import weakref
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from rllib_mbmpo.core.privacy import state_folder
+from rllib_mbmpo.errors import InputError, warn
+from rllib_mbmpo.storage.segments import Segment
+
+LOCK = "lock"
+PROBE_S = 0.2  # A reader holds the lock for far less, to see whether a writer has it.
+MOST_NAMED = 3
+
+
+class TrackedFolder:
+    """Knows a folder's path after a rename. Where the system cannot tell, it keeps the old one."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._link = path, None
+        with suppress(OSError):  # Windows opens no folder, and renames none that is in use.
+            descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, descriptor)
+            self._link = f"/proc/self/fd/{descriptor}"
+
+    @property
+    def path(self) -> Path:
+        """Where it is now, or where it was last seen."""
+        with suppress(OSError):
+            if self._link and os.path.isdir(found := os.readlink(self._link)):
+                self._path = Path(found)
+        return self._path
+
+
+class HeldFolder(TrackedFolder):
+    """A journal that this process alone may write to. The lock ends with the process."""
+
+    def __init__(self, path: Path) -> None:
+        """Makes the folder and locks it. Raises OSError if it is in use or cannot be written."""
+        path.mkdir(parents=True, exist_ok=True)
+        self._lock = _lock_of(path)
+        self._lock.acquire(PROBE_S)
+        super().__init__(path)
+        try:
+            tempfile.TemporaryFile(dir=path).close()
+        except OSError:
+            self.release()
+            raise
+        for debris in [*path.glob(".partial-*"), *path.glob(".deleted-*")]:
+            shutil.rmtree(debris, ignore_errors=True)
+
+    @classmethod
+    def in_state_folder(cls) -> HeldFolder:
+        """Makes a new one among this user's journals that have no checkpoint to lie with."""
+        name = f"{datetime.now():%Y%m%d-%H%M%S}-"
+        try:
+            _homeless().mkdir(parents=True, exist_ok=True)
+            return cls(Path(tempfile.mkdtemp(prefix=name, dir=_homeless())))
+        except OSError as error:
+            folder = Path(tempfile.mkdtemp(prefix=f"mbmpo-{name}"))
+            warn(f"{_homeless()} cannot be written ({error.strerror}), so the journal is {folder}.")
+            return cls(folder)
+
+    def release(self) -> None:
+        """Lets another run write to it."""
+        self._lock.release()
+
+    def remove(self, *folders: str) -> None:
+        """Deletes its segments, those of `folders` that it has, and then itself if that was all."""
+        path = self.path
+        for segment in Segment.all_in(path):
+            segment.delete()
+        for name in folders:
+            shutil.rmtree(path / name, ignore_errors=True)
+        with suppress(OSError):  # On Windows, releasing deletes it.
+            (path / LOCK).unlink()
+        self.release()
+        with suppress(OSError):
+            path.rmdir()
+
+
+def _lock_of(journal: Path) -> BaseFileLock:
+    return FileLock(journal / LOCK, thread_local=False)
+
+
+def _homeless() -> Path:
+    return state_folder().resolve() / "journals"
+
+
+def is_in_state_folder(journal: Path) -> bool:
+    """Says whether `HeldFolder.in_state_folder` made it."""
+    return journal.parent == _homeless()
+
+
+def is_live(journal: Path, wait_s: float = 0.0) -> bool:
+    """Says whether a run is writing to `journal`, and still is after `wait_s`."""
+    try:
+        if (journal / LOCK).exists():
+            with _lock_of(journal).acquire(wait_s):
+                pass
+    except OSError as error:
+        return isinstance(error, Timeout)
+    return False
+
+
+def check_writable(journal: Path) -> None:
+    """Refuses a folder that could not be made or written. Makes nothing."""
+    nearest = next(path for path in (journal, *journal.parents) if path.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise InputError(
+            f"The journal cannot be kept in {journal}: {nearest} is no folder that can be written."
+        )
+
+
+def announce_left_behind(besides: Path | None) -> None:
+    """Says how to recover the runs that ended with their steps in the state folder."""
+    folders = sorted(_homeless().glob("*"), reverse=True)
+    found = [f for f in folders if f != besides and Segment.all_in(f) and not is_live(f)]
+    if found:
+        calls = ", ".join(f"Trainer.load({str(folder)!r})" for folder in found[:MOST_NAMED])
+        warn(
+            f"{len(found)} earlier run(s) ended with real steps that only a journal in "
+            f"{_homeless()} holds. To recover one, load and save it; the newest first: {calls}. "
+            "Delete the folder of one that you do not need."
+        )
