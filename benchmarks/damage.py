@@ -21,7 +21,9 @@ TRIES = 200
 def outcome_of_damage(run: Path, load: Callable[[Path], Trainer], rng: np.random.Generator) -> str:
     """Damages one file, loads the run, and mends the file again."""
     expected = Checkpoint.of(load(run)._loop)
-    suffixes = sorted({path.suffix for path in run.rglob("*") if path.is_file()})
+    suffixes = sorted(
+        {path.suffix for path in run.rglob("*") if path.is_file()} - {""}
+    )  # The lock is empty.
     files = sorted(run.rglob(f"*{rng.choice(suffixes)}"))
     path = files[rng.integers(len(files))]
     content = path.read_bytes()
@@ -37,7 +39,9 @@ def outcome_of_damage(run: Path, load: Callable[[Path], Trainer], rng: np.random
         for renamed in path.parent.glob(path.name.partition(".")[0] + ".open.jsonl"):
             renamed.unlink()
         path.write_bytes(content)
-    if found.id == expected.id and _agree(found, expected, None):
+    facts = found.description.keys() - {"id", "lineage"}  # Each load begins a branch of its own.
+    is_same = all(found.description[key] == expected.description[key] for key in facts)
+    if is_same and _agree(found, expected, None):
         return "whole"
     is_last = path == sorted(run.rglob("[0-9]*.jsonl"))[-1]
     is_start = _agree(found, expected, len(found.transitions()))

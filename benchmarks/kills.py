@@ -1,8 +1,9 @@
 """Stops `rllib train` at a random moment, resumes it, and audits the steps against the env's meter.
 
-python -m benchmarks.kills [--runs 30]
+python -m benchmarks.kills [--runs 30] [--trainer]
 
-Each finished run is a line of benchmarks/results/kills.csv, so the same command resumes.
+Each finished run is a line of benchmarks/results/kills.csv, so the same command resumes. With
+--trainer, a default `Trainer` is killed instead: see trainer_kills.py.
 """
 
 import argparse
@@ -22,6 +23,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import psutil
+
+from benchmarks.trainer_kills import kill_and_recover
 
 CAP, BATCH, HORIZON = 300, 100, 50
 SIGNALS, PHASES = ("SIGINT", "SIGTERM", "SIGKILL"), ("stepping", "fitting", "saving")
@@ -152,8 +155,10 @@ def main() -> None:
     """Goes through signals, phases and runner counts in turn."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=30)
-    parser.add_argument("--out", type=Path, default=RESULTS)
+    parser.add_argument("--out", type=Path)
+    parser.add_argument("--trainer", action="store_true")
     args = parser.parse_args()
+    args.out = args.out or (RESULTS.with_stem("trainer-kills") if args.trainer else RESULTS)
     done = len(args.out.read_text().splitlines()) - 1 if args.out.exists() else 0
     for seed in range(done, args.runs):
         case = {
@@ -164,7 +169,11 @@ def main() -> None:
             "seed": seed,
         }
         with tempfile.TemporaryDirectory() as folder:
-            row = case | stop_and_resume(Path(folder), **case)
+            row = (
+                kill_and_recover(Path(folder), seed)
+                if args.trainer
+                else case | stop_and_resume(Path(folder), **case)
+            )
         with args.out.open("a", newline="") as file:
             writer = csv.DictWriter(file, list(row), lineterminator="\n")
             if not seed:

@@ -10,6 +10,8 @@ import multiprocessing
 import os
 import random
 import signal
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -20,6 +22,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import psutil
 import ray
 
@@ -27,8 +30,8 @@ from benchmarks.learning import acting
 from benchmarks.tasks import TASKS, judge
 from rllib_mbmpo import MBMPOConfig, Trainer
 from rllib_mbmpo.core.trajectories import Transition, Transitions
+from rllib_mbmpo.data.export import write_log
 from rllib_mbmpo.data.journal import JournalFile
-from rllib_mbmpo.data.logs import write_log
 from rllib_mbmpo.env.episode_files import BEGUN
 
 PENDULUM = TASKS["pendulum"]
@@ -161,6 +164,35 @@ def large_log() -> None:
                 tracemalloc.stop()
 
 
+def long_log() -> None:
+    """Loads long-format CSV files of one and ten million rows, each in a process of its own."""
+    tags = [f"TI-{number}.PV" for number in range(3)] + ["TIC-9.OP"]
+    options = {"obs": tags[:3], "action": tags[3:], "time": "Time"}
+    code = f"""
+import resource, sys, time
+from rllib_mbmpo import Trainer
+trainer, start = Trainer("Pendulum-v1", reward_fn=lambda obs, *_: obs[:, 0]), time.process_time()
+steps = trainer.add_data(sys.argv[1], **{options})
+peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+print(f"{{steps:,}} steps in {{time.process_time() - start:.1f}} s; the process peaks at {{peak:.0f}} MB")
+"""
+    rng, block = np.random.default_rng(0), 250_000
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "log.csv")
+        for number in range(10):
+            seconds = (number * block + np.arange(block)).repeat(len(tags))
+            columns = {
+                "Time": np.datetime64("2026-01-01T00:00:00") + seconds,
+                "Tag": tags * block,
+                "Value": rng.uniform(-1, 1, len(seconds)).round(4),
+                "Quality": "Good",
+            }
+            pd.DataFrame(columns).to_csv(path, mode="a", header=not number, index=False)
+            if number in (0, 9):
+                print(f"{number + 1} million rows:", end=" ", flush=True)
+                subprocess.run([sys.executable, "-c", code, path], check=True)
+
+
 def offline() -> None:
     """Trains from a CSV file of 2,000 random Pendulum steps, with no real step."""
     for seed in range(5):
@@ -190,7 +222,7 @@ def journal() -> None:
         seconds = []
         for _ in range(9):
             with tempfile.TemporaryDirectory() as folder:
-                trainer = Trainer("Pendulum-v1", seed=0, journal=is_on and folder)
+                trainer = Trainer("Pendulum-v1", seed=0, journal=None if is_on else False)
                 start = time.perf_counter()
                 for _ in range(
                     3
@@ -208,7 +240,16 @@ def journal() -> None:
 
 def main() -> None:
     """Runs the named benchmarks."""
-    known = (parallel_sampling, killed_runners, memory, stored_data, large_log, offline, journal)
+    known = (
+        parallel_sampling,
+        killed_runners,
+        memory,
+        stored_data,
+        large_log,
+        long_log,
+        offline,
+        journal,
+    )
     by_name = {function.__name__.replace("_", "-"): function for function in known}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=by_name)

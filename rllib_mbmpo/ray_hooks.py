@@ -157,6 +157,26 @@ def without_idle_daemons() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def on_this_machine() -> Iterator[None]:
+    """Makes a Ray that starts in this block use the loopback address, and report no usage.
+
+    The user's own variables overrule that. Ray has read the first one on import already.
+    """
+    from ray._private import ray_constants
+
+    name = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
+    unset = [key for key in (name, "RAY_USAGE_STATS_ENABLED") if key not in os.environ]
+    os.environ.update(dict.fromkeys(unset, "0"))
+    is_open = ray_constants.ENABLE_RAY_CLUSTER and name not in unset
+    try:
+        with _replaced(ray_constants, "ENABLE_RAY_CLUSTER", is_open):
+            yield
+    finally:
+        for key in unset:
+            del os.environ[key]
+
+
 def let_trials_inherit_the_environment() -> None:
     """Call it before starting a local Ray, whose workers then have this process's variables.
 

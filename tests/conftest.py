@@ -19,7 +19,8 @@ os.environ |= {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
-os.environ.pop("RAY_ADDRESS", None)
+for name in ("RAY_ADDRESS", "XDG_STATE_HOME"):
+    os.environ.pop(name, None)
 # The tests start about a hundred processes. Spare them compiling, and Ray its idle workers.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ |= {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
@@ -33,6 +34,12 @@ settings.register_profile("quick", max_examples=20, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 CPUS = 4
+
+
+@pytest.fixture(autouse=True)
+def own_state_folder(tmp_path_factory, monkeypatch):
+    """Keeps one test from hearing of the journals that others left behind."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
 
 
 @pytest.fixture

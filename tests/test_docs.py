@@ -15,7 +15,7 @@ from rllib_mbmpo.cli.planning import plan
 from rllib_mbmpo.core.options import FLAT, NESTED
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|sh|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # What the policy that a page trains and then runs must reach: on Pendulum, CartPole and Pendulum.
 LEAST_RETURN = {"README": -200, "deployment": 195, "logged-data": -300}

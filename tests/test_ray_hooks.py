@@ -139,3 +139,26 @@ def test_the_configs_private_attributes_mean_what_we_take_them_for():
     assert config.given_batch_size_per_learner() is None and not config.has_custom_module()
     config.training(train_batch_size_per_learner=7).rl_module(rl_module_spec=RLModuleSpec())
     assert config.given_batch_size_per_learner() == 7 and config.has_custom_module()
+
+
+def test_a_ray_that_we_start_stays_on_this_machine(no_ray, monkeypatch):
+    from ray._private import ray_constants, services
+
+    monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", True)
+    monkeypatch.setattr(services, "node_ip_address_from_perspective", lambda *_: "outside")
+    for name in ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_ENABLED"):
+        monkeypatch.delenv(name)
+    with ray_hooks.on_this_machine():
+        assert services.get_node_ip_address() == "127.0.0.1"
+        assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
+    assert services.get_node_ip_address() == "outside"
+
+
+def test_a_trial_can_be_pointed_at_a_remote_checkpoint(tmp_path):
+    from ray.tune.experiment import Trial
+
+    trial = Trial("MBMPO", stub=True, restore_path="/only/here")
+    ray_hooks.restore_from(trial, f"fsspec+local://{tmp_path}")
+    assert (
+        trial.checkpoint.path == str(tmp_path) and trial.checkpoint.filesystem.type_name != "local"
+    )

@@ -3,6 +3,7 @@
 import inspect
 import json
 import pkgutil
+import shutil
 
 import numpy as np
 import pytest
@@ -79,8 +80,15 @@ def acting(algo):
     return act
 
 
-@pytest.mark.parametrize("folder", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
+@pytest.mark.parametrize("stored", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
 class TestAStoredCheckpoint:
+    @pytest.fixture
+    def folder(self, stored, tmp_path_factory):
+        """A copy, since a run's journal goes into the checkpoint that it was loaded from."""
+        return (
+            shutil.copytree(stored.parent, tmp_path_factory.mktemp("stored") / "copy") / stored.name
+        )
+
     def test_opens_by_load_policy(self, folder):
         policy = load_policy(folder)
         assert_acts_as_it_did(folder, lambda obs: policy(obs, prev_reward=-1.0))

@@ -87,8 +87,8 @@ def test_learning_needs_an_env_whose_methods_were_used(tmp_path):
 
 
 def test_an_env_config_that_is_no_plain_data_is_named(tmp_path):
-    Run(Faulty, env_config={"log": tmp_path / "log", "at": (1, 2)}).save(tmp_path)
-    with pytest.raises(InputError, match=r"env_config \(<pathlib.*Path object>\)"):
+    Run(Faulty, env_config={"log": tmp_path / "log", "at": range(2)}).save(tmp_path)
+    with pytest.raises(InputError, match=r"env_config \(<builtins.range object>\)"):
         Trainer.load(tmp_path, Faulty).train()
     Run(Faulty, env_config={"log": str(tmp_path / "log"), "at": (1, 2)}).save(tmp_path)
     assert Run.load(tmp_path, Faulty).simulator.env.at == (1, 2)
@@ -129,8 +129,8 @@ def test_entries_go_by_their_names(tmp_path):
     loaded = Run.load(run.save(tmp_path))
     assert (loaded.agent.obs.names, loaded.agent.action.names) == (["level"], ["valve"])
     loaded.act([0.0])
-    with pytest.raises(InputError, match="valve = inf"):
-        loaded.observe([0.0], 0.0, applied_action=[np.inf])
+    with pytest.raises(InputError, match="level = inf"):
+        loaded.observe([np.inf], 0.0)
 
 
 @pytest.mark.filterwarnings("ignore:The env's reward")

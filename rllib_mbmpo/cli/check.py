@@ -1,10 +1,12 @@
 """`rllib check`."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from rllib_mbmpo.cli import log_flags
+from rllib_mbmpo.cli.outputs import replacing
 from rllib_mbmpo.cli.yaml_files import parse_flag
 from rllib_mbmpo.errors import InputError
 
@@ -26,16 +28,34 @@ def check(
     time: log_flags.Time = None,
     dayfirst: log_flags.DayFirst = None,
     reward_fn: log_flags.RewardFn = None,
+    valid: Annotated[
+        str | None, typer.Option(help="Each entry's range of live readings, as JSON.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Plot the log to this .png, .svg or .pdf.")
+    ] = None,
 ) -> None:
     """Say what training would use, what it would learn, and what is wrong with an env or a log."""
     arguments = parse_flag("--env-config", env_config)
     log = log_flags.log_of(data, obs, action, time, dayfirst)
     if env is None and log is None:
         raise InputError("There is nothing to check. Give --env, --data or both.")
+    if output and (log is None or output.suffix.lower() not in (".png", ".svg", ".pdf")):
+        raise InputError(
+            f"-o plots a log, so it needs --data and a .png, .svg or .pdf file, not {output}."
+        )
     from rllib_mbmpo.env.check import check_env
 
     options: dict[str, Any] = {"horizon": horizon, "reward_fn": reward_fn, "data": log}
-    if not check_env(
+    options["valid"] = parse_flag("--valid", valid) or None
+    report = check_env(
         env, arguments, steps=200 * (log is None) if steps is None else steps, **options
-    ).ok:
+    )
+    if output and report.ok:
+        from rllib_mbmpo.report.log_figure import plot_logs
+
+        with replacing(output) as file:
+            plot_logs(report, file)
+        print(f"Wrote {output}.")
+    if not report.ok:
         raise typer.Exit(1)

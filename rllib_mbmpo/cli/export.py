@@ -25,15 +25,15 @@ def export(
     ] = False,
 ) -> None:
     """Write the policy as ONNX, or the real steps as a table."""
-    from rllib_mbmpo.data.logs import WRITERS, write_log
+    from rllib_mbmpo.data.export import SUFFIXES, write_log
     from rllib_mbmpo.storage.loading import load_actor, load_guard
     from rllib_mbmpo.storage.onnx_export import export_onnx
     from rllib_mbmpo.storage.resuming import latest_state
 
     suffix = output.suffix.lower()
-    if suffix != ".onnx" and suffix not in WRITERS:
+    if suffix != ".onnx" and suffix not in SUFFIXES:
         raise InputError(
-            f"{output} must end in .onnx for the policy, or {', '.join(WRITERS)} for data."
+            f"{output} must end in .onnx for the policy, or {', '.join(SUFFIXES)} for data."
         )
     if fallback and suffix != ".onnx":
         raise InputError(f"--fallback guards a policy, so it needs an .onnx file, not {output}.")

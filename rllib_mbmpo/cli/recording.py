@@ -9,7 +9,7 @@ from typing import Any
 
 from rllib_mbmpo.cli.outputs import replacing
 from rllib_mbmpo.core.trajectories import Transitions
-from rllib_mbmpo.data.logs import WRITERS, write_log
+from rllib_mbmpo.data.export import SUFFIXES, write_log
 from rllib_mbmpo.env.episodes import Step
 from rllib_mbmpo.env.making import Env
 from rllib_mbmpo.errors import InputError, require
@@ -31,7 +31,7 @@ class Recorder:
         save_info: bool,
         use_shelve: bool,
     ) -> None:
-        self._is_table = out is not None and out.suffix.lower() in WRITERS
+        self._is_table = out is not None and out.suffix.lower() in SUFFIXES
         if (save_info or use_shelve) and (out is None or self._is_table):
             raise InputError("--save-info and --use-shelve need --out FILE.pkl.")
         self._env, self._save_info = env, save_info

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from rllib_mbmpo.cli.fetching import is_uri, local_folder
+from rllib_mbmpo.cli.fetching import local_folder, uri_of
 from rllib_mbmpo.cli.outputs import replacing
 from rllib_mbmpo.errors import InputError
 
@@ -23,7 +23,9 @@ def report(
 
     folder = find_checkpoint(local_folder(run))
     with replacing(output) as file:
-        file.write_text(
-            render(Checkpoint.read(folder), run if is_uri(run) else str(folder)), encoding="utf-8"
+        # People share the page, so it says no more of the place than the names of run and checkpoint.
+        names = (
+            (uri_of(folder) or folder.as_posix()).rpartition("@")[2].partition("?")[0].split("/")
         )
+        file.write_text(render(Checkpoint.read(folder), "/".join(names[-2:])), encoding="utf-8")
     print(f"Wrote {output}.")

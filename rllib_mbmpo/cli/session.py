@@ -80,10 +80,11 @@ def _run_all(
 def _start_ray(level: str, cluster: dict[str, Any]) -> None:
     import ray
 
-    if not ray_hooks.would_join(cluster["address"]):
+    if is_new := not ray_hooks.would_join(cluster["address"]):
         ray_hooks.let_trials_inherit_the_environment()
     daemons = nullcontext() if cluster["include_dashboard"] else ray_hooks.without_idle_daemons()
-    with ray_hooks.daemons_in_their_own_groups(), daemons:
+    network = ray_hooks.on_this_machine() if is_new else nullcontext()
+    with ray_hooks.daemons_in_their_own_groups(), daemons, network:
         ray.init(logging_level=level, **cluster)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from rllib_mbmpo.core.text_files import open_text
+from rllib_mbmpo.core.text_files import text_opener
 from rllib_mbmpo.errors import InputError
 
 MAX_FILE_BYTES = 2**20
@@ -45,11 +45,11 @@ yaml.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_yaml_se
 
 def read_yaml(path: Path) -> tuple[dict[str, Any], dict[tuple[str, ...], int]]:
     """Returns the mapping in a file, and the line of each key, by its path from the top."""
-    with open_text(path) as file:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(
-                f"{path} is larger than the {MAX_FILE_BYTES:,} bytes that a config may be."
-            )
+    if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
+        raise InputError(
+            f"{path} is larger than the {MAX_FILE_BYTES:,} bytes that a config may be."
+        )
+    with text_opener(path)() as file:
         text = file.read()
     return _parse(text.replace("\xa0", " ").rstrip("\x1a"), str(path))
 

@@ -14,6 +14,7 @@ from rllib_mbmpo.core.spaces import FlatSpace, unusable_entry
 from rllib_mbmpo.core.trajectories import as_float
 from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.data.stalling import Idling
+from rllib_mbmpo.dynamics.model import LearnedModel
 from rllib_mbmpo.errors import TrainingError
 from rllib_mbmpo.maml.actions import ActionHead
 from rllib_mbmpo.maml.policy import Policy
@@ -65,6 +66,25 @@ class PolicyController:
         """Evaluates the policy."""
         noise = self._draws.at(step) if self._draws else None
         return self._policy.forward(state, noise, self._weights)
+
+
+class Shielded:
+    """Explores, except where the models see that cross a limit: there `careful` acts, with no noise."""
+
+    def __init__(self, exploring: Controller, careful: Controller, model: LearnedModel) -> None:
+        self.window, self._exploring, self._careful, self._model = (
+            careful.window,
+            exploring,
+            careful,
+            model,
+        )
+
+    @torch.no_grad()
+    def act(self, state: Tensor, step: int) -> Tensor:
+        """Checks each action before it leaves."""
+        action = self._exploring.act(state, step)
+        is_near = self._model.about_to_cross(state, action).any()
+        return self._careful.act(state, step) if is_near else action
 
 
 class StepTests:

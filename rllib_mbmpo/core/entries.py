@@ -58,12 +58,10 @@ def valid_ranges(env: EnvSettings, obs: FlatSpace) -> dict[Any, Any] | None:
 def check_name_order(*flats: FlatSpace) -> None:
     """Refuses names that are a `Dict`'s own keys in another order, since they go by position."""
     for flat in flats:
-        keys = [path for path, leaf in flat.leaves for _ in range(math.prod(leaf.shape))]
-        own = [" ".join(key for key in path if isinstance(key, str)) for path in keys]
-        if misplaced := out_of_place(flat.names, own):
+        if misplaced := out_of_place(flat.names, flat.keys):
             raise InputError(
                 f"{flat.role}_names gives {misplaced[0]!r} to the entry {misplaced[1]!r}. Names follow "
-                f"the order of the space, which is {', '.join(dict.fromkeys(own)):.400}."
+                f"the order of the space, which is {', '.join(dict.fromkeys(flat.keys)):.400}."
             )
 
 

@@ -17,12 +17,15 @@ LEAST_VALUES, MOST_STUCK_VALUES = 8, 3
 LOOSE_BOUND = 1e9  # A space's bound beyond this says nothing.
 
 
-def dead_readings(values: np.ndarray, column: Column, far: float = FAR) -> np.ndarray:
+def dead_readings(
+    values: np.ndarray, column: Column, far: float = FAR, is_action: bool = False
+) -> np.ndarray:
     """Marks the dead ones among one entry's `values` [N], which are in time order.
 
     A `valid` range decides alone. Without one, a value is dead if it lies `far` from all ordinary
     ones, and is a short spike, outside the space, or absurd and stuck. An error code need only lie
-    one range away. A level that the plant really keeps for a while is none of these.
+    one range away. A level that the plant really keeps for a while is none of these, and an
+    action may pulse.
     """
     is_dead = ~(np.abs(values) < LARGEST_VALUE)
     if column.valid:
@@ -39,7 +42,7 @@ def dead_readings(values: np.ndarray, column: Column, far: float = FAR) -> np.nd
     if len(ordinary) < LEAST_VALUES or column.classes or not is_far.any():
         return is_dead
     runs = np.cumsum(np.diff(is_far, prepend=False))
-    is_spike = np.bincount(runs)[runs] <= LONGEST_SPIKE
+    is_spike = np.bincount(runs)[runs] <= LONGEST_SPIKE * (not is_action)
     is_stuck = len(np.unique(values[is_far])) <= MOST_STUCK_VALUES
     is_absurd = is_stuck & (beyond > ABSURD * (high - low)) & (values != 0)
     return is_dead | (is_far & (is_spike | is_outside | is_absurd))

@@ -13,6 +13,9 @@ from rllib_mbmpo.core.privacy import is_withheld
 from rllib_mbmpo.errors import InputError, suggestion
 
 Headings = tuple[str, ...]
+SECONDS = {"ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3_600.0, "days": 86_400.0}
+CHOICES = {"decimal": (".", ","), "time_unit": tuple(SECONDS)}
+FLAGS = ("dayfirst", "hold", "late_actions", "normalized_actions")
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,16 @@ class Source:
     dayfirst: bool | None = None
     period: float | None = None
     sheet: str | None = None
+    tag: Headings = ()
+    value: Headings = ()
+    quality: Headings = ()
+    decimal: str | None = None
+    time_unit: str | None = None
+    hold: bool | None = None
+    max_gap: float | None = None
+    late_actions: bool | None = None
+    normalized_actions: bool | None = None
+    is_untimed: bool = False  # For `time=False`.
 
 
 def is_frame(value: Any) -> bool:
@@ -73,16 +86,20 @@ def sources_of(given: Any, shared: Mapping[str, Any] | None = None) -> list[Sour
             "A log (initial_data) must be a path, a DataFrame, a dict with 'path', or a list of "
             f"them, but is {given!r:.200}."
         )
-    return [Source(anchored(given), **{key: _checked(key, v) for key, v in shared.items()})]
+    is_untimed = shared.get("time") is False
+    options = {k: _checked(k, v) for k, v in shared.items() if not (k == "time" and is_untimed)}
+    return [Source(anchored(given), is_untimed=is_untimed, **options)]
 
 
 def _checked(key: str, value: Any) -> Any:
-    known = [field.name for field in fields(Source)]
+    known = [field.name for field in fields(Source) if field.name != "is_untimed"]
     if key not in known:
         raise InputError(f"A log has no option {key!r}.{suggestion(key, known)}")
-    if key == "dayfirst":
+    if key in CHOICES:
+        wanted, fits = f"one of {CHOICES[key]}", value in CHOICES[key]
+    elif key in FLAGS:
         wanted, fits = "True or False", isinstance(value, bool)
-    elif key == "period":
+    elif key in ("period", "max_gap"):
         wanted, fits = "a number above 0", isinstance(value, Real) and 0 < float(value) < 1e30
     elif key == "sheet":
         wanted, fits = "a sheet's name", isinstance(value, str)
@@ -91,7 +108,11 @@ def _checked(key: str, value: Any) -> Any:
             list(value) if hasattr(value, "__iter__") and not isinstance(value, str) else [value]
         )
         fits = bool(names) and all(isinstance(name, str | int) for name in names)
-        wanted = "a column's name, or a list of them"
+        is_list = key in ("obs", "action", "time")
+        wanted, fits = (
+            "a column's name" + ", or a list of them" * is_list,
+            fits and (is_list or len(names) == 1),
+        )
         if fits:
             return tuple(map(str, names))
     if not fits:

@@ -61,6 +61,12 @@ class FlatSpace:
         if names is not None:
             self.names = self._checked_names(list(names))
 
+    @property
+    def keys(self) -> list[str]:
+        """The keys of a `Dict` that lead to each column."""
+        paths = [path for path, leaf in self.leaves for _ in range(math.prod(leaf.shape))]
+        return [" ".join(key for key in path if isinstance(key, str)) for path in paths]
+
     def _checked_names(self, names: list[str]) -> list[str]:
         if len(names) != len(self.columns):
             raise InputError(

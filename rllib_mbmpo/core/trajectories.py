@@ -72,6 +72,11 @@ class Transitions:
         """Puts `parts` one after another."""
         return cls(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(cls)))
 
+    @property
+    def is_unfinished(self) -> np.ndarray:
+        """Marks the terminal steps whose outcome is not known, so that `next_obs` repeats `obs`."""
+        return np.asarray(self.terminated & (self.next_obs == self.obs).all(-1))
+
     def episode_bounds(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns the first row of each episode, and the row after its last."""
         ends = self.terminated | self.truncated

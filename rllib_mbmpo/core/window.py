@@ -112,7 +112,8 @@ class Window:
         first = int(is_alive.argmin())
         low, high = self.valid[:, first % len(names)]
         return unusable_entry(obs, names) or (
-            f"{names[first % len(names)]} = {obs.flat[first]:g}, outside its valid range of {low:g} to {high:g}"
+            f"{names[first % len(names)]} = {obs.flat[first]:g}, outside its valid range of "
+            f"{low:g} to {high:g}"
         )
 
     def latest(self, state: Tensor) -> Tensor:

@@ -80,6 +80,15 @@ class RealBuffer:
         for name, array in vars(rows).items():
             getattr(self._store, name)[start : start + len(rows)] = array
 
+    def completed(self, rows: np.ndarray, window: Window) -> Transitions:
+        """Returns the steps `rows`. One that `is_unfinished` is taken to go on as the one before."""
+        steps = self.data[rows]
+        if (unknown := steps.is_unfinished).any():
+            before = self.data.obs[np.maximum(rows - 1, self.first_rows(rows))[unknown]]
+            is_quantity = [not column.classes for column in window.obs]
+            steps.next_obs[unknown] += (steps.obs[unknown] - before) * is_quantity
+        return steps
+
     def sound(self, rows: np.ndarray) -> np.ndarray:
         """Returns `rows` without the spoilt ones, unless that leaves none."""
         kept = rows[~np.isin(rows, self.spoilt_rows)]

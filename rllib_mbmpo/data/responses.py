@@ -111,7 +111,7 @@ def is_logged_late(steps: Transitions, obs: Columns, action: Columns) -> bool:
         squares = np.square(_left(targets[rows], given)).sum(0) / (rows.sum() - given.shape[1])
         return squares + 1e-6 * targets.var(0) + 1e-30
 
-    if (left(taken, known) <= LEAST_FREEDOM * taken.var(0) + 1e-24).any():
+    if (left(taken, state) <= LEAST_FREEDOM * taken.var(0) + 1e-24).any():
         return False
     with_both = left(change, known, past, later)
     needs_later = with_both < EXPLAINS_MUCH * left(change, known, past)

@@ -30,11 +30,15 @@ class TrainingSet(Protocol):
 
 
 class SingleSteps(NamedTuple):
-    """Encoded inputs [N, I] and their targets [N, D], and whether any episode has terminated."""
+    """Encoded inputs [N, I] and their targets [N, D], and whether any episode has terminated.
+
+    `unfinished` [N] marks the steps that teach only their reward and their end, if there are any.
+    """
 
     inputs: Tensor
     targets: Tensor
     with_ends: bool
+    unfinished: Tensor | None = None
 
     def differentiator(self, ensemble: Ensemble, weights: Tensor) -> Differentiate:
         """See `TrainingSet`."""
@@ -45,7 +49,12 @@ class SingleSteps(NamedTuple):
             outputs, backward = network(torch.embedding(self.inputs, picks))
             targets, size = torch.embedding(self.targets, picks), picks.shape[1]
             batch = (ensemble, ensemble.learned_part(outputs), targets, self.with_ends)
-            gradient = backward(ensemble.learned_part(slopes(*batch)).div_(size))
+            pulls = ensemble.learned_part(slopes(*batch))
+            if self.unfinished is not None:
+                is_dynamics = torch.ones_like(pulls[0, 0], dtype=torch.bool)
+                is_dynamics[[ensemble.num_quantities, -1]] = False
+                pulls.masked_fill_(self.unfinished[picks, None] & is_dynamics, 0.0)
+            gradient = backward(pulls.div_(size))
             return gradient, lambda: losses(*batch).sum() / size
 
         return differentiate

@@ -91,7 +91,7 @@ class Stretches(NamedTuple):
         is_settled = (offsets >= UNSETTLED_STEPS) | (starts == first)[:, None]
         counts &= is_settled | buffer.data.terminated[rows]
         distinct, places = np.unique(rows, return_inverse=True)
-        data, device = buffer.data[distinct], ensemble.gain.device
+        data, device = buffer.completed(distinct, ensemble.window), ensemble.gain.device
         columns = (
             data.obs,
             data.action,

@@ -79,7 +79,8 @@ def split_rows(
 
 def gather(buffer: RealBuffer, rows: np.ndarray, ensemble: Ensemble) -> Examples:
     """Reads `rows` as tensors on the ensemble's device, with the states that it works on."""
-    steps, states = buffer.data[rows], estimates(ensemble, buffer, rows, ensemble.gain)
+    steps = buffer.completed(rows, ensemble.window)
+    states = estimates(ensemble, buffer, rows, ensemble.gain)
     values = map(as_float, (steps.action, ensemble.learned_rewards(steps), steps.next_obs))
     tensors = (*values, torch.from_numpy(steps.terminated))
     return Examples(states, *(tensor.to(states.device) for tensor in tensors))
@@ -163,7 +164,10 @@ def fit(
         batch_size = math.ceil(batch_size / EXAMPLES_PER_STRETCH)
         data: TrainingSet = Stretches.of(buffer, train_rows, settings, ensemble)
     else:
-        data = SingleSteps(inputs, targets, bool(ensemble.can_terminate))
+        unknown = torch.from_numpy(buffer.data[train_rows].is_unfinished).to(device)
+        data = SingleSteps(
+            inputs, targets, bool(ensemble.can_terminate), unknown if unknown.any() else None
+        )
     # The noisier and the fewer the readings, the less each of them may move the weights.
     decay = settings.weight_decay + NOISE_DECAY * noisy_share / math.sqrt(len(buffer))
     picks = _batches(buffer, train_rows, (ensemble.size, steps, batch_size), settings, rng)

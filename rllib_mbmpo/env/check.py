@@ -6,15 +6,14 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium.spaces import Box
 
 from rllib_mbmpo.control.controllers import RandomController
-from rllib_mbmpo.core.entries import check_name_order
+from rllib_mbmpo.core.entries import check_name_order, with_indices
 from rllib_mbmpo.core.options import parse
-from rllib_mbmpo.core.settings import Settings
 from rllib_mbmpo.core.sources import sources_of
 from rllib_mbmpo.core.trajectories import Transitions
 from rllib_mbmpo.core.window import Window
@@ -22,9 +21,13 @@ from rllib_mbmpo.data.responses import without_effect
 from rllib_mbmpo.env.episodes import run_episode
 from rllib_mbmpo.env.functions import disagreements
 from rllib_mbmpo.env.jobs import Episode, EpisodeJob
+from rllib_mbmpo.env.log_facts import describe_tags
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.env.watchdog import Watchdog
 from rllib_mbmpo.errors import InputError
+
+if TYPE_CHECKING:
+    from rllib_mbmpo.data.logs import Reading
 
 STEP_TIMEOUT_S = 60.0
 
@@ -37,11 +40,15 @@ class EnvReport:
         facts: What will be used or learned, by topic.
         warnings: What training works around.
         errors: What would stop training.
+        logs: Each log's steps, as they were understood.
+        names: Of the entries of the observation, and then of the action.
     """
 
     facts: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
+    logs: list[Reading] = field(default_factory=list, repr=False, compare=False)
+    names: list[str] = field(default_factory=list, repr=False)
 
     @property
     def ok(self) -> bool:
@@ -49,7 +56,7 @@ class EnvReport:
         return not self.errors
 
     def __str__(self) -> str:
-        lines = [f"{topic + ':':<15}{fact}" for topic, fact in self.facts.items()]
+        lines = [f"{topic + ': ':<15}{fact}" for topic, fact in self.facts.items()]
         lines += [f"Warning: {message}" for message in self.warnings]
         lines += [f"Error: {message}" for message in self.errors]
         return "\n".join([*lines, "Ready to train." if self.ok else "Not ready to train."])
@@ -64,6 +71,7 @@ def check_env(
     termination_fn: Callable[..., Any] | None = None,
     obs_names: Sequence[str] | None = None,
     action_names: Sequence[str] | None = None,
+    valid: Mapping[Any, Any] | None = None,
     data: Any = None,
     steps: int = 200,
     verbose: bool = True,
@@ -71,13 +79,14 @@ def check_env(
     """Builds the env as training would, takes random steps, and reports. Starts no Ray.
 
     Args:
-        env: As for `MBMPOConfig.environment`, like the next six.
+        env: As for `MBMPOConfig.environment`, like the next seven.
         env_config: The env's arguments.
         horizon: The most steps of an episode.
         reward_fn: A batched reward function.
         termination_fn: A batched termination function.
         obs_names: A name for each flat entry of the observation.
         action_names: And of the action.
+        valid: The range outside which each entry's reading is dead.
         data: Logs, as for `initial_data`. The report says how each is understood.
         steps: The real steps to take. With 0 the env is only inspected.
         verbose: Whether to print the report as well.
@@ -86,15 +95,20 @@ def check_env(
     try:
         options = {"env": env, "env_config": dict(env_config or {}), "horizon": horizon}
         options |= {"reward_fn": reward_fn, "termination_fn": termination_fn}
-        options |= {"obs_names": obs_names, "action_names": action_names}
         if env is None and data is not None:
             options |= _spaces_of(data)
-        with closing(Simulator(parse(options).environment)) as simulator:
+        given = {"obs_names": obs_names, "action_names": action_names, "valid": valid}
+        settings = parse(
+            options | {key: value for key, value in given.items() if value is not None}
+        )
+        with closing(Simulator(settings.environment)) as simulator:
+            obs, action = simulator.obs, simulator.action
+            window = Window.of(obs.columns, action.columns, with_indices(settings, obs, action))
             _describe(simulator, report)
             check_name_order(simulator.obs, simulator.action)
             if data is not None:
-                _read_logs(simulator, data, report)
-            _try_out(simulator, steps * simulator.has_env, report)
+                _read_logs(simulator, window, data, report)
+            _try_out(simulator, window, steps * simulator.has_env, report)
     except InputError as error:
         report.errors.append(str(error))
     except Exception:
@@ -136,27 +150,31 @@ def _spaces_of(data: Any) -> dict[str, Any]:
     return {
         "observation_space": Box(-np.inf, np.inf, (len(obs),), np.float64),
         "action_space": Box(-1e17, 1e17, (len(action),), np.float64),
+        "obs_names": [name.strip() for name in obs],
+        "action_names": [name.strip() for name in action],
     }
 
 
-def _read_logs(simulator: Simulator, data: Any, report: EnvReport) -> None:
-    from rllib_mbmpo.data.logs import Plant, read_logs  # pandas is slow to import.
+def _read_logs(simulator: Simulator, window: Window, data: Any, report: EnvReport) -> None:
+    from rllib_mbmpo.data.logs import Plant, agreed_units, read_logs  # pandas is slow to import.
 
     def no_reward(obs: np.ndarray, *_: np.ndarray) -> np.ndarray:
         report.warnings.append("The log has no reward column, so training needs a reward_fn.")
         return np.zeros(len(obs))
 
     reward = simulator.reward.on_rows if simulator.reward else no_reward
-    plant = Plant(simulator.obs, simulator.action, simulator.stated_horizon, reward)
-    readings = read_logs(sources_of(data), plant)
+    plant = Plant(simulator.obs, simulator.action, simulator.stated_horizon, reward, window.obs)
+    report.logs = readings = read_logs(sources_of(data), plant)
+    report.names, units = [*plant.obs.names, *plant.action.names], dict[str, str]()
     for number, reading in enumerate(readings, start=1):
         suffix = f" {number}" * (len(readings) > 1)
-        report.facts |= {topic + suffix: fact for topic, fact in reading.facts.items()}
-        report.warnings += reading.warnings
+        units = agreed_units(reading.label, units, reading.units)
+        facts, warnings = describe_tags(reading, plant.obs, plant.action)
+        report.facts |= {topic + suffix: fact for topic, fact in (reading.facts | facts).items()}
+        report.warnings += reading.warnings + warnings
 
 
-def _try_out(simulator: Simulator, steps: int, report: EnvReport) -> None:
-    window = Window.of(simulator.obs.columns, simulator.action.columns, Settings())
+def _try_out(simulator: Simulator, window: Window, steps: int, report: EnvReport) -> None:
     episodes: list[Episode] = []
     while (taken := sum(episode.num_steps for episode in episodes)) < steps:
         job = EpisodeJob(len(episodes), steps - taken, RandomController(window, len(episodes)))

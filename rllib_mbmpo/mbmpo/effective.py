@@ -90,13 +90,22 @@ def for_trial(given: Any) -> MBMPOConfig:
     return config
 
 
+def _start_or_join() -> None:
+    if ray_hooks.would_join(None):
+        ray.init()
+        if address := ray_hooks.joined_cluster():
+            warn(f"This run uses the Ray cluster at {address}, which was running already.")
+        return
+    # It is the dashboard's server that asks a cloud's metadata address where it runs.
+    with ray_hooks.on_this_machine(), ray_hooks.without_idle_daemons():
+        ray.init(include_dashboard=False)
+
+
 def shrink_for_this_process(config: MBMPOConfig) -> None:
     """Lowers the resources in `config` to what is there. Starts Ray if it is not running."""
+    if not ray.is_initialized():
+        _start_or_join()
     if config.shrink_to_cluster:
-        if not ray.is_initialized():
-            ray.init()
-            if address := ray_hooks.joined_cluster():
-                warn(f"This run uses the Ray cluster at {address}, which was running already.")
         changes = resources.shrunk_for_this_process(config)
         # A trial's reservation was shrunk, and that was announced, by the driver.
         if changes and not ray.util.get_current_placement_group():

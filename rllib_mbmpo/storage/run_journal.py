@@ -110,7 +110,7 @@ class RunJournal:
         return self._home is not None and self.folder == self._home.path / JOURNAL
 
     def _claim(self) -> HeldFolder:
-        """Returns our journal, locked: the one that we left, the one that we should have, or a new one."""
+        """Returns our journal, locked: the one that we left, the one that is due, or a new one."""
         if self._held and not self._held.path.exists():
             self.release()
         self._take_up()

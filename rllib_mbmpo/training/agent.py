@@ -16,6 +16,7 @@ from rllib_mbmpo.control.controllers import (
     Controller,
     PolicyController,
     RandomController,
+    Shielded,
     StepTests,
 )
 from rllib_mbmpo.core.choosing import Facts, anew, at_start, left_open
@@ -205,13 +206,10 @@ class Agent(nn.Module):
         one that has run the plant so far, if any.
         """
         seed = derive_seed(self.seed, Purpose.EPISODE, episode)
+        is_limited = self.counters.fits and self.window.limited
+        shield = LearnedModel(deepcopy(self.ensemble).cpu()) if is_limited else None
         if self.has_baseline:
             baseline = baseline or self.new_baseline()
-            shield = (
-                LearnedModel(deepcopy(self.ensemble).cpu())
-                if self.counters.fits and self.window.limited
-                else None
-            )
             return TakeoverController(
                 baseline, self.cpu_policy(), self.counters.policy_share, shield, seed
             )
@@ -221,7 +219,8 @@ class Agent(nn.Module):
         weights = self.adapted[[episode % len(self.adapted)]].cpu()
         adapted = PolicyController(self.cpu_policy(), weights, seed, colour)
         idling = find_idling(self.buffer) if self.settings.meta.step_tests else None
-        return StepTests(adapted, idling, seed) if idling else adapted
+        exploring = StepTests(adapted, idling, seed) if idling else adapted
+        return Shielded(exploring, self.meta_policy(), shield) if shield else exploring
 
     def meta_policy(self, seed: int | None = None) -> Controller:
         """Returns the meta-policy as a controller, with its noise if given a `seed`."""

@@ -40,6 +40,7 @@ class Counters:
 
     is_collected: bool = False  # Whether a log stands in for the next collection.
     log_period: float = 0.0
+    log_units: dict[str, str] = field(default_factory=dict)
     watched_rows: int = 0
     violations: int = 0
     reported_violations: int = 0

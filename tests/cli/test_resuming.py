@@ -101,5 +101,8 @@ def test_a_uri_stands_for_a_runs_folder(experiment, tmp_path):
     assert "30 real steps" in done.output
     experiment.restore, experiment.name = uri, "other"
     assert Checkpoint.read(plan(experiment, resume=False)[0].restore).counters.real_steps == 30
+    assert (
+        claim(experiment, plans := plan(experiment, resume=False)) and plans[0].restore_uri == uri
+    )
     with pytest.raises(InputError, match=r"no run to resume in fsspec\+local"):
         plan(experiment, resume=True)

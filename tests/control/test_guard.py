@@ -59,5 +59,6 @@ def test_it_takes_over_from_manual_mode_without_a_bump(saved, fallback):
 def test_a_bad_fallback_is_named(saved):
     with pytest.raises(InputError, match="fallback gave no action"):
         load_policy(saved, fallback=[0.0, 1.0])
-    with pytest.raises(InputError, match=r"fallback gave action\[0\] = nan"):
-        load_policy(saved, fallback=lambda _: [np.nan])([np.nan, 0.0])
+    with pytest.warns(Warning, match="fallback gave NaN"):
+        policy = load_policy(saved, fallback=lambda _: [np.nan])
+        assert policy([np.nan, 0.0], applied_action=[0.5]) == 0.5

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from rllib_mbmpo.core.spaces import FlatSpace
-from rllib_mbmpo.data.logs import write_log
+from rllib_mbmpo.data.export import write_log
 from rllib_mbmpo.errors import InputError, MBMPOWarning
 from tests.helpers import Run, assert_same_arrays, read_log, simulator_of, small
 from tests.toy_envs import SPACES, AnySpaces
@@ -90,7 +90,7 @@ def test_a_gap_in_an_episode_starts_a_new_one(tmp_path):
     ("content", "message"),
     [
         (CLEAN.replace("reward", ""), "has no column reward"),
-        (CLEAN.replace("terminated", "obs_1"), "log.csv, row 2: obs_1 is 'false'"),
+        (CLEAN.replace("terminated", "obs_1"), "log.csv, row 2: obs_1 is '[Ff]alse'"),
         ("episode,obs_0,obs_1,action_0,reward\n1,1,1,1,1", r"obs_1 too many.*needs 1 column"),
         (CLEAN.replace("terminated", "Reward"), "reward twice"),
         (CLEAN.replace("0,2,", "0,two,"), "log.csv, row 3: reward is 'two'"),
@@ -99,7 +99,7 @@ def test_a_gap_in_an_episode_starts_a_new_one(tmp_path):
         (CLEAN.replace("3.5,1", "3.5,2"), "row 4: action_0 is 2, not a whole number from 0 to 1"),
         (CLEAN.replace("true", "2"), "row 3: terminated is 2"),
         (CLEAN.replace("3.5", "3,5"), "row 4: it has 7 cells"),
-        (CLEAN.replace("0,2,", '0,"1,200",'), "row 3: reward is '1,200'.*one decimal mark"),
+        (CLEAN.replace("0,2,", '0,"1,25",'), "row 3: reward is '1,25'.*one decimal mark"),
         ("episode;obs_0;action_0;reward\n1;1;1;1,200", "may separate thousands"),
         ("episode,obs_0,action_0,reward\n1,1,1,1\n2,1,1,1\n1,1,1,1", "row 4: an earlier episode"),
         (CLEAN.splitlines()[0], "no rows"),

@@ -27,7 +27,7 @@ def test_new_steps_are_scored_before_the_models_are_fitted_to_them():
         run.observe(obs - 0.5 * action, 0.0, applied_action=action)
     dynamics = run.learn()["dynamics"]
     (entry,) = dynamics["entries"].values()
-    assert list(dynamics["entries"]) == ["level [m\N{DIVISION SLASH}s]"]
+    assert list(dynamics["entries"]) == ["level_m_s"]
     assert entry["error"] == pytest.approx(1.0, abs=0.05)
     assert entry["no_change_error"] == pytest.approx(0.5)
     assert (dynamics["num_new_steps"], entry["inside_band"]) == (400, 0.0)

@@ -106,8 +106,8 @@ def test_a_missing_input_of_a_recurrent_policy_is_named(build):
             algo.compute_single_action([0.0], **given)
 
 
-def test_the_checkpoint_of_format_1_opens_whole_and_trains_on(ray_cluster):
-    folder = DATA / "checkpoint-v1"
+def test_the_checkpoint_of_format_1_opens_whole_and_trains_on(ray_cluster, tmp_path):
+    folder = shutil.copytree(DATA / "checkpoint-v1", tmp_path / "copy")
     algo = MBMPO.from_checkpoint(folder)
     stored = Checkpoint.read(folder).arrays
     assert_same_arrays({name: arrays(algo)[name] for name in stored}, stored)

@@ -65,8 +65,9 @@ def test_the_last_save_resumes_and_any_other_checkpoint_rolls_back(tmp_path):
     run.trained()
     loaded = [Run.load(old), Run.load(last), Run.load(last, journal=None), Run.load(tmp_path)]
     assert [len(each.agent.buffer) for each in loaded] == [30, 90, 60, 90]
+    run.close()
     with pytest.warns(MBMPOWarning, match="does not continue from the steps in"):
-        loaded[0].train()
+        Run.load(old, journal=tmp_path / "steps").train()
     assert len(step_files(tmp_path / "steps")) == 6
     assert len(Run.load(tmp_path / "steps").agent.buffer) == 60
 

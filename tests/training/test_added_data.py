@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from rllib_mbmpo.data.logs import write_log
+from rllib_mbmpo.data.export import write_log
 from rllib_mbmpo.errors import InputError
 from tests.helpers import Run, small_config
 from tests.toy_envs import Point

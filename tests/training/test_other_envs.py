@@ -11,7 +11,7 @@ from gymnasium import spaces
 from benchmarks.tasks import TASKS
 from rllib_mbmpo import Trainer, load_model, load_policy
 from rllib_mbmpo.control.controllers import coloured
-from rllib_mbmpo.data.logs import write_log
+from rllib_mbmpo.data.export import write_log
 from rllib_mbmpo.errors import MBMPOWarning
 from tests.helpers import SMALL_CONFIG, Run, arrays_of, assert_same_arrays, small, small_config
 from tests.toy_envs import AnySpaces, Faulty, Point

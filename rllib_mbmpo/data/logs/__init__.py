@@ -1,75 +1,117 @@
-"""Reads and writes logs of real steps. docs/logged-data.md describes the formats."""
+"""Reads logs of real steps. docs/logged-data.md describes the formats."""
 
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow.fs
 
 from rllib_mbmpo.core.sources import Source, is_frame, is_minari_id
-from rllib_mbmpo.core.trajectories import Transitions
 from rllib_mbmpo.data.logs import arrays, delimited, minari_data
 from rllib_mbmpo.data.logs.cells import TEXT
-from rllib_mbmpo.data.logs.headings import Request
-from rllib_mbmpo.data.logs.steps import Plant, Reading, to_columns, to_reading
-from rllib_mbmpo.data.logs.table import Table, check_size
+from rllib_mbmpo.data.logs.headings import NoColumns, Plant, Request
+from rllib_mbmpo.data.logs.stamps import CLOCK, DAY, read_stamps
+from rllib_mbmpo.data.logs.steps import Reading, to_reading
+from rllib_mbmpo.data.logs.table import Table, agreed_units, check_size
 from rllib_mbmpo.errors import InputError
 
-__all__ = ["WRITERS", "Plant", "Reading", "read_logs", "write_log"]
+__all__ = ["Plant", "Reading", "agreed_units", "read_logs"]
 
-READERS = {
-    **dict.fromkeys([".csv", ".tsv", ".txt"], delimited.read),
+READERS: dict[str, Callable[[Path, str, Request], Table]] = {
+    **dict.fromkeys([".csv", ".tsv", ".txt", ".lvm"], delimited.read),
     **dict.fromkeys([".xlsx", ".xlsm"], arrays.read_workbook),
     **dict.fromkeys([".h5", ".hdf5"], arrays.read_hdf5),
     **dict.fromkeys([".json", ".jsonl"], arrays.read_json),
     ".npz": arrays.read_npz,
+    ".parquet": lambda path, *rest: arrays.read_parquet([path], *rest),
 }
-SUFFIXES = (*READERS, ".parquet")
-WRITERS = {
-    ".csv": delimited.write,
-    ".tsv": delimited.write,
-    ".parquet": arrays.write_parquet,
-    ".npz": arrays.write_npz,
-}
+SUFFIXES = tuple(READERS)
 
 
 def read_logs(sources: list[Source], plant: Plant) -> list[Reading]:
     """Reads every table of every source. Runs no code from them."""
-    return [
-        to_reading(table, source, plant)
-        for source in sources
-        for table in _tables(Request(source, plant.obs, plant.action))
-    ]
+    readings: list[Reading] = []
+    for options, alike in groupby(sources, lambda source: replace(source, path=None)):
+        paths, request = (
+            [source.path for source in alike],
+            Request(options, plant.obs, plant.action),
+        )
+        tables = [table for path in paths for table in _tables(path, request, len(paths) > 1)]
+        if any(_is_partial(table, request) for table in tables):
+            tables = [
+                _joined(
+                    [table.as_long(request.tags()) for table in tables],
+                    tables[0].label + " and the rest" * (len(tables) > 1),
+                )
+            ]
+        for table in tables:
+            period = plant.period or next((reading.period for reading in readings), 0.0)
+            readings.append(to_reading(table, options, replace(plant, period=period)))
+    return readings
 
 
-def _tables(request: Request) -> list[Table]:
-    source = request.source
-    if not source.time and (source.dayfirst is not None or source.period):
-        raise InputError("A log's dayfirst and period need its time column. Name that as time.")
-    if is_frame(source.path):
-        if not source.time and isinstance(source.path.index, pd.DatetimeIndex):
-            request = replace(
-                request, source=replace(source, time=(source.path.index.name or "index",))
-            )
-        return [arrays.read_frame(source.path, request)]
-    with _local(source.path) as path:
-        if minari_data.is_dataset(path) or (is_minari_id(source.path) and not path.exists()):
+def _is_partial(table: Table, request: Request) -> bool:
+    """Says whether `table` must be joined with others by time, since it may lack tags."""
+    is_named = table.is_trend and "next_obs_0" not in table.positions and table.times is not None
+    return "tag" in table.columns or (
+        is_named and not request.tags().keys() <= table.positions.keys()
+    )
+
+
+def _tables(location: Any, request: Request, has_others: bool) -> list[Table]:
+    if is_frame(location):
+        return [
+            arrays.read_frame(location, replace(request, stem="DataFrame" if has_others else None))
+        ]
+    with _local(location) as path:
+        if minari_data.is_dataset(path) or (is_minari_id(location) and not path.exists()):
             return [minari_data.read(path, request)]
-        files = _files(path, source.path)
-        if source.sheet and not any(file.suffix.lower().startswith(".xls") for file in files):
-            raise InputError(f"{source.path} is no workbook, so it has no sheet {source.sheet!r}.")
+        files, sheet = _files(path, location), request.source.sheet
+        if sheet and not any(file.suffix.lower().startswith(".xls") for file in files):
+            raise InputError(f"{location} is no workbook, so it has no sheet {sheet!r}.")
         parts = [file for file in files if file.suffix.lower() == ".parquet"]
-        tables = [arrays.read_parquet(parts, source.path, request)] if parts else []
-        for file in files:
-            if reader := READERS.get(file.suffix.lower()):
-                label = source.path if file == path else f"{source.path}/{file.relative_to(path)}"
-                tables.append(reader(file, label, request))
-    return _joined(tables, source.path)
+        is_one = (
+            not request.source.obs
+            or (len(parts) == 1 and not has_others)
+            or "=" in parts[0].parent.name
+            if parts
+            else True
+        )
+        tables, passed = (
+            [arrays.read_parquet(parts, location, request)] if parts and is_one else [],
+            [],
+        )
+        for file in [file for file in files if not (is_one and file in parts)]:
+            label = location if file == path else f"{location}/{file.relative_to(path)}"
+            own = replace(request, stem=file.stem if has_others or len(files) > 1 else None)
+            try:
+                tables.append(READERS[file.suffix.lower()](file, label, own))
+            except NoColumns as error:
+                passed.append(error)
+    if not tables:
+        raise passed[0]
+    if passed:
+        tables[0].warnings.append(
+            f"{len(passed):,} file(s) are passed over. The first: {passed[0]}"
+        )
+    first = tables[0]
+    are_alike = all(
+        t.columns.keys() == first.columns.keys() and _has_dates(t, request.source) for t in tables
+    )
+    is_series = (
+        len(tables) > 1
+        and are_alike
+        and first.is_trend
+        and not {"episode", "tag"} & first.columns.keys()
+    )
+    return [_joined(tables, location)] if is_series else tables
 
 
 def _files(path: Path, label: str) -> list[Path]:
@@ -84,6 +126,8 @@ def _files(path: Path, label: str) -> list[Path]:
             f"{label} must end in {', '.join(SUFFIXES)}; or be a folder of such files, or of a "
             "Minari dataset."
         )
+    tabular = [file for file in files if file.suffix.lower() != ".json"]
+    files = tabular or files  # Beside tables, a .json file only describes them.
     check_size(label, sum(file.stat().st_size for file in files))
     return files
 
@@ -112,30 +156,30 @@ def _local(location: str) -> Iterator[Path]:
         yield copy
 
 
-def _joined(tables: list[Table], label: str) -> list[Table]:
-    """Makes one series of the files of a folder, if dates say how their rows follow one another."""
-    first = tables[0]
+def _joined(tables: list[Table], label: str) -> Table:
+    """Makes one table of several with the same columns, whose times say how their rows follow."""
+    first, units = tables[0], dict[str, str]()
     for table in tables:
-        is_alike = table.columns.keys() == first.columns.keys() and "episode" not in table.columns
-        if len(tables) == 1 or not is_alike or not _has_dates(table):
-            return tables
-    return [
-        replace(
+        units = agreed_units(table.label, units, table.units)
+    return (
+        first
+        if len(tables) == 1
+        else replace(
             first,
             label=f"{label} (rows are numbered in each file)",
             columns={n: np.concatenate([t.columns[n] for t in tables]) for n in first.columns},
             rows=np.concatenate([table.rows for table in tables]),
             is_dead=np.concatenate([table.is_dead for table in tables]),
             times=pd.concat([table.times for table in tables], ignore_index=True),
+            units=units,
+            warnings=[warning for table in tables for warning in table.warnings],
         )
-    ]
+    )
 
 
-def _has_dates(table: Table) -> bool:
-    times = table.times
-    return times is not None and times[:9].astype(TEXT).str.contains(r"\d[-/. ]\w+[-/. ]\d").any()
-
-
-def write_log(path: Path, steps: Transitions) -> None:
-    """Writes `steps` in the format that the suffix of `path`, one of `WRITERS`, names."""
-    WRITERS[path.suffix.lower()](path, to_columns(steps))
+def _has_dates(table: Table, source: Source) -> bool:
+    """Says whether its times hold beyond its own file, as times of day and counts do not."""
+    if table.times is None or table.times[:9].astype(TEXT).str.fullmatch(CLOCK).any():
+        return False
+    (times, *_), has_unit = read_stamps(table.times[:50], source)
+    return has_unit and bool((times > 365 * DAY).any())

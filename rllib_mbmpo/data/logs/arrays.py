@@ -3,10 +3,13 @@
 import re
 import zipfile
 from collections.abc import Mapping, Sequence
+from contextlib import closing
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pyarrow
 import pyarrow.parquet
@@ -15,6 +18,8 @@ from rllib_mbmpo.data.logs import rllib_output
 from rllib_mbmpo.data.logs.headings import Request, listed, meaning
 from rllib_mbmpo.data.logs.table import MAX_TITLE_ROWS, Table, check_size, find_header, table_of
 from rllib_mbmpo.errors import InputError
+
+MAX_SPARE_COLUMNS = 100  # Right of the last one that was named, among which a time is looked for.
 
 
 def read_parquet(parts: Sequence[Path], label: str, request: Request) -> Table:
@@ -33,13 +38,16 @@ def read_parquet(parts: Sequence[Path], label: str, request: Request) -> Table:
             tables.append(pyarrow.table(columns))
         table = pyarrow.concat_tables(tables, promote_options="permissive")
         named = zip(table.column_names, table.columns, strict=True)
-        arrays = {name: column.to_numpy() for name, column in named if not name.startswith("__")}
+        # An index with no name is stored as a column whose name begins so.
+        arrays = {
+            n: c.to_pandas() for n, c in named if n[:2] != "__" or pyarrow.types.is_temporal(c.type)
+        }
     except InputError:
         raise
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{label} is not a readable Parquet table: {error}") from None
     if list(arrays) == ["item"]:
-        arrays = rllib_output.of_episodes(label, arrays["item"], request)
+        arrays = rllib_output.of_episodes(label, arrays["item"].to_numpy(), request)
     return from_arrays(label, arrays, request)
 
 
@@ -95,14 +103,20 @@ def read_workbook(path: Path, label: str, request: Request) -> Table:
     try:
         with zipfile.ZipFile(path) as archive:
             check_size(label, sum(member.file_size for member in archive.infolist()))
-        sheets = pd.read_excel(
-            path, None, header=None, dtype=object, engine="openpyxl", na_filter=False
-        )
+        with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
+            return _read_sheet({sheet.title: sheet for sheet in book.worksheets}, label, request)
     except InputError:
         raise
     except (zipfile.BadZipFile, KeyError, OSError, SyntaxError, ValueError) as error:
         raise InputError(f"{label} is not a readable Excel workbook: {error}") from None
-    tops = {name: sheet[:MAX_TITLE_ROWS].to_numpy().tolist() for name, sheet in sheets.items()}
+
+
+def _read_sheet(sheets: Mapping[str, Any], label: str, request: Request) -> Table:
+    tops = {}
+    for title, sheet in sheets.items():
+        sheet.reset_dimensions()  # Those may be wrong, or reach to a stray cell in a far corner.
+        rows = sheet.iter_rows(max_row=MAX_TITLE_ROWS, values_only=True)
+        tops[title] = [["" if cell is None else cell for cell in row] for row in rows]
     likeness = {name: max(map(request.likeness, top), default=0) for name, top in tops.items()}
     best = [name for name in sheets if likeness[name] == max(likeness.values())]
     name = request.source.sheet or best[0]
@@ -111,9 +125,17 @@ def read_workbook(path: Path, label: str, request: Request) -> Table:
             f"{label} has the sheets {listed(list(sheets))}. Name one of them as sheet."
         )
     header = find_header(label, tops[name], request)
-    rows = sheets[name][header + 1 :].rename(index=lambda row: row + 1)
-    rows = rows[(rows != "").any(axis=1)].replace("", None).infer_objects()
-    return table_of(label, tops[name][header], [rows], request)
+    headings = tops[name][header]
+    used = request.layout(label, headings).positions.values()
+    headings = headings[: max(used) + MAX_SPARE_COLUMNS]
+    rows = sheets[name].iter_rows(header + 2, None, 1, len(headings), values_only=True)
+    # Of a run of empty rows the last stays, since without times only that shows a gap.
+    pairs = enumerate(pairwise(chain(rows, [(None,)])), header + 2)
+    kept = {n: row for n, (row, later) in pairs if {*row, *later} != {None}}
+    block = pd.DataFrame(list(kept.values()), list(kept), range(len(headings)), dtype=object)
+    layout = request.layout(label, headings, block[:MAX_TITLE_ROWS])
+    block = block if layout.is_trend and not layout.stamps else block.dropna(how="all")
+    return table_of(label, headings, [block.infer_objects()], request)
 
 
 def read_frame(frame: pd.DataFrame, request: Request) -> Table:
@@ -142,16 +164,18 @@ def from_arrays(label: str, arrays: Mapping[str, Any], request: Request) -> Tabl
                 (f"{name}_{i}" if len(columns) > 1 else name, c) for i, c in enumerate(columns)
             ]
     headings = [name for name, _ in flat]
-    positions = sorted(set(request.positions(label, headings)[0].values()))
+    positions = sorted(set(request.layout(label, headings).positions.values()))
     if len({len(flat[position][1]) for position in positions}) > 1:
         lengths = ", ".join(f"{flat[p][0]} has {len(flat[p][1])}" for p in positions)
         raise InputError(f"{label}: the columns must have one row per step, but {lengths}.")
-    block = pd.DataFrame(
-        {p: getattr(flat[p][1], "array", flat[p][1]) for p in positions}, copy=False
-    )
+    count = len(flat[positions[0]][1]) if positions else 0
+    whole = {p: getattr(c, "array", c) for p, (_, c) in enumerate(flat) if len(c) == count}
+    block = pd.DataFrame(whole, copy=False)
     block.index += 1
     flags = block.select_dtypes("bool").columns
-    return table_of(label, headings, [block.astype(dict.fromkeys(flags, np.int8))], request)
+    table = table_of(label, headings, [block.astype(dict.fromkeys(flags, np.int8))], request)
+    rllib_output.in_env_units(table, dict(arrays), request)
+    return table
 
 
 def _widened(label: str, name: str, array: Any, request: Request) -> Any:
@@ -178,14 +202,3 @@ def _widened(label: str, name: str, array: Any, request: Request) -> Any:
 
 def _nested(cell: Any) -> Any:
     return list(map(_nested, cell)) if getattr(cell, "dtype", None) == np.dtype(object) else cell
-
-
-def write_parquet(path: Path, columns: Mapping[str, np.ndarray]) -> None:
-    """Writes one Parquet column each."""
-    pd.DataFrame(columns).to_parquet(path, index=False)
-
-
-def write_npz(path: Path, columns: Mapping[str, Any]) -> None:
-    """Writes one array each."""
-    with path.open("wb") as file:
-        np.savez(file, **columns)

@@ -1,136 +1,138 @@
-"""Turns a log's cells into numbers, however they were spelt."""
+"""Turns a log's cells into numbers. An empty one becomes NaN, and a dead reading infinity."""
 
 from __future__ import annotations
 
-import math
-import re
-import unicodedata
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from babel.numbers import parse_decimal
 
 from rllib_mbmpo.errors import InputError
 
 TEXT = "string[pyarrow]"
 FLAG_COLUMNS = ("terminated", "truncated", "done")
-FLAGS = dict.fromkeys("true yes t y on wahr vrai".split(), 1.0)
-FLAGS |= dict.fromkeys("false no f n off falsch faux".split(), 0.0)
-NOTHING = {"", "na", "n/a", "null", "none", "-", "nan"}
-DEAD = re.compile(r"#.*|bad\b.*|.*time ?out|no data|comm fail")
-SIMPLE = r"-?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?"
-# Thousands separators leave no doubt when a different decimal mark follows them.
-GROUPED = re.compile(
-    r"[+-]?\d{1,3}(?P<separator>[,.'\u2019\s])\d{3}((?P=separator)\d{3})*(?!(?P=separator))[.,]\d+"
-    r"|[+-]?\d{1,3}(?P<space>['\u2019\s])\d{3}((?P=space)\d{3})*"
-)
-MIGHT_BE_THOUSANDS = r"[+-]?[1-9]\d{0,2},\d{3}"
+TRUE, FALSE = 1e300, -1e300  # Words keep these until their column shows whether it is a switch.
+WORDS = dict.fromkeys("true yes t y on wahr vrai".split(), TRUE)
+WORDS |= dict.fromkeys("false no f n off falsch faux".split(), FALSE)
+NOTHING = ["", "na", "n/a", "null", "none", "-", "nan"]
+DEAD = r"-?(1[.,])?#.*|bad\b.*|.*time ?out|no data|comm fail"
+LOCALES, OTHER_MARK = {".": "en", ",": "de"}, {".": ",", ",": "."}
+REWRITES = {  # A spreadsheet's quote, a minus as typeset or as accountants write it, and groups.
+    r"^'": "",
+    "\N{MINUS SIGN}": "-",
+    r"^\(([\d.,e-]+)\)$|^(\d[\d.,e-]*)-$": r"-\1\2",
+    "(\\d)[ '\xa0\u2009\u2019\u202f](\\d{3})": r"\1\2",
+}
+SAMPLE_CELLS = 300
+
+
+def decimal_mark(cells: Iterable[str]) -> str | None:
+    """Returns the mark of the first cell that is a number with only one of the two."""
+    for cell in cells:
+        marks = []
+        for mark, locale in LOCALES.items():
+            with suppress(ValueError, ArithmeticError):
+                parse_decimal(cell.strip().lstrip("+"), locale, strict=True)
+                marks.append(mark)
+        if len(marks) == 1:
+            return marks[0]
+    return None
 
 
 @dataclass
 class CellReader:
-    """Reads one file, and watches that it keeps to one decimal mark.
+    """Reads one file, which must keep to one decimal mark.
 
     Attributes:
         label: Names the file.
         is_lenient: Whether any text is a dead reading. Otherwise only the usual marks of one are.
+        decimal: The mark, once it is known.
     """
 
     label: str
     is_lenient: bool
-    _episodes: dict[str, int] = field(default_factory=dict)
-    _first: dict[str, str] = field(default_factory=dict)
+    decimal: str | None
 
-    def episodes(self, cells: pd.Series) -> np.ndarray:
-        """Numbers the labels in the order of their first rows."""
-        codes, labels = cells.factorize()
-        numbers = [
-            math.nan
-            if text.lower() in NOTHING
-            else self._episodes.setdefault(text, len(self._episodes))
-            for text in (str(label).strip() for label in labels)
-        ]
-        return np.array([*numbers, math.nan])[codes]
+    def look_at(self, block: pd.DataFrame) -> None:
+        """Learns the decimal mark from the text of `block`, if it is still unknown."""
+        for _, cells in block.select_dtypes(exclude=["number", "bool"]).items():
+            if self.decimal is None:
+                texts = _texts(cells)
+                marked = texts[texts.str.contains(r"\d[.,]|[.,]\d")].drop_duplicates()
+                plain_first = marked.sort_values(key=lambda t: t.str.contains(r"[.,]\d{3}$"))
+                self.decimal = decimal_mark(plain_first[:SAMPLE_CELLS])
 
-    def numbers(
-        self, name: str, cells: pd.Series, rows: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Converts part of a column. Returns the values, and where they are dead readings."""
-        is_dead = np.zeros(len(cells), dtype=bool)
-        if cells.dtype.kind in "iuf" or (cells.dtype.kind == "b" and self._takes_flags(name)):
-            values = cells.to_numpy(np.float64, na_value=np.nan, copy=True)
-            if "point" not in self._first and (has_point := np.nan_to_num(values) % 1 > 0).any():
-                first = has_point.argmax()
-                self._note("point", name, str(values[first]), rows[first])
-            return values, is_dead
-        texts = cells.astype(TEXT).fillna("").str.strip()
-        texts = texts.str.lower() if cells.dtype.kind == "b" else texts
-        is_simple = texts.str.fullmatch(SIMPLE).to_numpy(bool)
-        simple, values = texts[is_simple], np.full(len(cells), np.nan)
-        values[is_simple] = simple.str.replace(",", ".").astype("float64[pyarrow]")
-        has_comma = simple.str.contains(",", regex=False)
-        is_doubtful = has_comma & simple.str.fullmatch(MIGHT_BE_THOUSANDS)
-        marks = {
-            "point": simple.str.contains(".", regex=False),
-            "comma": has_comma & ~is_doubtful,
-            "doubtful": is_doubtful,
-        }
-        for mark, found in marks.items():
-            if found.any():
-                self._note(mark, name, simple.iloc[found.argmax()], rows[is_simple][found.argmax()])
-        others = np.flatnonzero(~is_simple)
-        codes, spellings = texts.iloc[others].factorize()
-        firsts = others[np.unique(codes, return_index=True)[1]]
-        read = [
-            self._number(name, text, rows[i]) for text, i in zip(spellings, firsts, strict=True)
-        ]
-        values[others] = np.array([math.nan if value is None else value for value in read])[codes]
-        is_dead[others] = np.array([value is None for value in read], dtype=bool)[codes]
-        return values, is_dead
-
-    def _takes_flags(self, name: str) -> bool:
-        return self.is_lenient or name in FLAG_COLUMNS
-
-    def _number(self, name: str, cell: str, row: int) -> float | None:
-        text = (
-            unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-").lower().lstrip("'")
+    def numbers(self, name: str, cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+        """Converts `cells`, whose index is their rows. Returns the values, and which are dead."""
+        takes_words = self.is_lenient or name in FLAG_COLUMNS
+        if cells.dtype.kind in "iuf" or (cells.dtype.kind == "b" and takes_words):
+            return cells.to_numpy(np.float64, na_value=np.nan, copy=True), np.zeros(
+                len(cells), bool
+            )
+        texts = self._plain(name, cells)
+        is_number = texts.str.fullmatch(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)")
+        values = (
+            texts.where(is_number)
+            .astype("float64[pyarrow]")
+            .to_numpy(float, na_value=np.nan, copy=True)
         )
-        text = re.sub(
-            r"^\((\d[\d.,e-]*)\)$|^(\d[\d.,e-]*)-$", r"-\1\2", text
-        )  # As accountants write.
-        if text in NOTHING:
-            return math.nan
-        if self._takes_flags(name) and text in FLAGS:
-            return FLAGS[text]
-        if grouped := GROUPED.fullmatch(text):
-            text = text.replace(grouped["separator"] or grouped["space"], "")
-        try:
-            value = float(text.replace(",", "."))
-        except ValueError:
-            # With a digit in front, it is rather a number in a spelling that we do not know.
-            if DEAD.fullmatch(text) or (self.is_lenient and not re.match(r"[^a-z]*\d", text)):
-                return None
+        if cells.dtype == object:  # As from a workbook, where a number has no spelling.
+            values[_are_floats(cells)] = cells[_are_floats(cells)]
+        rest = texts[~is_number & ~texts.isin(NOTHING)]
+        words = rest.map(WORDS if takes_words else {}).astype(float)
+        # With a digit in front, it is rather a number in a spelling that we do not know.
+        is_dead = rest.str.fullmatch(DEAD) | (self.is_lenient & ~rest.str.match(r"[^a-z]*\d"))
+        if len(bad := rest.index[~is_dead & words.isna()]):
             raise InputError(
-                f"{self.label}, row {row}: {name} is {cell!r:.80}, which is not a plain number."
-            ) from None
-        mark = "point" if "." in text else "comma" if "," in text else "none"
-        is_doubtful = not grouped and re.fullmatch(MIGHT_BE_THOUSANDS, text)
-        self._note("doubtful" if is_doubtful else mark, name, cell, row)
-        return value
-
-    def _note(self, mark: str, name: str, cell: str, row: int) -> None:
-        self._first.setdefault(mark, f"row {row}: {name} is {cell!r}")
-
-    def check_decimal_marks(self) -> None:
-        """Refuses a file in which a comma or a point might separate thousands."""
-        first = self._first
-        if "point" in first and (comma := first.get("comma") or first.get("doubtful")):
-            raise InputError(
-                f"{self.label}, {comma}, but {first['point']}. Use one decimal mark throughout, and "
-                "no thousands separators."
+                f"{self.label}, row {bad[0]}: {name} is {str(cells[bad[0]]).strip()!r:.80}, which "
+                f"is not a plain number. Use one decimal mark throughout: {self.decimal or '.'!r}."
             )
-        if "doubtful" in first and "comma" not in first:
-            raise InputError(
-                f"{self.label}, {first['doubtful']}, where the comma may separate thousands or "
-                "decimals. Save the file with decimal points and no thousands separators."
+        values[cells.index.isin(rest.index)] = words.fillna(np.inf)
+        return values, cells.index.isin(rest.index[words.isna()])
+
+    def _plain(self, name: str, cells: pd.Series) -> pd.Series:
+        """Spells the numbers among `cells` with a decimal point, and without groups."""
+        texts, mark = _texts(cells), self.decimal or "."
+        grouped = texts.str.fullmatch(
+            rf"[+-]?[1-9]\d{{0,2}}(\{OTHER_MARK[mark]}\d{{3}})+(\{mark}\d*)?"
+        )
+        if self.decimal is None:
+            # With three decimals throughout, 900 would be 900.000.
+            dotted = (
+                texts.str.fullmatch(r"-?[1-9]\d?\.\d{3}") & texts.str.fullmatch(r"-?\d{3}").any()
             )
+            if len(doubtful := cells[grouped | dotted]):
+                raise InputError(
+                    f"{self.label}, row {doubtful.index[0]}: {name} is {doubtful.iloc[0]!r}, where the "
+                    "mark may separate thousands or decimals. Give decimal as '.' or ','."
+                )
+        texts = (
+            texts.mask(grouped, texts.str.replace(OTHER_MARK[mark], "")) if grouped.any() else texts
+        )
+        return texts.str.replace(".", "·").str.replace(",", ".") if mark == "," else texts
+
+
+def _are_floats(cells: pd.Series) -> np.ndarray:
+    return np.array([isinstance(cell, float) for cell in cells], dtype=bool)
+
+
+def _texts(cells: pd.Series) -> pd.Series:
+    spelt = cells.mask(_are_floats(cells)) if cells.dtype == object else cells
+    texts = spelt.astype(TEXT).fillna("").str.strip().str.lower()
+    if len(odd := texts[texts.str.contains(r"[^\d.,e+-]|-$")]):
+        odd = odd.str.normalize("NFKC").astype(TEXT)
+        for pattern, plain in [*REWRITES.items()] * 2:  # Neighbouring groups overlap.
+            odd = odd.str.replace(pattern, plain, regex=True)
+        texts = texts.mask(texts.index.isin(odd.index), odd.reindex(texts.index))
+    return texts
+
+
+def settle_words(values: np.ndarray, may_be_dead: bool = True) -> np.ndarray:
+    """Reads ON and OFF as 1 and 0 in a switch's column. Among other numbers they are dead readings."""
+    if not (is_word := np.abs(values) == TRUE).any():
+        return values
+    is_switch = np.isin(values[np.isfinite(values) & ~is_word], (0, 1)).all()
+    return np.where(is_word, values > 0 if is_switch or not may_be_dead else np.inf, values)

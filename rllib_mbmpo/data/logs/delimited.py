@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,42 +11,52 @@ from typing import NoReturn, TextIO
 import numpy as np
 import pandas as pd
 
-from rllib_mbmpo.core.text_files import open_text
-from rllib_mbmpo.data.logs.cells import TEXT
-from rllib_mbmpo.data.logs.headings import Request
+from rllib_mbmpo.core.text_files import text_opener
+from rllib_mbmpo.data.logs.cells import TEXT, decimal_mark
+from rllib_mbmpo.data.logs.headings import Layout, Request
 from rllib_mbmpo.data.logs.table import MAX_TITLE_ROWS, Table, find_header, table_of
 from rllib_mbmpo.errors import InputError
 
 DELIMITERS = ",;\t| "
+LABELS = ("episode", "time", "tag", "quality", "unit")
 BLOCK_CELLS = 1_000_000
 # From 3.1 on, pandas rounds correctly by itself, and warns about this option.
 EXACT_FLOATS = {"float_precision": "round_trip"} if re.match(r"2\.|3\.0", pd.__version__) else {}
-MAX_LINE = 2**20
+MAX_LINE, SAMPLE_LINES = 2**20, 200
 MAX_SPARE_CELLS = 200
 SPREADSHEET_ERRORS = ("#N/A", "#NV", "#DIV", "#VALUE", "#NUM", "#REF", "#NULL", "#NAME")
 
 
 def read(path: Path, label: str, request: Request) -> Table:
     """Reads the table under the line that looks most like its header."""
-    with open_text(path) as file:
-        lines = [file.readline(MAX_LINE) for _ in range(MAX_TITLE_ROWS)]
+    open_text = text_opener(path)
+    with open_text() as file:
+        lines = [file.readline(MAX_LINE) for _ in range(SAMPLE_LINES)]
     splits = [
         (row, delimiter, _cells(line, delimiter))
         for delimiter in DELIMITERS
-        for row, line in enumerate(lines, start=1)
+        for row, line in enumerate(lines[:MAX_TITLE_ROWS], start=1)
         # A sentence would split at its spaces, too.
         if delimiter != " " or not re.search(r"[,;\t|]", line)
     ]
     row, delimiter, headings = splits[find_header(label, [s[2] for s in splits], request)]
-    positions, is_trend = request.positions(label, headings)
+    width, cells = len(headings), (_cells(line, delimiter) for line in lines[row:] if line.strip())
+    top = pd.DataFrame([(row + [""] * width)[:width] for row in cells], None, range(width), TEXT)
+    layout = request.layout(label, headings, top)
+    used = [p for name, p in layout.positions.items() if not name.startswith(LABELS)]
+    marks = (
+        decimal_mark(c for c in part.to_numpy().flat if re.search(r"\d[.,]", c))
+        for part in (top[used], top)
+    )
+    hint = request.source.decimal or next(filter(None, marks), None)
+    # Only where the mark is a point may pandas read the numbers by itself, which is much quicker.
+    as_text = [p for p in layout.positions.values() if p not in used or hint != "."]
     spare = 1
     while True:
-        with open_text(path) as file, open_text(path) as again:
-            sheet = _Sheet(
-                label, row, delimiter, headings, positions, is_trend, enumerate(again, 1)
-            )
+        with open_text() as file, open_text() as again:
+            sheet = _Sheet(label, row, delimiter, headings, layout, enumerate(again, 1))
             try:
-                return table_of(label, headings, sheet.blocks(file, spare), request)
+                return table_of(label, headings, sheet.blocks(file, spare, as_text), request, hint)
             except pd.errors.ParserError as error:
                 # pandas must be told the widest row, which may be a comment.
                 wide = re.search(r"Expected \d+ fields in line \d+, saw (\d+)", str(error))
@@ -70,8 +80,7 @@ class _Sheet:
     header_row: int
     delimiter: str
     headings: list[str]
-    positions: dict[str, int]
-    is_trend: bool
+    layout: Layout
     lines: Iterator[tuple[int, str]]
 
     def refuse_quote(self, row: int) -> NoReturn:
@@ -80,10 +89,10 @@ class _Sheet:
             "after it. Close or remove it."
         )
 
-    def blocks(self, file: TextIO, spare: int) -> Iterator[pd.DataFrame]:
+    def blocks(self, file: TextIO, spare: int, as_text: list[int]) -> Iterator[pd.DataFrame]:
         for _ in range(self.header_row):
             file.readline()
-        width, labels = len(self.headings) + spare, ("episode", "time")
+        width = len(self.headings) + spare
         reader = pd.read_csv(
             file,
             sep=self.delimiter,
@@ -93,7 +102,7 @@ class _Sheet:
             skip_blank_lines=False,
             keep_default_na=False,
             na_values=[""],
-            dtype={p: TEXT for name, p in self.positions.items() if name.startswith(labels)},
+            dtype=dict.fromkeys(as_text, TEXT),
             chunksize=max(1, BLOCK_CELLS // width),
             low_memory=False,
             **EXACT_FLOATS,
@@ -123,14 +132,14 @@ class _Sheet:
         return spans
 
     def _is_data(self, block: pd.DataFrame) -> np.ndarray:
-        width, needed = len(self.headings), max(self.positions.values())
+        width, needed = len(self.headings), max(self.layout.positions.values())
         is_doubtful = block[needed].isna() | block.iloc[:, width:].notna().any(axis=1)
         if block[0].dtype.kind not in "biuf":
             first = block[0].astype(TEXT).fillna("")
-            is_doubtful |= first.str.startswith("#", na=False) | (first == self.headings[0])
+            is_doubtful |= first.str.startswith("#", na=False)
         if block[needed].dtype.kind not in "biuf":
             last = block[needed].astype(TEXT).fillna("").str.strip(" \t\xa0")
-            is_doubtful |= (last == "") | (last == self.headings[needed].strip())
+            is_doubtful |= last == ""
         is_data = np.ones(len(block), dtype=bool)
         for index in np.flatnonzero(is_doubtful):
             row = block.index[index]
@@ -138,13 +147,15 @@ class _Sheet:
             cells = _cells(line, self.delimiter)
             if not "".join(cells).strip(" \t\xa0\x1a"):
                 # With no time to show it, a row whose readings are all dead must stay.
-                is_untimed = self.is_trend and "time_0" not in self.positions
+                is_untimed = self.layout.is_trend and not self.layout.stamps
                 is_data[index] = is_untimed and len(cells) == width
-            elif cells == self.headings or (cells[0].startswith("#") and len(cells) != width):
+            elif cells[0].startswith("#") and len(cells) != width:
                 is_data[index] = False
             elif line.count('"') % 2:
                 continue  # It goes on in the next line.
-            elif "".join(cells[width:]).strip() or (len(cells) <= needed and not self.is_trend):
+            elif "".join(cells[width:]).strip() or (
+                len(cells) <= needed and not self.layout.is_trend
+            ):
                 raise InputError(
                     f"{self.label}, row {row}: it has {len(cells)} cells, but the header has "
                     f"{width}. The row begins {line.strip()[:60]!r}."
@@ -156,9 +167,3 @@ class _Sheet:
 
 def _is_number(cell: str) -> bool:
     return re.fullmatch(r"\W*\d[\d.,eE+-]*\s*", cell) is not None
-
-
-def write(path: Path, columns: Mapping[str, np.ndarray]) -> None:
-    """Writes every number with the digits that it needs to read back exactly."""
-    separator = "\t" if path.suffix.lower() == ".tsv" else ","
-    pd.DataFrame(columns).to_csv(path, sep=separator, index=False)

@@ -11,10 +11,12 @@ from typing import Any
 import lz4.frame
 import msgpack
 import numpy as np
+import pandas as pd
 
 from rllib_mbmpo.core.spaces import FlatSpace
-from rllib_mbmpo.core.text_files import open_text
+from rllib_mbmpo.core.text_files import text_opener
 from rllib_mbmpo.data.logs.headings import Request, meaning
+from rllib_mbmpo.data.logs.table import Table
 from rllib_mbmpo.errors import InputError
 
 PACKED = "BCJNG"  # An LZ4 frame's magic number, in Base64.
@@ -90,6 +92,38 @@ def _decoded(value: dict[Any, Any]) -> Any:
     return array.reshape(value[b"shape"]) if value[b"nd"] else array[0]
 
 
+def in_env_units(table: Table, arrays: dict[str, Any], request: Request) -> None:
+    """Undoes `normalize_actions`, under which RLlib stores a policy's draws on a scale of -1 to 1."""
+    scaled = {
+        f"action_{i}": c
+        for i, c in enumerate(request.action.columns)
+        if c.bounded and not (c.classes or c.integer)
+    }
+    if not scaled or not scaled.keys() <= table.columns.keys():
+        return
+    sizes, wanted = (
+        np.abs([table.columns[name] for name in scaled]),
+        request.source.normalized_actions,
+    )
+    if wanted is None:  # Without a policy's own outputs beside them, they may be anyone's actions.
+        is_drawn = pd.notna(
+            arrays.get("action_logp", arrays.get("action_dist_inputs", [None]))
+        ).any()
+        is_rllibs = is_drawn or {"action_logp", "eps_id"} & arrays.keys()
+        wanted = bool(is_rllibs) and bool(
+            np.nanmedian(sizes) < 3 if is_drawn else (sizes <= 1).all()
+        )
+        if wanted and any((c.low, c.high) != (-1, 1) for c in scaled.values()):
+            table.warnings.append(
+                f"{table.label}: its actions are taken as normalised, as RLlib stores them by default, "
+                "and are scaled to the env's range. If they are not, give normalized_actions=False."
+            )
+    for name, column in scaled.items() if wanted else ():
+        table.columns[name] = (
+            column.centre + table.columns[name].clip(-1, 1) * (column.high - column.low) / 2
+        )
+
+
 def _as_arrays(columns: dict[str, list[Any]]) -> dict[str, np.ndarray]:
     return {name: np.fromiter(cells, object, len(cells)) for name, cells in columns.items()}
 
@@ -125,6 +159,7 @@ def _chunk(item: bytes, numbers: dict[Any, int], request: Request) -> dict[str, 
     seen, count = rows("observations", request.obs), len(rewards)
     is_last = np.arange(count) == count - 1
     return {
+        "action_logp": np.full(count, 0.0 if chunk.get("extra_model_outputs") else np.nan),
         "episode": np.full(count, numbers.setdefault(chunk["id_"], len(numbers))),
         "start": np.full(count, chunk["t_started"]),
         "obs": seen[:-1],
@@ -139,7 +174,7 @@ def _chunk(item: bytes, numbers: dict[Any, int], request: Request) -> dict[str, 
 def of_batches(path: Path, label: str) -> dict[str, np.ndarray]:
     """Joins a file's lines, each a `SampleBatch` or one step."""
     columns: dict[str, list[Any]] = defaultdict(list)
-    with open_text(path) as file:
+    with text_opener(path)() as file:
         for number, line in enumerate(file, start=1):
             try:
                 batch = json.loads(line) if line.strip() else {}
@@ -149,7 +184,7 @@ def of_batches(path: Path, label: str) -> dict[str, np.ndarray]:
                 for name, cells in batch.items():
                     if not is_batch:
                         columns[name].append(cells)
-                    elif meaning(name)[0]:
+                    elif meaning(name)[0] or name == "action_logp":
                         columns[name] += list(unpacked(label, cells) if is_packed(cells) else cells)
             except InputError:
                 raise

@@ -1,37 +1,22 @@
-"""Converts between a table with a row per step and transitions."""
+"""Turns a table with a row per step into transitions."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rllib_mbmpo.core.outliers import ABSURD, FAR, dead_readings
 from rllib_mbmpo.core.sources import Source
 from rllib_mbmpo.core.spaces import LARGEST_VALUE, FlatSpace
 from rllib_mbmpo.core.trajectories import Transitions
 from rllib_mbmpo.data.logs.cells import FLAG_COLUMNS
-from rllib_mbmpo.data.logs.headings import listed
+from rllib_mbmpo.data.logs.headings import WIDE, Plant, listed, matches
+from rllib_mbmpo.data.logs.stamps import read_stamps
 from rllib_mbmpo.data.logs.table import Table
-from rllib_mbmpo.data.logs.times import timeline
+from rllib_mbmpo.data.logs.times import put_in_order
+from rllib_mbmpo.data.responses import MOST_ROWS, is_logged_late
 from rllib_mbmpo.errors import InputError
-
-
-@dataclass(frozen=True)
-class Plant:
-    """What is known of the env that a log is of.
-
-    Attributes:
-        obs: Its observation's flat form.
-        action: Its action's.
-        horizon: Its time limit, if it states one.
-        reward: Maps rows of `(obs, action, next_obs)` to rewards, for a log that has none.
-    """
-
-    obs: FlatSpace
-    action: FlatSpace
-    horizon: int | None = None
-    reward: Callable[..., np.ndarray] | None = None
 
 
 @dataclass(frozen=True)
@@ -41,45 +26,48 @@ class Reading:
     Attributes:
         label: Names the table.
         steps: Its transitions.
-        times: When each began, if it has a time column.
-        period: The seconds of one step, or 0 if that is not known.
+        times: When each began, in each way that its time column can be read.
+        period: The time of one step, or 0 if that is not known.
+        units: Those that it states, of the time and by our names.
+        dead_shares: Of each column's readings.
         facts: By topic.
         warnings: What was left out, or looks wrong.
     """
 
     label: str
     steps: Transitions
-    times: np.ndarray | None
+    times: list[np.ndarray]
     period: float
+    units: dict[str, str]
+    dead_shares: dict[str, float]
     facts: dict[str, str]
     warnings: list[str]
 
 
-def to_columns(steps: Transitions) -> dict[str, np.ndarray]:
-    """Lays `steps` out as a log."""
-    starts, stops = steps.episode_bounds()
-    columns = {"episode": np.arange(len(starts)).repeat(stops - starts)}
-    for name in ("obs", "action", "reward", "terminated", "truncated", "next_obs"):
-        array = getattr(steps, name)
-        is_wide = array.ndim == 2
-        columns |= {f"{name}_{i}": c for i, c in enumerate(array.T)} if is_wide else {name: array}
-    return columns
-
-
 def to_reading(table: Table, source: Source, plant: Plant) -> Reading:
     """Checks every cell against the env's spaces, and pairs each step with what followed it."""
-    has_next = any(name.startswith("next_obs_") for name in table.columns)
+    has_next = any(name.startswith("next_obs_") for name in table.positions)
     groups = {"obs": plant.obs, "action": plant.action} | (
         {"next_obs": plant.obs} if has_next else {}
     )
     _check_columns(table, groups, plant)
-    facts = _describe(table, plant)
-    table.leave_out(table.is_dead, "a reading is dead or missing")
-    line = None if table.times is None else timeline(table, source)
-    if line is not None:
-        table.take(line.order)
+    facts, line = _describe(table, plant), None
+    if table.times is not None and table.is_trend:
+        line = put_in_order(table, source, plant)
+    elif (
+        source.dayfirst is not None or source.period or source.hold is not None or source.time_unit
+    ):
+        raise InputError(f"{table.label} has no time column for those options. Name it as time.")
+    elif (
+        table.times is not None
+        and np.mean(np.diff(read_stamps(table.times, source)[0][0]) < 0) > 0.5
+    ):
+        table.refuse(
+            0, "its time runs backwards. Put the oldest row first, or name that column as time"
+        )
     elif "episode" in table.columns and not has_next:
         _check_order(table)
+    dead_shares = _mark_dead(table, plant)
     columns, is_alive = table.columns, ~table.is_dead
     is_last = np.append(table.is_dead[1:], True)[: len(is_alive)]
     if line is not None:
@@ -87,6 +75,8 @@ def to_reading(table: Table, source: Source, plant: Plant) -> Reading:
     if "episode" in columns:
         _check_cells(table, "episode", is_alive)
         is_last[:-1] |= np.diff(columns["episode"]) != 0
+    if not has_next:
+        _mend_late_actions(table, is_last, source.late_actions, plant)
     # Without next_obs, an episode's last row may hold just its final observation.
     is_step = is_alive if has_next else is_alive & ~(is_last & np.isnan(columns["action_0"]))
     if table.is_trend:  # A row with a dead action still shows where the last step led.
@@ -119,17 +109,76 @@ def to_reading(table: Table, source: Source, plant: Plant) -> Reading:
     if "reward" not in columns:
         steps = replace(steps, reward=_computed_rewards(table, steps, kept, plant))
     facts["Steps"] = f"{len(steps):,}, in {len(steps.episode_bounds()[0]):,} segment(s)"
-    times, period = (None, 0.0) if line is None else (line.times[kept], line.period * line.has_unit)
-    return Reading(table.label, steps, times, period, facts | table.facts, table.warnings)
+    times, period = ([t[kept] for t in line.times], line.period) if line else ([], 0.0)
+    units = table.units | ({"time": line.unit.strip()} if line and line.unit else {})
+    return Reading(
+        table.label, steps, times, period, units, dead_shares, facts | table.facts, table.warnings
+    )
+
+
+def _mark_dead(table: Table, plant: Plant) -> dict[str, float]:
+    """Makes a gap of each error code, far outlier and invalid reading, and returns their shares."""
+    shares = {}
+    for name in [name for name in table.columns if name.startswith(WIDE)]:
+        values, is_action = table.columns[name], name.startswith("action")
+        is_dead = dead_readings(
+            values, plant.column(name), FAR if table.is_trend else ABSURD, is_action
+        )
+        if (is_wild := is_dead & (np.abs(values) < LARGEST_VALUE)).any():
+            table.warnings.append(
+                f"{table.label}: {table.heading(name)!r} is taken as dead in {is_wild.sum():,} "
+                f"row(s), first as {values[is_wild][0]:g}. To decide for yourself, give its valid range."
+            )
+        if table.is_trend and is_action:
+            values[is_dead] = np.inf
+        else:  # In a table of steps a program wrote every cell, so an empty one stays an error.
+            table.is_dead |= is_dead if table.is_trend else is_wild
+        shares[name] = float(is_dead.mean()) if len(values) else 0.0
+    table.leave_out(table.is_dead, "a reading is dead or missing")
+    return shares
+
+
+def _mend_late_actions(
+    table: Table, is_last: np.ndarray, is_late: bool | None, plant: Plant
+) -> None:
+    """Moves each action, with its reward and its end, from the row of its result to the one before."""
+    columns = table.columns
+    if is_late is None:
+        obs, action = (
+            np.column_stack([columns[f"{f.role}_{i}"][:MOST_ROWS] for i in range(len(f.names))])
+            for f in (plant.obs, plant.action)
+        )
+        is_ended = np.any([columns[n][: len(obs)] == 1 for n in FLAG_COLUMNS if n in columns], 0)
+        rows = np.flatnonzero(
+            (
+                ~(is_last | table.is_dead)[: len(obs)]
+                & ~is_ended
+                & np.isfinite(np.hstack([obs, action])).all(1)
+            )[:-1]
+            & np.isfinite(obs[1:]).all(1)
+        )
+        cuts = np.diff(rows, append=-1) != 1
+        steps = Transitions(obs[rows], action[rows], 0.0 * rows, obs[rows + 1], cuts & False, cuts)
+        if is_late := len(rows) > 0 and is_logged_late(
+            steps, plant.obs.columns, plant.action.columns
+        ):
+            table.warnings.append(
+                f"{table.label}: each change follows from the next row's {table.heading('action_0')!r}, "
+                "so actions are shifted one row earlier. If that is wrong, give late_actions=False."
+            )
+    for name in [n for n in columns if is_late and not n.startswith(("obs", "episode"))]:
+        columns[name] = np.where(is_last, np.nan, np.roll(columns[name], -1))
 
 
 def _describe(table: Table, plant: Plant) -> dict[str, str]:
     names = {
-        f"{f.role}_{i}": name for f in (plant.obs, plant.action) for i, name in enumerate(f.names)
+        f"{f.role}_{i}": f"{f.role}[{i}]" if matches(name, table.headings) else name
+        for f in (plant.obs, plant.action)
+        for i, name in enumerate(f.names)
     }
     pairs = [
-        f"{str(table.headings[position]).strip()!r} as {names.get(name, name.replace('time_0', 'time'))}"
-        for name, position in table.positions.items()
+        f"{table.heading(name)!r} as {names.get(name, name.replace('time_0', 'time'))}"
+        for name in table.positions
     ]
     return {"Log": f"{table.label}, {len(table.rows):,} rows", "Columns": ", ".join(pairs)}
 
@@ -166,24 +215,28 @@ def _pair_rows(
     is_step: np.ndarray,
 ) -> tuple[Transitions, np.ndarray]:
     closes = is_last | ~is_step | ((terminated | truncated) & np.roll(is_step, -1))
-    kept, moved = np.flatnonzero(~closes), int((closes & is_step & terminated).sum())
-    if (unpaired := int((closes & is_step).sum())) and len(kept) and (moved or not table.is_trend):
+    is_final = (
+        closes & is_step & terminated
+    )  # Its reward and its end are known, but not where it led.
+    kept = np.flatnonzero(~closes | is_final)
+    if (unpaired := int((closes & is_step & ~is_final).sum())) and len(kept) and not table.is_trend:
         table.warnings.append(
             f"{table.label} has no next_obs columns, so the last rows of {unpaired} episode(s) only "
             "serve as the next observation of the row before."
-            + f" Their {moved} termination(s) count one step early."
-            * bool(moved)
         )
-    ends = closes[kept + 1]
-    ended = terminated[kept] | (ends & terminated[kept + 1])
-    obs, action, reward = (arrays[name] for name in ("obs", "action", "reward"))
+    later = kept + ~is_final[kept]
+    is_cut, (obs, action, reward) = (
+        (closes & ~is_final)[later],
+        (arrays[n] for n in ("obs", "action", "reward")),
+    )
+    ended = terminated[kept] | (is_cut & terminated[later])
     return Transitions(
-        obs[kept], action[kept], reward[kept], obs[kept + 1], ended, ends & ~ended
+        obs[kept], action[kept], reward[kept], obs[later], ended, is_cut & ~ended
     ), kept
 
 
 def _check_columns(table: Table, groups: dict[str, FlatSpace], plant: Plant) -> None:
-    columns, has = table.columns, f"Its columns are {listed(table.headings)}."
+    columns, has = table.positions, f"Its columns are {listed(table.headings)}."
     for group, flat in groups.items():
         wanted = [f"{group}_{i}" for i in range(len(flat.columns))]
         found = [name for name in columns if name.startswith(f"{group}_")]
@@ -203,12 +256,16 @@ def _check_columns(table: Table, groups: dict[str, FlatSpace], plant: Plant) -> 
             f"{table.label} has no column episode, nor anything else that shows where one ends. Add "
             f"one, or name its time column. {has}"
         )
-    if not len(table.rows):
+    if not len(table.rows) and "tag" not in table.columns:
         raise InputError(f"{table.label} has a header but no rows.")
-    for name, values in columns.items():
-        if table.is_trend and np.isnan(values).all():
+    for name, values in table.columns.items():
+        if table.is_trend and name in columns and not np.isfinite(values).any():
+            raise InputError(f"{table.label}: {table.heading(name)!r} holds no number.")
+    for name, place in columns.items() if "tag" in table.columns else ():
+        if place not in table.columns["tag"]:
             raise InputError(
-                f"{table.label}: {table.headings[table.positions[name]]!r} holds no number."
+                f"{table.label} has no column or tag {table.heading(name)!r}. It has "
+                f"{table.facts.get('Tags', 'others')}."
             )
 
 
