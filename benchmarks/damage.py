@@ -21,9 +21,7 @@ TRIES = 200
 def outcome_of_damage(run: Path, load: Callable[[Path], Trainer], rng: np.random.Generator) -> str:
     """Damages one file, loads the run, and mends the file again."""
     expected = Checkpoint.of(load(run)._loop)
-    suffixes = sorted(
-        {path.suffix for path in run.rglob("*") if path.is_file()} - {""}
-    )  # The lock is empty.
+    suffixes = sorted({path.suffix for path in run.rglob("*") if path.is_file()} - {""})
     files = sorted(run.rglob(f"*{rng.choice(suffixes)}"))
     path = files[rng.integers(len(files))]
     content = path.read_bytes()

@@ -3,6 +3,7 @@
 python -m benchmarks.plant
 """
 
+import itertools
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import torch
 
 from benchmarks.tasks import EVALUATION_SEEDS, Env
@@ -70,56 +72,64 @@ def trained(iterations: int, folder: str, env: Any, **settings: Any) -> tuple[An
     """Returns the policy, and the violations while it learned."""
     trainer = Trainer(env, **settings)
     results = [trainer.train() for _ in range(iterations)]
-    return load_policy(trainer.save(folder)), results[-1]["limits"]["num_violations_lifetime"]
+    saved = trainer.save(tempfile.mkdtemp(dir=folder))
+    return load_policy(saved), results[-1]["limits"]["num_violations_lifetime"]
+
+
+def tanks(folder: str) -> None:
+    """Trains live, with and without the limit."""
+    settings = {
+        "baseline": two_loops,
+        "max_action_change": 0.2,
+        "action_change_cost": 0.05,
+        "exogenous": [2],
+    }
+    print("tanks, baseline:", judged(Tanks(), two_loops, lambda obs: obs[0] > BRIM))
+    for seed in range(3):
+        for limits in ({0: (None, BRIM)}, None):
+            policy, broken = trained(4, folder, Tanks, limits=limits, seed=seed, **settings)
+            figures = judged(Tanks(), policy, lambda obs: obs[0] > BRIM)
+            print(f"tanks, limits={limits}, seed {seed}: {figures}; {broken} while learning")
+
+
+def write_changes(history: Path, path: Path) -> None:
+    """Exports the reactor's `history` again, with a row for each change of one tag."""
+    table = pd.read_csv(history, skiprows=1, dtype=str).melt("Time", None, "Tag", "Value")
+    changes = table[table["Value"] != table.groupby("Tag")["Value"].shift()]
+    changes.sort_values("Time", kind="stable").to_csv(path, index=False)
+
+
+def logged_reactor(folder: str) -> None:
+    """Trains from the history alone: as a clean table, and as a long-format export of changes."""
+
+    def is_hot(obs: np.ndarray) -> bool:
+        return bool(obs[1] > reactor.HOTTEST)
+
+    reactor.write_history(history := Path(folder, "history.csv"))
+    write_changes(history, changes := Path(folder, "changes.csv"))
+    log = {"obs": "AI-201.PV,TI-202.PV,AIC-201.SP", "action": "TIC-203.OP", "time": "Time"}
+    settings = {
+        "limits": {1: (None, reactor.HOTTEST)},
+        "max_action_change": 3.0,
+        "action_change_cost": 0.2,
+        "exogenous": [2],
+        "baseline": reactor.InService,
+        "reward_fn": reactor.reward,
+        "max_real_steps": 0,
+    }
+    print("reactor, baseline:", judged(reactor.Reactor(), reactor.InService(), is_hot))
+    for seed, path in itertools.product(range(5), (history, changes)):
+        data = log | {"path": path}
+        policy, _ = trained(2, folder, reactor.Reactor, initial_data=data, seed=seed, **settings)
+        print(f"reactor from {path.name}, seed {seed}:", judged(reactor.Reactor(), policy, is_hot))
 
 
 def main() -> None:
     """Prints a line per run."""
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        tanks = {
-            "baseline": two_loops,
-            "max_action_change": 0.2,
-            "action_change_cost": 0.05,
-            "exogenous": [2],
-        }
-        print("tanks, baseline:", judged(Tanks(), two_loops, lambda obs: obs[0] > BRIM))
-        for seed in range(3):
-            for limits in ({0: (None, BRIM)}, None):
-                policy, broken = trained(4, folder, Tanks, limits=limits, seed=seed, **tanks)
-                figures = judged(Tanks(), policy, lambda obs: obs[0] > BRIM)
-                print(f"tanks, limits={limits}, seed {seed}: {figures}; {broken} while learning")
-
-        def is_hot(obs: np.ndarray) -> bool:
-            return bool(obs[1] > reactor.HOTTEST)
-
-        reactor.write_history(path := Path(folder, "history.csv"))
-        log = {
-            "path": path,
-            "obs": "AI-201.PV,TI-202.PV,AIC-201.SP",
-            "action": "TIC-203.OP",
-            "time": "Time",
-        }
-        settings = {
-            "limits": {1: (None, reactor.HOTTEST)},
-            "max_action_change": 3.0,
-            "action_change_cost": 0.2,
-            "exogenous": [2],
-            "baseline": reactor.InService,
-            "reward_fn": reactor.reward,
-        }
-        print("reactor, baseline:", judged(reactor.Reactor(), reactor.InService(), is_hot))
-        for seed in range(5):
-            policy, _ = trained(
-                2,
-                folder,
-                reactor.Reactor,
-                initial_data=log,
-                max_real_steps=0,
-                seed=seed,
-                **settings,
-            )
-            print(f"reactor from its log, seed {seed}:", judged(reactor.Reactor(), policy, is_hot))
+        tanks(folder)
+        logged_reactor(folder)
 
 
 if __name__ == "__main__":

@@ -52,18 +52,21 @@ def is_withheld(value: Any) -> bool:
     return isinstance(value, str) and (SECRET in value or PATH_MARK.fullmatch(value) is not None)
 
 
+def withheld_entries(value: Any) -> dict[tuple[Any, ...], str]:
+    """Returns each mark in `value`, by the keys that lead to it."""
+    leaves: dict[tuple[Any, ...], str] = {}
+    _mapped(lambda leaf, keys: is_withheld(leaf) and leaves.setdefault(keys, leaf), value, ())
+    return leaves
+
+
 def refuse_withheld(env_config: Mapping[str, Any]) -> None:
     """Names an entry that a checkpoint has left out, and that has not been given again."""
-
-    def check(value: Any, keys: tuple[Any, ...]) -> None:
-        if is_withheld(value):
-            kind = "a secret" if SECRET in value else "a path on its author's machine"
-            raise InputError(
-                f"env_config{''.join(f'[{key!r}]' for key in keys)} is {kind}, which a checkpoint "
-                f"does not hold. Give it again, as in env_config={{{keys[0]!r}: ...}}."
-            )
-
-    _mapped(check, dict(env_config), ())
+    for keys, mark in withheld_entries(dict(env_config)).items():
+        kind = "a secret" if SECRET in mark else "a path on its author's machine"
+        raise InputError(
+            f"env_config{''.join(f'[{key!r}]' for key in keys)} is {kind}, which a checkpoint does "
+            f"not hold. Give it again, as in env_config={{{keys[0]!r}: ...}}."
+        )
 
 
 def _mapped(change: Callable[[Any, tuple[Any, ...]], Any], value: Any, keys: Any) -> Any:

@@ -19,6 +19,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.utils.checkpoints import Checkpointable
 
 from rllib_mbmpo.core.options import NESTED
+from rllib_mbmpo.core.privacy import withheld_entries
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.mbmpo.config import MBMPOConfig
 from rllib_mbmpo.storage.checkpoint import Checkpoint
@@ -77,6 +78,8 @@ def read_state(folder: Path) -> dict[str, Any]:
 def read_algorithm(folder: Path, changes: Mapping[str, Any]) -> tuple[Any, MBMPOConfig]:
     """Returns the class that wrote the checkpoint in `folder`, if any, and its changed config."""
     checkpoint = Checkpoint.read(folder, prefixes=())
+    if withheld_entries(kept := checkpoint.options.get("env_config")) and changes.get("env_config"):
+        changes = {**changes, "env_config": kept | changes["env_config"]}  # It only fills the gaps.
     if not are_in(checkpoint):
         return None, _config_of_trainer(checkpoint, changes)
     saved = _unpickle(folder / Checkpointable.CLASS_AND_CTOR_ARGS_FILE_NAME, checkpoint)

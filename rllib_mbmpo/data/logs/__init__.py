@@ -16,10 +16,10 @@ import pyarrow.fs
 from rllib_mbmpo.core.sources import Source, is_frame, is_minari_id
 from rllib_mbmpo.data.logs import arrays, delimited, minari_data
 from rllib_mbmpo.data.logs.cells import TEXT
-from rllib_mbmpo.data.logs.headings import NoColumns, Plant, Request
+from rllib_mbmpo.data.logs.layout import NoColumns, Request
 from rllib_mbmpo.data.logs.stamps import CLOCK, DAY, read_stamps
 from rllib_mbmpo.data.logs.steps import Reading, to_reading
-from rllib_mbmpo.data.logs.table import Table, agreed_units, check_size
+from rllib_mbmpo.data.logs.table import Plant, Table, agreed_units, check_size
 from rllib_mbmpo.errors import InputError
 
 __all__ = ["Plant", "Reading", "agreed_units", "read_logs"]
@@ -44,7 +44,7 @@ def read_logs(sources: list[Source], plant: Plant) -> list[Reading]:
             Request(options, plant.obs, plant.action),
         )
         tables = [table for path in paths for table in _tables(path, request, len(paths) > 1)]
-        if any(_is_partial(table, request) for table in tables):
+        if any(_is_partial(table, plant) for table in tables):
             tables = [
                 _joined(
                     [table.as_long(request.tags()) for table in tables],
@@ -57,12 +57,11 @@ def read_logs(sources: list[Source], plant: Plant) -> list[Reading]:
     return readings
 
 
-def _is_partial(table: Table, request: Request) -> bool:
+def _is_partial(table: Table, plant: Plant) -> bool:
     """Says whether `table` must be joined with others by time, since it may lack tags."""
-    is_named = table.is_trend and "next_obs_0" not in table.positions and table.times is not None
-    return "tag" in table.columns or (
-        is_named and not request.tags().keys() <= table.positions.keys()
-    )
+    needed = {f"{f.role}_{i}" for f in (plant.obs, plant.action) for i in range(len(f.names))}
+    is_timed = table.is_trend and table.times is not None
+    return "tag" in table.columns or (is_timed and not needed <= table.positions.keys())
 
 
 def _tables(location: Any, request: Request, has_others: bool) -> list[Table]:

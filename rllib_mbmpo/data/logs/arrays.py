@@ -15,8 +15,10 @@ import pyarrow
 import pyarrow.parquet
 
 from rllib_mbmpo.data.logs import rllib_output
-from rllib_mbmpo.data.logs.headings import Request, listed, meaning
-from rllib_mbmpo.data.logs.table import MAX_TITLE_ROWS, Table, check_size, find_header, table_of
+from rllib_mbmpo.data.logs.converting import MAX_TITLE_ROWS, find_header, table_of
+from rllib_mbmpo.data.logs.headings import listed, meaning
+from rllib_mbmpo.data.logs.layout import Request
+from rllib_mbmpo.data.logs.table import Table, check_size
 from rllib_mbmpo.errors import InputError
 
 MAX_SPARE_COLUMNS = 100  # Right of the last one that was named, among which a time is looked for.

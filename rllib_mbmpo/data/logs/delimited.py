@@ -13,12 +13,12 @@ import pandas as pd
 
 from rllib_mbmpo.core.text_files import text_opener
 from rllib_mbmpo.data.logs.cells import TEXT, decimal_mark
-from rllib_mbmpo.data.logs.headings import Layout, Request
-from rllib_mbmpo.data.logs.table import MAX_TITLE_ROWS, Table, find_header, table_of
+from rllib_mbmpo.data.logs.converting import MAX_TITLE_ROWS, find_header, table_of
+from rllib_mbmpo.data.logs.layout import Layout, Request
+from rllib_mbmpo.data.logs.table import Table
 from rllib_mbmpo.errors import InputError
 
 DELIMITERS = ",;\t| "
-LABELS = ("episode", "time", "tag", "quality", "unit")
 BLOCK_CELLS = 1_000_000
 # From 3.1 on, pandas rounds correctly by itself, and warns about this option.
 EXACT_FLOATS = {"float_precision": "round_trip"} if re.match(r"2\.|3\.0", pd.__version__) else {}
@@ -43,7 +43,7 @@ def read(path: Path, label: str, request: Request) -> Table:
     width, cells = len(headings), (_cells(line, delimiter) for line in lines[row:] if line.strip())
     top = pd.DataFrame([(row + [""] * width)[:width] for row in cells], None, range(width), TEXT)
     layout = request.layout(label, headings, top)
-    used = [p for name, p in layout.positions.items() if not name.startswith(LABELS)]
+    used = list(layout.readings.values())
     marks = (
         decimal_mark(c for c in part.to_numpy().flat if re.search(r"\d[.,]", c))
         for part in (top[used], top)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rllib_mbmpo.data.logs.arrays import from_arrays
-from rllib_mbmpo.data.logs.headings import Request
+from rllib_mbmpo.data.logs.layout import Request
 from rllib_mbmpo.data.logs.table import Table
 from rllib_mbmpo.errors import InputError, require
 

@@ -15,7 +15,8 @@ import pandas as pd
 
 from rllib_mbmpo.core.spaces import FlatSpace
 from rllib_mbmpo.core.text_files import text_opener
-from rllib_mbmpo.data.logs.headings import Request, meaning
+from rllib_mbmpo.data.logs.headings import meaning
+from rllib_mbmpo.data.logs.layout import Request
 from rllib_mbmpo.data.logs.table import Table
 from rllib_mbmpo.errors import InputError
 

@@ -105,7 +105,8 @@ def _formats(sample: pd.Series, dayfirst: bool | None) -> dict[bool, set[str]]:
 
 def _dates(cells: pd.Series, formats: set[str], dayfirst: bool) -> np.ndarray:
     codes, distinct = cells.fillna("").factorize()
-    texts, added = _rewritten(pd.Series(distinct))
+    plain = _in_formats(pd.Series(distinct), formats)
+    texts, added = _rewritten(pd.Series(distinct[np.isnan(plain)]))
     seconds = _in_formats(texts, formats)
     # Such as a midnight without its time, or a whole second without its fraction.
     odd = np.flatnonzero(np.isnan(seconds) & texts.str.contains(r"\d.*\d{4}|\d{4}.*\d"))
@@ -116,7 +117,8 @@ def _dates(cells: pd.Series, formats: set[str], dayfirst: bool) -> np.ndarray:
                 texts.iloc[odd], format="mixed", dayfirst=dayfirst, utc=True, errors="coerce"
             )
         )
-    return np.asarray((seconds + added)[codes])
+    plain[np.isnan(plain)] = seconds + added
+    return np.asarray(plain[codes])
 
 
 def _in_formats(texts: pd.Series, formats: set[str]) -> np.ndarray:

@@ -11,9 +11,9 @@ from rllib_mbmpo.core.sources import Source
 from rllib_mbmpo.core.spaces import LARGEST_VALUE, FlatSpace
 from rllib_mbmpo.core.trajectories import Transitions
 from rllib_mbmpo.data.logs.cells import FLAG_COLUMNS
-from rllib_mbmpo.data.logs.headings import WIDE, Plant, listed, matches
+from rllib_mbmpo.data.logs.headings import WIDE, listed, matches
 from rllib_mbmpo.data.logs.stamps import read_stamps
-from rllib_mbmpo.data.logs.table import Table
+from rllib_mbmpo.data.logs.table import Plant, Table
 from rllib_mbmpo.data.logs.times import put_in_order
 from rllib_mbmpo.data.responses import MOST_ROWS, is_logged_late
 from rllib_mbmpo.errors import InputError

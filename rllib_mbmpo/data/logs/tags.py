@@ -11,8 +11,7 @@ from rllib_mbmpo.core.columns import Column
 from rllib_mbmpo.core.outliers import dead_readings
 from rllib_mbmpo.core.sources import Source
 from rllib_mbmpo.data.logs.cells import settle_words
-from rllib_mbmpo.data.logs.headings import Plant
-from rllib_mbmpo.data.logs.table import Table, check_size
+from rllib_mbmpo.data.logs.table import Plant, Table, check_size
 from rllib_mbmpo.errors import InputError
 
 JITTER, SKEW = 0.25, 0.05  # Of a period: what an interval may be off by, and a stamp of one scan.

@@ -8,9 +8,8 @@ import numpy as np
 
 from rllib_mbmpo.core.sources import Source
 from rllib_mbmpo.data.logs import tags
-from rllib_mbmpo.data.logs.headings import Plant
 from rllib_mbmpo.data.logs.stamps import read_stamps
-from rllib_mbmpo.data.logs.table import Table
+from rllib_mbmpo.data.logs.table import Plant, Table
 from rllib_mbmpo.data.logs.tags import JITTER, shortest_common
 from rllib_mbmpo.errors import InputError
 
