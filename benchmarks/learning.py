@@ -31,6 +31,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "mbmpo-more-seeds": {},  # The same, kept apart from the seeds of the plots.
     "mbmpo-tuned": {},
     "mbmpo-no-adaptation": {"inner_adaptation_steps": 0},
+    "mbmpo-effort-0.25": {"effort": 0.25},
+    "mbmpo-effort-4": {"effort": 4.0},
     "mbmpo-history": {"history_length": 4},
     "mbmpo-lstm": {"model": {"use_lstm": True, "lstm_use_prev_action": True}},
 }

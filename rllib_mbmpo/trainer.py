@@ -205,8 +205,8 @@ class Trainer:
         loop.absent.check(options.FLAT)
 
         def training_step() -> None:
-            for effort in loop.collect():
-                loop.learn(effort)
+            for share in loop.collect():
+                loop.learn(share)
 
         return self._iterate(training_step)
 

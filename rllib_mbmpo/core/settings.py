@@ -338,6 +338,9 @@ class ClusterSettings:
 class Settings:
     """All settings. The user gives a group that has a `key` as a dict, and the others flat."""
 
+    effort: Annotated[float, Field(gt=0, le=1_000), NUMERIC] = setting(
+        1.0, "multiplies the [computing per real step](algorithm.md#effort)"
+    )
     train_batch_size: Count = setting(200, "real steps per iteration, rounded up to whole episodes")
     learn_every: CountOrZero | None = setting(
         None,

@@ -74,8 +74,8 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
     def training_step(self) -> None:
         """Runs one iteration of the paper's Algorithm 1."""
         loop = self._loop
-        for effort in loop.collect():  # Real steps. A long episode pauses while the policy learns.
-            num_steps = loop.fit_ensemble(effort)
+        for share in loop.collect():  # Real steps. A long episode pauses while the policy learns.
+            num_steps = loop.fit_ensemble(share)
             for step in range(num_steps):
                 rollouts = loop.imagine_and_adapt(step)
                 loop.update_meta_policy(rollouts, step)

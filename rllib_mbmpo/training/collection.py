@@ -20,7 +20,7 @@ from rllib_mbmpo.training.runners import Runners
 from rllib_mbmpo.training.watch import watch
 
 CHARGE = "charge"
-LEAST_EFFORT = 0.25
+LEAST_SHARE = 0.25
 
 
 class Collector:
@@ -69,7 +69,7 @@ class Collector:
         if learned_at is None:
             yield 1.0
         elif new_steps := len(agent.buffer) - learned_at:
-            yield min(1.0, max(LEAST_EFFORT, new_steps / every))
+            yield min(1.0, max(LEAST_SHARE, new_steps / every))
 
     def evaluate(self, runners: Runners) -> list[Score]:
         """Runs the meta-policy for `evaluation_duration` episodes, or as many as surely fit the cap.

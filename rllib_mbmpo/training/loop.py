@@ -106,29 +106,29 @@ class Loop:
         """Runs real episodes: at random first, later with the adapted policies in turn.
 
         Yields:
-            The `effort` for `fit_ensemble`: in each pause of a long episode, and at the end.
+            The `share` for `fit_ensemble`: in each pause of a long episode, and at the end.
         """
         self.own.end_episode()
         rounds = self.collector.collect(self.runners)
         while True:
             with self.log.timing("sampling"):
-                effort = next(rounds, None)
-            if effort is None:
+                share = next(rounds, None)
+            if share is None:
                 return
             self.log.paused_at = len(self.agent.buffer) - self.agent.buffer.open_rows.start
-            yield effort
+            yield share
 
     @own_torch_modes()
-    def fit_ensemble(self, effort: float = 1.0) -> int:
+    def fit_ensemble(self, share: float = 1.0) -> int:
         """Scores the members on the new steps, fits them to all, and says what that shows.
 
         Args:
-            effort: The share of the usual gradient steps and meta-steps to take.
+            share: Of a whole round's gradient steps and meta-steps to take.
 
         Returns:
             The number of meta-steps that should follow.
         """
-        agent, log = self.agent, self.log
+        agent, log, effort = self.agent, self.log, share * self.agent.settings.effort
         if not len(agent.buffer):
             raise InputError(
                 "There is no real step to learn from yet. Call act() and observe() first, or give "
@@ -201,9 +201,9 @@ class Loop:
             self.progress.comparison = found = verdict.compare(agent, model, horizon)
             counters.policy_share = takeover.next_share(counters.policy_share, found)
 
-    def learn(self, effort: float = 1.0) -> None:
+    def learn(self, share: float = 1.0) -> None:
         """Does all of an iteration that takes no real step."""
-        for step in range(self.fit_ensemble(effort)):
+        for step in range(self.fit_ensemble(share)):
             self.update_meta_policy(self.imagine_and_adapt(step), step)
 
     def evaluate(self) -> dict[str, Any]:

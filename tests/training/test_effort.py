@@ -7,7 +7,7 @@ import pytest
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rllib_mbmpo import Trainer
-from rllib_mbmpo.training import assessment, loop
+from rllib_mbmpo.training import agent, assessment, loop
 from tests.helpers import Run, small
 from tests.toy_envs import Point
 
@@ -28,6 +28,15 @@ def test_a_run_eases_off_while_it_gains_nothing(monkeypatch, given, least):
     assert [counts(trainer) for _ in range(5)] == [(300, 30)] * 3 + [(150, 30), (150, least)]
     monkeypatch.setattr(assessment, "EXACT", 0.0)
     assert [counts(trainer) for _ in range(2)] == [(150, least), (300, 30)]
+
+
+@pytest.mark.parametrize(("effort", "expected"), [(1, 4), (2.5, 10), (0.01, 1)])
+def test_effort_multiplies_the_steps_of_the_fit_and_of_the_policy(monkeypatch, effort, expected):
+    fitted, fit = [], agent.fit
+    monkeypatch.setattr(agent, "fit", lambda *args: fitted.append(args[3]) or fit(*args))
+    run = Run(settings=small(dynamics={"train_steps": 4}, num_maml_steps=4, effort=effort))
+    assert run.trained().agent.counters.updates == expected
+    assert [settings.train_steps for settings in fitted] == [expected]
 
 
 def test_a_model_that_is_wrong_is_not_taken_for_exact():
