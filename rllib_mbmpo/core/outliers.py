@@ -9,7 +9,8 @@ from rllib_mbmpo.core.spaces import LARGEST_VALUE
 from rllib_mbmpo.core.trajectories import Transitions
 
 _NINES = [sign * (10.0**n - less) for sign in (-1, 1) for n in range(3, 10) for less in (1, 0.1)]
-ERROR_CODES = np.array([*_NINES, -999.25, -32768, -32767, 32767, 65535, -(2**31), 2**31 - 1])
+_FULL_SCALE = [code / 10**n for code in (-32768, -32767, 32767, 65535) for n in range(3)]
+ERROR_CODES = np.array([*_NINES, *_FULL_SCALE, -99, -99.9, -99.99, -999.25, -(2**31), 2**31 - 1])
 FAR = 5.0  # In ranges of the other readings, from the nearest of them.
 ABSURD = 20.0  # Likewise.
 LONGEST_SPIKE = 2

@@ -52,6 +52,12 @@ def is_withheld(value: Any) -> bool:
     return isinstance(value, str) and (SECRET in value or PATH_MARK.fullmatch(value) is not None)
 
 
+def is_secret(key: Any, value: Any) -> bool:
+    """Says whether the plain `value`, which is found under `key`, would be masked as a secret."""
+    mark = _masked_leaf(value, (key,)) if isinstance(value, str | bytes | int) else None
+    return isinstance(mark, str) and SECRET in mark and mark != value
+
+
 def withheld_entries(value: Any) -> dict[tuple[Any, ...], str]:
     """Returns each mark in `value`, by the keys that lead to it."""
     leaves: dict[tuple[Any, ...], str] = {}

@@ -36,6 +36,7 @@ class Source:
     quality: Headings = ()
     decimal: str | None = None
     time_unit: str | None = None
+    time_format: str | None = None
     hold: bool | None = None
     max_gap: float | None = None
     late_actions: bool | None = None
@@ -101,8 +102,8 @@ def _checked(key: str, value: Any) -> Any:
         wanted, fits = "True or False", isinstance(value, bool)
     elif key in ("period", "max_gap"):
         wanted, fits = "a number above 0", isinstance(value, Real) and 0 < float(value) < 1e30
-    elif key == "sheet":
-        wanted, fits = "a sheet's name", isinstance(value, str)
+    elif key in ("sheet", "time_format"):
+        wanted, fits = "a sheet's name" if key == "sheet" else "text", isinstance(value, str)
     else:
         names = (
             list(value) if hasattr(value, "__iter__") and not isinstance(value, str) else [value]

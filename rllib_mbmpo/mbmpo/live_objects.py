@@ -3,6 +3,7 @@
 RLlib copies and pickles its config even where no other process needs it.
 """
 
+import io
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 
 from ray import cloudpickle
 
+from rllib_mbmpo.core.privacy import is_secret, masked
 from rllib_mbmpo.errors import InputError
 
 
@@ -34,6 +36,31 @@ def picklable(values: Mapping[str, Any]) -> dict[str, Any]:
         return dict(values)
     reasons = {key: _why_not_picklable(value) for key, value in values.items()}
     return {key: LeftOut(reason) if (reason := reasons[key]) else v for key, v in values.items()}
+
+
+def shareable(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `values` for a checkpoint: masked, and without the objects that hold a secret."""
+    secretive = LeftOut("it holds a password or token")
+    return {
+        key: secretive if _SecretFinder().finds_one_in(value) else value
+        for key, value in picklable(masked(dict(values))).items()
+    }
+
+
+class _SecretFinder(cloudpickle.CloudPickler):
+    """Sees all that a pickle would hold, such as attributes and a function's globals."""
+
+    def __init__(self) -> None:
+        super().__init__(io.BytesIO())
+        self._has_found = False
+
+    def finds_one_in(self, value: Any) -> bool:
+        self.dump(value)
+        return self._has_found
+
+    def persistent_id(self, part: Any) -> None:
+        entries = part.items() if isinstance(part, dict) else [("", part)]
+        self._has_found |= any(is_secret(key, value) for key, value in entries)
 
 
 def _why_not_picklable(value: Any) -> str | None:

@@ -19,7 +19,6 @@ from ray.rllib.core import COMPONENT_LEARNER_GROUP, COMPONENT_METRICS_LOGGER, DE
 
 from rllib_mbmpo import ray_hooks
 from rllib_mbmpo.core.options import warn_without_effect
-from rllib_mbmpo.core.privacy import masked
 from rllib_mbmpo.env.making import Creator
 from rllib_mbmpo.env.simulator import creator_of
 from rllib_mbmpo.errors import InputError, warn
@@ -344,7 +343,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         """Saves the config as it was asked for, so that a larger cluster can honour it later."""
         state = self._requested_config.get_state()
         state["journal"] = False if state["journal"] is False else None
-        return (live_objects.picklable(masked(state)),), {}
+        return (live_objects.shareable(state),), {}
 
     def get_state(
         self, components: Any = None, *, not_components: Any = None, **kwargs: Any

@@ -9,7 +9,7 @@ import os
 import pickle
 import pickletools
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.utils.checkpoints import Checkpointable
 
 from rllib_mbmpo.core.options import NESTED
-from rllib_mbmpo.core.privacy import withheld_entries
+from rllib_mbmpo.core.privacy import masked, revealed, withheld_entries
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.mbmpo.config import MBMPOConfig
 from rllib_mbmpo.storage.checkpoint import Checkpoint
@@ -51,19 +51,29 @@ def write(algorithm: Algorithm, folder: Path, state: Mapping[str, Any]) -> None:
     """Lets RLlib write its files into the empty `folder`."""
     Checkpointable.save_to_path(algorithm, str(folder), state=state)
     for file in folder.glob("*.pkl"):  # Pickle has no checksum, and ignores what follows its end.
-        content = _without_source_paths(file.read_bytes())
+        content = _with_texts(_shareable, file.read_bytes())
         file.write_bytes(content + _checksum(content))
     algorithm.get_module().save_to_path(str(folder / MODULE_FOLDER))
 
 
-def _without_source_paths(content: bytes) -> bytes:
-    """Shortens to its name the source file of each function that was pickled by value."""
+def _shareable(text: str) -> str:
+    """Of the source file of a function that was pickled by value, the name is enough."""
+    return os.path.basename(text) if os.path.isabs(text) and text[-3:] == ".py" else masked(text)
+
+
+def _own_text(text: str) -> str:
+    """Puts back a path that was text. One that was a `Path` comes back with the config."""
+    return found if isinstance(found := revealed(text), str) else text
+
+
+def _with_texts(change: Callable[[str], str], content: bytes) -> bytes:
+    """Returns a pickle with each of its strings changed."""
     operations, parts = list(pickletools.genops(content)), []
     stops = [start for _, _, start in operations[1:]] + [len(content)]
     for (operation, value, start), stop in zip(operations, stops, strict=True):
-        if "UNICODE" in operation.name and os.path.isabs(text := str(value)) and text[-3:] == ".py":
-            name = os.path.basename(text).encode("utf-8", "surrogatepass")
-            parts.append(pickle.BINUNICODE + len(name).to_bytes(4, "little") + name)
+        if "UNICODE" in operation.name:
+            text = change(str(value)).encode("utf-8", "surrogatepass")
+            parts.append(pickle.BINUNICODE + len(text).to_bytes(4, "little") + text)
         elif operation.name != "FRAME":  # Frames are optional, and their lengths would be wrong.
             parts.append(content[start:stop])
     return b"".join(parts)
@@ -120,7 +130,7 @@ def _unpickle(path: Path, checkpoint: Checkpoint) -> Any:
         has_checksum = checkpoint.description["rllib_files"] is True
         if has_checksum and content[-size:] != _checksum(content[:-size]):
             raise ValueError("it fails its checksum")
-        return pickle.loads(content)
+        return pickle.loads(_with_texts(_own_text, content))
     except (ImportError, AttributeError) as error:
         raise InputError(
             f"{path} refers to code that cannot be imported here: {error}. Make it importable, or "

@@ -66,6 +66,8 @@ STAMPS = {
     "american": lambda t: t.dt.strftime("%m/%d/%Y %I:%M:%S %p"),
     "zone": lambda t: t.dt.strftime("%d-%b-%Y %H:%M:%S PST"),
     "no year": lambda t: t.dt.strftime("%d %b %H:%M:%S"),
+    "unix date": lambda t: t.dt.strftime("%a %b %d %H:%M:%S CET %Y"),
+    "dots, no year": lambda t: t.dt.strftime("%d.%m. %H:%M"),
     "24:00": lambda t: t.dt.strftime("%Y-%m-%d %H:%M").str.replace("14 00:00", "13 24:00"),
     "serial": lambda t: ((t - pd.Timestamp("1899-12-30")) / pd.Timedelta("1D")).round(9),
     "unix": lambda t: (t - pd.Timestamp(0)) // pd.Timedelta("1ms"),
@@ -87,6 +89,9 @@ LAYOUTS = {
         "all": changes(table).pivot(index="Time", columns="Tag", values="Value").reset_index()
     },
     "files": lambda table: {tag: table[["Time", tag]] for tag in ("Level", "Pump")},
+    "dated": lambda table: {
+        f"{tag}_2026-12-14": rows[["Time", "Value"]] for tag, rows in long(table).groupby("Tag")
+    },
     "values": lambda table: {
         tag: rows[["Time", "Value"]] for tag, rows in changes(table).groupby("Tag")
     },
@@ -117,7 +122,9 @@ def test_any_layout_and_spelling_gives_the_same_steps(
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".xlsx"])
-@pytest.mark.parametrize("cell", ["OFF", "on", "#N/A", "-1.#IND", -9999, 32767, 9.9e37, 250_000.5])
+@pytest.mark.parametrize(
+    "cell", ["OFF", "on", "#N/A", "-1.#IND", ">999", -9999, 32767, 9.9e37, 250_000.5]
+)
 def test_a_dead_reading_is_a_gap(tmp_path, cell, suffix):
     table = tank().astype({"Level": object})
     table.loc[[17, 18], "Level"] = cell
@@ -186,6 +193,47 @@ def test_a_long_silence_and_a_bad_quality_are_gaps(layout):
     rows = layout(table.drop(range(42, 72)))
     rows["Quality"] = np.where((rows.Time == table.Time[90]) & (rows.Tag == "Level"), 0, 192)
     assert read(rows) == steps_of(table, without=[*range(42, 72), 90])
+
+
+@pytest.mark.parametrize("headings", [["Time", "Time"], ["Level Time", "Pump timestamp"]])
+def test_each_tag_may_have_a_time_column_of_its_own(tmp_path, headings):
+    table = tank(hold=3)
+    tags = [rows[["Time", "Value"]] for _, rows in changes(table).groupby("Tag")]
+    beside = pd.concat([rows.reset_index(drop=True) for rows in tags], axis=1)
+    beside.to_csv(
+        tmp_path / "log.csv", index=False, header=[headings[0], "Level", headings[1], "Pump"]
+    )
+    assert read(tmp_path / "log.csv") == steps_of(table)
+
+
+@pytest.mark.parametrize(
+    ("heading", "usual", "odd", "without"),
+    [
+        ("Level Quality", "Good", "Bad_Stale", [20]),
+        ("Level.Status", 192, 24, [20]),
+        ("Quality", "Good", "Uncertain", [20]),
+        ("Other Quality", "Good", "Bad", []),
+        ("Pump Status", "Auto", "Manual", []),
+    ],
+)
+def test_a_quality_beside_a_reading_counts_for_it(heading, usual, odd, without):
+    table = tank()
+    table[heading] = np.where(table.index == 20, odd, usual)
+    assert read(table) == steps_of(table, without)
+
+
+@pytest.mark.parametrize("heading", ["Elapsed (s)", "time_s", "epoch"])
+def test_a_count_that_is_called_a_time_orders_the_rows(heading):
+    table = tank().drop(columns="Time").assign(**{heading: np.arange(60) * 2})
+    assert read(table.drop([9, 10])[::-1]) == steps_of(table, without=[9, 10])
+
+
+def test_an_unknown_kind_of_stamp_asks_for_its_format():
+    table, form = tank(), "%d%b%Y_%H-%M"
+    odd = table.assign(Time=table.Time.dt.strftime(form))
+    with pytest.raises(InputError, match=r"'13Dec2026_23-30'.*give its time_format"):
+        read(odd, time="Time")
+    assert read(odd, time="Time", time_format=form) == steps_of(table)
 
 
 def test_a_run_keeps_its_period_and_its_units(tmp_path):

@@ -45,7 +45,7 @@ def undisturbed(build):
 def test_a_runner_that_dies_in_a_call_is_charged_and_its_episode_redone(
     build, tmp_path, undisturbed
 ):
-    algo = build(faulty(tmp_path, "die", [4], num_env_runners=2))
+    algo = build(faulty(tmp_path, "die", [4], num_env_runners=2, journal=False))
     with pytest.warns(MBMPOWarning, match="was lost"):
         result = algo.train()
     assert_same_arrays(data(algo), undisturbed)

@@ -16,6 +16,7 @@ from rllib_mbmpo.cli.export import export
 from rllib_mbmpo.core.privacy import masked, revealed
 from rllib_mbmpo.data.export import write_log
 from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.mbmpo import rllib_files
 from tests.helpers import ROOT, Run, small_config
 from tests.toy_envs import Point
 
@@ -90,6 +91,18 @@ def test_rllibs_pickles_hold_neither(build, tmp_path):
     assert again.train()["training_iteration"] == 1
     assert again.config.env_config == config | {"token": "new"}
     again.stop()
+
+
+def test_nor_does_an_env_instance_in_them(build, tmp_path):
+    rig = {"xml": str(tmp_path / "rig.xml")}
+    saved = build(small_config(Remote(rig))).save_to_path(tmp_path / "saved")
+    assert bytes(tmp_path) not in contents(saved)
+    assert rllib_files.read_algorithm(Path(saved), {})[1].env.config == rig
+    saved = build(small_config(Remote({"password": SECRET}))).save_to_path(tmp_path / "other")
+    assert SECRET.encode() not in contents(saved)
+    with pytest.raises(InputError, match=r"env cannot be .* holds a password"):
+        MBMPO.from_checkpoint(saved)
+    MBMPO.from_checkpoint(saved, config={"env": Remote(rig)}).stop()
 
 
 @pytest.mark.parametrize("setting", ["env_config", "evaluation_config"])

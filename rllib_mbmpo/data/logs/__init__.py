@@ -89,7 +89,8 @@ def _tables(location: Any, request: Request, has_others: bool) -> list[Table]:
         )
         for file in [file for file in files if not (is_one and file in parts)]:
             label = location if file == path else f"{location}/{file.relative_to(path)}"
-            own = replace(request, stem=file.stem if has_others or len(files) > 1 else None)
+            stem = file.stem if file == path else file.relative_to(path).with_suffix("").as_posix()
+            own = replace(request, stem=stem if has_others or len(files) > 1 else None)
             try:
                 tables.append(READERS[file.suffix.lower()](file, label, own))
             except NoColumns as error:

@@ -18,7 +18,7 @@ TRUE, FALSE = 1e300, -1e300  # Words keep these until their column shows whether
 WORDS = dict.fromkeys("true yes t y on wahr vrai".split(), TRUE)
 WORDS |= dict.fromkeys("false no f n off falsch faux".split(), FALSE)
 NOTHING = ["", "na", "n/a", "null", "none", "-", "nan"]
-DEAD = r"-?(1[.,])?#.*|bad\b.*|.*time ?out|no data|comm fail"
+DEAD = r"-?(1[.,])?#.*|[<>].*|bad\b.*|.*time ?out|no data|comm fail"
 LOCALES, OTHER_MARK = {".": "en", ",": "de"}, {".": ",", ",": "."}
 REWRITES = {  # A spreadsheet's quote, a minus as typeset or as accountants write it, and groups.
     r"^'": "",

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from rllib_mbmpo.data.logs import companions
 from rllib_mbmpo.data.logs.cells import DEAD, NOTHING, TEXT, CellReader, settle_words
 from rllib_mbmpo.data.logs.headings import listed, matches, unit_of, without_unit
 from rllib_mbmpo.data.logs.layout import LABELS, Layout, NoColumns, Request
@@ -17,7 +19,6 @@ from rllib_mbmpo.data.logs.table import Table, agreed_units
 from rllib_mbmpo.errors import InputError
 
 MAX_TITLE_ROWS, MAX_UNIT_ROWS = 50, 3
-GOOD = r"good.*|ok|true|gut|valid|19[2-9]|2[01]\d|"  # The numbers are those of OPC DA.
 BAD = r".*(bad|uncertain|question|invalid|fail|error|false|stale|suspect|schlecht).*"
 
 
@@ -48,9 +49,17 @@ def table_of(
     blocks = iter(blocks)
     first = next(blocks, pd.DataFrame(columns=range(len(headings))))
     layout = request.layout(label, headings, first[:MAX_TITLE_ROWS])
+    blocks = chain([first], blocks)
+    if layout.is_trend and not {"tag", "quality"} & layout.positions.keys():
+        blocks = companions.with_qualities(headings, layout, blocks)
+    if layout.is_trend and not request.source.is_untimed:
+        if companions.have_own_times(headings, layout):
+            blocks = companions.stacked(headings, layout, blocks)
+            request = replace(request, source=replace(request.source, time=()))
+            return table_of(label, companions.STACKED, blocks, request, decimal)
     cells = CellReader(label, layout.is_trend, request.source.decimal or decimal)
     converter = _Converter(headings, layout, request, cells)
-    parts = [converter.convert(block) for block in chain([first], blocks)]
+    parts = [converter.convert(block) for block in blocks]
     stamps = [part.pop("time") for part in parts if "time" in part]
     columns = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
     table = Table(
@@ -140,7 +149,7 @@ class _Converter:
     def are_good(self, codes: np.ndarray) -> np.ndarray:
         """Reads qualities. Where none is a known good one, the commonest is, unless it is a bad one."""
         texts = pd.Series([*self.labels["quality"]], dtype=TEXT).str.lower().str.removesuffix(".0")
-        is_good = texts.str.fullmatch(GOOD).to_numpy(bool, copy=True)
+        is_good = texts.str.fullmatch(companions.GOOD).to_numpy(bool, copy=True)
         if len(codes) and not is_good[texts != ""].any():
             is_good[np.bincount(codes).argmax()] = True
         return np.asarray((is_good & ~texts.str.fullmatch(BAD).to_numpy(bool))[codes])

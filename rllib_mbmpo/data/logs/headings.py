@@ -21,10 +21,12 @@ _MEANINGS = {other: name for name, others in OTHER_NAMES.items() for other in ot
 WIDE = ("obs", "action", "next_obs")
 USUAL = {
     "date": "date|datum",
-    "time": "(date|local|utc|event|sample)?time(stamp)?(utc|local)?|zeit(stempel)?|uhrzeit|xvalue|ts?",
-    "tag": "(tag|point|item|signal|variable|sensor|channel|parameter|node)(name|id|path)?|name|field",
-    "value": "(tag|raw|num|float)?value|val|wert|valeur|reading",
-    "quality": "(opc|data)?quality|status(code)?|qualität",
+    "time": "(date|local|utc|event|sample|unix|elapsed)?time(stamp|string)?(utc|local|m?s|sec|min|h)?"
+    "|zeit(stempel)?|uhrzeit|xvalue|ts?|epoch|elapsed|seconds|minutes",
+    "tag": "(tag|point|item|signal|var|variable|sensor|channel|parameter|node|entity|metric)"
+    "(name|id|path)?|name|field|mess(stelle|punkt)",
+    "value": "(tag|var|raw|num|float)?value|val|(mess)?wert|valeur|reading",
+    "quality": "(opc|data)?quality|status(code)?|validity|qualität",
     "unit": "(eng)?units?|uom|einheit",
 }
 MOST_LISTED = 40

@@ -17,6 +17,8 @@ from rllib_mbmpo.errors import InputError, suggestion
 
 LABELS = ("episode", "tag", "quality", "unit")  # These columns hold no numbers to be read.
 DATE, CLOCK = r"\d[-/.]\w+[-/.]\d", r"\d:\d\d"
+AROUND_TAG = r"(?i)\b(export|trend|log)_|_(export|trend|log)$|[ _/-]\d{4}-?\d\d-?\d\d[\d T_-]*$"
+LONG_HINT = " If it has a row for each value, name its tag and value columns."
 
 
 class NoColumns(InputError):
@@ -42,7 +44,7 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
-    """A log, and the spaces that it must fit. `stem` names a file that may hold only some tags."""
+    """A log, and the spaces that it must fit. `stem` is the path of a file with only some tags."""
 
     source: Source
     obs: FlatSpace
@@ -93,6 +95,7 @@ class Request:
             if len(found := matches(name, headings)) != 1:
                 problem = f"{len(found)} columns" if found else "no column"
                 hint = "" if found else suggestion(name, map(str, headings))
+                hint += "" if hint or found or "obs" not in role else LONG_HINT
                 raise InputError(
                     f"{label} has {problem} {name!r}.{hint} Its columns are {listed(headings)}."
                 )
@@ -122,7 +125,8 @@ class Request:
             return {}, {role: p for role, p in usual.items() if role not in ("date", "time")}
         if self.stem is None or there:
             return (there, known if len(there) == 1 else {}) if self.stem else (named, {})
-        roles = [role for role, name in named.items() if matches(name, [self.stem])]
+        stems = [stem.split("/")[-1] for stem in (self.stem, re.sub(AROUND_TAG, "", self.stem))]
+        roles = [role for role, name in named.items() if matches(name, stems)]
         if not roles or "value" not in usual:
             raise NoColumns(
                 f"{label} has no column {named['obs_0']!r}. Its columns are {listed(headings)}."

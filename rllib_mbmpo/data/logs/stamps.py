@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from pandas.tseries.api import guess_datetime_format
 
 from rllib_mbmpo.core.sources import SECONDS, Source
 from rllib_mbmpo.data.logs.cells import TEXT
+from rllib_mbmpo.errors import InputError
 
 DAY, SERIAL_EPOCH = SECONDS["days"], 25_569  # A spreadsheet's number for 1970-01-01.
 BLOCK, SAMPLE, MOST_ODD = 500_000, 2_000, 20_000
@@ -22,10 +24,12 @@ ZONE = r" [A-Z]{3,5}$"
 REWRITES = {
     "[\\s\xa0\u202f]+": " ",
     r"^[ ']+| +$": "",
-    r"(:\d\d),(\d)": r"\1.\2",
+    r"(:\d\d),(\d)|(:\d\d:\d\d):(\d{3})": r"\1\3.\2\4",
+    r"(:\d\d) ?\(?([A-Z]{3,5})\)?( \d{4})?$": r"\1\3 \2",  # A zone's letters go last.
     # A year of two digits, or none. The @ stands for 20, which cannot follow a group's number.
     r"^(\d{1,2}[-/. ]\w+[-/. ])(\d\d)( |$)": r"\1@\2\3",
-    r"^([A-Za-z]+ \d{1,2}|\d{1,2}[ -][A-Za-z]+|\d{1,2}([/.])\d{1,2})\.?,? (\d+:)": r"\1 @00 \3",
+    r"^([A-Za-z]+ \d{1,2}|\d{1,2}[ -][A-Za-z]+|\d{1,2}[-/.]\d{1,2})\.?,? (\d+:)": r"\1 @00 \2",
+    r"^(\d+([-/.])\d+) @": r"\1\2@",
     "@": "20",
 }
 
@@ -36,6 +40,12 @@ def read_stamps(cells: pd.Series, source: Source) -> tuple[list[np.ndarray], boo
         return [cells.dt.total_seconds().to_numpy()], True
     if cells.dtype.kind == "M":
         return [_seconds(pd.to_datetime(cells, utc=True))], True
+    if source.time_format:
+        texts = cells.astype(TEXT).str.strip()
+        try:
+            return [_in_formats(texts, [source.time_format])], True
+        except (ValueError, re.error) as error:
+            raise InputError(f"The time_format {source.time_format!r} is wrong: {error}") from None
     sample = cells.iloc[:: 1 + len(cells) // SAMPLE].astype(TEXT).dropna().str.strip()
     is_number = sample.str.fullmatch(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?")
     if (is_number & ~sample.str.fullmatch(r"(19|20)\d\d[01]\d[0-3]\d{7}")).sum() > len(sample) / 2:
@@ -92,6 +102,7 @@ def _formats(sample: pd.Series, dayfirst: bool | None) -> dict[bool, set[str]]:
             for order, formats in found.items():
                 leads = order and not re.match(r"\d{4}", text)
                 guess = guess_datetime_format(text.replace("PM", "AM"), leads)
+                formats |= {"ISO8601"} if re.match(r"\d{4}-", text) else set()
                 # Asked about a day past the twelfth, pandas overrules the order.
                 if guess and not re.match("%m.%d" if order else "%d.%m", guess):
                     formats.add(guess)
@@ -121,9 +132,9 @@ def _dates(cells: pd.Series, formats: set[str], dayfirst: bool) -> np.ndarray:
     return np.asarray(plain[codes])
 
 
-def _in_formats(texts: pd.Series, formats: set[str]) -> np.ndarray:
+def _in_formats(texts: pd.Series, formats: Collection[str]) -> np.ndarray:
     seconds = np.full(len(texts), np.nan)
-    for form in ["ISO8601"] * bool(texts[:9].str.match(r"\d{4}-").any()) + sorted(formats):
+    for form in sorted(formats, key=lambda form: (form != "ISO8601", form)):
         left = np.isnan(seconds)
         seconds[left] = _seconds(
             pd.to_datetime(texts[left], format=form, utc=True, errors="coerce")

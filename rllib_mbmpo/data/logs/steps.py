@@ -18,6 +18,8 @@ from rllib_mbmpo.data.logs.times import put_in_order
 from rllib_mbmpo.data.responses import MOST_ROWS, is_logged_late
 from rllib_mbmpo.errors import InputError
 
+TIME_OPTIONS = ("dayfirst", "period", "hold", "max_gap", "time_unit", "time_format")
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -54,9 +56,7 @@ def to_reading(table: Table, source: Source, plant: Plant) -> Reading:
     facts, line = _describe(table, plant), None
     if table.times is not None and table.is_trend:
         line = put_in_order(table, source, plant)
-    elif (
-        source.dayfirst is not None or source.period or source.hold is not None or source.time_unit
-    ):
+    elif any(getattr(source, option) is not None for option in TIME_OPTIONS):
         raise InputError(f"{table.label} has no time column for those options. Name it as time.")
     elif (
         table.times is not None

@@ -39,7 +39,9 @@ def put_in_order(table: Table, source: Source, plant: Plant) -> Timeline:
     if fewest > len(table.rows) / 2:
         bad = int(np.isnan(readings[0]).argmax())
         table.refuse(
-            bad, f"the time {table.times.iloc[bad]!r:.80} is not a date, a time or a number"
+            bad,
+            f"the time {table.times.iloc[bad]!r:.80} is not a date, a time or a number. "
+            "If it is, give its time_format, such as '%Y-%m-%d_%H-%M-%S'",
         )
     table.leave_out(np.isnan(readings[0]), "their time cannot be read")
     period = source.period
