@@ -17,7 +17,7 @@ test-all: test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --disable-warnings -m thorough
 
 benchmarks: .venv/installed-dev
-	$(INSTALL) stable-baselines3 sbx-rl dm_control shimmy box2d highway-env gymnasium-robotics
+	$(INSTALL) stable-baselines3 sbx-rl dm_control shimmy box2d highway-env gymnasium-robotics gym-electric-motor
 	PATH="$(CURDIR)/$(BIN):$$PATH" benchmarks/run-all
 
 install-check: .venv/installed-dev

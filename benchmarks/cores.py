@@ -80,11 +80,11 @@ def check_two_nodes(task: str, cluster: Cluster, node: Any) -> None:
     algo = with_learners(task, 2, 0)
     algo.train()
     loop = algo.trainer._loop
-    sampled, moves = loop.imagine_and_adapt(loop.log.pace.num_steps - 1), []
+    sampled, moves = loop.imagine_adapted(0), []
     for workers in (loop.learners, type(loop.learners)(loop.learners.others[:1], True)):
         workers.links = {i: loop.learners.links[i] for i in range(workers.count)}
-        agent = deepcopy(loop.agent)
-        agent.meta_update(sampled, 0.0, workers)
+        agent, steps = deepcopy((loop.agent, loop.log.meta_steps))
+        steps.update(sampled, 0, workers)
         moves.append((agent.policy.weights - loop.agent.policy.weights).detach())
     print(f"an update differs by {(moves[0] - moves[1]).norm() / moves[1].norm():.0e} of its size")
     cluster.remove_node(node)

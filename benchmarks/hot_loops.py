@@ -42,13 +42,13 @@ def hot_loops(task: str, seed: int, gpus: int) -> dict[str, tuple[Callable[[], o
     """Returns each loop on 1,000 stored steps, and how often to time it."""
     loop = Trainer(TASKS[task].make, seed=seed, train_batch_size=1000, num_gpus=gpus)._loop
     list(loop.collect())
-    last = loop.fit_ensemble() - 1  # This one always adapts, the first never.
-    agent, plain, adapted = loop.agent, loop.imagine_and_adapt(0), loop.imagine_and_adapt(last)
+    loop.fit_ensemble()
+    agent, steps, sampled = loop.agent, loop.log.meta_steps, loop.imagine_adapted(0)
+    assert steps
     return {
-        "plain update": (lambda: agent.meta_update(plain), 25),
-        "second-order update": (lambda: agent.meta_update(adapted), 7),
+        "update": (lambda: steps.update(sampled, 0), 25),
         "model fit": (lambda: agent.fit_models(loop.runners.simulator.known), 1),
-        "imagination": (lambda: loop.imagine_and_adapt(0).returns.cpu(), 15),
+        "imagination": (lambda: loop.imagine_adapted(0).returns.cpu(), 15),
     }
 
 

@@ -28,7 +28,6 @@ SEEDS = "0,1,2,3,4"
 # "mbmpo" is pure defaults and the plain env. "mbmpo-tuned" reads the task's tuned example.
 VARIANTS: dict[str, dict[str, Any]] = {
     "mbmpo": {},
-    "mbmpo-more-seeds": {},  # The same, kept apart from the seeds of the plots.
     "mbmpo-tuned": {},
     "mbmpo-no-adaptation": {"inner_adaptation_steps": 0},
     "mbmpo-effort-0.25": {"effort": 0.25},

@@ -25,7 +25,6 @@ ITERATIONS = 7
 METHODS = {
     "mbmpo-no-adaptation": {"inner_adaptation_steps": 0},
     "mbmpo": {},
-    "mbmpo-always-adapting": {"adaptation_share": 1.0},
 }
 
 

@@ -24,6 +24,9 @@ BRO = {
     "finger-spin": 937,
     "cheetah-run": 373,
     "walker-walk": 934,
+    "walker-run": 566,
+    "quadruped-walk": 533,
+    "reacher-hard": 713,
 }
 EVALUATION_SEEDS = range(1000, 1010)
 
@@ -152,6 +155,21 @@ def messy_pendulum() -> Env:
     return TransformAction(env, lambda a: a[0] / 25 - 2, spaces.Box(0, 100, (1, 1)))
 
 
+def padded(env_id: str) -> Env:
+    """Adds two entries that follow from the others."""
+    env = gym.make(env_id)
+    space = spaces.Box(-np.inf, np.inf, (spaces.flatdim(env.observation_space) + 2,))
+    return TransformObservation(
+        env, lambda obs: np.append(obs, [obs[0] + obs[1], 2 * obs[-1]]), space
+    )
+
+
+def dc_motor() -> Env:
+    """Current control, in episodes of 500 steps. Needs gym-electric-motor."""
+    env_id = "gym_electric_motor:Cont-CC-PermExDc-v0"
+    return gym.make(env_id, max_episode_steps=500, disable_env_checker=True, visualization=())
+
+
 def _gym(env_id: str, *arguments: Any, **options: Any) -> Task:
     return Task(partial(gym.make, env_id), *arguments, **options)
 
@@ -171,6 +189,9 @@ TASKS = {
     "halfcheetah": _gym("HalfCheetah-v5", 6_000, 50_000, 50_000, 5_000),
     "hopper": _gym("Hopper-v5", 2_500, 30_000, 100_000, 5_000, tuned_steps=100_000),
     "walker2d": _gym("Walker2d-v5", 2_000, 100_000, 100_000, 5_000),
+    "padded-pendulum": Task(partial(padded, "Pendulum-v1"), -200, 3_000),
+    "padded-cartpole": Task(partial(padded, "CartPole-v1"), 475, 6_000),
+    "dc-motor": Task(dc_motor, -10, 5_000, judging_interval=1_000),
     "messy-pendulum": Task(messy_pendulum, -200, 3_000),
     "noisy-pendulum": Task(partial(NoisySensors, "Pendulum-v1", (0.1, 0.1, 0.8)), -300, 3_000),
     "lunarlander": _gym("LunarLander-v3", 200, 30_000),

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from rllib_mbmpo.core.choosing import RATES, Facts, shapes
 from rllib_mbmpo.core.options import FLAT, NESTED, as_options
 from rllib_mbmpo.core.settings import Settings
 
@@ -17,7 +18,13 @@ def table(sections: list[str]) -> str:
         listed, defaults = list(NESTED[sections[0]].values()), defaults[sections[0]]
     else:
         listed = [d for section in sections for d in FLAT.values() if d.section == section]
-    rows = [f"| `{d.name}` | `{defaults[d.name]!r}` | {d.help} | {d.takes} |\n" for d in listed]
+    label = sections[0] + "[{!r}]" if sections[0] in NESTED else "{}"
+    chosen = {*RATES, *shapes(Facts(1, 1, 1, 1))}
+    rows = [
+        f"| `{d.name}` | `{defaults[d.name]!r}`{' *' * (label.format(d.name) in chosen)} | {d.help} "
+        f"| {d.takes} |\n"
+        for d in listed
+    ]
     return "| Setting | Default | Meaning | Takes |\n|---|---|---|---|\n" + "".join(rows)
 
 

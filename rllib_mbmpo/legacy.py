@@ -58,6 +58,7 @@ _OWN_CRITIC = "the critic has its own optimiser and scales its targets; see crit
 _IN_BOUNDS = "actions are always scaled and clipped to the action space"
 _WHOLE_EPISODES = "whole episodes are collected; see train_batch_size"
 _ONE_STACK = "MB-MPO always runs on the new API stack"
+_NO_KL = "the inner step is bounded in length instead; see inner_lr"
 _OWN_STEPS = "see maml_optimizer_steps and num_minibatches"
 
 REASONS = {
@@ -81,6 +82,8 @@ REASONS = {
     "exploration_config": "exploration is the policy's own noise; see entropy_coeff",
     "explore": "training always explores; see evaluation_config and compute_single_action",
     "ignore_env_runner_failures": "a lost runner's work is always redone",
+    "kl_coeff": _NO_KL,
+    "kl_target": _NO_KL,
     "minibatch_size": _OWN_STEPS,
     "model['free_log_std']": "the spread is always a free parameter",
     "model['vf_share_layers']": "the critic is always a network of its own",
@@ -105,6 +108,7 @@ RETIRED_KEYS = frozenset(
     _enable_new_api_stack _enable_rl_module_api always_attach_evaluation_results
     auto_wrap_old_gym_envs custom_vector_env enable_async_evaluation enable_connectors
     enable_env_runner_and_connector_v2 enable_rl_module_and_learner env_task_fn exploration_config
+    kl_coeff kl_target
     no_done_at_end num_cpus_per_learner_worker policy_map_cache sample_async soft_horizon
     synchronize_filters timesteps_per_iteration vf_clip_param vf_loss_coeff worker_cls""".split()
 )

@@ -24,8 +24,6 @@ for name in ("RAY_ADDRESS", "XDG_STATE_HOME"):
 # The tests start about a hundred processes. Spare them compiling, and Ray its idle workers.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ |= {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
-# A shell's background job starts with Ctrl-C ignored, and the tests press it.
-signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
@@ -34,6 +32,12 @@ settings.register_profile("quick", max_examples=20, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 CPUS = 4
+
+
+@pytest.fixture(autouse=True)
+def usual_ctrl_c():
+    """The tests press it. A shell's background job ignores it, and Tune leaves its handler behind."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

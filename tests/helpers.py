@@ -54,6 +54,7 @@ class Run(Trainer):
     agent = property(lambda self: self._loop.agent)
     simulator = property(lambda self: self._loop.runners.simulator)
     model = property(lambda self: self._loop.log.model)
+    steps = property(lambda self: self._loop.log.meta_steps)
     report = property(lambda self: self._loop.log.fit)
 
     def collect(self):
@@ -65,12 +66,11 @@ class Run(Trainer):
         return self
 
     def imagined(self):
-        """Samples the last meta-step, which always adapts."""
-        return self.loop.imagine_and_adapt(self.agent.settings.meta.num_maml_steps - 1)
+        """Samples a meta-step."""
+        return self.loop.imagine_adapted(0)
 
-    def job(self, horizon):
-        last = self.agent.settings.meta.num_maml_steps - 1
-        return self.agent.imagination_job(self.agent.pace(self.model, horizon), last)
+    def job(self):
+        return self.steps.job()
 
     def trained(self, iterations=1):
         for _ in range(iterations):

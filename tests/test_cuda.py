@@ -30,7 +30,7 @@ def test_an_iteration_equals_the_cpus(case):
 
 
 def test_a_run_moves_between_devices_and_acts_in_a_loop_of_the_users(tmp_path):
-    settings = small(dynamics={"precondition": True}, precondition_critic=True)
+    settings = small(dynamics={"precondition": True})
     run = Run(Point, settings, num_gpus=1).trained()
     action = run.act([1.0], explore=False)
     run.observe([0.5], -0.5)

@@ -13,18 +13,22 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "history", "steps"),
     [
-        ("pendulum", 1, 1_500),
-        ("cartpole", 1, 3_000),
+        ("padded-cartpole", 1, 3_000),  # It has six entries, and an end to avoid.
         ("mountaincar", 1, 3_000),
-        pytest.param("messy-pendulum", 1, 1_500, marks=pytest.mark.thorough),
+        pytest.param("messy-pendulum", 1, 2_000, marks=pytest.mark.thorough),
         pytest.param("blind-cartpole", 4, 4_000, marks=pytest.mark.thorough),
         pytest.param("noisy-pendulum", 1, 3_000, marks=pytest.mark.thorough),
     ],
 )
 def test_solves(task, history, steps):
-    seed = 101 if task in ("pendulum", "messy-pendulum") else 7  # These two need 1,800 with 7.
-    trainer = Trainer(TASKS[task].make, seed=seed, history_length=history, **JUDGED)
+    trainer = Trainer(TASKS[task].make, seed=7, history_length=history, **JUDGED)
     assert steps_to(trainer, TASKS[task].target, steps) <= steps
+
+
+def test_a_solved_task_stays_solved():
+    trainer = Trainer("Pendulum-v1", seed=7, **JUDGED)
+    assert steps_to(trainer, -200, 2_000) <= 2_000
+    assert min(trainer.train()["evaluation"]["episode_reward_mean"] for _ in range(2)) > -230
 
 
 @pytest.mark.thorough

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,16 +10,13 @@ from torch import Tensor
 
 from rllib_mbmpo.core.seeding import torch_generator
 from rllib_mbmpo.core.spaces import FlatSpace, unusable_entry
-from rllib_mbmpo.core.trajectories import as_float
 from rllib_mbmpo.core.window import Window
-from rllib_mbmpo.data.stalling import Idling
 from rllib_mbmpo.dynamics.model import LearnedModel
 from rllib_mbmpo.errors import TrainingError
 from rllib_mbmpo.maml.actions import ActionHead
 from rllib_mbmpo.maml.policy import Policy
 
 NOISE_BLOCK = 256
-STRETCHES = 20  # In an episode with step tests.
 
 
 class Controller(Protocol):
@@ -85,28 +81,6 @@ class Shielded:
         action = self._exploring.act(state, step)
         is_near = self._model.about_to_cross(state, action).any()
         return self._careful.act(state, step) if is_near else action
-
-
-class StepTests:
-    """In the second half of an episode, holds a random action through every other stretch.
-
-    Noise on each step never shows what comes of keeping still, or of keeping on. Outside the region
-    of the `idling`, the usual controller is in charge.
-    """
-
-    def __init__(self, usual: Controller, idling: Idling, seed: int) -> None:
-        self.window, self._usual = usual.window, usual
-        self._stretch = math.ceil(idling.length / STRETCHES)
-        self._low, self._high = as_float(idling.low), as_float(idling.high)
-        self._chance = RandomController(usual.window, seed)
-
-    def act(self, state: Tensor, step: int) -> Tensor:
-        """Leaves the other steps to the usual controller."""
-        stretch = step // self._stretch
-        is_due, obs = stretch >= STRETCHES // 2 and stretch % 2 == 0, self.window.latest(state)
-        if is_due and ((self._low <= obs) & (obs <= self._high)).all():
-            return self._chance.act(state, stretch)
-        return self._usual.act(state, step)
 
 
 class Draws:

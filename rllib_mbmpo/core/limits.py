@@ -3,7 +3,6 @@
 from itertools import pairwise
 
 from rllib_mbmpo.core.columns import Columns, num_features
-from rllib_mbmpo.core.options import resolved
 from rllib_mbmpo.core.settings import Settings
 from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.errors import InputError
@@ -14,7 +13,7 @@ MAX_WORKING_BYTES = 8 * 2**30
 def check_memory(obs: Columns, action: Columns, settings: Settings) -> None:
     """Estimates one meta-step's peak from the activations that its backward pass keeps."""
     window, meta, network = Window.of(obs, action, settings), settings.meta, settings.network
-    hiddens = resolved(settings, obs).dynamics.fcnet_hiddens or ()
+    hiddens = settings.dynamics.fcnet_hiddens or ()
     width = (
         4 * num_features(window.columns + action)
         + max(hiddens, default=0)

@@ -8,7 +8,6 @@ from dataclasses import fields, replace
 from typing import Any
 
 from rllib_mbmpo import legacy
-from rllib_mbmpo.core.columns import Columns, num_features
 from rllib_mbmpo.core.declaring import Declaration, declarations
 from rllib_mbmpo.core.settings import EVALUATION_KEYS, SCHEDULED, ClusterSettings, Settings
 from rllib_mbmpo.core.sources import sources_of
@@ -55,12 +54,11 @@ def parse(options: Mapping[str, Any]) -> Settings:
 
 def _check_together(settings: Settings) -> None:
     meta = settings.meta
-    for name in ("rollouts_per_task", "inner_rollouts_per_task"):
-        if getattr(meta, name) % meta.rollouts_per_start:
-            raise InputError(
-                f"{name}={getattr(meta, name)} must be a multiple of "
-                f"rollouts_per_start={meta.rollouts_per_start}."
-            )
+    if meta.rollouts_per_task % meta.rollouts_per_start:
+        raise InputError(
+            f"rollouts_per_task={meta.rollouts_per_task} must be a multiple of "
+            f"rollouts_per_start={meta.rollouts_per_start}."
+        )
     if settings.max_real_steps == 0 and settings.evaluation_interval:
         raise InputError(
             "Evaluation takes real steps, which max_real_steps=0 forbids. Set evaluation_interval "
@@ -150,13 +148,9 @@ def with_seed(settings: Settings) -> Settings:
     return settings if settings.seed is not None else replace(settings, seed=secrets.randbits(31))
 
 
-def resolved(settings: Settings, obs: Columns) -> Settings:
+def resolved(settings: Settings) -> Settings:
     """Settles what the user left to us, so that a checkpoint does not depend on our defaults."""
-    dynamics = settings.dynamics
-    if dynamics.fcnet_hiddens is None:
-        hiddens = (64, 64) if num_features(obs) <= 8 else (128, 128, 128)
-        dynamics = replace(dynamics, fcnet_hiddens=hiddens)
-    return replace(with_seed(settings), dynamics=dynamics, num_tasks=settings.task_count)
+    return replace(with_seed(settings), num_tasks=settings.task_count)
 
 
 def refuse_unknown(where: str, keys: Iterable[str], known: Collection[str]) -> None:

@@ -109,11 +109,7 @@ class DynamicsSettings:
     ensemble_size: Annotated[int, Field(ge=1, le=256), NUMERIC] = setting(
         5, "members; with 1 there is no disagreement to use", shape=True
     )
-    fcnet_hiddens: Widths | None = setting(
-        None,
-        "by default `[64, 64]`, or more for a larger observation",
-        shape=True,
-    )
+    fcnet_hiddens: Widths | None = setting(None, "layer widths", shape=True)
     fcnet_activation: Activation = setting("silu", "between the layers", shape=True)
     skip_connection: Flag = setting(
         True,
@@ -121,12 +117,12 @@ class DynamicsSettings:
         shape=True,
     )
     residual: Flag = setting(
-        False,
+        True,
         "a layer adds to the one before it, if that is as wide: deep members need it",
         shape=True,
     )
     waves: Flag = setting(
-        False,
+        True,
         "the first layer also sees a sine and a cosine of each standardised entry of the observation",
         shape=True,
     )
@@ -145,16 +141,13 @@ class DynamicsSettings:
     leave_out_share: Annotated[float, Field(ge=0, le=0.5), NUMERIC] = setting(
         0.1, "share of such runs that each member skips, another part for each, so that they differ"
     )
-    hard_share: Annotated[float, Field(ge=0, le=0.5), NUMERIC] = setting(
-        0.0, "share of a fit's examples that are drawn in proportion to the members' errors on them"
-    )
     weight_decay: NotNegative = setting(0.05, "AdamW's; raised where sensors are noisy")
     filter_noise: Flag = setting(
         True,
         "[noisy sensors](algorithm.md#noise-and-ignorance) are recognised, and filtered for the models",
     )
     separate_rewards: Flag = setting(
-        False,
+        True,
         "the reward and termination get a network of their own, which sees the next observation too",
         shape=True,
     )
@@ -194,7 +187,7 @@ class NetworkSettings:
         False, "and the rewards; `lstm_use_prev_action_reward` sets both", shape=True
     )
     layer_norm: Flag = setting(
-        False,
+        True,
         "in both networks: units then stay in use, and values stay bounded far from the data",
         shape=True,
     )
@@ -208,41 +201,26 @@ class MetaSettings:
     inner_adaptation_steps: Annotated[int, Field(ge=0, le=32), NUMERIC] = setting(
         1, "gradient steps per task; 0 is plain PPO in the ensemble"
     )
-    inner_lr: NotNegative = setting(
-        0.05, "their size; a step that would move the policy by a KL over 0.5 is shortened"
-    )
-    adaptation_share: Annotated[float, Field(gt=0, le=1), NUMERIC] | None = setting(
-        None,
-        "share of the meta-steps that adapt; by default [as the members' disagreement "
-        "asks](algorithm.md#when-it-adapts)",
-    )
+    inner_lr: NotNegative = setting(0.5, "their size; a step longer than 1 is shortened")
     rollout_length: Annotated[int, Field(ge=1, le=10_000), NUMERIC] = setting(
         40, "imagined steps from each start, at most"
     )
     max_uncertainty: Positive | None = setting(
         0.5,
-        "a rollout [is cut](algorithm.md#how-far-it-imagines) once the members have drifted this far "
-        "apart, in spreads of the data",
+        "rollouts [are shortened](algorithm.md#how-far-it-imagines) to where the members have drifted "
+        "this far apart, in spreads of the data",
     )
     rollouts_per_task: Count = setting(24, "rollouts of the adapted policy")
-    inner_rollouts_per_task: Count = setting(
-        24, "rollouts for each inner step, at most `rollouts_per_task`"
-    )
+    inner_rollouts_per_task: Count = setting(6, "how many of those the next inner step learns from")
     rollouts_per_start: Count = setting(
-        4, "rollouts that share a start state; must divide both counts above"
+        4, "rollouts that share a start state; must divide `rollouts_per_task`"
     )
     start_recency: Annotated[float, Field(ge=1, allow_inf_nan=False), NUMERIC] = setting(
-        1.0,
+        2.0,
         "1 draws start states evenly from the real data; with `k`, the newest share `x` of it gives "
         "the share `x^(1/k)`",
     )
-    early_start_share: Share = setting(
-        0.0, "share of the start states that move back into the first 30% of their episode so far"
-    )
-    reset_start_share: Share = setting(0.0, "and that are an episode's first instead")
-    prize_start_share: Share = setting(
-        0.0, "and that lie just before a [rare high reward](algorithm.md#sparse-rewards), if any"
-    )
+    reset_start_share: Share = setting(0.05, "share of them that are an episode's first instead")
     maml_optimizer_steps: Count = setting(4, "PPO steps per meta-step")
     num_minibatches: Count = setting(4, "those steps cycle through this many parts of the rollouts")
     lr: Positive = setting(
@@ -260,9 +238,6 @@ class MetaSettings:
         "models find the new one worse",
     )
     critic_lr: Positive = setting(6e-3, "the critic's constant rate")
-    precondition_critic: Flag = setting(
-        False, "like `precondition` below, for the critic", shape=True
-    )
     gamma: Share = setting(0.99, "the discount")
     lambda_: Share = setting(0.97, "of the advantage estimate")
     use_gae: Flag = setting(True, "`False` means `lambda_=1`")
@@ -280,17 +255,8 @@ class MetaSettings:
         0.0, "its ceiling, unless the floor is higher"
     )
     noise_colour: Annotated[float, Field(ge=0, le=2), NUMERIC] = setting(
-        0.0, "of the noise on real actions: 0 is white, and 1 pink, which holds a direction longer"
+        0.7, "of the noise on real actions: 0 is white, and 1 pink, which holds a direction longer"
     )
-    step_tests: Flag = setting(
-        False,
-        "whether a policy that idles is [interrupted](algorithm.md#when-the-policy-stalls) by held "
-        "random actions",
-    )
-    kl_coeff: NotNegative = setting(
-        0.001, "first weight of the inner steps' KL penalty; 0 turns it off"
-    )
-    kl_target: Positive = setting(0.05, "the weight doubles or halves to keep the KL near this")
     grad_clip: Positive | None = setting(1.0, "largest norm of the meta-gradient")
     lr_schedule: RateSchedule | None = setting(
         None, "in place of `lr`, by stored steps: linear between the points, level outside them"
@@ -345,7 +311,8 @@ class Settings:
     learn_every: CountOrZero | None = setting(
         None,
         "real steps between [updates inside an episode](algorithm.md#learning-inside-an-episode), "
-        "or 0 for a plant that cannot wait; by default 250 or 100, but 0 if `train_batch_size` is set",
+        "or 0 for a plant that cannot wait; "
+        "by default from 100 to 300, but 0 if `train_batch_size` is set",
     )
     max_real_steps: CountOrZero | None = setting(
         None, "a [hard cap](clusters.md#the-cap-on-real-steps), evaluation included"

@@ -140,9 +140,9 @@ class Batch:
         return Batch(**{name: function(tensor) for name, tensor in vars(self).items()})
 
     @classmethod
-    def join(cls, parts: Sequence[Batch], axis: int = 0) -> Batch:
-        """Concatenates the tasks, or with `axis=1` their steps."""
-        return cls(*(torch.cat([getattr(p, f.name) for p in parts], axis) for f in fields(cls)))
+    def join(cls, parts: Sequence[Batch]) -> Batch:
+        """Concatenates each task's steps."""
+        return cls(*(torch.cat([getattr(p, f.name) for p in parts], 1) for f in fields(cls)))
 
 
 def task_mean(values: Tensor, mask: Tensor) -> Tensor:

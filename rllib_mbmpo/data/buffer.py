@@ -98,6 +98,11 @@ class RealBuffer:
         """Returns where the episode of each of `rows` begins."""
         return self.episode_starts[np.searchsorted(self.episode_starts, rows, side="right") - 1]
 
+    def last_rows(self, rows: np.ndarray) -> np.ndarray:
+        """Returns the last row of the episode of each of `rows`."""
+        stops = np.append(self.episode_starts, self._size)
+        return stops[np.searchsorted(self.episode_starts, rows, side="right")] - 1
+
     def states(self, rows: np.ndarray, window: Window) -> Tensor:
         """Returns the state at each of `rows`, [N, S], by replaying its own episode's last steps."""
         first, data = self.first_rows(rows), self._store
@@ -115,9 +120,7 @@ class RealBuffer:
         """
         if not window.exogenous:
             return torch.zeros(len(rows), length, 0)
-        stops = np.append(self.episode_starts, self._size)
-        last = stops[np.searchsorted(self.episode_starts, rows, side="right")] - 1
-        later = np.minimum(rows[:, None] + np.arange(length), last[:, None])
+        later = np.minimum(rows[:, None] + np.arange(length), self.last_rows(rows)[:, None])
         return as_float(self._store.next_obs[later[..., None], window.exogenous])
 
     def draw_starts(

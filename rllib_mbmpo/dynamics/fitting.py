@@ -17,7 +17,7 @@ from rllib_mbmpo.dynamics.descent import FitJob, SingleSteps, TrainingSet
 from rllib_mbmpo.dynamics.endings import jumps, platt_scaling
 from rllib_mbmpo.dynamics.ensemble import Ensemble, Examples
 from rllib_mbmpo.dynamics.filtering import Stretches, estimates, sensor_gain
-from rllib_mbmpo.dynamics.rewards import rare_rewards, reward_bounds
+from rllib_mbmpo.dynamics.rewards import rare_rewards, reward_bounds, sparsity
 from rllib_mbmpo.nets.adam import Adam
 
 MAX_WORKING_ROWS = 50_000
@@ -27,6 +27,7 @@ STALE_SHARE = 0.1
 CALIBRATED_ROWS = 3_000
 RARE_REWARD_SHARE, MOST_REPEATS = 0.05, 10
 SCORED_ROWS, MOST_HARDNESS = 10_000, 20.0  # The latter in mean errors.
+HARD_ROWS = 0.5  # For each training row, at most.
 NOISE_DECAY = 10.0
 EXAMPLES_PER_STRETCH = 4
 
@@ -142,10 +143,12 @@ def fit(
         )
         is_fresh = validation_rows >= stale_rows
         validation_rows = validation_rows[is_fresh] if is_fresh.any() else validation_rows
-    if (share := settings.hard_share) and optimiser.steps > 0:
-        count = round(len(train_rows) * share / (1 - share))
-        train_rows = np.append(train_rows, hard_rows(ensemble, buffer, train_rows, count, rng))
     recent = buffer.data[-MAX_WORKING_ROWS:]
+    # What leads to a rare reward is rare too.
+    if optimiser.steps > 0 and (
+        count := int(HARD_ROWS * sparsity(recent.reward) * len(train_rows))
+    ):
+        train_rows = np.append(train_rows, hard_rows(ensemble, buffer, train_rows, count, rng))
     ensemble.reward_bounds, ensemble.final_reward = reward_bounds(recent), None
     if settings.separate_endings and jumps(recent).any():
         ensemble.final_reward = float(np.median(recent.reward[~recent.terminated]))

@@ -14,6 +14,7 @@ from rllib_mbmpo.dynamics.constraints import about_to_cross, limit_penalty, move
 from rllib_mbmpo.dynamics.endings import Endings
 from rllib_mbmpo.dynamics.ensemble import Ensemble
 from rllib_mbmpo.dynamics.flags import snapped
+from rllib_mbmpo.dynamics.rewards import Failure
 
 
 class KnownFunctions(NamedTuple):
@@ -89,7 +90,7 @@ class LearnedModel:
     known: KnownFunctions = field(default_factory=KnownFunctions)
     shaping: Shaping | None = None
     reward_offset: float = 0.0
-    reward_after_end: float = 0.0
+    failure: Failure = field(default_factory=Failure)
     move_cost: float = 0.0
     endings: Endings | None = None
     optimism: Optimism | None = None
@@ -264,13 +265,16 @@ class LearnedModel:
 
     def gains(self, rewards: Tensor, terminated: Tensor, gamma: float) -> Tensor:
         """Returns the `rewards` as the policy learns from them, but for the bonus."""
-        after_end = self.reward_after_end * gamma / max(1 - gamma, 1e-3)
-        return rewards - self.reward_offset + after_end * terminated
+        return self._gains(rewards, terminated, gamma / max(1 - gamma, 1e-3))
 
     def episode_gains(self, rewards: Tensor, terminated: Tensor) -> Tensor:
         """Is `gains` without a discount, for an episode that ends with the last axis."""
         left = torch.arange(rewards.shape[-1], device=rewards.device).flip(0)
-        return rewards - self.reward_offset + self.reward_after_end * left * terminated
+        return self._gains(rewards, terminated, left)
+
+    def _gains(self, rewards: Tensor, terminated: Tensor, steps_left: Tensor | float) -> Tensor:
+        has_failed = terminated & (rewards < self.failure.below)
+        return rewards - self.reward_offset - self.failure.cost * steps_left * has_failed
 
     def value_range(self, rewards: Tensor, bonus: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
         """Bounds each task's values, [T, 1, 1], given the `rewards` [T, R, H] that it has just seen.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from rllib_mbmpo.core.trajectories import Transitions
@@ -41,18 +43,28 @@ def reward_offset(steps: Transitions, present: float) -> float:
     return float(middle) if 0 < OFFSET * spread < abs(middle - present) else present
 
 
-def reward_after_end(steps: Transitions) -> float:
-    """Returns the reward per step that a terminated episode is taken to go on with.
+class Failure(NamedTuple):
+    """An episode that ends with a reward `below` this is taken to go on, and to `cost` so much a step."""
 
-    That is 0, unless rewards are costs, and episodes end among the worst of them with no penalty.
-    Such an end is a failure, and would be the cheapest way out.
+    below: float = 0.0
+    cost: float = 0.0
+
+
+def reward_after_end(steps: Transitions) -> Failure:
+    """Keeps a failure from being the cheapest way out.
+
+    That is needed where rewards are costs, and episodes end among the worst of them. An end's own
+    penalty is trusted to do it, unless no step ever gains anything.
     """
     ends = np.flatnonzero(steps.terminated)
     if len(ends) < REPEATED or len(steps) < 2 * len(ends) or steps.reward.mean() >= 0:
-        return 0.0
+        return Failure()
     last, before = np.median(steps.reward[ends]), np.median(steps.reward[ends - 1])
-    is_failure = last < min(0.0, np.quantile(steps.reward[~steps.terminated], 0.25))
-    return float(last) if is_failure and last > 3 * before else 0.0
+    poor = min(0.0, np.quantile(steps.reward[~steps.terminated], 0.25))
+    has_penalty = last <= 3 * before
+    if last >= poor or (has_penalty and steps.reward.max() > 0):
+        return Failure()
+    return Failure(float(last / 2), -float(poor if has_penalty else last))
 
 
 def rare_rewards(rewards: np.ndarray) -> np.ndarray:
@@ -60,6 +72,6 @@ def rare_rewards(rewards: np.ndarray) -> np.ndarray:
     return np.asarray(rewards > rewards.mean() + RARE * rewards.std())
 
 
-def is_sparse(rewards: np.ndarray) -> bool:
-    """Says whether most `rewards` are the very least of them."""
-    return bool(np.median(rewards) == rewards.min())
+def sparsity(rewards: np.ndarray) -> float:
+    """Returns the share of `rewards` that are the very least of them."""
+    return float(np.mean(rewards == rewards.min()))

@@ -9,6 +9,7 @@ from rllib_mbmpo.dynamics.model import KnownFunctions, Optimism, Shaping
 FLAT_SHARE = 0.02
 # Members are that, if they disagree this much on the data, in spreads of a step's change.
 GOOD, POOR = 0.04, 0.12
+NEGLIGIBLE = 0.01  # Such a bonus is not worth a second member's view of every step.
 
 
 def choose_shaping(
@@ -46,16 +47,16 @@ def choose_shaping(
 
 
 def choose_optimism(
-    ensemble: Ensemble, report: FitReport, strength: float, is_sparse: bool
+    ensemble: Ensemble, report: FitReport, strength: float, sparsity: float
 ) -> Optimism | None:
     """Returns the bonus beside a reward that can be climbed. It fades as the members come to agree.
 
     Without it, the policy perfects the first gait that it finds, and the data never shows another.
-    Where the reward `is_sparse` it stays: the members may agree only because little has happened yet.
+    The `sparsity` of the rewards holds it up: the members may agree only because little has happened yet.
     """
-    share = 1.0 if is_sparse else min(1.0, (report.disagreement - GOOD) / (POOR - GOOD))
+    share = max(sparsity**2, min(1.0, (report.disagreement - GOOD) / (POOR - GOOD)))
     weight = strength * share * ensemble.target_spread[-1].item()
-    return Optimism(weight, report.disagreement) if weight > 0 else None
+    return Optimism(weight, report.disagreement) if weight > 0 and share > NEGLIGIBLE else None
 
 
 def _ignores_state(ensemble: Ensemble, known: KnownFunctions, examples: Examples) -> bool:
@@ -65,7 +66,7 @@ def _ignores_state(ensemble: Ensemble, known: KnownFunctions, examples: Examples
         state, next_obs = examples.state.roll(shift, 0), examples.next_obs.roll(shift, 0)
         if known.reward is None:
             outputs = ensemble.outputs_of_all(state, examples.action).mean(0)
-            return ensemble.reward(ensemble.outcome(outputs, state, examples.action, next_obs))
+            return ensemble.reward(ensemble.outcome_part(outputs))
         return known.reward(ensemble.window.latest(state), examples.action, next_obs)
 
     change = (rewards(1) - rewards(0)).square().mean().sqrt()

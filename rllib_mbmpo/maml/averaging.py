@@ -20,15 +20,17 @@ class Averaging(nn.Module):
     Attributes:
         lead: The learning weights less those in the policy, [1, P].
         mean_lead: The same of their mean. It is 0 unless the mean is held back.
+        best: The deployed weights under which the real episodes earned most.
         former: The weights that were deployed when this round began.
     """
 
     lead: Tensor
     mean_lead: Tensor
+    best: Tensor
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        for name in ("lead", "mean_lead"):
+        for name in ("lead", "mean_lead", "best"):
             self.register_buffer(name, torch.zeros_like(policy.weights))
         self.former = self._mean = policy.weights.detach()
 

@@ -1,9 +1,9 @@
-"""Rollouts inside the ensemble, and adaptation on them, for many tasks in one tensor pass."""
+"""Rollouts inside the ensemble, for many tasks in one tensor pass."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import torch
@@ -16,77 +16,66 @@ from rllib_mbmpo.core.trajectories import Batch, Rollouts
 from rllib_mbmpo.dynamics.model import LearnedModel
 from rllib_mbmpo.maml.advantages import above_rounding, advantages, beside_siblings, standardise
 from rllib_mbmpo.maml.critic import Critic
-from rllib_mbmpo.maml.objective import bounded_step
 from rllib_mbmpo.maml.policy import Policy
 
 
 @dataclass(frozen=True)
 class ImaginationJob:
-    """One meta-step's sampling for some of the tasks.
+    """One meta-step's sampling, or a share of it.
 
     Attributes:
         policy: The meta-policy.
+        context: Adapts it to each task, [T, C].
         critic: Its critic.
-        tasks: The ids of the tasks to do, [T].
-        num_tasks: How many there are in all.
         starts: Real states to start from, [T, R, S].
         outside: The real exogenous entries that followed them, [T, R, H, X].
-        seed: Decides all noise. A task gets the same noise whichever job it is part of.
+        seed: Decides all noise. A rollout gets the same noise whichever share it is part of.
         settings: Lengths, counts and rates.
-        rollouts: Which of each task's to do. A job that adapts does them all.
+        rollouts: Which of each task's to do.
     """
 
     policy: Policy
+    context: Tensor
     critic: Critic
-    tasks: Tensor
-    num_tasks: int
     starts: Tensor
     outside: Tensor
     seed: int
     settings: MetaSettings
-    rollouts: slice | None = None
+    rollouts: slice = field(default_factory=lambda: slice(None))
 
     def split(self, count: int) -> list[ImaginationJob]:
-        """Shares the work out, in order, over at most `count` jobs.
-
-        An inner step needs all rollouts of its task. Without one, they divide more evenly than tasks.
-        """
-        if not self.settings.inner_adaptation_steps:
-            group = self.settings.rollouts_per_start
-            groups = self.starts.shape[1] // group
-            count = min(count, groups)
-            ends = pairwise(group * (groups * index // count) for index in range(count + 1))
-            return [replace(self, rollouts=slice(*pair)) for pair in ends]
-        count = min(count, len(self.tasks))
-        shares = zip(
-            *(x.tensor_split(count) for x in (self.tasks, self.starts, self.outside)), strict=True
-        )
-        return [
-            replace(self, tasks=t.clone(), starts=s.clone(), outside=x.clone())
-            for t, s, x in shares
-        ]
+        """Shares the rollouts out, in order, over at most `count` jobs."""
+        group = self.settings.rollouts_per_start
+        groups = self.starts.shape[1] // group
+        count = min(count, groups)
+        ends = pairwise(group * (groups * index // count) for index in range(count + 1))
+        return [replace(self, rollouts=slice(*pair)) for pair in ends]
 
 
 @dataclass(frozen=True)
 class MetaBatch:
-    """The outcome of an `ImaginationJob`.
+    """The outcome of an `ImaginationJob`: its steps, and what became of each rollout.
 
     Attributes:
-        batches: One per inner step, then the post-adaptation one.
-        returns: Before and after adaptation, of rollouts from the same start states, [T, R, 2].
+        batch: The steps.
+        returns: The sum of the env's rewards, [T, R].
+        last_states: [T, R, S].
+        goes_on: Whether the episode has not ended there, [T, R].
     """
 
-    batches: list[Batch]
+    batch: Batch
     returns: Tensor
+    last_states: Tensor
+    goes_on: Tensor
 
     @classmethod
     def join(cls, parts: Sequence[MetaBatch]) -> MetaBatch:
-        """Undoes `ImaginationJob.split`."""
-        axis = 0 if len(parts[0].batches) > 1 else 1
-        stages = zip(*(part.batches for part in parts), strict=True)
-        batches = [Batch.join(stage, axis) for stage in stages]
-        batches = [_standardised(batches[0])] if axis else batches
-        return cls(batches, torch.cat([part.returns for part in parts], axis))
+        """Undoes `ImaginationJob.split`, and gives each task's advantages mean 0 and spread 1."""
+        batch = Batch.join([part.batch for part in parts])
+        gains = above_rounding(batch.advantages, batch.value_targets * batch.mask)
+        batch = replace(batch, advantages=standardise(gains, batch.mask))
+        ends = zip(*((part.returns, part.last_states, part.goes_on) for part in parts), strict=True)
+        return cls(batch, *(torch.cat(each, dim=1) for each in ends))
 
 
 def draw_noise(
@@ -113,8 +102,8 @@ def imagine(
     tasks: Tensor,
     starts: Tensor,
     noise: Tensor,
-    max_uncertainty: float | None = None,
     outside: Tensor | None = None,
+    max_uncertainty: float | None = None,
 ) -> Rollouts:
     """Rolls each task's policy out in its member, number `task % model.size`.
 
@@ -125,8 +114,8 @@ def imagine(
         tasks: Task ids, [T].
         starts: First states, [T, R, S].
         noise: From `draw_noise`, [T, R, H, ...]. Its H is the rollouts' length.
-        max_uncertainty: A rollout is truncated with the step at which its uncertainty passes this.
         outside: The exogenous entries to replay, [T, R, H, X].
+        max_uncertainty: A rollout is truncated with the step at which its uncertainty passes this.
     """
     head, views, encode = policy.head, policy.unpack(weights), policy.encoder.forward
     action_noise, model_noise = noise.tensor_split([head.width], dim=-1)
@@ -137,10 +126,8 @@ def imagine(
         samples.append(head.sample(outputs[-1], views.log_std, step_noises[step]))
         return head.to_env(samples[-1], policy.window.last_action(state))
 
-    doubting = max_uncertainty is not None
-    paths = model.roll_out(
-        tasks % model.size, starts, act, len(step_noises), model_noise, doubting, outside
-    )
+    members, doubting = tasks % model.size, max_uncertainty is not None
+    paths = model.roll_out(members, starts, act, len(step_noises), model_noise, doubting, outside)
     valid = paths.valid
     if max_uncertainty is not None:
         valid = valid & (F.pad(paths.uncertainty[..., :-1], (1, 0)) <= max_uncertainty)
@@ -158,11 +145,29 @@ def imagine(
 
 
 @torch.no_grad()
-def to_batch(
-    rollouts: Rollouts, weights: Tensor, job: ImaginationJob, model: LearnedModel
-) -> Batch:
-    """Adds log-probabilities, advantages and value targets to rollouts sampled with `weights`."""
-    policy, settings = job.policy, job.settings
+def imagine_share(job: ImaginationJob, model: LearnedModel) -> MetaBatch:
+    """Imagines with the adapted policies, and adds log-probabilities, advantages and value targets.
+
+    `MetaBatch.join` finishes the work, even of one share.
+    """
+    policy, settings, own = job.policy, job.settings, job.rollouts
+    weights = policy.with_context(policy.weights, job.context)
+    shape = (len(weights), job.starts.shape[1], settings.rollout_length)
+    noise = draw_noise(policy, model, shape, torch_generator(job.seed), settings.rollouts_per_start)
+    tasks, noise = (
+        torch.arange(len(weights), device=weights.device),
+        noise[:, own].to(weights.device),
+    )
+    rollouts = imagine(
+        model,
+        policy,
+        weights,
+        tasks,
+        job.starts[:, own],
+        noise,
+        job.outside[:, own],
+        settings.max_uncertainty,
+    )
     limits = model.value_range(rollouts.rewards, rollouts.bonus, settings.gamma)
     values = job.critic(rollouts.features).clamp(*limits)
     gains = advantages(
@@ -185,32 +190,5 @@ def to_batch(
         value_targets=targets,
         mask=mask,
     )
-    return batch if job.rollouts else _standardised(batch)  # A share's waits for the others.
-
-
-def _standardised(batch: Batch) -> Batch:
-    gains = above_rounding(batch.advantages, batch.value_targets * batch.mask)
-    return replace(batch, advantages=standardise(gains, batch.mask))
-
-
-def imagine_and_adapt(job: ImaginationJob, model: LearnedModel) -> MetaBatch:
-    """Imagines with the meta-policy, adapts to each task, and imagines again."""
-    policy, settings, generator = job.policy, job.settings, torch_generator(job.seed)
-    inner_count = min(settings.inner_rollouts_per_task, job.starts.shape[1])
-    counts = [inner_count] * settings.inner_adaptation_steps + [job.starts.shape[1]]
-    weights = policy.weights.detach()
-    batches: list[Batch] = []
-    returns = []
-    for count in counts:
-        if batches:
-            weights = weights.expand(len(job.tasks), -1)
-            weights, batches[-1] = bounded_step(policy, weights, batches[-1], settings.inner_lr)
-        shape = (job.num_tasks, count, settings.rollout_length)
-        noise = draw_noise(policy, model, shape, generator, settings.rollouts_per_start)
-        own, trust = job.rollouts or slice(count), settings.max_uncertainty
-        noise = noise[:, own].to(weights.device).index_select(0, job.tasks)
-        starts, outside = job.starts[:, own], job.outside[:, own]
-        rollouts = imagine(model, policy, weights, job.tasks, starts, noise, trust, outside)
-        batches.append(to_batch(rollouts, weights, job, model))
-        returns.append(rollouts.returns()[:, : counts[0]])
-    return MetaBatch(batches, torch.stack([returns[0], returns[-1]], dim=-1))
+    goes_on = rollouts.valid[..., -1] & ~rollouts.terminated[..., -1]
+    return MetaBatch(batch, rollouts.returns(), rollouts.states[:, :, -1].clone(), goes_on)

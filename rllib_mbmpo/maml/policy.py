@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from rllib_mbmpo.core.columns import num_features
 from rllib_mbmpo.core.settings import NetworkSettings
@@ -55,6 +56,7 @@ class Policy(nn.Module):
             lstm_weights = self.lstm.initial(1, generator, last_gain=2.0)
         sizes = (width, *settings.fcnet_hiddens, self.head.width)
         self.network = MLP(sizes, settings.fcnet_activation, layer_norm=settings.layer_norm)
+        self.context_size = sizes[1]
         parts = [
             self.network.initial(1, generator, last_gain=0.01),
             lstm_weights,
@@ -67,11 +69,23 @@ class Policy(nn.Module):
         """Views `weights` [T, P] as the network's, the LSTM's and the log standard deviations."""
         return weights.split_with_sizes(self._part_sizes, dim=1)
 
-    def unpack(self, weights: Tensor) -> PolicyWeights:
-        """Views `weights` [T, P] as layers. Do it once for many calls."""
+    def unpack(self, weights: Tensor, context: Tensor | None = None) -> PolicyWeights:
+        """Views `weights` [T, P] as layers. Do it once for many calls.
+
+        With a `context` [T, C], they are one set [1, P], and each task adds its row to the first
+        layer's bias. That is all that the inner step moves.
+        """
         network, lstm, log_std = self.parts(weights)
-        gates = self.lstm.unpack(lstm) if self.lstm else []
-        return PolicyWeights(self.network.unpack(network), gates, log_std.unsqueeze(1))
+        layers, gates = self.network.unpack(network), self.lstm.unpack(lstm) if self.lstm else []
+        if context is not None:
+            layers = [(matrix.expand(len(context), -1, -1), bias) for matrix, bias in layers]
+            layers[0] = layers[0][0], layers[0][1] + context.unsqueeze(1)
+        return PolicyWeights(layers, gates, log_std.unsqueeze(1))
+
+    def with_context(self, weights: Tensor, context: Tensor) -> Tensor:
+        """Returns each task's own weights, [T, P]. See `unpack`."""
+        start = self.unpack(weights).layers[0][0].numel()
+        return weights + F.pad(context, (start, weights.shape[1] - start - self.context_size))
 
     def outputs(self, weights: PolicyWeights, features: Tensor) -> Tensor:
         """Maps encoded states [T, N, F] to the head's inputs [T, N, D]."""

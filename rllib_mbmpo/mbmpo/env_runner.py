@@ -26,7 +26,7 @@ from rllib_mbmpo.env.making import Creator
 from rllib_mbmpo.env.runner import EpisodeRunner
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import InputError, TrainingError
-from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, imagine_and_adapt
+from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, imagine_share
 from rllib_mbmpo.maml.policy import Policy
 from rllib_mbmpo.mbmpo.episode_callbacks import EpisodeCallbacks
 from rllib_mbmpo.mbmpo.leases import Permit
@@ -165,12 +165,12 @@ class MBMPOEnvRunner(EnvRunner):
     def imagine(
         self, job: ImaginationJob, shared: ray.ObjectRef[LearnedModel], are_used: Sequence[bool]
     ) -> MetaBatch:
-        """Does one meta-step's sampling for the job's tasks, with this env's own functions."""
+        """Does one meta-step's sampling for the job's rollouts, with this env's own functions."""
         own = (
             f if is_used else None
             for f, is_used in zip(self.simulator.known, are_used, strict=True)
         )
-        return imagine_and_adapt(job, replace(ray.get(shared), known=KnownFunctions._make(own)))
+        return imagine_share(job, replace(ray.get(shared), known=KnownFunctions._make(own)))
 
     def get_spaces(self) -> dict[str, Any]:
         """Returns the spaces that the driver found, under the keys that RLlib looks for."""

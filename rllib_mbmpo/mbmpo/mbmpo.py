@@ -76,7 +76,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         for share in loop.collect():  # Real steps. A long episode pauses while the policy learns.
             num_steps = loop.fit_ensemble(share)
             for step in range(num_steps):
-                rollouts = loop.imagine_and_adapt(step)
+                rollouts = loop.imagine_adapted(step)
                 loop.update_meta_policy(rollouts, step)
 
     def step(self) -> dict[str, Any]:

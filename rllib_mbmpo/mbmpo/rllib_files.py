@@ -18,8 +18,10 @@ from ray import tune
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.utils.checkpoints import Checkpointable
 
+from rllib_mbmpo.core.declaring import declarations
 from rllib_mbmpo.core.options import NESTED
 from rllib_mbmpo.core.privacy import masked, revealed, withheld_entries
+from rllib_mbmpo.core.settings import MetaSettings
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.mbmpo.config import MBMPOConfig
 from rllib_mbmpo.storage.checkpoint import Checkpoint
@@ -96,10 +98,25 @@ def read_algorithm(folder: Path, changes: Mapping[str, Any]) -> tuple[Any, MBMPO
     (state,), _ = saved["ctor_args_and_kwargs"]
     known = {"class", *vars(state["class"]())}  # Another Ray version may have had other settings.
     state = {key: state[key] for key in state.keys() & known}
-    # A setting that is newer than the pickle takes its value from the migration, not today's default.
-    stored = checkpoint.options
-    state = stored | state | {key: stored[key] | state[key] for key in NESTED}
+    # The pickle holds the defaults of its time, so the learner's settings come from the checkpoint.
+    stored, defaults = _settled_options(checkpoint), vars(state["class"]())
+    state = stored | {k: v for k, v in state.items() if k not in declarations(MetaSettings)}
+    for group, declared in NESTED.items():
+        others = {
+            k: v for k, v in state[group].items() if k in defaults[group] and k not in declared
+        }
+        state[group] = defaults[group] | others | stored[group]
     return saved["class"], state["class"].from_state(state).update_from_dict(changes)
+
+
+def _settled_options(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Leaves out what the run chooses, so that it goes on choosing."""
+    options, is_open = checkpoint.options, checkpoint.counters.left_open
+    for group in NESTED:
+        options[group] = {
+            k: v for k, v in options[group].items() if f"{group}[{k!r}]" not in is_open
+        }
+    return {key: value for key, value in options.items() if key not in is_open}
 
 
 def _config_of_trainer(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> MBMPOConfig:
@@ -108,7 +125,7 @@ def _config_of_trainer(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> MB
             f"This run was trained with {' and '.join(missing)}, which its checkpoint does not hold. "
             "Pass that again in config={...}."
         )
-    config = MBMPOConfig().update_from_dict(checkpoint.options).update_from_dict(changes)
+    config = MBMPOConfig().update_from_dict(_settled_options(checkpoint)).update_from_dict(changes)
     if config.env is None:
         obs, action = checkpoint.spaces()
         config.environment(observation_space=obs.space, action_space=action.space)

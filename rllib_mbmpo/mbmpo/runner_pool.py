@@ -20,7 +20,7 @@ from rllib_mbmpo.dynamics.model import KnownFunctions, LearnedModel
 from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import TrainingError, warn
-from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, imagine_and_adapt
+from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, imagine_share
 from rllib_mbmpo.maml.policy import Policy
 from rllib_mbmpo.mbmpo.env_runner import MBMPOEnvRunner
 from rllib_mbmpo.mbmpo.leases import Permit, granted
@@ -165,12 +165,12 @@ class RunnerPool:
                 self._logged += reply[1:] if reply else []
         return episodes
 
-    def imagine_and_adapt(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch:
-        """Shares the tasks out. A lost share is redone here, with the same result."""
+    def imagine(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch:
+        """Shares the rollouts out. A lost share is redone here, with the same result."""
         self._permit()
         self.available()
         if not self._incarnations or job.starts.device.type != "cpu":
-            return imagine_and_adapt(job, model)
+            return MetaBatch.join([imagine_share(job, model)])
         if self._shared_model is None or self._shared_model[0] is not model:
             self._shared_model = (model, ray.put(replace(model, known=KnownFunctions())))
         shares = job.split(len(self._incarnations))
@@ -179,7 +179,7 @@ class RunnerPool:
         )
         _raise_failures(replies, "Imagination")
         pairs = zip(shares, replies, strict=True)
-        return MetaBatch.join([reply or imagine_and_adapt(share, model) for share, reply in pairs])
+        return MetaBatch.join([reply or imagine_share(share, model) for share, reply in pairs])
 
 
 class _Failure(str):

@@ -31,8 +31,6 @@ from rllib_mbmpo.training.loop import Loop
 from rllib_mbmpo.training.own_loop import PendingAction
 from rllib_mbmpo.training.results import numbers
 
-# These have one entry per task or inner step, and start afresh if that count has changed.
-RESIZABLE = ("adapted", "meta_optimiser.kl_coeffs")
 # These shaped what the stored networks have learned, so they stay unless the user says otherwise.
 TRAITS = {
     *(
@@ -196,12 +194,11 @@ class Checkpoint:
 
     def _filled(self, agent: Agent) -> Agent:
         tensors = {name: torch.from_numpy(array) for name, array in self.part("agent/").items()}
-        for name in RESIZABLE:
-            if tensors[name].shape != (own := agent.get_buffer(name)).shape:
-                is_weights = name == "adapted"
-                tensors[name] = tensors["policy.weights"].expand_as(own) if is_weights else own
+        if tensors["adapted"].shape != agent.adapted.shape:  # The number of tasks has changed.
+            tensors["adapted"] = tensors["policy.weights"].expand_as(agent.adapted)
         agent.logged_keys = tensors.get("logged_keys", agent.logged_keys).clone()
-        agent.load_state_dict(agent.state_dict() | tensors)  # Format 1 lacks some.
+        # Earlier formats lack some arrays, and have others that nothing reads.
+        agent.load_state_dict({k: tensors.get(k, own) for k, own in agent.state_dict().items()})
         agent.counters = self.counters
         agent.buffer.add(self.transitions())
         return agent

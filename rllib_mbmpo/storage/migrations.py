@@ -1,6 +1,6 @@
 """Brings the description of an older checkpoint up to today's format. Arrays that it lacks start afresh.
 
-Nothing here may read today's defaults: a stored run keeps the behaviour that it was trained with.
+A stored run keeps its networks and the settings that its user gave, and trains on with today's learner.
 """
 
 import hashlib
@@ -8,6 +8,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from rllib_mbmpo.core.choosing import CHOOSABLE
 from rllib_mbmpo.core.columns import num_features
 from rllib_mbmpo.core.spaces import FlatSpace, space_from_json
 
@@ -15,11 +16,9 @@ Description = dict[str, Any]
 
 # What format 1 meant by a setting that its description does not hold.
 FORMAT_1_DEFAULTS: dict[str, Any] = {
-    "adaptation_share": 1.0,
     "angles": "{}",
     "average_over": 0,
     "critic_lr": 6e-3,
-    "early_start_share": 0.0,
     "entropy_coeff_schedule": None,
     "evaluation_duration": 10,
     "gamma_schedule": None,
@@ -34,8 +33,6 @@ FORMAT_1_DEFAULTS: dict[str, Any] = {
     "num_consecutive_env_runner_failures_tolerance": 5,
     "num_cpus_for_main_process": 1,
     "optimism": 0.0,
-    "precondition_critic": False,
-    "prize_start_share": 0.0,
     "reset_start_share": 0.0,
     "sample_timeout_s": 600.0,
     "start_recency": 1.0,
@@ -44,19 +41,24 @@ FORMAT_1_DEFAULTS: dict[str, Any] = {
 FORMAT_1_DYNAMICS: dict[str, Any] = {
     "fcnet_activation": "silu",
     "filter_noise": False,
-    "hard_share": 0.0,
     "leave_out_share": 0.0,
     "precondition": False,
     "probabilistic": False,
-    "residual": False,
     "separate_endings": False,
-    "separate_rewards": False,
     "skip_connection": False,
     "valid_block_length": 1,
-    "waves": False,
 }
 # Format 1 holds these only in RLlib's pickle.
 FORMAT_1_UNKNOWN = ["env_config", "horizon", "reward_fn", "termination_fn", "evaluation_interval"]
+# What steered rules that are gone.
+FORMAT_2_RULES = """adaptation_share early_start_share kl_coeff kl_target
+    precondition_critic prize_start_share step_tests""".split()
+# What those rules set, unless the user did. The values of one stage of a run would not suit the next.
+FORMAT_2_CHOICES = frozenset(
+    """inner_rollouts_per_task lambda_ lr min_log_std noise_colour reset_start_share
+    start_recency""".split()
+)
+FORMAT_2_COUNTERS = ("was_myopic", "breaks_down", "exact_fits", "idle_trials")
 
 
 def digest(description: Description) -> str:
@@ -79,7 +81,7 @@ def _from_format_1(old: Description) -> Description:
         "settings": FORMAT_1_DEFAULTS
         | settings
         | meta
-        | {"dynamics_model": dynamics, "model": {"layer_norm": False} | network},
+        | {"dynamics_model": dynamics, "model": network},
         "env_name": env,
         "code": {} if env == "logged data" else {"env": env},
         "uses_env_methods": True,
@@ -97,8 +99,20 @@ def _from_format_2(old: Description) -> Description:
     if (comparison := progress.get("comparison")) and comparison[0] == "better":
         reason = "the version that compared them did not check the models, so learn once more"
         progress["comparison"] = ["unclear", reason, *comparison[2:]]
+    counters = {key: value for key, value in counters.items() if key not in FORMAT_2_COUNTERS}
+    left_open = counters.get("left_open", [])
+    dropped = {*FORMAT_2_RULES, *FORMAT_2_CHOICES.intersection(left_open)}
+    settings = {key: value for key, value in old["settings"].items() if key not in dropped}
+    plain = dict.fromkeys(
+        ("residual", "separate_rewards", "waves"), False
+    )  # Early files lack these.
+    settings["dynamics_model"] = plain | settings["dynamics_model"]
+    settings["model"] = {"layer_norm": False} | settings["model"]
+    settings["dynamics_model"].pop("hard_share", None)
+    counters["left_open"] = [label for label in left_open if label in CHOOSABLE]
     return old | {
         "format_version": 3,
+        "settings": settings,
         "lineage": {old["id"]: 0},
         "counters": counters | {"stale_rows": counters.get("drift_row", 0)},
         "progress": progress,

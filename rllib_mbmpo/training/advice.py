@@ -19,7 +19,7 @@ from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import warn
 from rllib_mbmpo.training.agent import Agent
 
-CONVINCING_GAIN = 4.0
+CONVINCING_GAIN = 3.0
 MUCH_DATA = 1_000
 
 
@@ -65,12 +65,12 @@ def advise(agent: Agent, model: LearnedModel, report: FitReport, reward_is_learn
             f"A reward of {rewards[np.abs(rewards - np.median(rewards)).argmax()]:g} lies far beyond "
             f"all others. It is learned from as a much smaller one, unless it comes {REPEATED} times."
         )
-    if not counters.told_about_ending and model.reward_after_end:
+    if not counters.told_about_ending and -model.failure.cost:
         counters.told_about_ending = True
         warn(
             "The rewards favour ending the episode: they are costs, and a termination stops them "
             "with no penalty. It comes in the worst states, so it is taken for a failure that goes on "
-            f"at {model.reward_after_end:.3g} a step. To decide for yourself, give the last step a "
+            f"at {-model.failure.cost:.3g} a step. To decide for yourself, give the last step a "
             "penalty, or each step a bonus."
         )
     # One fit on little data may simply be a poor one. A log alone gets no more data.

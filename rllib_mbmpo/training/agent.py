@@ -1,4 +1,4 @@
-"""All learned state, and the steps of MB-MPO that change it."""
+"""All learned state, what acts on it, and the fit of the models."""
 
 from __future__ import annotations
 
@@ -17,7 +17,6 @@ from rllib_mbmpo.control.controllers import (
     PolicyController,
     RandomController,
     Shielded,
-    StepTests,
 )
 from rllib_mbmpo.core.choosing import Facts, anew, at_start, left_open
 from rllib_mbmpo.core.columns import num_features
@@ -26,7 +25,7 @@ from rllib_mbmpo.core.limits import check_memory
 from rllib_mbmpo.core.options import resolved
 from rllib_mbmpo.core.outliers import dead_entries
 from rllib_mbmpo.core.seeding import Purpose, derive_seed, torch_generator
-from rllib_mbmpo.core.settings import MetaSettings, Settings
+from rllib_mbmpo.core.settings import Settings
 from rllib_mbmpo.core.spaces import FlatSpace
 from rllib_mbmpo.core.torch_modes import own_torch_modes
 from rllib_mbmpo.core.trajectories import as_float
@@ -34,7 +33,6 @@ from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.core.workers import ALONE, Workers
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.data.clock import mend_clock_ends
-from rllib_mbmpo.data.stalling import find_idling, gains_only_early, has_breakdowns
 from rllib_mbmpo.dynamics.angles import find_angles
 from rllib_mbmpo.dynamics.bands import Calibration
 from rllib_mbmpo.dynamics.drift import fits_alike
@@ -42,14 +40,11 @@ from rllib_mbmpo.dynamics.endings import Endings
 from rllib_mbmpo.dynamics.ensemble import Ensemble
 from rllib_mbmpo.dynamics.fitting import MAX_WORKING_ROWS, FitReport, fit, gather
 from rllib_mbmpo.dynamics.model import KnownFunctions, LearnedModel
-from rllib_mbmpo.dynamics.rewards import is_sparse, rare_rewards, reward_after_end, reward_offset
-from rllib_mbmpo.dynamics.shaping import POOR, choose_optimism, choose_shaping
+from rllib_mbmpo.dynamics.rewards import reward_after_end, reward_offset, sparsity
+from rllib_mbmpo.dynamics.shaping import choose_optimism, choose_shaping
 from rllib_mbmpo.errors import TrainingError, warn
 from rllib_mbmpo.maml.averaging import Averaging
 from rllib_mbmpo.maml.critic import Critic
-from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, draw_noise, imagine
-from rllib_mbmpo.maml.objective import inner_step
-from rllib_mbmpo.maml.pacing import Pace, choose_pace
 from rllib_mbmpo.maml.policy import Policy
 from rllib_mbmpo.maml.rescaling import rescale_inputs
 from rllib_mbmpo.maml.update import MetaOptimiser
@@ -58,9 +53,7 @@ from rllib_mbmpo.nets.snapshot import Snapshot
 from rllib_mbmpo.training.counters import Counters
 
 MAX_FAILED_FITS = 3
-MAX_FAILED_UPDATES = 10
 CALIBRATION_ROWS = 4_000
-PROBE_ROLLOUTS = 32
 FITS_TO_FIND_ANGLES = 6
 
 
@@ -82,7 +75,7 @@ class Agent(nn.Module):
         self.buffer = RealBuffer(len(obs.columns), len(action.columns))
         self.counters = Counters()
         self.register_buffer("logged_keys", torch.zeros(0, dtype=torch.int64))
-        self._build(resolved(with_indices(settings, obs, action), obs.columns))
+        self._build(resolved(with_indices(settings, obs, action)))
         if self.has_baseline:
             self.new_baseline()  # One that cannot be copied is refused now.
 
@@ -96,7 +89,7 @@ class Agent(nn.Module):
         horizon: int,
     ) -> Agent:
         """Builds a new run's agent, and chooses the settings that are not `given`."""
-        agent = cls(obs, action, at_start(settings, _facts(obs, horizon), given))
+        agent = cls(obs, action, at_start(settings, _facts(obs, action, horizon), given))
         agent.counters.left_open = left_open(settings, given)
         return agent
 
@@ -114,7 +107,7 @@ class Agent(nn.Module):
             self.ensemble.weights, self.ensemble.network, dynamics.precondition
         )
         self.calibration = Calibration(len(obs.columns))
-        self.meta_optimiser = MetaOptimiser(self.policy, self.critic, settings.meta)
+        self.meta_optimiser = MetaOptimiser(self.policy, self.critic)
         self.averaging = Averaging(self.policy)
         self.register_buffer("adapted", self.policy.weights.detach().repeat(settings.task_count, 1))
 
@@ -137,18 +130,7 @@ class Agent(nn.Module):
         counters, steps, env = self.counters, self.buffer.data, self.settings.environment
         self._find_outliers()
         counters.clock_length = mend_clock_ends(self.buffer, counters.clock_length)
-        facts = replace(
-            _facts(self.obs, horizon),
-            has_amounts=not all(column.classes for column in self.action.columns),
-            terminates=len(self.buffer.terminal_rows) > 0,
-            steps=len(steps),
-            is_sparse=is_sparse(steps.reward[-MAX_WORKING_ROWS:]),
-            can_climb=counters.fits > 0 and not counters.is_shaped,
-            was_myopic=counters.was_myopic,
-            breaks_down=counters.breaks_down,
-            exact_fits=counters.exact_fits,
-            idle_trials=counters.idle_trials,
-        )
+        facts = _facts(self.obs, self.action, horizon, len(steps))
         self.settings = anew(self.settings, facts, counters.left_open)
         if "angles" in counters.left_open and counters.fits < FITS_TO_FIND_ANGLES:
             found = find_angles(self.obs.columns, self.action.columns, steps[-CALIBRATION_ROWS:])
@@ -156,6 +138,7 @@ class Agent(nn.Module):
                 device, env = self.device, replace(env, angles=known | found)
                 self._build(replace(self.settings, environment=env))
                 self.to(device)
+                counters.best_return = None
                 counters.fitted_rows = len(self.buffer)  # No model has predicted the new steps.
 
     def _find_outliers(self) -> None:
@@ -173,10 +156,6 @@ class Agent(nn.Module):
     def device(self) -> torch.device:
         """Where the networks are."""
         return self.adapted.device
-
-    @property
-    def _meta(self) -> MetaSettings:
-        return self.settings.meta.at(len(self.buffer))
 
     @property
     def seed(self) -> int:
@@ -217,9 +196,7 @@ class Agent(nn.Module):
         if not self.counters.updates:
             return RandomController(self.window, seed, colour)
         weights = self.adapted[[episode % len(self.adapted)]].cpu()
-        adapted = PolicyController(self.cpu_policy(), weights, seed, colour)
-        idling = find_idling(self.buffer) if self.settings.meta.step_tests else None
-        exploring = StepTests(adapted, idling, seed) if idling else adapted
+        exploring = PolicyController(self.cpu_policy(), weights, seed, colour)
         return Shielded(exploring, self.meta_policy(), shield) if shield else exploring
 
     def meta_policy(self, seed: int | None = None) -> Controller:
@@ -270,8 +247,6 @@ class Agent(nn.Module):
         self.counters.unfitted_steps, self.counters.fitted_rows = 0, len(self.buffer)
         if (stale := self.counters.stale_rows) and fits_alike(self.ensemble, self.buffer, stale):
             self.counters.stale_rows = 0
-        if report.disagreement < POOR:  # Otherwise the models may be why the gains do not last.
-            self._look_for_stalls()
         rows = rng.permutation(len(self.buffer)) if len(self.buffer) <= CALIBRATION_ROWS else None
         rows = rng.integers(len(self.buffer), size=CALIBRATION_ROWS) if rows is None else rows
         examples = gather(self.buffer, self.buffer.sound(rows), self.ensemble)
@@ -290,132 +265,20 @@ class Agent(nn.Module):
             seed = derive_seed(self.seed, Purpose.WEIGHTS, self.counters.weights_draws)
             self.critic.forget(torch_generator(seed))
         after_end, cost = reward_after_end(recent), self.settings.action_change_cost
-        strength = 0.0 if shaping else self._meta.optimism
-        hope = choose_optimism(self.ensemble, report, strength, is_sparse(recent.reward))
+        strength = 0.0 if shaping else self.settings.meta.optimism
+        hope = choose_optimism(self.ensemble, report, strength, sparsity(recent.reward))
         return LearnedModel(
             self.ensemble, known, shaping, offset, after_end, cost, self.endings(), hope
         ), report
-
-    def _look_for_stalls(self) -> None:
-        counters, buffer = self.counters, self.buffer
-        counters.breaks_down = counters.breaks_down or has_breakdowns(buffer)
-        counters.was_myopic = (
-            counters.was_myopic
-            or gains_only_early(buffer, self._meta.gamma)
-            or find_idling(buffer) is not None
-        )
 
     def endings(self) -> Endings | None:
         """Returns what the members leave out of the last steps' rewards."""
         is_apart = self.settings.dynamics.separate_endings
         return Endings.of(self.buffer.data[-MAX_WORKING_ROWS:], self.device) if is_apart else None
 
-    def pace(self, model: LearnedModel, horizon: int, effort: float = 1.0) -> Pace:
-        """Probes freshly fitted members, for rollouts no longer than `horizon`."""
-        meta, seed = self._meta, derive_seed(self.seed, Purpose.PROBE, self.counters.fits)
-        meta = replace(meta, rollout_length=min(meta.rollout_length, horizon))
-        starts, outside = self._starts(meta, PROBE_ROLLOUTS, 1, np.random.default_rng(seed))
-        shape = (len(starts), PROBE_ROLLOUTS, meta.rollout_length)
-        noise = draw_noise(self.policy, model, shape, torch_generator(seed)).to(self.device)
-        weights, tasks = self.policy.weights.detach().expand_as(self.adapted), self._tasks
-        probe = imagine(model, self.policy, weights, tasks, starts, noise, math.inf, outside)
-        meta = replace(meta, num_maml_steps=math.ceil(effort * meta.num_maml_steps))
-        return choose_pace(probe, meta, is_shaped=model.shaping is not None)
 
-    @property
-    def _tasks(self) -> Tensor:
-        return torch.arange(len(self.adapted), device=self.device)
-
-    def _starts(
-        self, meta: MetaSettings, count: int, group: int, rng: np.random.Generator
-    ) -> tuple[Tensor, Tensor]:
-        """Draws `count` real states for each task, in runs of `group` equal ones.
-
-        Returns:
-            Those, [T, count, S]; and the exogenous entries that followed, [T, count, H, X].
-        """
-        tasks = len(self.adapted)
-        rows = self.buffer.draw_starts(
-            tasks * count // group,
-            meta.start_recency,
-            meta.reset_start_share,
-            rng,
-            meta.early_start_share,
-        )
-        if meta.prize_start_share:
-            recent = self.buffer.data.reward[-MAX_WORKING_ROWS:]
-            if len(prizes := np.flatnonzero(rare_rewards(recent)) + len(self.buffer) - len(recent)):
-                near = self.buffer.draw_before(prizes, len(rows), meta.rollout_length, rng)
-                rows = np.where(rng.random(len(rows)) < meta.prize_start_share, near, rows)
-        states = self.buffer.states(rows.repeat(group), self.window)
-        outside = self.buffer.outside(rows.repeat(group), meta.rollout_length, self.window)
-        return states.unflatten(0, (tasks, count)).to(self.device), outside.unflatten(
-            0, (tasks, count)
-        ).to(self.device)
-
-    def imagination_job(self, pace: Pace, step: int) -> ImaginationJob:
-        """Plans the rollouts of meta-step number `step`, from real states."""
-        self.counters.imagine_draws += 1
-        seed = derive_seed(self.seed, Purpose.IMAGINE, self.counters.imagine_draws)
-        meta, rng = pace.applied_to(self._meta, step), np.random.default_rng(seed)
-        starts, outside = self._starts(meta, meta.rollouts_per_task, meta.rollouts_per_start, rng)
-        return ImaginationJob(
-            self.policy, self.critic, self._tasks, len(starts), starts, outside, seed, meta
-        )
-
-    def meta_update(
-        self, sampled: MetaBatch, progress: float = 0.0, workers: Workers = ALONE
-    ) -> dict[str, float]:
-        """Takes the outer step and returns its metrics; none if it diverged and was undone.
-
-        Args:
-            sampled: The rollouts before and after adaptation.
-            progress: The share of the meta-steps since the fit. Over their second half the rate
-                falls to 0, so that the policy which meets the real env is not a noisy one.
-            workers: Work out the gradients.
-        """
-        self.counters.update_draws += 1
-        seed = derive_seed(self.seed, Purpose.UPDATE, self.counters.update_draws)
-        meta, generator = self._meta, torch_generator(seed)
-        meta = replace(meta, lr=meta.lr * min(1.0, 2 * (1 - progress)))
-        self.counters.imagined_steps += int(sum(batch.mask.sum() for batch in sampled.batches))
-        snapshot = Snapshot(self.policy, self.critic, self.meta_optimiser)
-        metrics = self.meta_optimiser.update(
-            self.policy, self.critic, sampled.batches, meta, generator, workers
-        )
-        adapted = self.policy.weights.detach().expand_as(self.adapted)
-        for batch in sampled.batches[:-1]:
-            adapted, _ = inner_step(self.policy, adapted, batch, meta.inner_lr)
-        if not (snapshot.still_finite() and adapted.isfinite().all()):
-            snapshot.restore()
-            self._count_failed_update(sampled)
-            return {}
-        self.counters.failed_updates_in_a_row = 0
-        self.counters.updates += 1
-        self.adapted.copy_(adapted)
-        if len(sampled.batches) == 1 and meta.inner_adaptation_steps:
-            return metrics
-        before, after = sampled.returns.mean((0, 1)).tolist()
-        return metrics | {"return_before_adaptation": before, "return_after_adaptation": after}
-
-    def _count_failed_update(self, sampled: MetaBatch) -> None:
-        self.counters.updates_undone += 1
-        self.counters.failed_updates_in_a_row += 1
-        meta = self._meta
-        if not sampled.batches[0].mask.any():
-            cause = "the reward function gives NaN or infinity for imagined steps"
-        else:
-            cause = (
-                f"the gradient is not finite; check the size of the rewards, lr={meta.lr:g}, "
-                f"critic_lr={meta.critic_lr:g} and inner_lr={meta.inner_lr:g}"
-            )
-        if self.counters.failed_updates_in_a_row >= MAX_FAILED_UPDATES:
-            raise TrainingError(f"{MAX_FAILED_UPDATES} policy updates in a row failed: {cause}.")
-        warn(f"A policy update was undone: {cause}.")
-
-
-def _facts(obs: FlatSpace, horizon: int) -> Facts:
-    return Facts(num_features(obs.columns), all(c.classes for c in obs.columns), horizon)
+def _facts(obs: FlatSpace, action: FlatSpace, horizon: int, steps: int = 0) -> Facts:
+    return Facts(len(obs.columns), num_features(obs.columns), len(action.columns), horizon, steps)
 
 
 def _finite(report: FitReport) -> bool:

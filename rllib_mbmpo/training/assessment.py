@@ -14,8 +14,6 @@ from rllib_mbmpo.dynamics.fitting import FitReport, gather, member_errors
 from rllib_mbmpo.dynamics.model import LearnedModel
 from rllib_mbmpo.training.agent import Agent
 
-EXACT = 1e-3  # A mean square error on the standardised scale.
-
 
 @dataclass(frozen=True)
 class Assessment:
@@ -54,10 +52,7 @@ class Assessor:
         if self._has_drifted:  # Those misses are of a plant that the next fit no longer describes.
             agent.calibration.misses.copy_(usual)
         examples = gather(buffer, scoring.evenly(rows, scoring.MAX_ROWS), model.ensemble)
-        errors, counters = member_errors(model.ensemble, examples), agent.counters
-        has_ends = len(buffer.terminal_rows) > 0  # Until then that output is not trained.
-        is_exact = errors[:, : None if has_ends else -1].mean(0).max() < EXACT
-        counters.exact_fits = counters.exact_fits + 1 if is_exact else 0
+        errors = member_errors(model.ensemble, examples)
         self._new = card, errors * _variances(model)
 
     def assessment(self, report: FitReport) -> Assessment:

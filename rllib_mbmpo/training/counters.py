@@ -54,10 +54,7 @@ class Counters:
     stretches: list[list[Any]] = field(default_factory=list)  # First rows, and that share or None.
 
     is_shaped: bool = False
-    was_myopic: bool = False
-    breaks_down: bool = False
-    exact_fits: int = 0  # In a row; see `choosing.Facts`.
-    idle_trials: int = 0
+    best_return: float | None = None  # Of the real episodes under `Averaging.best`.
     reward_offset: float = 0.0
     left_open: list[str] = field(default_factory=list)  # Labels the settings that we choose.
     told_about_reward: bool = False

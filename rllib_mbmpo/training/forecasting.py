@@ -26,7 +26,7 @@ def forecast(agent: Agent, model: LearnedModel, horizon: int) -> tuple[float, fl
     outside = agent.buffer.outside(rows, shape[2], agent.window).expand(*shape, -1).to(agent.device)
     noise = draw_noise(agent.policy, model, shape, torch_generator(seed)).to(agent.device)
     model, tasks = replace(model, shaping=None), torch.arange(count, device=agent.device)
-    rollouts = imagine(model, agent.policy, agent.adapted, tasks, starts, noise, None, outside)
+    rollouts = imagine(model, agent.policy, agent.adapted, tasks, starts, noise, outside)
     reached = agent.window.latest(rollouts.states[:, :, 1:])[rollouts.valid].cpu().numpy()
     broken = violated(agent.window.obs, reached).sum() / max(1, len(reached))
     return rollouts.returns().mean().item(), float(broken)

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from rllib_mbmpo.core.workers import Result
 from rllib_mbmpo.dynamics.model import LearnedModel
 from rllib_mbmpo.errors import warn
-from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, imagine_and_adapt
+from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, imagine_share
 from rllib_mbmpo.training.counters import Counters
 from rllib_mbmpo.training.link import Link, answer
 from rllib_mbmpo.training.packing import pack
@@ -55,14 +55,14 @@ class Learners:
         """See `Workers`."""
         return self._start(calls, None)
 
-    def imagine_and_adapt(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch | None:
+    def imagine(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch | None:
         """Does one meta-step's sampling, or returns None to leave that to the runners.
 
         The user's functions are where the env is.
         """
         if not self.others or any(model.known):
             return None
-        calls = [partial(imagine_and_adapt, share) for share in job.split(self.count)]
+        calls = [partial(imagine_share, share) for share in job.split(self.count)]
         return MetaBatch.join(self._start(calls, model)())
 
     def connect(self) -> bool:

@@ -6,12 +6,13 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from rllib_mbmpo.core.torch_modes import own_torch_modes
 from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.errors import InputError
-from rllib_mbmpo.maml.imagination import MetaBatch
+from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch
 from rllib_mbmpo.nets.kernels import keep_freed_memory
 from rllib_mbmpo.training import results, takeover, verdict
 from rllib_mbmpo.training.absent import Absent
@@ -23,10 +24,11 @@ from rllib_mbmpo.training.counters import Progress
 from rllib_mbmpo.training.forecasting import forecast
 from rllib_mbmpo.training.learners import Learners
 from rllib_mbmpo.training.ledger import Journal, Ledger, NoJournal
+from rllib_mbmpo.training.meta_steps import MetaSteps
 from rllib_mbmpo.training.own_loop import OwnLoop, PendingAction
 from rllib_mbmpo.training.process import using_cores
 from rllib_mbmpo.training.runners import Runners
-from rllib_mbmpo.training.setbacks import trial
+from rllib_mbmpo.training.setbacks import go_back, trial
 from rllib_mbmpo.training.turns import Turns
 from rllib_mbmpo.training.watch import watch
 
@@ -39,7 +41,7 @@ class Loop:
     Attributes:
         runners: Collect and imagine.
         evaluation_runners: Evaluate; the same ones, unless evaluation has envs of its own.
-        learners: Fit the members and work out the meta-gradients.
+        learners: Share the fit, the rollouts and the outer step.
         absent: What the run was trained with, and now lacks.
         log: What the present iteration has measured.
         exclusive: Keeps other threads from the run, for a block.
@@ -143,43 +145,50 @@ class Loop:
             drifting, agent.counters.drifting = agent.counters.drifting, []
             log.drifting += drifting
             if drifting:
-                agent.counters.exact_fits = 0
+                agent.counters.best_return = None
             policy = agent.policy
             agent.reconsider(self._episode_length())
             assessor = Assessor(agent, has_drifted=bool(drifting))
             known = simulator.known
             log.model, log.fit = agent.fit_models(known, effort, self.learners, assessor.score)
             log.assessment = assessor.assessment(log.fit)
-            if agent.counters.fits == 1:  # Only a fit shows whether there is a reward to climb.
-                agent.reconsider(self._episode_length())
             if agent.has_baseline and (not agent.counters.updates or agent.policy is not policy):
                 takeover.start_from_baseline(agent)
             agent.averaging.resume(agent.policy)
-            log.pace = agent.pace(log.model, simulator.horizon, effort)
+            log.meta_steps = MetaSteps(agent, log.model, simulator.horizon, effort)
             agent.counters.episode_limit = self._episode_length()
             advise(agent, log.model, log.fit, reward_is_learned=simulator.reward is None)
-        return log.pace.num_steps
+        return log.meta_steps.count
 
     @own_torch_modes()
-    def imagine_and_adapt(self, step: int) -> MetaBatch:
-        """Imagines with the meta-policy, adapts it to each member, and imagines again."""
-        assert self.log.model and self.log.pace, "fit_ensemble() comes first."
+    def imagine_adapted(self, step: int) -> MetaBatch:
+        """Imagines in each member with the policy that is adapted to it."""
+        model, steps = self.log.model, self.log.meta_steps
+        assert model and steps, "fit_ensemble() comes first."
         interrupts.check()
+
+        def sample(job: ImaginationJob) -> MetaBatch:
+            return self.learners.imagine(job, model) or self.runners.imagine(job, model)
+
         with self.log.timing("imagination"):
-            job = self.agent.imagination_job(self.log.pace, step)
-            sampled = self.learners.imagine_and_adapt(job, self.log.model)
-            return sampled or self.runners.imagine_and_adapt(job, self.log.model)
+            sampled = sample(job := steps.job())
+            if step + 1 == steps.count:  # What adapting is worth, from the same starts.
+                plain = sample(replace(job, context=0 * job.context)) if steps.before else sampled
+                before, after = (each.returns.mean().item() for each in (plain, sampled))
+                gain = {"return_before_adaptation": before, "return_after_adaptation": after}
+                self.log.updates.append(gain)
+        return sampled
 
     @own_torch_modes()
     def update_meta_policy(self, rollouts: MetaBatch, step: int) -> None:
-        """Takes the outer step on the post-adaptation `rollouts`, through the inner step."""
-        assert self.log.pace, "fit_ensemble() comes first."
-        agent, steps = self.agent, self.log.pace.num_steps
+        """Takes the outer step on the `rollouts`, through the inner step; then adapts anew."""
+        steps = self.log.meta_steps
+        assert steps, "fit_ensemble() comes first."
         with self.log.timing("meta_update"):
-            self.log.updates.append(agent.meta_update(rollouts, step / steps, self.learners))
-        if step + 1 == steps:
+            self.log.updates.append(steps.update(rollouts, step, self.learners))
+        if step + 1 == steps.count:
             with self.log.timing("imagination"):
-                self._deploy(steps)
+                self._deploy(steps.count)
             self._before_round = None
 
     def _deploy(self, steps: int) -> None:
@@ -193,10 +202,11 @@ class Loop:
         if meta.hold_back and counters.updates > steps:
             self.log.is_held_back = can_wait
             if not can_wait:
-                self.log.is_held_back, is_gain = trial(agent, model, horizon)
-                counters.idle_trials = 0 if is_gain else counters.idle_trials + 1
+                self.log.is_held_back, self.log.has_gone_back = trial(agent, model, horizon)
             if self.log.is_held_back:
                 agent.averaging.hold_back(agent.policy)
+            if self.log.has_gone_back:
+                go_back(agent)
         if agent.has_baseline:
             self.progress.comparison = found = verdict.compare(agent, model, horizon)
             counters.policy_share = takeover.next_share(counters.policy_share, found)
@@ -204,7 +214,7 @@ class Loop:
     def learn(self, share: float = 1.0) -> None:
         """Does all of an iteration that takes no real step."""
         for step in range(self.fit_ensemble(share)):
-            self.update_meta_policy(self.imagine_and_adapt(step), step)
+            self.update_meta_policy(self.imagine_adapted(step), step)
 
     def evaluate(self) -> dict[str, Any]:
         """Runs the meta-policy in the real env, and returns the evaluation's nested result."""

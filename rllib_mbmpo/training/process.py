@@ -10,7 +10,7 @@ from rllib_mbmpo.training.agent import Agent
 from rllib_mbmpo.training.helpers import Helper, can_start
 from rllib_mbmpo.training.learners import Learners
 
-WEIGHTS_FOR_CORES = 30_000  # Of one member. Below that, a second core gains next to nothing.
+WEIGHTS_FOR_CORES = 25_000  # Of one member. Below that, a second core gains next to nothing.
 MOST_PROCESSES = 5
 
 

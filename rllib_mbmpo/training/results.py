@@ -23,9 +23,9 @@ from rllib_mbmpo.dynamics.fitting import FitReport
 from rllib_mbmpo.dynamics.model import LearnedModel
 from rllib_mbmpo.dynamics.scoring import Scorecard
 from rllib_mbmpo.legacy import RENAMED_RESULTS
-from rllib_mbmpo.maml.pacing import Pace
 from rllib_mbmpo.training.assessment import Assessment
 from rllib_mbmpo.training.counters import Counters, Progress, Score
+from rllib_mbmpo.training.meta_steps import MetaSteps
 
 PHASES = ("sampling", "model_fit", "imagination", "meta_update", "evaluation")
 UPDATE_METRICS = (
@@ -34,8 +34,6 @@ UPDATE_METRICS = (
     "vf_loss",
     "entropy",
     "gradient_norm",
-    "inner_kl",
-    "kl_coeff",
 )
 FAULTS = (
     "runners_lost",
@@ -59,13 +57,14 @@ class Iteration:
     fit: FitReport | None = None
     model: LearnedModel | None = None
     assessment: Assessment | None = None
-    pace: Pace | None = None
+    meta_steps: MetaSteps | None = None
     updates: list[dict[str, float]] = field(default_factory=list)
     forecast: float = math.nan
     imagined_violations: float = math.nan
     drifting: list[int] = field(default_factory=list)
     paused_at: int = 0  # The steps so far of a real episode that is waiting for this round.
     is_held_back: bool = False
+    has_gone_back: bool = False
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -104,7 +103,7 @@ def iteration_result(
         return fmean([update[name] for update in iteration.updates if name in update] or [math.nan])
 
     fit, shaping = iteration.fit, iteration.model and iteration.model.shaping
-    assessment, pace, comparison = iteration.assessment, iteration.pace, progress.comparison
+    assessment, steps, comparison = iteration.assessment, iteration.meta_steps, progress.comparison
     errors = (
         assessment.member_errors if assessment else [math.nan] * settings.dynamics.ensemble_size
     )
@@ -155,12 +154,11 @@ def iteration_result(
         },
         "imagination": {
             "episode_return_mean": iteration.forecast,
-            "uncertainty": pace.uncertainty if pace else math.nan,
-            "rollout_length": pace.rollout_length if pace else math.nan,
-            "num_adapting_steps": pace.adapting_steps * bool(settings.meta.inner_adaptation_steps)
-            if pace
-            else math.nan,
+            "uncertainty": steps.uncertainty if steps else math.nan,
+            "rollout_length": steps.settings.rollout_length if steps else math.nan,
+            "num_adapting_steps": (steps.count - 1) * bool(steps.before) if steps else math.nan,
             "is_held_back": int(iteration.is_held_back),
+            "has_gone_back": int(iteration.has_gone_back),
             "return_before_adaptation": mean("return_before_adaptation"),
             "return_after_adaptation": mean("return_after_adaptation"),
         },

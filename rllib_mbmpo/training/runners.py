@@ -9,7 +9,7 @@ from rllib_mbmpo.dynamics.model import LearnedModel
 from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.env.runner import EpisodeRunner
 from rllib_mbmpo.env.simulator import Simulator
-from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, imagine_and_adapt
+from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, imagine_share
 from rllib_mbmpo.training.counters import Counters
 
 
@@ -30,7 +30,7 @@ class Runners(Protocol):
     def run_episodes(self, jobs: list[EpisodeJob]) -> list[Episode | None]:
         """Runs that many jobs or fewer. None stands for one whose runner was lost."""
 
-    def imagine_and_adapt(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch:
+    def imagine(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch:
         """Does one meta-step's sampling."""
 
     def count_faults(self, counters: Counters) -> None:
@@ -73,9 +73,9 @@ class LocalRunners:
         except Exception:  # The env could not be built again, so it took no step.
             return [Episode(self.simulator.no_steps(), error=traceback.format_exc())]
 
-    def imagine_and_adapt(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch:
+    def imagine(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch:
         """Does all tasks at once."""
-        return imagine_and_adapt(job, model)
+        return MetaBatch.join([imagine_share(job, model)])
 
     def count_faults(self, counters: Counters) -> None:
         """Adds nothing: this process cannot be lost and go on."""

@@ -1,10 +1,12 @@
-"""Tries the policy that a round has made against the deployed one, in the newest models.
+"""Tries the policy that a round has made against the deployed and the best one, in the newest models.
 
 Meta-steps see short, noisy, discounted rollouts. A user sees whole episodes without noise, in which
 a slow drift or a rare fall counts in full.
 """
 
 from dataclasses import replace
+from itertools import pairwise
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -12,30 +14,61 @@ import torch
 from torch import Tensor
 
 from rllib_mbmpo.core.seeding import Purpose, derive_seed, torch_generator
+from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.dynamics.model import LearnedModel
 from rllib_mbmpo.maml.imagination import imagine
 from rllib_mbmpo.training.agent import Agent
 
 ROLLOUTS, LONGEST = 40, 500  # Of each policy, over all members.
 RESET_SHARE = 0.5
-CLEARLY = 1.0  # In standard errors of the difference.
-WORTHWHILE = 0.05  # In spreads of the return over the starts.
+CLEARLY, SURELY = 1.0, 2.0  # In standard errors of a difference.
+RECENT_EPISODES = 3
 
 
 class Verdict(NamedTuple):
-    """Whether the policy clearly earns less than the former one, and whether it earns more."""
+    """Whether the policy clearly earns less than the former one, and whether both do than the best."""
 
     is_setback: bool
-    is_gain: bool
+    has_lost_ground: bool
 
 
 def trial(agent: Agent, model: LearnedModel, horizon: int) -> Verdict:
-    """Compares the policy with `agent.averaging.former`."""
-    pair = torch.cat([agent.averaging.former, agent.policy.weights.detach()])
-    former, new = episode_gains(agent, model, pair, min(horizon, LONGEST))
-    spread, gain = torch.std_mean(new - former)
-    doubt = CLEARLY * spread / len(new) ** 0.5
-    return Verdict(bool(gain < -doubt), bool(gain > doubt.maximum(WORTHWHILE * former.std())))
+    """Compares the policy with `agent.averaging.former`, and keeps the record of the real returns.
+
+    The policy that set the record takes part once all recent real episodes fall short of it. So ground
+    counts as lost only if the env and the models agree: one may be unlucky, the other wrong.
+    """
+    averaging, counters, recent = agent.averaging, agent.counters, _recent_returns(agent.buffer)
+    if recent and (counters.best_return is None or fmean(recent) >= counters.best_return):
+        counters.best_return = fmean(recent)
+        averaging.best.copy_(averaging.former)
+    falls_short = bool(recent) and max(recent) < (counters.best_return or 0.0)
+    rivals = [agent.policy.weights.detach(), averaging.former, *[averaging.best] * falls_short]
+    new, former, *best = episode_gains(agent, model, torch.cat(rivals), min(horizon, LONGEST))
+    has_lost = falls_short and all(_earns_less(each, best[0], SURELY) for each in (new, former))
+    return Verdict(_earns_less(new, former, CLEARLY), has_lost)
+
+
+@torch.no_grad()
+def go_back(agent: Agent) -> None:
+    """Deploys the policy that set the record, and learns on from it. A new record starts."""
+    agent.policy.weights.copy_(agent.averaging.best)
+    agent.adapted.copy_(agent.averaging.best)
+    agent.averaging.forget()
+    agent.counters.best_return = None
+
+
+def _recent_returns(buffer: RealBuffer) -> list[float]:
+    """Returns those of the last whole episodes, or none while there are too few."""
+    bounds = np.append(buffer.episode_starts[-RECENT_EPISODES - 1 :], len(buffer))
+    bounds = bounds[bounds <= buffer.open_rows.start][-RECENT_EPISODES - 1 :]
+    returns = [float(buffer.data.reward[start:stop].sum()) for start, stop in pairwise(bounds)]
+    return returns if len(returns) == RECENT_EPISODES else []
+
+
+def _earns_less(gains: Tensor, others: Tensor, errors: float) -> bool:
+    spread, lead = torch.std_mean(others - gains)
+    return bool(lead > errors * spread / len(gains) ** 0.5)
 
 
 def episode_gains(agent: Agent, model: LearnedModel, weights: Tensor, length: int) -> Tensor:
@@ -57,6 +90,6 @@ def episode_gains(agent: Agent, model: LearnedModel, weights: Tensor, length: in
     is_penalty = model.shaping is not None and model.shaping.weight < 0
     model = replace(model, optimism=None, shaping=model.shaping if is_penalty else None)
     each, tasks = weights.repeat_interleave(size, 0), torch.arange(len(starts), device=device)
-    paths = imagine(model, agent.policy, each, tasks, starts, noise, None, outside)
+    paths = imagine(model, agent.policy, each, tasks, starts, noise, outside)
     gains = model.episode_gains(paths.rewards, paths.terminated) + paths.bonus
     return (gains * paths.valid).sum(-1).view(len(weights), -1)

@@ -9,12 +9,3 @@ cartpole-mbmpo:
     evaluation_interval: 2
     evaluation_duration: 10
     evaluation_config: {seed: 1000}  # The same ten starts each time.
-    # The cart drifts off the track slowly, so look far ahead.
-    gamma: 0.995
-    lambda: 0.985
-    rollout_length: 80
-    rollouts_per_task: 16
-    num_maml_steps: 20
-    lr: 1.5e-3
-    inner_rollouts_per_task: 16
-    dynamics_model: {train_steps: 300}

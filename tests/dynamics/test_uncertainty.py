@@ -7,10 +7,9 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from rllib_mbmpo.core.settings import MetaSettings
 from rllib_mbmpo.core.trajectories import Rollouts
-from rllib_mbmpo.maml.imagination import imagine_and_adapt
-from rllib_mbmpo.maml.pacing import choose_pace
+from rllib_mbmpo.maml.imagination import imagine_share
+from rllib_mbmpo.training import meta_steps
 from tests.helpers import Run, small
 from tests.toy_envs import NoisyPoint, Point
 
@@ -75,28 +74,28 @@ def test_each_member_skips_another_part_of_the_data():
 
 
 @pytest.mark.parametrize(
-    ("drift", "is_shaped", "length", "adapting"),
-    [(0.0001, False, 40, 1), (0.024, False, 21, 3), (1.0, False, 20, 3), (1.0, True, 40, 3)],
+    ("drift", "limit", "length"),
+    [(0.0001, 0.5, 40), (0.024, 0.5, 21), (1.0, 0.5, 6), (1.0, None, 40)],
 )
-def test_disagreement_shortens_rollouts_and_brings_adaptation(drift, is_shaped, length, adapting):
+def test_disagreement_shortens_the_rollouts_and_adds_to_their_number(
+    monkeypatch, drift, limit, length
+):
+    run = Run(settings=small(rollout_length=40, rollouts_per_task=24, max_uncertainty=limit)).fit()
     uncertainty = torch.full((2, 8, 40), drift).cumsum(-1)
     probe = Rollouts(*[None] * 7, valid=uncertainty > 0, uncertainty=uncertainty)
-    settings = MetaSettings(30, rollout_length=40, rollouts_per_task=24, gamma=0.99)
-    pace = choose_pace(probe, settings, is_shaped)
-    steps = [pace.applied_to(settings, step) for step in range(30)]
-    assert pace.rollout_length == length
-    assert sum(step.inner_adaptation_steps for step in steps) == adapting
-    assert steps[-1].inner_adaptation_steps == 1
-    assert steps[0].rollouts_per_task * length == pytest.approx(24 * 40, rel=0.1)
+    monkeypatch.setattr(meta_steps, "imagine", lambda *_: probe)
+    settings = meta_steps.MetaSteps(run.agent, run.model, 100).settings
+    assert settings.rollout_length == length
+    assert settings.rollouts_per_task * length == pytest.approx(24 * 40, rel=0.1)
 
 
 def test_a_rollout_ends_where_the_members_have_drifted_apart():
     run = Run().fit()
-    job = run.job(5)
+    job = run.job()
 
     def steps(limit):
         limited = replace(job, settings=replace(job.settings, max_uncertainty=limit))
-        return imagine_and_adapt(limited, run.model).batches[-1].mask.mean().item()
+        return imagine_share(limited, run.model).batch.mask.mean().item()
 
     assert steps(1e9) == 1
     assert steps(1e-9) == pytest.approx(1 / job.settings.rollout_length)

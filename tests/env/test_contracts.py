@@ -63,7 +63,7 @@ class Masked(gym.Env):
 
 def test_a_masked_action_is_never_taken_or_imagined(tmp_path):
     run = Run(Masked, small(num_maml_steps=10)).trained(2)
-    batch = run.imagined().batches[-1]
+    batch = run.imagined().batch
     is_allowed = batch.features[..., 1::2]
     assert is_allowed.gather(-1, batch.samples.long())[is_allowed.any(-1)].all()
     assert load_policy(run.save(tmp_path))({"action_mask": [1, 0, 0, 0]}) == 0

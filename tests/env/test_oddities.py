@@ -53,7 +53,7 @@ def test_an_env_that_resets_itself_and_answers_in_tensors():
 
     data = Run(Restarting, train_batch_size=100).fit().agent.buffer.data
     assert data.terminated.any() and np.allclose(
-        data.next_obs, data.obs + data.action / 2, atol=1e-6
+        data.next_obs, (data.obs + data.action / 2).clip(-5, 5), atol=1e-6
     )
 
 

@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,8 +10,8 @@ from hypothesis import strategies as st
 from rllib_mbmpo.dynamics.model import KnownFunctions, LearnedModel
 from rllib_mbmpo.env.mbmpo_env import CartPoleWrapper
 from rllib_mbmpo.errors import MBMPOWarning, TrainingError
-from rllib_mbmpo.maml.imagination import MetaBatch, draw_noise, imagine, imagine_and_adapt
-from rllib_mbmpo.maml.objective import inner_step
+from rllib_mbmpo.maml.imagination import MetaBatch, draw_noise, imagine, imagine_share
+from rllib_mbmpo.maml.objective import adapt
 from tests.helpers import Run, small
 from tests.toy_envs import Point
 
@@ -39,19 +40,23 @@ def test_any_counts_split_and_join_to_the_same_batch(tasks, members, horizon, ru
         num_tasks=tasks,
     )
     run = Run(settings=settings, horizon=horizon, termination_fn=lambda obs: obs[:, 0] > 1).fit()
-    job = run.job(horizon)
-    whole = imagine_and_adapt(job, run.model)
-    joined = MetaBatch.join([imagine_and_adapt(j, run.model) for j in job.split(runners)])
-    assert len(whole.batches) == inner + 1
-    assert whole.batches[-1].mask.shape == (tasks, 8 * min(horizon, 5))
-    for first, second in zip(whole.batches, joined.batches, strict=True):
-        torch.testing.assert_close(vars(first), vars(second), atol=1e-3, rtol=1e-3)
-    assert np.isfinite(run.agent.meta_update(joined)["total_loss"])
+    run.steps.update(run.imagined(), 0)
+    job = run.job()
+    whole, joined = (
+        MetaBatch.join([imagine_share(share, run.model) for share in job.split(count)])
+        for count in (1, runners)
+    )
+    assert whole.batch.mask.shape == (tasks, 8 * min(horizon, 5))
+    torch.testing.assert_close(vars(whole.batch), vars(joined.batch), atol=1e-3, rtol=1e-3)
+    assert np.isfinite(run.steps.update(joined, 1)["total_loss"])
 
 
 @given(st.integers(1, 20), st.integers(1, 7))
 def test_members_are_used_evenly(tasks, members):
-    settings = small(dynamics={"ensemble_size": members, "train_steps": 1}, num_tasks=tasks)
+    settings = small(
+        dynamics={"ensemble_size": members, "train_steps": 1, "separate_rewards": False},
+        num_tasks=tasks,
+    )
     run = Run(settings=settings).fit()
     ensemble = run.agent.ensemble
     # Each member pays its own number as the reward.
@@ -59,40 +64,47 @@ def test_members_are_used_evenly(tasks, members):
     ensemble.network.unpack(ensemble.weights.data)[-1][1][:, 0, 1] = torch.arange(members)
     for buffer, value in [("target_mean", 0), ("target_spread", 1), ("low", -9), ("high", 9)]:
         ensemble.get_buffer(buffer).fill_(value)
-    used = (run.imagined().returns[..., 1].mean(1) / 5).round().int().tolist()
+    used = (run.imagined().returns.mean(1) / 5).round().int().tolist()
     assert used == [task % members for task in range(tasks)]
     counts = [Counter(used)[member] for member in range(members)]
     assert max(counts) - min(counts) <= 1
 
 
 def test_the_objective_starts_from_the_policy_that_sampled():
-    run = Run(settings=small(**{"inner_adaptation_steps": 2, "inner_lr": 0.2})).trained().fit()
-    policy, (*before, after) = run.agent.policy, run.imagined().batches
-    weights = start = policy.weights.expand(3, -1)
-    for batch in before:
-        weights, kl = inner_step(policy, weights, batch, 0.2, differentiable=True)
-        assert kl.abs().max() < 1e-6
+    run = Run(settings=small(**{"inner_adaptation_steps": 2, "inner_lr": 20.0})).trained().fit()
+    run.steps.update(run.imagined(), 0)
+    policy, after = run.agent.policy, run.imagined().batch
+    context = adapt(policy, policy.weights, run.steps.before, run.steps.settings, True)
 
-    def log_probs(weights):
-        views = policy.unpack(weights)
+    def log_probs(context):
+        views = policy.unpack(policy.weights, context)
         return policy.head.log_prob(
             policy.outputs(views, after.features), views.log_std, after.samples
         )
 
-    torch.testing.assert_close(log_probs(weights), after.log_probs)
-    assert (log_probs(start) - after.log_probs).abs().max() > 0.05
+    torch.testing.assert_close(log_probs(context), after.log_probs)
+    assert (log_probs(None) - after.log_probs).abs().max() > 0.05
 
 
-@pytest.mark.parametrize(("rate", "least", "most"), [(0.001, 0.0, 0.02), (2.0, 0.1, 1.5)])
-def test_only_a_long_inner_step_is_shortened(rate, least, most):
-    run = Run(settings=small(rollouts_per_task=200, inner_rollouts_per_task=200, inner_lr=rate))
-    policy = run.fit().agent.policy
-    policy.limit_spread(-2.0, -2.0)
-    before, after = run.imagined().batches
-    start = policy.weights.detach().expand(3, -1)
-    assert (before.advantages.std(1) < 0.9).tolist() == [rate > 1] * 3
-    assert inner_step(policy, inner_step(policy, start, before, rate)[0], after, 0)[1].max() < 1e-6
-    assert least < inner_step(policy, start, after, 0)[1].mean() < most
+def test_each_meta_step_but_the_first_adapts_and_the_adapted_policies_act():
+    run = Run(settings=small(num_maml_steps=6, hold_back=False))
+    assert run.train()["imagination"]["num_adapting_steps"] == 5
+    policy, adapted = run.agent.policy, run.agent.adapted
+    assert (adapted != policy.weights).sum(1).tolist() == [policy.context_size] * 3
+    first, second = (run.agent.explorer(episode)._weights.layers[0][1] for episode in (3, 4))
+    assert torch.equal(torch.cat([first, second]), policy.unpack(adapted[:2]).layers[0][1])
+
+
+def test_rollouts_go_on_from_the_last_ones_unless_those_have_ended():
+    def share_onward(**functions):
+        run = Run(settings=small(rollouts_per_task=400, max_uncertainty=None), **functions).fit()
+        run.steps.update(sampled := run.imagined(), 0)
+        starts = run.job().starts[:, ::4]
+        return (starts == sampled.last_states[:, ::4]).float().mean().item()
+
+    assert share_onward() == pytest.approx(0.5, abs=0.1)
+    with pytest.warns(MBMPOWarning, match="disagrees"):
+        assert share_onward(termination_fn=lambda obs: obs[:, 0] < 99) == 0
 
 
 def test_optimism_pays_where_poor_members_disagree_and_about_nothing_on_the_data():
@@ -149,12 +161,12 @@ def test_the_rate_falls_over_the_second_half_of_an_iteration():
 def test_a_wild_critic_cannot_push_its_own_targets_out_of_reach():
     run = Run().fit()
     run.agent.critic.mean.fill_(1e9)
-    assert run.imagined().batches[-1].value_targets.abs().max() < 1000
+    assert run.imagined().batch.value_targets.abs().max() < 1000
 
 
 def test_disagreement_attracts_only_while_there_is_nothing_to_climb():
     def shaping(env):
-        return Run(env, {}).fit().model.shaping
+        return Run(env, {"noise_colour": 0}).fit().model.shaping  # Pink noise may find the goal.
 
     assert shaping("MountainCar-v0").weight > 0
     assert shaping("MountainCarContinuous-v0").weight > 0
@@ -166,11 +178,11 @@ def test_disagreement_repels_when_the_env_is_never_stepped(tmp_path):
     logger = Run()
     logger.collect()
     run = Run.load(logger.save(tmp_path), Point, max_real_steps=0)
-    job = run.fit().job(10)
+    job = run.fit().job()
     policy, weights = job.policy, job.policy.weights.detach().expand(3, -1)
     noise = draw_noise(policy, run.model, (3, 8, 1), torch.Generator().manual_seed(0))
     near, far = (
-        imagine(run.model, policy, weights, job.tasks, starts, noise).bonus.mean()
+        imagine(run.model, policy, weights, torch.arange(3), starts, noise).bonus.mean()
         for starts in (job.starts, job.starts + 20)
     )
     assert far < 10 * near <= 0 and far < 0
@@ -179,13 +191,13 @@ def test_disagreement_repels_when_the_env_is_never_stepped(tmp_path):
 def test_a_diverging_update_is_undone_and_stops_training_if_it_persists():
     run = Run().trained()
     before = {name: value.clone() for name, value in run.agent.state_dict().items()}
-    run.change_meta(lr=1e38)
+    run.steps.settings = replace(run.steps.settings, lr=1e38)
     with (
         pytest.warns(MBMPOWarning, match="undone"),
         pytest.raises(TrainingError, match=r"lr=1e\+38"),
     ):
         for _ in range(10):
-            assert run.agent.meta_update(run.imagined()) == {}
+            assert run.steps.update(run.imagined(), 0) == {}
     torch.testing.assert_close(run.agent.state_dict(), before, rtol=0, atol=0)
 
 
@@ -210,11 +222,12 @@ def test_a_diverging_fit_is_undone_and_stops_training_if_it_persists():
 def test_the_hot_path_creates_no_tensor_on_the_default_device():
     # A default device other than the networks' stands in for a GPU.
     run = Run("CartPole-v1", small(history_length=2)).fit()
-    agent, batches = run.agent, run.imagined().batches
-    starts = run.job(5).starts
+    agent, batch = run.agent, run.imagined().batch
+    starts = run.job().starts
     noise = draw_noise(agent.policy, run.model, (3, 8, 2), torch.Generator())
     tasks = torch.arange(3)
     with torch.device("meta"):
-        adapted, _ = inner_step(agent.policy, agent.adapted, batches[0], 0.1)
+        context = adapt(agent.policy, agent.policy.weights, batch, run.steps.settings)
+        adapted = agent.policy.with_context(agent.policy.weights, context)
         rollouts = imagine(run.model, agent.policy, adapted, tasks, starts, noise)
     assert {tensor.device.type for tensor in vars(rollouts).values()} == {"cpu"}

@@ -1,5 +1,7 @@
 """The meta-gradient, against two references that share no code with it."""
 
+from dataclasses import replace
+
 import higher
 import pytest
 import torch
@@ -12,10 +14,9 @@ from rllib_mbmpo.core.trajectories import Batch
 from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.maml.advantages import standardise
 from rllib_mbmpo.maml.critic import Critic
-from rllib_mbmpo.maml.gradients import GradientJob
-from rllib_mbmpo.maml.objective import inner_step, meta_loss
+from rllib_mbmpo.maml.objective import adapt, meta_loss
 from rllib_mbmpo.maml.policy import Policy
-from rllib_mbmpo.maml.update import MetaOptimiser, adjusted_kl_coeffs
+from rllib_mbmpo.maml.update import MetaOptimiser
 from tests.helpers import Run, small
 
 ACTIONS = {"box": (Column(), Column()), "discrete": (Column(0, 2, classes=3),)}
@@ -25,7 +26,7 @@ SETTINGS = MetaSettings(inner_lr=0.3, clip_param=0.2, entropy_coeff=0.0)
 
 def make_policy(action, lstm=False):
     torch.manual_seed(0)
-    network = NetworkSettings((5,), "tanh", lstm, 3, lstm_use_prev_action=True)
+    network = NetworkSettings((5,), "tanh", lstm, 3, lstm_use_prev_action=True, layer_norm=False)
     window = Window((Column(),) * 3, ACTIONS[action], length=3 if lstm else 1)
     policy = Policy(window, network, torch.Generator()).double()
     policy.weights.data = 0.4 * torch.randn_like(policy.weights)
@@ -63,7 +64,7 @@ class Plain(nn.Module):
         return (Normal(out, self.log_std.exp()).log_prob(samples) + constant).sum(-1)
 
 
-def higher_gradient(policy, before, after, kl_coeffs):
+def higher_gradient(policy, before, after, steps):
     plain = Plain(policy)
     for task, length in enumerate(LENGTHS):
 
@@ -71,59 +72,78 @@ def higher_gradient(policy, before, after, kl_coeffs):
             log_ratio = net(batch.features[at], batch.samples[at]) - batch.log_probs[at]
             return log_ratio.exp(), batch.advantages[at]
 
-        sgd = torch.optim.SGD(plain.parameters(), lr=SETTINGS.inner_lr)
+        sgd = torch.optim.SGD([plain.layers[0].bias], lr=SETTINGS.inner_lr)
         with higher.innerloop_ctx(plain, sgd, copy_initial_weights=False) as (net, inner):
-            loss = 0
-            for batch, coeff in zip(before, kl_coeffs, strict=True):
-                ratio, advantage = terms(net, batch)
-                loss = loss + coeff * (ratio - 1 - ratio.log()).mean()
+            for _ in range(steps):
+                ratio, advantage = terms(net, before)
                 inner.step(-(ratio * advantage).mean())
             ratio, advantage = terms(net, after)
-            loss = loss - torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean()
+            loss = -torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean()
             (loss / len(LENGTHS)).backward()
     parts = [part for layer in plain.layers for part in (layer.weight.grad.T, layer.bias.grad)]
     parts += [plain.log_std.grad] if plain.log_std.numel() else []
     return torch.cat([part.flatten() for part in parts])
 
 
-def problem(action, steps, lstm=False):
+def problem(action, lstm=False):
     policy = make_policy(action, lstm)
-    *before, after = (make_batch(policy) for _ in range(steps + 1))
-    return policy, before, after, torch.tensor([0.3, 0.7][:steps], dtype=torch.float64)
+    return policy, make_batch(policy), make_batch(policy)
+
+
+def loss_after_adaptation(policy, weights, before, after, settings, differentiable=True):
+    context = adapt(policy, weights, before, settings, differentiable)
+    return meta_loss(policy, weights, context, after, settings).total
 
 
 @pytest.mark.parametrize("action", ACTIONS)
 @pytest.mark.parametrize("steps", [0, 1, 2])
 def test_meta_gradient_equals_highers(action, steps):
-    policy, before, after, coeffs = problem(action, steps)
-    meta_loss(policy, policy.weights, before, after, coeffs, SETTINGS).total.backward()
-    expected = higher_gradient(policy, before, after, coeffs)
+    (policy, *batches), settings = problem(action), replace(SETTINGS, inner_adaptation_steps=steps)
+    whole, first_order = (
+        torch.autograd.grad(
+            loss_after_adaptation(policy, policy.weights, *batches, settings, flag), policy.weights
+        )[0][0]
+        for flag in (True, False)
+    )
+    expected = higher_gradient(policy, *batches, steps)
     assert expected.norm() > 0.05
-    torch.testing.assert_close(policy.weights.grad[0], expected, rtol=1e-8, atol=1e-10)
+    torch.testing.assert_close(whole, expected, rtol=1e-8, atol=1e-10)
+    assert ((first_order - expected).norm() > 1e-3) == (steps > 0)
 
 
 @pytest.mark.parametrize("action", ACTIONS)
-@pytest.mark.parametrize(("steps", "lstm"), [(1, False), (2, False), (1, True)])
-def test_meta_gradient_equals_finite_differences(action, steps, lstm):
-    policy, before, after, coeffs = problem(action, steps, lstm)
-    settings = MetaSettings(inner_lr=0.3, entropy_coeff=0.1)
+@pytest.mark.parametrize(
+    ("steps", "rate", "lstm"), [(1, 0.3, False), (2, 30.0, False), (1, 0.3, True)]
+)
+def test_meta_gradient_equals_finite_differences(action, steps, rate, lstm):
+    policy, *batches = problem(action, lstm)
+    settings = MetaSettings(inner_adaptation_steps=steps, inner_lr=rate, entropy_coeff=0.1)
     assert torch.autograd.gradcheck(
-        lambda weights: meta_loss(policy, weights, before, after, coeffs, settings).total,
-        policy.weights,
+        lambda weights: loss_after_adaptation(policy, weights, *batches, settings), policy.weights
     )
+
+
+@pytest.mark.parametrize(("rate", "is_shortened"), [(0.01, False), (1e4, True)])
+def test_only_a_long_inner_step_is_shortened(rate, is_shortened):
+    policy, batch, _ = problem("box")
+    step, twice = (
+        adapt(policy, policy.weights, batch, MetaSettings(inner_lr=r)) for r in (rate, 2 * rate)
+    )
+    torch.testing.assert_close(twice, step if is_shortened else 2 * step)
+    assert (step.norm(dim=1) > 0.999).tolist() == [is_shortened] * 3
 
 
 def test_the_outer_step_reads_the_post_adaptation_rollouts():
     def movement(pre_scale, post_scale):
-        policy, (before,), after, _ = problem("box", 1)
+        policy, before, after = problem("box")
         before.advantages.mul_(pre_scale)
         after.advantages.mul_(post_scale)
-        settings = MetaSettings(kl_coeff=0.0, entropy_coeff=0.0)
+        settings = MetaSettings(entropy_coeff=0.0)
         critic = Critic(3, NetworkSettings(), torch.Generator()).double()
         start = policy.weights.detach().clone()
-        optimiser = MetaOptimiser(policy, critic, settings).double()
+        optimiser = MetaOptimiser(policy, critic).double()
         policy.limit_spread = lambda *_: None
-        optimiser.update(policy, critic, [before, after], settings, torch.Generator())
+        optimiser.update(policy, critic, before, after, settings, torch.Generator())
         return (policy.weights - start).abs().max()
 
     assert movement(pre_scale=1, post_scale=0) < 1e-8  # Adam adds a tiny constant.
@@ -132,10 +152,10 @@ def test_the_outer_step_reads_the_post_adaptation_rollouts():
 
 def test_adaptation_wins_on_tasks_whose_best_actions_conflict():
     generator, goals = torch.Generator().manual_seed(0), torch.tensor([[-0.7], [0.7]])
-    settings, network = MetaSettings(inner_lr=0.1, lr=1e-2), NetworkSettings((8,), "tanh")
+    settings, network = MetaSettings(lr=1e-2), NetworkSettings((8,), "tanh")
     policy = Policy(Window((Column(),), (Column(-1, 1),)), network, generator)
     critic = Critic(1, network, generator)
-    optimiser = MetaOptimiser(policy, critic, settings)
+    optimiser = MetaOptimiser(policy, critic)
 
     @torch.no_grad()
     def sample(weights):
@@ -151,18 +171,14 @@ def test_adaptation_wins_on_tasks_whose_best_actions_conflict():
     for _ in range(60):
         weights = policy.weights.detach().expand(2, -1)
         before, return_before = sample(weights)
-        after, return_after = sample(inner_step(policy, weights, before, settings.inner_lr)[0])
-        optimiser.update(policy, critic, [before, after], settings, generator)
+        context = adapt(policy, policy.weights, before, settings)
+        after, return_after = sample(policy.with_context(policy.weights, context))
+        optimiser.update(policy, critic, before, after, settings, generator)
         returns.append((return_before, return_after))
     before, after = torch.tensor(returns[-10:]).mean(0)
     # No single policy can beat -0.49, and the first adaptation gains little: the rest is learned.
     assert before < -0.45 and after > -0.15
     assert returns[0][1] < -0.45
-
-
-def test_kl_coefficients_follow_the_kl():
-    coeffs, kl = torch.tensor([1.0, 1.0, 1.0, 0.0, 8.0]), torch.tensor([0.2, 0.1, 0.01, 0.2, 0.2])
-    assert adjusted_kl_coeffs(coeffs, kl, target=0.1).tolist() == [2.0, 1.0, 0.5, 0.0, 8.0]
 
 
 @pytest.mark.parametrize("name", ["entropy_coeff", "gamma", "lr"])
@@ -174,16 +190,6 @@ def test_a_setting_follows_its_schedule_as_data_arrives(name):
     schedule = {f"{name}_schedule": ((30, 0.01), (60, 0.1))}
     assert weights(1, schedule) == weights(1, {name: 0.01})
     assert weights(2, schedule) != weights(2, {name: 0.01})
-
-
-@pytest.mark.parametrize("action", ACTIONS)
-def test_the_gradient_without_an_inner_step_equals_autograds(action):
-    policy, _, after, coeffs = problem(action, 0)
-    settings = MetaSettings(entropy_coeff=0.1)
-    loss = meta_loss(policy, policy.weights, [], after, coeffs, settings)
-    found = GradientJob(policy, [], after, coeffs, settings)()
-    torch.testing.assert_close(found.policy, torch.autograd.grad(loss.total, policy.weights)[0])
-    torch.testing.assert_close(found.losses, torch.stack(loss[:3]))
 
 
 def test_the_critics_gradient_equals_autograds():

@@ -63,14 +63,15 @@ algo.save_to_path("second")
 def test_an_older_checkpoint_rolls_the_runners_back_under_any_runner_count(build, tmp_path):
     algo = build(small_config(num_env_runners=2))
     algo.train()
-    old = algo.save_to_path(tmp_path)
+    old = algo.save_to_path(tmp_path / "old")
+    copy = shutil.copytree(old, tmp_path / "copy")  # Its journal gets no later steps.
     algo.train()
     expected = arrays(algo)
     algo.train()
     algo.restore_from_path(old)
     assert algo.train()["training_iteration"] == 2
     assert_same_arrays(arrays(algo), expected)
-    alone = MBMPO.from_checkpoint(old, config={"num_env_runners": 0})
+    alone = MBMPO.from_checkpoint(copy, config={"num_env_runners": 0})
     assert alone.train()["fault_tolerance"]["num_healthy_workers"] == 0
     np.testing.assert_allclose(arrays(alone)["data/action"], expected["data/action"], atol=1e-6)
     alone.stop()
@@ -110,6 +111,7 @@ def test_the_checkpoint_of_format_1_opens_whole_and_trains_on(ray_cluster, tmp_p
     folder = shutil.copytree(DATA / "checkpoint-v1", tmp_path / "copy")
     algo = MBMPO.from_checkpoint(folder)
     stored = Checkpoint.read(folder).arrays
+    del stored["agent/meta_optimiser.kl_coeffs"]  # There is no such penalty now.
     assert_same_arrays({name: arrays(algo)[name] for name in stored}, stored)
     expected = np.loadtxt(DATA / "checkpoint-v1-action.txt", ndmin=1)
     assert algo.compute_single_action([0.6, 0.8, 1.0]) == pytest.approx(expected, abs=1e-6)

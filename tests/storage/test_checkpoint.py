@@ -110,7 +110,6 @@ def test_a_run_folder_means_its_furthest_whole_checkpoint(tmp_path):
 def test_a_preconditioned_probabilistic_run_resumes_exactly(tmp_path):
     settings = small(
         dynamics={"precondition": True, "probabilistic": True},
-        precondition_critic=True,
         entropy_coeff_schedule=((0, 0.2), (200, 0.0)),
     )
     first = Run(settings=settings).trained(2)

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -136,13 +137,15 @@ def test_a_signal_ends_a_step_that_does_not_return(tmp_path, monkeypatch):
     class Stuck(Point):
         def step(self, action):
             signal.raise_signal(signal.SIGINT)
-            signal.pause()
+            time.sleep(20)
+            returned.append(True)
 
+    returned = []
     monkeypatch.setattr(interrupts, "PATIENCE_S", 0.05)
     run = Run(Stuck, journal=tmp_path)
     with pytest.raises(KeyboardInterrupt), pytest.warns(MBMPOWarning, match="Interrupted"):
         run.train()
-    assert Run.load(tmp_path).agent.counters.lost_steps == 1
+    assert Run.load(tmp_path).agent.counters.lost_steps == 1 and not returned
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 

@@ -11,7 +11,6 @@ from gymnasium import spaces
 from benchmarks.tasks import TASKS
 from rllib_mbmpo import Trainer, load_model, load_policy
 from rllib_mbmpo.control.controllers import coloured
-from rllib_mbmpo.data.export import write_log
 from rllib_mbmpo.errors import MBMPOWarning
 from tests.helpers import SMALL_CONFIG, Run, arrays_of, assert_same_arrays, small, small_config
 from tests.toy_envs import AnySpaces, Faulty, Point
@@ -47,7 +46,7 @@ def test_an_env_that_fails_after_a_pause_loses_no_step(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("given", "every"), [({}, 250), ({"train_batch_size": 50}, 0), ({"learn_every": 0}, 0)]
+    ("given", "every"), [({}, 100), ({"train_batch_size": 50}, 0), ({"learn_every": 0}, 0)]
 )
 def test_it_is_off_for_those_who_say_so(given, every):
     assert Run(Point, given).agent.settings.learn_every == every
@@ -58,15 +57,18 @@ def test_settings_follow_the_task_unless_they_were_given(tmp_path):
         return AnySpaces(spaces.Box(-1, 1, (20,)), spaces.Box(-1, 1, (4,)))
 
     quick = {"num_maml_steps": 1, "dynamics_model": {"train_steps": 2}, "horizon": 500}
-    run = Run(walker, quick, max_real_steps=20, lambda_=0.97)
+    run = Run(walker, quick, max_real_steps=20, entropy_coeff=0.06)
     chosen, settings = run.train()["chosen_settings"], run.agent.settings
-    assert (settings.meta.gamma, settings.meta.lambda_) == (0.98, 0.97)
-    assert "gamma=0.98" in chosen and "lambda_" not in chosen
-    assert settings.network.fcnet_hiddens == (128, 128)
+    assert settings.meta.entropy_coeff == 0.06 and "entropy_coeff" not in chosen
+    assert f"gamma={settings.meta.gamma}" in chosen
+    narrow = Run(Point, quick).agent.settings
+    assert settings.network.fcnet_hiddens > narrow.network.fcnet_hiddens
     loaded = Run.load(run.save(tmp_path), walker, gamma=0.5)
     loaded.learn()
-    assert (loaded.agent.settings.meta.gamma, loaded.agent.settings.meta.lambda_) == (0.5, 0.97)
-    assert Run(Point, quick).agent.settings.meta.gamma == 0.99
+    assert (loaded.agent.settings.meta.gamma, loaded.agent.settings.meta.entropy_coeff) == (
+        0.5,
+        0.06,
+    )
     assert settings.meta.optimism == 1
     assert Run(walker, quick, limits={0: (-1, 1)}).agent.settings.meta.optimism == 0
 
@@ -148,14 +150,6 @@ def test_a_new_scaling_leaves_the_policy_as_it_was():
     assert trainer.act([1.0], explore=False) == pytest.approx(before, abs=1e-6)
 
 
-def test_a_log_alone_gets_the_plainer_fit(tmp_path):
-    write_log(tmp_path / "log.npz", Run().fit().agent.buffer.data)
-    dynamics = Trainer(
-        Point, max_real_steps=0, initial_data=tmp_path / "log.npz"
-    )._loop.agent.settings.dynamics
-    assert (dynamics.precondition, dynamics.skip_connection, dynamics.lr) == (False, False, 5e-3)
-
-
 class Switch(Point):
     """The second entry is 1 while the action is positive, and else 0; but it is declared a number."""
 
@@ -184,9 +178,9 @@ def test_a_two_valued_entry_keeps_to_its_values_in_imagination():
 def test_a_separate_network_learns_a_reward_that_depends_on_the_next_observation():
     dynamics = {"separate_rewards": True, "train_steps": 150}
     run = Run(settings=small(dynamics=dynamics), train_batch_size=200).fit()
-    ensemble, state, action = run.agent.ensemble, torch.zeros(2, 1), torch.zeros(2, 1)
+    ensemble, state, action = run.agent.ensemble, torch.ones(2, 1), torch.zeros(2, 1)
     outputs = ensemble.outputs_of_all(state, action)[0]
     near, far = ensemble.reward(
-        ensemble.outcome(outputs, state, action, torch.tensor([[0], [0.5]]))
+        ensemble.outcome(outputs, state, action, torch.tensor([[0.8], [1.2]]))
     )
     assert run.report.reward_error < 0.02 and near > far

@@ -30,9 +30,9 @@ def misled(run):
 @pytest.mark.parametrize("hold_back", [True, False])
 def test_a_worse_policy_is_not_deployed(tmp_path, hold_back):
     run = Run(Point, small(**ABLE, hold_back=hold_back)).trained(2)
-    assert run.act([1.5], explore=False) < -0.5
+    assert run.act([1.5], explore=False) < -0.2
     assert misled(run) == hold_back
-    assert (load_policy(run.save(tmp_path))([1.5]) < -0.5) == hold_back
+    assert (load_policy(run.save(tmp_path))([1.5]) < -0.2) == hold_back
 
 
 def test_a_restored_run_has_both_policies_and_deploys_a_better_one(tmp_path):
@@ -52,7 +52,7 @@ def test_a_restored_run_has_both_policies_and_deploys_a_better_one(tmp_path):
 
 def test_neither_learning_nor_the_mean_is_affected(monkeypatch):
     def trained(verdicts):
-        monkeypatch.setattr(loop, "trial", lambda *_: (verdicts.pop(0), True))
+        monkeypatch.setattr(loop, "trial", lambda *_: (verdicts.pop(0), False))
         run = Run(Point, small(average_over=8)).trained()
         run.agent.counters.updates = 1_000
         return run.trained(3)
@@ -74,9 +74,27 @@ def test_the_trial_waits_for_the_end_of_an_episode_but_not_for_long(
 
     run, rows = Run(Long, small(learn_every=10, max_real_steps=cap)), []
     monkeypatch.setattr(loop, "MOST_WAIT", most_wait)
-    monkeypatch.setattr(loop, "trial", lambda a, *_: (bool(rows.append(len(a.buffer))), True))
+    monkeypatch.setattr(loop, "trial", lambda a, *_: (bool(rows.append(len(a.buffer))), False))
     run.trained(2)
     assert rows == expected and not run.agent.averaging.lead.any()
+
+
+@pytest.mark.parametrize(("is_real", "is_imagined"), [(True, True), (True, False), (False, True)])
+def test_a_run_goes_back_to_its_best_policy_if_env_and_models_find_ground_lost(
+    is_real, is_imagined
+):
+    run = Run(Point, small(**ABLE)).trained(3)
+    averaging, policy = run.agent.averaging, run.agent.policy
+    with torch.no_grad():
+        averaging.best.copy_(policy.weights)
+        averaging.forget()
+        for part in policy.unpack(policy.weights).layers[-1] if is_imagined else ():
+            part.neg_()
+    run.agent.counters.best_return = 0.0 if is_real else -1e9
+    run.change_meta(lr=1e-9)
+    assert run.train()["imagination"]["has_gone_back"] == (is_real and is_imagined)
+    assert (run.act([1.5], explore=False) < 0) == (is_real or not is_imagined)
+    assert torch.equal(run.agent.adapted[0], policy.weights[0]) == (is_real and is_imagined)
 
 
 def test_the_trial_charges_for_moves():

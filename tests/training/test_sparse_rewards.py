@@ -6,7 +6,9 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from rllib_mbmpo.dynamics import fitting
 from rllib_mbmpo.dynamics.fitting import hard_rows
+from rllib_mbmpo.training import meta_steps
 from tests.helpers import Run, small
 
 PRIZE_STEP, LENGTH = 40, 50
@@ -34,20 +36,16 @@ class Clock(gym.Env):
 
 
 def share_before_the_prize(run):
-    steps = torch.cat([run.job(LENGTH).starts[..., 0] for _ in range(50)])
+    steps = torch.cat([run.job().starts[..., 0] for _ in range(50)])
     return ((steps >= PRIZE_STEP - 5) & (steps < PRIZE_STEP)).float().mean().item()
 
 
-@pytest.mark.parametrize(
-    ("noise", "given", "share"), [(0, {}, 0.35), (0.01, {}, 0), (0, {"prize_start_share": 0}, 0)]
-)
-def test_rollouts_start_before_a_sparse_reward(noise, given, share):
-    settings = small(
-        start_recency=1, reset_start_share=0, early_start_share=0, max_uncertainty=None, **given
-    )
+@pytest.mark.parametrize(("noise", "share"), [(0, 0.25), (0.01, 0.25), (1.0, 0)])
+def test_rollouts_start_before_a_reward_that_stands_out(monkeypatch, noise, share):
+    monkeypatch.setattr(meta_steps, "EARLY_SHARE", 0)
+    settings = small(start_recency=1, reset_start_share=0, max_uncertainty=None)
     run = Run(Clock, settings, {"noise": noise}).trained().fit()
     assert share_before_the_prize(run) == pytest.approx(share + 0.1 * (1 - share), abs=0.07)
-    assert (run.agent.settings.dynamics.hard_share > 0) == (noise == 0)
 
 
 def test_a_step_that_the_members_miss_is_drawn_more_often():
@@ -56,15 +54,16 @@ def test_a_step_that_the_members_miss_is_drawn_more_often():
     assert (rows % LENGTH == PRIZE_STEP).mean() > 2.5 / LENGTH
 
 
-def test_the_fit_then_comes_closer_to_it():
+def test_the_fit_then_comes_closer_to_it(monkeypatch):
     def miss(share):
-        run = Run(Clock, small(dynamics={"hard_share": share, "valid_split_ratio": 0})).trained(4)
+        monkeypatch.setattr(fitting, "HARD_ROWS", share)
+        run = Run(Clock, small(dynamics={"valid_split_ratio": 0})).trained(4)
         step, ensemble = run.agent.buffer.data[[PRIZE_STEP]], run.agent.ensemble
         obs, action = (torch.tensor(x, dtype=torch.float32) for x in (step.obs, step.action))
         reached = ensemble.next_obs(ensemble.outputs_of_all(obs, action), obs)
         return abs(reached[..., 1].mean().item() - step.next_obs[0, 1])
 
-    assert miss(0.5) < 0.9 * miss(0.0)
+    assert miss(1.0) < 0.9 * miss(0.0)
 
 
 def test_a_draw_before_a_row_stays_in_its_episode():
