@@ -14,6 +14,7 @@ os.environ |= {
     "HOME": HOME,
     "PYTHONPATH": str(Path(__file__).parent.parent),
     "OMP_NUM_THREADS": "1",
+    "MUJOCO_GL": "disable",  # Or dm_control, where installed, warns that there is no display.
     "SDL_VIDEODRIVER": "dummy",
     "SDL_AUDIODRIVER": "dummy",
     "RAY_USAGE_STATS_ENABLED": "0",
