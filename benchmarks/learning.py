@@ -39,7 +39,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 def acting(trainer: Any) -> Callable[[], Act]:
     """Adapts a trainer's present meta-policy to `judge`."""
-    from rllib_mbmpo.control.actor import Actor, LoadedPolicy
+    from rllib_mbmpo.deploy.actor import Actor, LoadedPolicy
 
     def new_episode() -> Act:
         agent = trainer._loop.agent

@@ -20,16 +20,16 @@ import torch
 from benchmarks.learning import ROOT, SEEDS
 from benchmarks.tasks import TASKS
 from rllib_mbmpo import Trainer, load_model
-from rllib_mbmpo.control.controllers import real_action
-from rllib_mbmpo.core.seeding import torch_generator
-from rllib_mbmpo.core.trajectories import as_float
-from rllib_mbmpo.dynamics.bands import forecast
-from rllib_mbmpo.dynamics.ensemble import Ensemble
-from rllib_mbmpo.dynamics.fitting import fit
-from rllib_mbmpo.dynamics.model import LearnedModel
-from rllib_mbmpo.nets.adam import Adam
+from rllib_mbmpo.algorithm.agent import Agent
+from rllib_mbmpo.algorithm.exploration import real_action
+from rllib_mbmpo.data.episodes import as_float
+from rllib_mbmpo.data.seeds import torch_generator
+from rllib_mbmpo.model.bands import forecast
+from rllib_mbmpo.model.ensemble import Ensemble
+from rllib_mbmpo.model.fitting import fit
+from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.nets.optimisers import Adam
 from rllib_mbmpo.storage.migrations import FORMAT_1_DYNAMICS
-from rllib_mbmpo.training.agent import Agent
 
 STEPS = {
     **dict.fromkeys(["pendulum", "noisy-pendulum"], 1_000),

@@ -17,7 +17,7 @@ from torch import Tensor
 from benchmarks.learning import ROOT, acting, write_curve
 from benchmarks.tasks import TASKS, judge
 from rllib_mbmpo import Trainer
-from rllib_mbmpo.dynamics.ensemble import Ensemble
+from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.nets.networks import Layers
 
 NOISE = 0.1

@@ -87,11 +87,11 @@ class NoisySensors(gym.ObservationWrapper[Any, Any, Any]):
     def __init__(self, env_id: str, spreads: tuple[float, ...]) -> None:
         super().__init__(gym.make(env_id))
         self.observation_space = spaces.Box(-np.inf, np.inf, (len(spreads),))
-        self._spreads = spreads
+        self._stds = spreads
 
     def observation(self, observation: Any) -> Any:
         """Draws from the env's own generator, so that a seed repeats an episode."""
-        return (observation + self.np_random.normal(0, self._spreads)).astype(np.float32)
+        return (observation + self.np_random.normal(0, self._stds)).astype(np.float32)
 
 
 def control_suite(name: str, repeat: int = 2) -> Env:

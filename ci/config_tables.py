@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from rllib_mbmpo.core.choosing import RATES, Facts, shapes
-from rllib_mbmpo.core.options import FLAT, NESTED, as_options
-from rllib_mbmpo.core.settings import Settings
+from rllib_mbmpo.config.choosing import RATES, Facts, shapes
+from rllib_mbmpo.config.options import FLAT, NESTED, as_options
+from rllib_mbmpo.config.settings import Settings
 
 PAGE = Path(__file__).parent.parent / "docs" / "config.md"
 TABLE = re.compile(r"(<!-- settings: ([\w ]+) -->\n)(?:\|.*\n)*")

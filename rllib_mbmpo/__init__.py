@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from rllib_mbmpo import importing, ray_hooks
 
 if TYPE_CHECKING:
-    from rllib_mbmpo.env.check import check_env
+    from rllib_mbmpo.deploy.loading import load_model, load_policy
+    from rllib_mbmpo.diagnostics.check import check_env
     from rllib_mbmpo.mbmpo import MBMPO, MBMPOConfig
-    from rllib_mbmpo.storage.loading import load_model, load_policy
     from rllib_mbmpo.trainer import Trainer
 
 __all__ = ["MBMPO", "MBMPOConfig", "Trainer", "check_env", "load_model", "load_policy"]
@@ -21,9 +21,9 @@ _HOMES = {
     "MBMPO": "mbmpo",
     "MBMPOConfig": "mbmpo",
     "Trainer": "trainer",
-    "check_env": "env.check",
-    "load_model": "storage.loading",
-    "load_policy": "storage.loading",
+    "check_env": "diagnostics.check",
+    "load_model": "deploy.loading",
+    "load_policy": "deploy.loading",
 }
 
 ray_hooks.register_algorithm()

@@ -85,7 +85,7 @@ REASONS = {
     "kl_coeff": _NO_KL,
     "kl_target": _NO_KL,
     "minibatch_size": _OWN_STEPS,
-    "model['free_log_std']": "the spread is always a free parameter",
+    "model['free_log_std']": "the standard deviation is always a free parameter",
     "model['vf_share_layers']": "the critic is always a network of its own",
     "no_done_at_end": "time-outs are never treated as terminations",
     "normalize_actions": _IN_BOUNDS,

@@ -16,18 +16,20 @@ from typing import TYPE_CHECKING, Any, Self
 import gymnasium as gym
 import torch
 
-from rllib_mbmpo.core import options
-from rllib_mbmpo.core.entries import check_name_order
-from rllib_mbmpo.core.settings import EnvSettings, Settings
-from rllib_mbmpo.core.sources import absolute, anchored, sources_of
-from rllib_mbmpo.env.runner import EpisodeRunner
+from rllib_mbmpo.algorithm.agent import Agent
+from rllib_mbmpo.config import options
+from rllib_mbmpo.config.settings import EnvSettings, Settings
+from rllib_mbmpo.config.sources import absolute, anchored, sources_of
+from rllib_mbmpo.data.entries import check_name_order
+from rllib_mbmpo.diagnostics.results import nested
+from rllib_mbmpo.env.runners import EpisodeRunner, LocalRunners
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import warn
+from rllib_mbmpo.loop import Loop
 from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike
 from rllib_mbmpo.storage.former import keep_former
 from rllib_mbmpo.storage.journal_folders import announce_left_behind
 from rllib_mbmpo.storage.locations import folder_for, is_remote, location_of
-from rllib_mbmpo.storage.rescue import rescuing
 from rllib_mbmpo.storage.resuming import (
     STORED,
     Resumption,
@@ -36,18 +38,13 @@ from rllib_mbmpo.storage.resuming import (
     state_to_load,
     warn_of_resumption,
 )
+from rllib_mbmpo.storage.run import Absent
 from rllib_mbmpo.storage.run_folders import RESCUE_FOLDER, find_checkpoint
-from rllib_mbmpo.storage.run_journal import JournalSetting, RunJournal
+from rllib_mbmpo.storage.run_journal import JournalSetting, RunJournal, rescuing
 from rllib_mbmpo.storage.stored_settings import FUNCTIONS
-from rllib_mbmpo.training import logged
-from rllib_mbmpo.training.absent import Absent
-from rllib_mbmpo.training.agent import Agent
-from rllib_mbmpo.training.loop import Loop
-from rllib_mbmpo.training.results import nested
-from rllib_mbmpo.training.runners import LocalRunners
 
 if TYPE_CHECKING:
-    from rllib_mbmpo.data.logs import Reading
+    from rllib_mbmpo.logs.steps import Reading
 
 ENV_KEYS = ("env", "env_config")
 
@@ -191,24 +188,24 @@ class Trainer:
         loop = self._loop
         if given is None:
             return []
-        return logged.read(sources_of(given), loop.agent, loop.runners.simulator)
+        from rllib_mbmpo.logs import adding  # pandas is slow to import.
+
+        return adding.read(sources_of(given), loop.agent, loop.runners.simulator)
 
     def _add(self, readings: list[Reading]) -> int:
+        if not readings:
+            return 0
+        from rllib_mbmpo.logs import adding
+
         with self._loop.exclusive():
-            if added := len(readings) and logged.add(readings, self._loop.agent):
+            if added := adding.add(readings, self._loop.agent):
                 self._journal.note_change()
         return added
 
     def train(self) -> dict[str, Any]:
         """Collects real episodes, learns from all data, and returns the result of docs/metrics.md."""
-        loop = self._loop
-        loop.absent.check(options.FLAT)
-
-        def training_step() -> None:
-            for share in loop.collect():
-                loop.learn(share)
-
-        return self._iterate(training_step)
+        self._loop.absent.check(options.FLAT)
+        return self._iterate(self._loop.training_step)
 
     def act(self, obs: Any, explore: bool = True) -> Any:
         """Returns the action to apply, within the action space. Report its outcome with `observe`.

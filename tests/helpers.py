@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from rllib_mbmpo import Trainer
-from rllib_mbmpo.core.options import merged, parse
-from rllib_mbmpo.core.sources import sources_of
+from rllib_mbmpo.config.options import merged, parse
+from rllib_mbmpo.config.sources import sources_of
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import warn
 from rllib_mbmpo.storage.checkpoint import Checkpoint
@@ -101,7 +101,8 @@ def steps_to(trainer, target, limit):
 
 def read_log(source, obs, action, horizon=None, reward=None):
     """Returns the steps of one table, and warns as training would."""
-    from rllib_mbmpo.data.logs import Plant, read_logs
+    from rllib_mbmpo.logs import read_logs
+    from rllib_mbmpo.logs.table import Plant
 
     (reading,) = read_logs(sources_of(source), Plant(obs, action, horizon, reward))
     for message in reading.warnings:

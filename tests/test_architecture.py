@@ -7,8 +7,8 @@ from tests.helpers import ROOT, python
 PACKAGE = ROOT / "rllib_mbmpo"
 # Each part imports only from those before it.
 ORDER = (
-    "errors legacy importing ray_hooks core nets data dynamics maml control env training storage "
-    "report trainer mbmpo cli __main__"
+    "errors legacy importing ray_hooks config data nets model plant algorithm env logs storage "
+    "deploy diagnostics loop trainer mbmpo cli __main__"
 ).split()
 
 
@@ -52,11 +52,6 @@ def test_only_the_rllib_layer_and_the_command_import_ray():
     assert "rllib_mbmpo.trainer" in core
     loaded = python(f"import sys, {', '.join(core)}; print(*sys.modules)").split()
     assert not {"ray", "rllib_mbmpo.mbmpo", "rllib_mbmpo.cli"} & set(loaded)
-
-
-def test_only_the_agent_reaches_past_the_learned_model():
-    users = {name for name, used in imports().items() if "rllib_mbmpo.dynamics.ensemble" in used}
-    assert {name for name in users if ".dynamics." not in name} == {"rllib_mbmpo.training.agent"}
 
 
 def test_private_parts_of_ray_and_the_stack_are_left_alone():

@@ -12,7 +12,7 @@ import pytest
 from ci import config_tables
 from rllib_mbmpo.cli.experiments import read_experiments
 from rllib_mbmpo.cli.planning import plan
-from rllib_mbmpo.core.options import FLAT, NESTED
+from rllib_mbmpo.config.options import FLAT, NESTED
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from rllib_mbmpo import MBMPO, Trainer, check_env
 from rllib_mbmpo.cli import app
 from rllib_mbmpo.cli.experiments import read_experiments
-from rllib_mbmpo.core.choosing import THREADS
+from rllib_mbmpo.config.choosing import THREADS
 from rllib_mbmpo.env.mbmpo_env import PendulumWrapper
 from rllib_mbmpo.errors import InputError, MBMPOWarning
 from tests.helpers import DATA, Run, arrays_of, assert_same_arrays, python, small, small_config

@@ -10,8 +10,7 @@ import typer
 
 from rllib_mbmpo.cli.check import check
 from rllib_mbmpo.cli.evaluate import evaluate
-from rllib_mbmpo.cli.export import export
-from rllib_mbmpo.cli.report import report
+from rllib_mbmpo.cli.export import export, report
 from rllib_mbmpo.cli.train import train
 from rllib_mbmpo.errors import InputError, MBMPOWarning, TrainingError
 

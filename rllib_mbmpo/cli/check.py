@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from rllib_mbmpo.cli import log_flags
-from rllib_mbmpo.cli.outputs import replacing
+from rllib_mbmpo.cli import flags
+from rllib_mbmpo.cli.files import replacing
 from rllib_mbmpo.cli.yaml_files import parse_flag
 from rllib_mbmpo.errors import InputError
 
@@ -22,12 +22,12 @@ def check(
     steps: Annotated[
         int | None, typer.Option(min=0, help="Random real steps. [default: 200; 0 with --data]")
     ] = None,
-    data: log_flags.Data = None,
-    obs: log_flags.Obs = None,
-    action: log_flags.Action = None,
-    time: log_flags.Time = None,
-    dayfirst: log_flags.DayFirst = None,
-    reward_fn: log_flags.RewardFn = None,
+    data: flags.Data = None,
+    obs: flags.Obs = None,
+    action: flags.Action = None,
+    time: flags.Time = None,
+    dayfirst: flags.DayFirst = None,
+    reward_fn: flags.RewardFn = None,
     valid: Annotated[
         str | None, typer.Option(help="Each entry's range of live readings, as JSON.")
     ] = None,
@@ -37,14 +37,14 @@ def check(
 ) -> None:
     """Say what training would use, what it would learn, and what is wrong with an env or a log."""
     arguments = parse_flag("--env-config", env_config)
-    log = log_flags.log_of(data, obs, action, time, dayfirst)
+    log = flags.log_of(data, obs, action, time, dayfirst)
     if env is None and log is None:
         raise InputError("There is nothing to check. Give --env, --data or both.")
     if output and (log is None or output.suffix.lower() not in (".png", ".svg", ".pdf")):
         raise InputError(
             f"-o plots a log, so it needs --data and a .png, .svg or .pdf file, not {output}."
         )
-    from rllib_mbmpo.env.check import check_env
+    from rllib_mbmpo.diagnostics.check import check_env
 
     options: dict[str, Any] = {"horizon": horizon, "reward_fn": reward_fn, "data": log}
     options["valid"] = parse_flag("--valid", valid) or None
@@ -52,7 +52,7 @@ def check(
         env, arguments, steps=200 * (log is None) if steps is None else steps, **options
     )
     if output and report.ok:
-        from rllib_mbmpo.report.log_figure import plot_logs
+        from rllib_mbmpo.diagnostics.plant_figures import plot_logs
 
         with replacing(output) as file:
             plot_logs(report, file)

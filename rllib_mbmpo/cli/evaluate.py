@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from rllib_mbmpo.cli.fetching import local_folder
+from rllib_mbmpo.cli.files import local_folder
 from rllib_mbmpo.cli.yaml_files import parse_flag
 from rllib_mbmpo.errors import InputError, TrainingError, suggestion, warn
 from rllib_mbmpo.legacy import TUNE_NAMES
@@ -48,7 +48,7 @@ def evaluate(
     track_progress: Annotated[bool, Option("--track-progress", hidden=True)] = False,
     local_mode: Annotated[bool, Option("--local-mode", hidden=True)] = False,
 ) -> None:
-    """Run the deterministic policy in the real env, and print the mean and spread of its return."""
+    """Run the deterministic policy in the real env, and sum up its returns."""
     if algo not in TUNE_NAMES:
         raise InputError(f"rllib evaluate runs MBMPO checkpoints, not {algo}.")
     if track_progress:
@@ -64,11 +64,11 @@ def evaluate(
         hint = suggestion(unknown[0], CONFIG_KEYS)
         raise InputError(f"--config takes {', '.join(CONFIG_KEYS)}, not {unknown[0]!r}.{hint}")
 
+    from rllib_mbmpo.algorithm.exploration import PolicyController
     from rllib_mbmpo.cli.recording import Recorder
-    from rllib_mbmpo.control.controllers import PolicyController
+    from rllib_mbmpo.deploy.loading import load_actor
     from rllib_mbmpo.env.episodes import run_episode
     from rllib_mbmpo.env.jobs import EpisodeJob
-    from rllib_mbmpo.storage.loading import load_actor
     from rllib_mbmpo.storage.run_folders import find_checkpoint
 
     folder = find_checkpoint(local_folder(checkpoint))
@@ -111,7 +111,7 @@ def evaluate(
 
 
 def _simulator(folder: Path, options: dict[str, Any], render_mode: str | None) -> Simulator:
-    from rllib_mbmpo.core.options import merged, parse
+    from rllib_mbmpo.config.options import merged, parse
     from rllib_mbmpo.env.simulator import Simulator
     from rllib_mbmpo.storage.checkpoint import Checkpoint
 

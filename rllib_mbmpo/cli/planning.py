@@ -13,13 +13,13 @@ from ray.tune.search.variant_generator import format_vars, generate_variants
 
 from rllib_mbmpo import legacy, ray_hooks
 from rllib_mbmpo.cli.experiments import Experiment
-from rllib_mbmpo.cli.fetching import is_uri, local_folder, scratch_folder, uri_of
-from rllib_mbmpo.cli.trial_plans import TrialPlan, settle_resumption
-from rllib_mbmpo.core.options import check_data_source
+from rllib_mbmpo.cli.files import is_uri, local_folder, scratch_folder, uri_of
+from rllib_mbmpo.cli.trials import TrialPlan, settle_resumption
+from rllib_mbmpo.config.options import check_data_source
 from rllib_mbmpo.env.making import find_creator
 from rllib_mbmpo.errors import InputError, suggestion
 from rllib_mbmpo.mbmpo import MBMPOConfig, validation
-from rllib_mbmpo.mbmpo.stop_keys import check_our_keys
+from rllib_mbmpo.mbmpo.tuning import check_our_keys
 from rllib_mbmpo.storage import run_folders
 from rllib_mbmpo.storage.locations import folder_for
 from rllib_mbmpo.storage.resuming import latest_state

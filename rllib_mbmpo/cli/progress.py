@@ -8,8 +8,8 @@ from typing import Any
 from ray.tune import Callback
 
 from rllib_mbmpo.cli.bar import Bar, share_done
-from rllib_mbmpo.mbmpo.stop_keys import check_result_keys
-from rllib_mbmpo.training.results import flattened
+from rllib_mbmpo.diagnostics.results import flattened
+from rllib_mbmpo.mbmpo.tuning import check_result_keys
 
 COLUMNS = (
     ("iteration", "training_iteration", ",.0f"),
@@ -29,7 +29,7 @@ LATE_KEYS = (
 )
 
 
-class Progress(Callback):
+class ProgressTable(Callback):
     """Shows each result, and checks that the keys which Tune waits for can come."""
 
     def __init__(

@@ -7,12 +7,12 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from rllib_mbmpo.cli.outputs import replacing
-from rllib_mbmpo.core.trajectories import Transitions
-from rllib_mbmpo.data.export import SUFFIXES, write_log
+from rllib_mbmpo.cli.files import replacing
+from rllib_mbmpo.data.episodes import Transitions
 from rllib_mbmpo.env.episodes import Step
 from rllib_mbmpo.env.making import Env
 from rllib_mbmpo.errors import InputError, require
+from rllib_mbmpo.logs.export import SUFFIXES, write_log
 
 
 class Recorder:

@@ -20,7 +20,7 @@ from rllib_mbmpo.errors import InputError, TrainingError, warn
 from rllib_mbmpo.legacy import TUNE_NAMES
 
 if TYPE_CHECKING:
-    from rllib_mbmpo.cli.trial_plans import TrialPlan
+    from rllib_mbmpo.cli.trials import TrialPlan
 
 
 def run_all(
@@ -40,7 +40,7 @@ def _run_all(
     with importing.quickly():
         import ray
 
-        from rllib_mbmpo.cli.local_code import send_local_code
+        from rllib_mbmpo.cli.cluster import send_local_code
         from rllib_mbmpo.cli.planning import claim, folder_of, plan
 
     for name in ("ray", "ray.rllib", "ray.tune"):
@@ -103,9 +103,9 @@ def _silence_ray() -> None:
 def _run(experiment: Experiment, plans: list[TrialPlan], verbose: int, bar: Bar) -> bool:
     from ray import tune
 
+    from rllib_mbmpo.cli.cluster import RemoteRestores
     from rllib_mbmpo.cli.planning import watched_keys
-    from rllib_mbmpo.cli.progress import Progress
-    from rllib_mbmpo.cli.remote_restores import RemoteRestores
+    from rllib_mbmpo.cli.progress import ProgressTable
 
     until = " or ".join(f"{key} >= {value:g}" for key, value in experiment.stop.items())
     if any(trial.config.get("max_real_steps") for trial in plans):
@@ -127,7 +127,7 @@ def _run(experiment: Experiment, plans: list[TrialPlan], verbose: int, bar: Bar)
     bar.begin(experiment.name)
     try:
         callbacks = [
-            Progress(labels, watched_keys(experiment), experiment.stop, bar),
+            ProgressTable(labels, watched_keys(experiment), experiment.stop, bar),
             RemoteRestores(plans),
         ]
         trials = tune.run(

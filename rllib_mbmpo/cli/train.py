@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from rllib_mbmpo.cli import log_flags
+from rllib_mbmpo.cli import flags
 from rllib_mbmpo.cli.experiments import Experiment, read_experiments
 from rllib_mbmpo.cli.yaml_files import parse_flag
 from rllib_mbmpo.errors import InputError, suggestion, warn
@@ -48,12 +48,12 @@ def train(
     stop: Annotated[
         Text, Option("--stop", "-s", help="JSON, replacing the file's criteria.")
     ] = None,
-    data: log_flags.Data = None,
-    obs: log_flags.Obs = None,
-    action: log_flags.Action = None,
-    time: log_flags.Time = None,
-    dayfirst: log_flags.DayFirst = None,
-    reward_fn: log_flags.RewardFn = None,
+    data: flags.Data = None,
+    obs: flags.Obs = None,
+    action: flags.Action = None,
+    time: flags.Time = None,
+    dayfirst: flags.DayFirst = None,
+    reward_fn: flags.RewardFn = None,
     name: Annotated[Text, Option("--experiment-name", "-n", help="The run's folder name.")] = None,
     num_samples: Annotated[Number, Option(help="How often to repeat each trial.")] = None,
     local_dir: Annotated[Text, Option(help="Where runs go. [default: ~/ray_results]")] = None,
@@ -86,10 +86,10 @@ def train(
     if resume and restore:
         warn("--resume continues the last run, so --restore only applies if it has no checkpoint.")
     settings = parse_flag("--config", config)
-    log = log_flags.log_of(data, obs, action, time, dayfirst)
+    log = flags.log_of(data, obs, action, time, dayfirst)
     named = {"initial_data": log, "reward_fn": reward_fn, "framework": framework}
     settings |= {key: value for key, value in named.items() if value}
-    flags: dict[str, Any] = {
+    given: dict[str, Any] = {
         "run": run,
         "config": settings,
         "env": env,
@@ -109,7 +109,7 @@ def train(
             f"{file} has several experiments, so they cannot share one name or --restore."
         )
     for experiment in experiments:
-        experiment.update({key: value for key, value in flags.items() if value is not None})
+        experiment.update({key: value for key, value in given.items() if value is not None})
     cluster = {
         "num_cpus": ray_num_cpus,
         "num_gpus": ray_num_gpus,

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from rllib_mbmpo.core.text_files import text_opener
+from rllib_mbmpo.config.text_files import text_opener
 from rllib_mbmpo.errors import InputError
 
 MAX_FILE_BYTES = 2**20

@@ -1,1 +1,1 @@
-"""Real steps: in memory, and in files."""
+"""Real steps: their spaces, the buffer, the history window, seeds and counts."""

@@ -4,12 +4,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_mbmpo.core.trajectories import Transitions, as_float
-from rllib_mbmpo.core.window import Window
-from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.data.episodes import Transitions, as_float
+from rllib_mbmpo.data.window import Window
+from rllib_mbmpo.errors import InputError, warn
 
 MAX_BUFFER_BYTES = 8 * 2**30
 EARLY = 0.3
+# A few short episodes may well be equally long by chance.
+CONVINCING_STEPS, LEAST_LENGTH = 60, 5
 
 
 class RealBuffer:
@@ -173,3 +175,19 @@ class RealBuffer:
         """Says which of `rows` one member never trains on. Each member's part follows the last one's."""
         position = ((rows // block + 1) * 0.41421356237309515 - member * share) % 1.0
         return (position < share) & ~self._store.terminated[rows] & (rows > 0)
+
+
+def mend_clock_ends(buffer: RealBuffer, known: int) -> int:
+    """Makes truncations of the ends at that limit. Returns it: `known`, one found now, or 0."""
+    ends = buffer.terminal_rows
+    lengths = ends + 1 - buffer.first_rows(ends)
+    if not known and len(ends) > 1 and lengths.min() == lengths.max() >= LEAST_LENGTH:
+        starts, stops = buffer.data.episode_bounds()
+        if lengths.sum() >= CONVINCING_STEPS and (stops - starts).max() == lengths[0]:
+            known = int(lengths[0])
+            warn(
+                f"Every episode terminates after exactly {known} steps. That is taken for a time "
+                "limit, and so for a truncation. Return it as `truncated`, or set horizon."
+            )
+    buffer.truncate_instead(np.asarray(ends[lengths == known]))
+    return known

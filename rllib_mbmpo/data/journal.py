@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from rllib_mbmpo.core.trajectories import Transition
+from rllib_mbmpo.data.episodes import Transition
 from rllib_mbmpo.errors import InputError, TrainingError
 
 Record = dict[str, Any]

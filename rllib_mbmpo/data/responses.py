@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rllib_mbmpo.core.columns import Columns
-from rllib_mbmpo.core.spaces import FlatSpace
-from rllib_mbmpo.core.trajectories import Transitions
+from rllib_mbmpo.data.columns import Columns
+from rllib_mbmpo.data.episodes import Transitions
+from rllib_mbmpo.data.spaces import FlatSpace
 
 LEAST_ROWS, MOST_ROWS, MOST_FEATURES = 100, 3_000, 64
 LONGEST_DELAY = 40

@@ -9,17 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rllib_mbmpo.control.controllers import real_action
-from rllib_mbmpo.core.readback import read_back
-from rllib_mbmpo.core.seeding import seeded_globals
-from rllib_mbmpo.core.spaces import untracked, unusable_entry
-from rllib_mbmpo.core.trajectories import Transition, Transitions, as_float
-from rllib_mbmpo.core.window import Window
+from rllib_mbmpo.algorithm.exploration import real_action
+from rllib_mbmpo.data.episodes import Transition, Transitions, as_float
+from rllib_mbmpo.data.seeds import seeded_globals
+from rllib_mbmpo.data.spaces import read_back, untracked, unusable_entry
+from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.env import interrupts
-from rllib_mbmpo.env.episode_files import EpisodeWriter
-from rllib_mbmpo.env.jobs import Episode, EpisodeJob, Position
+from rllib_mbmpo.env.interrupts import Watchdog
+from rllib_mbmpo.env.jobs import Episode, EpisodeJob, EpisodeWriter, Position
 from rllib_mbmpo.env.simulator import Simulator
-from rllib_mbmpo.env.watchdog import Watchdog
 from rllib_mbmpo.errors import InputError, TrainingError
 
 # Where an env that resets itself puts the last observation: Gymnasium, its earlier versions, and SB3.

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_mbmpo.core.spaces import FlatSpace
-from rllib_mbmpo.core.trajectories import Transitions
+from rllib_mbmpo.data.episodes import Transitions
+from rllib_mbmpo.data.spaces import FlatSpace
 from rllib_mbmpo.env.interrupts import exit_as_error
 from rllib_mbmpo.env.making import Env, layers
 from rllib_mbmpo.errors import InputError

@@ -1,14 +1,21 @@
-"""What a runner is asked for, and what it gives back."""
+"""What a runner is asked for and gives back, and how the journal holds such an episode."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from rllib_mbmpo.control.controllers import Controller
-from rllib_mbmpo.core.trajectories import Transitions
+from rllib_mbmpo.algorithm.exploration import Controller
+from rllib_mbmpo.data.episodes import Transition, Transitions
+from rllib_mbmpo.data.journal import JournalFile, Record, finished, read_records, step_of
+
+TRAINING, EVALUATION = "training", "evaluation"
+BEGUN = {"begun": 1}
+EARLIER_FAULT = "The episode ended on a fault, in a process that is gone."
 
 
 class Position(NamedTuple):
@@ -72,3 +79,80 @@ class Episode:
     interrupted: bool = False
     paused_at: Position | None = None
     continues: bool = False
+
+
+@dataclass
+class EpisodeWriter:
+    """Journals one job's episode. Of an evaluation it keeps only that each step was taken."""
+
+    file: JournalFile
+    kind: str
+
+    @classmethod
+    def of(cls, job: EpisodeJob) -> EpisodeWriter | None:
+        """Begins the job's file; unless it has none, or this node does not see its folder."""
+        if job.journal is None or not job.journal.parent.is_dir():
+            return None
+        writer = cls(JournalFile(job.journal), EVALUATION if job.is_evaluation else TRAINING)
+        writer.file.write({"kind": writer.kind, "number": job.number, "continues": bool(job.start)})
+        return writer
+
+    def begin_step(self) -> None:
+        """Notes that a step is about to be taken, so that it is counted even if it never returns."""
+        self.file.write(BEGUN)
+
+    def add(self, row: Transition) -> None:
+        """Appends a step."""
+        if self.kind == TRAINING:
+            self.file.write_step(row)
+        else:
+            self.file.write({"evaluated": 1})
+
+    def finish(self, episode: Episode) -> None:
+        """Appends how it ended."""
+        if not self.file.is_closed:
+            faults = {"error": bool(episode.error), "bad_value": bool(episode.bad_value)}
+            counts = {"end": episode.num_steps, "lost": episode.lost_steps}
+            self.file.finish({**counts, **faults, "paused": bool(episode.paused_at)})
+
+
+def is_journalled(job: EpisodeJob) -> bool:
+    """Says whether the job's file has been begun, where this process can see it."""
+    return job.journal is not None and (job.journal.exists() or finished(job.journal).exists())
+
+
+def write_episode(job: EpisodeJob, episode: Episode) -> None:
+    """Journals at once an episode whose runner could not."""
+    if writer := EpisodeWriter.of(job):
+        steps = episode.transitions
+        for row in map(Transition._make, zip(*vars(steps).values(), strict=True)):
+            truncated = bool(row.truncated and episode.complete)
+            writer.add(row._replace(terminated=bool(row.terminated), truncated=truncated))
+        writer.finish(episode)
+
+
+def recover(job: EpisodeJob, no_steps: Transitions) -> Episode | None:
+    """Returns as much of a lost job's episode as the journal has, or None if it has no file."""
+    paths: list[Path] = [] if job.journal is None else [job.journal, finished(job.journal)]
+    found = [path for path in paths if path.exists()]
+    return episode_of(read_records(found[0]), no_steps) if found else None
+
+
+def episode_of(records: list[Record], no_steps: Transitions) -> Episode:
+    """Rebuilds an episode. If its end is missing, a step that was in flight counts as lost."""
+    if not records:
+        return Episode(no_steps)
+    header, *steps = (record for record in records if record != BEGUN)
+    end = steps.pop() if steps and "end" in steps[-1] else None
+    episode = Episode(no_steps, num_steps=len(steps), continues=header["continues"])
+    if steps and header["kind"] == TRAINING:
+        rows = [step_of(record, no_steps.obs.shape[1]) for record in steps]
+        episode.complete = rows[-1].terminated or rows[-1].truncated
+        if not (rows[-1].terminated or (end and end["paused"])):
+            rows[-1] = rows[-1]._replace(truncated=True)
+        episode.transitions = Transitions.of_rows(rows)
+    if end is None:
+        return replace(episode, lost_steps=int(records[-1] == BEGUN))
+    episode.error = EARLIER_FAULT if end["error"] else None
+    episode.bad_value = EARLIER_FAULT if end["bad_value"] else None
+    return replace(episode, num_steps=end["end"], lost_steps=end["lost"])

@@ -12,17 +12,24 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TimeLimit
 
-from rllib_mbmpo.core.privacy import refuse_withheld
-from rllib_mbmpo.core.seeding import seeded_globals
-from rllib_mbmpo.core.settings import EnvSettings
-from rllib_mbmpo.core.spaces import FlatSpace
-from rllib_mbmpo.core.trajectories import Transitions
-from rllib_mbmpo.dynamics.model import KnownFunctions
-from rllib_mbmpo.env.adapting import adapted
+from rllib_mbmpo.config.privacy import refuse_withheld
+from rllib_mbmpo.config.settings import EnvSettings
+from rllib_mbmpo.data.episodes import Transitions
+from rllib_mbmpo.data.seeds import seeded_globals
+from rllib_mbmpo.data.spaces import FlatSpace
 from rllib_mbmpo.env.functions import UserFunction, find_method, takes
 from rllib_mbmpo.env.interrupts import exit_as_error
-from rllib_mbmpo.env.making import Creator, Env, PlainContext, SpacesOnly, find_creator, layers
+from rllib_mbmpo.env.making import (
+    Creator,
+    Env,
+    PlainContext,
+    SpacesOnly,
+    adapted,
+    find_creator,
+    layers,
+)
 from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.model.rollouts import KnownFunctions
 
 DEFAULT_HORIZON = 1_000
 TRIED_ROWS = 37  # Unlikely to be the width of anything.

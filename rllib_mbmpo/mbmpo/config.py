@@ -16,16 +16,15 @@ from ray.rllib.models import MODEL_DEFAULTS
 from ray.rllib.utils.from_config import NotProvided
 
 from rllib_mbmpo import legacy, ray_hooks
-from rllib_mbmpo.core.declaring import declarations
-from rllib_mbmpo.core.options import FLAT, NESTED, as_options, check_data_source, labels
-from rllib_mbmpo.core.privacy import revealed
-from rllib_mbmpo.core.settings import EnvSettings, Settings
-from rllib_mbmpo.core.sources import absolute, anchored
+from rllib_mbmpo.config.declaring import declarations
+from rllib_mbmpo.config.options import FLAT, NESTED, as_options, check_data_source, labels
+from rllib_mbmpo.config.privacy import revealed
+from rllib_mbmpo.config.settings import EnvSettings, Settings
+from rllib_mbmpo.config.sources import absolute, anchored
 from rllib_mbmpo.errors import InputError, suggestion
 from rllib_mbmpo.mbmpo import live_objects, validation
 from rllib_mbmpo.mbmpo.env_runner import MBMPOEnvRunner
-from rllib_mbmpo.mbmpo.learner import MBMPOLearner
-from rllib_mbmpo.mbmpo.rl_module import MBMPOModule, model_config_of
+from rllib_mbmpo.mbmpo.rl_module import MBMPOLearner, MBMPOModule, model_config_of
 
 
 class MBMPOConfig(ray_hooks.ConfigHooks, AlgorithmConfig):

@@ -12,8 +12,8 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.tune import register_env
 
 from rllib_mbmpo import ray_hooks
-from rllib_mbmpo.core.options import FLAT, check_data_source, warn_without_effect
-from rllib_mbmpo.core.settings import EVALUATION_KEYS
+from rllib_mbmpo.config.options import FLAT, check_data_source, warn_without_effect
+from rllib_mbmpo.config.settings import EVALUATION_KEYS
 from rllib_mbmpo.env.making import SHARED_PREFIX, find_creator
 from rllib_mbmpo.errors import warn
 from rllib_mbmpo.mbmpo import live_objects, resources, validation

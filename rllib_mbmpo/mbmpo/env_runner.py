@@ -19,19 +19,18 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from rllib_mbmpo import ray_hooks
-from rllib_mbmpo.control.controllers import Controller, PolicyController, RandomController
-from rllib_mbmpo.dynamics.model import KnownFunctions, LearnedModel
+from rllib_mbmpo.algorithm.exploration import Controller, PolicyController, RandomController
+from rllib_mbmpo.algorithm.imagination import ImaginationJob, MetaBatch, imagine_share
+from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.env.making import Creator
-from rllib_mbmpo.env.runner import EpisodeRunner
+from rllib_mbmpo.env.runners import EpisodeRunner
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import InputError, TrainingError
-from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, imagine_share
-from rllib_mbmpo.maml.policy import Policy
-from rllib_mbmpo.mbmpo.episode_callbacks import EpisodeCallbacks
+from rllib_mbmpo.mbmpo.callbacks import EpisodeCallbacks, OneEnv, RunnersEnv
 from rllib_mbmpo.mbmpo.leases import Permit
-from rllib_mbmpo.mbmpo.one_env import OneEnv, RunnersEnv
 from rllib_mbmpo.mbmpo.validation import settings_of
+from rllib_mbmpo.model.rollouts import KnownFunctions, LearnedModel
 
 NO_LIMIT = 2**62
 

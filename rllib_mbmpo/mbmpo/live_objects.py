@@ -11,7 +11,7 @@ from typing import Any
 
 from ray import cloudpickle
 
-from rllib_mbmpo.core.privacy import is_secret, masked
+from rllib_mbmpo.config.privacy import is_secret, masked
 from rllib_mbmpo.errors import InputError
 
 

@@ -18,33 +18,24 @@ from ray.rllib.callbacks.utils import make_callback
 from ray.rllib.core import COMPONENT_LEARNER_GROUP, COMPONENT_METRICS_LOGGER, DEFAULT_MODULE_ID
 
 from rllib_mbmpo import ray_hooks
-from rllib_mbmpo.core.options import warn_without_effect
+from rllib_mbmpo.algorithm.agent import Agent
+from rllib_mbmpo.config.options import warn_without_effect
+from rllib_mbmpo.diagnostics.results import flattened, nested
 from rllib_mbmpo.env.making import Creator
 from rllib_mbmpo.env.simulator import creator_of
 from rllib_mbmpo.errors import InputError, warn
-from rllib_mbmpo.mbmpo import (
-    effective,
-    leases,
-    live_objects,
-    mutations,
-    rllib_files,
-    stop_keys,
-    validation,
-)
+from rllib_mbmpo.loop import Loop
+from rllib_mbmpo.mbmpo import effective, leases, live_objects, rllib_files, tuning, validation
 from rllib_mbmpo.mbmpo.config import MBMPOConfig
 from rllib_mbmpo.mbmpo.env_runner import make_simulator
-from rllib_mbmpo.mbmpo.persistence import COMPONENT, Persistence
+from rllib_mbmpo.mbmpo.persistence import COMPONENT, Persistence, Trial
 from rllib_mbmpo.mbmpo.policy_view import PolicyView
 from rllib_mbmpo.mbmpo.remote_learners import start_learners
 from rllib_mbmpo.mbmpo.runner_pool import RunnerPool
-from rllib_mbmpo.mbmpo.trials import Trial
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 from rllib_mbmpo.storage.locations import location_of
 from rllib_mbmpo.storage.resuming import Resumption, journal_to_go_on_in
 from rllib_mbmpo.trainer import Trainer
-from rllib_mbmpo.training.agent import Agent
-from rllib_mbmpo.training.loop import Loop
-from rllib_mbmpo.training.results import flattened, nested
 
 __all__ = ["MBMPO", "MBMPOConfig"]
 
@@ -71,13 +62,8 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
     """
 
     def training_step(self) -> None:
-        """Runs one iteration of the paper's Algorithm 1."""
-        loop = self._loop
-        for share in loop.collect():  # Real steps. A long episode pauses while the policy learns.
-            num_steps = loop.fit_ensemble(share)
-            for step in range(num_steps):
-                rollouts = loop.imagine_adapted(step)
-                loop.update_meta_policy(rollouts, step)
+        """Runs one iteration of the paper's Algorithm 1, on the env runners. See `Loop`."""
+        self._loop.training_step()
 
     def step(self) -> dict[str, Any]:
         """Trains for one iteration, evaluates if that is due, and returns the result."""
@@ -180,10 +166,10 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
     def before_trial(cls, trial: Any, experiment: str) -> None:
         """Refuses a stop key that no result will hold, and lets the trials step while we live."""
         if cls.__module__ == __name__:  # A user's subclass may report more.
-            stop_keys.check_our_keys(trial.stopping_criterion, effective.as_config(trial.config))
+            tuning.check_our_keys(trial.stopping_criterion, effective.as_config(trial.config))
         leases.hold_for(experiment)
 
-    before_mutation = staticmethod(mutations.adopt_mutation)
+    before_mutation = staticmethod(tuning.adopt_mutation)
 
     @classmethod
     def after_trials(cls, experiment: str) -> None:

@@ -1,32 +1,86 @@
-"""When an algorithm's saves take over its journal's steps, and when a restore takes them in."""
+"""Where an algorithm keeps its journal, when its saves take over those steps, and when a restore does."""
 
 from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rllib_mbmpo.core.entries import check_name_order
-from rllib_mbmpo.core.options import with_seed
+from rllib_mbmpo.config.options import with_seed
+from rllib_mbmpo.config.settings import Settings
+from rllib_mbmpo.data.entries import check_name_order
 from rllib_mbmpo.data.journal import force_to_disk
-from rllib_mbmpo.errors import TrainingError
+from rllib_mbmpo.errors import InputError, TrainingError
 from rllib_mbmpo.mbmpo import rllib_files, validation
 from rllib_mbmpo.mbmpo.config import MBMPOConfig
-from rllib_mbmpo.mbmpo.mutations import IS_CLONE
-from rllib_mbmpo.mbmpo.trials import Trial, journal_folder
-from rllib_mbmpo.storage import journal_folders
+from rllib_mbmpo.mbmpo.tuning import IS_CLONE
+from rllib_mbmpo.storage import journal_folders, run_folders
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 from rllib_mbmpo.storage.locations import checkpoint_at, is_remote, location_of
-from rllib_mbmpo.storage.rescue import rescuing
 from rllib_mbmpo.storage.resuming import Resumption, resumption, warn_of_resumption
 from rllib_mbmpo.storage.run_folders import RESCUE_FOLDER
+from rllib_mbmpo.storage.run_journal import JournalSetting, rescuing
 from rllib_mbmpo.trainer import Trainer
 
 COMPONENT = "mbmpo"
 LAST_ATTEMPT_S = 60.0  # Ray may take this long to end the process of a trial that is retried.
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Where Tune stores a trial.
+
+    Attributes:
+        folder: Its folder on `filesystem`.
+        filesystem: A pyarrow filesystem.
+        experiment: Its experiment's folder there.
+        staging: Its working folder on this node.
+    """
+
+    folder: str
+    filesystem: Any
+    experiment: str
+    staging: str
+
+    @property
+    def is_local(self) -> bool:
+        """Whether its folder is a path here."""
+        return not is_remote(self.folder, self.filesystem)
+
+    def is_retry(self, path: str, filesystem: Any, resumed: Resumption) -> bool:
+        """Says whether Tune, in restoring `path`, means this trial to go on from where it was.
+
+        It does if that is one of the trial's own checkpoints, or the one that the trial set out from.
+        Any other is a clone's.
+        """
+        first = run_folders.first_folder
+        is_own = first(Path(path).parent) == first(Path(self.folder))
+        if is_own and self.is_local:
+            return True
+        try:
+            with checkpoint_at(path, filesystem) as folder:
+                named = Checkpoint.read(folder, prefixes=())
+        except InputError:
+            return is_own
+        if is_own:  # The trial may have come further on another node meanwhile.
+            return named.counters.real_steps <= resumed.checkpoint.counters.real_steps
+        return named.id in (resumed.about.origin, resumed.about.checkpoint)
+
+
+def journal_folder(settings: Settings, trial: Trial | None) -> JournalSetting:
+    """Returns where the journal is. A cloud store cannot be appended to, so there it is on the node."""
+    if trial is None or settings.journal is False:
+        return (
+            Path(settings.journal).resolve()
+            if isinstance(settings.journal, str)
+            else settings.journal
+        )
+    return run_folders.journal_of(
+        Path(trial.folder if trial.is_local else trial.staging), settings.journal
+    )
 
 
 class Persistence:

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
 
-from rllib_mbmpo.control.actor import Actor
-from rllib_mbmpo.core.seeding import Purpose, derive_seed, torch_generator
+from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
+from rllib_mbmpo.deploy.actor import Actor
+from rllib_mbmpo.deploy.onnx_export import export_onnx
 from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.loop import Loop
 from rllib_mbmpo.storage.locations import folder_for
-from rllib_mbmpo.storage.onnx_export import export_onnx
-from rllib_mbmpo.training.loop import Loop
 
 
 class PolicyView:

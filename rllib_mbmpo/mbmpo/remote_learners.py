@@ -15,9 +15,8 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError
 
+from rllib_mbmpo.algorithm.learners import Learners, Link, serve
 from rllib_mbmpo.errors import TrainingError
-from rllib_mbmpo.training.learners import Learners
-from rllib_mbmpo.training.link import Link, serve
 
 TOKEN_BYTES = 32
 CONNECT_TIMEOUT_S, ACCEPT_TIMEOUT_S = 5.0, 60.0

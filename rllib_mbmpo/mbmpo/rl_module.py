@@ -1,20 +1,23 @@
-"""The policy as an RLModule."""
+"""The policy as an RLModule, and the Learner that holds it."""
 
 from dataclasses import asdict
 from typing import Any
 
 import torch
+from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
+from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
 from rllib_mbmpo import ray_hooks
-from rllib_mbmpo.core.entries import with_indices
-from rllib_mbmpo.core.options import parse
-from rllib_mbmpo.core.settings import Settings
-from rllib_mbmpo.core.spaces import FlatSpace
-from rllib_mbmpo.core.torch_modes import own_torch_modes
-from rllib_mbmpo.core.window import Window
-from rllib_mbmpo.maml.policy import Policy
+from rllib_mbmpo.algorithm.agent import Agent
+from rllib_mbmpo.algorithm.policy import Policy
+from rllib_mbmpo.config.options import parse
+from rllib_mbmpo.config.settings import Settings
+from rllib_mbmpo.data.entries import with_indices
+from rllib_mbmpo.data.spaces import FlatSpace
+from rllib_mbmpo.data.window import Window
+from rllib_mbmpo.nets.kernels import own_torch_modes
 
 ray_hooks.silence_module_notice()
 
@@ -70,10 +73,26 @@ class MBMPOModule(TorchRLModule):
         weights, count = policy.unpack(policy.weights), head.num_quantities
         logits = policy.outputs(weights, policy.encoder(states)[None])[0] @ head.class_places.T
         means = policy(states).index_select(-1, head.draw_order)[:, :count]
-        spreads = (weights.log_std[0] + head.radius[:count].clamp(min=1e-12).log()).expand_as(means)
-        inputs = torch.cat([means, spreads, logits], dim=-1)
+        stds = (weights.log_std[0] + head.radius[:count].clamp(min=1e-12).log()).expand_as(means)
+        inputs = torch.cat([means, stds, logits], dim=-1)
         return {Columns.ACTIONS: policy(states, noise), Columns.ACTION_DIST_INPUTS: inputs}
 
     def _states(self, batch: dict[str, Any]) -> torch.Tensor:
         states = torch.as_tensor(batch[Columns.OBS]).to(self.policy.weights)
         return states.reshape(len(states), -1)
+
+
+class MBMPOLearner(TorchLearner):
+    """Holds the trainer's `agent`, and shares its policy with the RLModule."""
+
+    def adopt(self, agent: Agent) -> None:
+        """Takes `agent` in place of any earlier one."""
+        self.agent = agent
+        self.module[DEFAULT_MODULE_ID].adopt(agent.policy, agent.settings)
+
+    def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
+        """Registers none: the agent has its own, whose state is plain arrays."""
+
+    def compute_loss_for_module(self, **kwargs: Any) -> Any:
+        """Refuses RLlib's flat batches, which have no task axis."""
+        raise TypeError("MB-MPO learns from meta-batches: call learner.agent.meta_update().")

@@ -18,10 +18,10 @@ from ray import tune
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.utils.checkpoints import Checkpointable
 
-from rllib_mbmpo.core.declaring import declarations
-from rllib_mbmpo.core.options import NESTED
-from rllib_mbmpo.core.privacy import masked, revealed, withheld_entries
-from rllib_mbmpo.core.settings import MetaSettings
+from rllib_mbmpo.config.declaring import declarations
+from rllib_mbmpo.config.options import NESTED
+from rllib_mbmpo.config.privacy import masked, revealed, withheld_entries
+from rllib_mbmpo.config.settings import MetaSettings
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.mbmpo.config import MBMPOConfig
 from rllib_mbmpo.storage.checkpoint import Checkpoint

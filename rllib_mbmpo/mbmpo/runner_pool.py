@@ -16,15 +16,15 @@ import ray
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
 from rllib_mbmpo import ray_hooks
-from rllib_mbmpo.dynamics.model import KnownFunctions, LearnedModel
+from rllib_mbmpo.algorithm.imagination import ImaginationJob, MetaBatch, imagine_share
+from rllib_mbmpo.algorithm.policy import Policy
+from rllib_mbmpo.data.counters import Counters
 from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import TrainingError, warn
-from rllib_mbmpo.maml.imagination import ImaginationJob, MetaBatch, imagine_share
-from rllib_mbmpo.maml.policy import Policy
 from rllib_mbmpo.mbmpo.env_runner import MBMPOEnvRunner
 from rllib_mbmpo.mbmpo.leases import Permit, granted
-from rllib_mbmpo.training.counters import Counters
+from rllib_mbmpo.model.rollouts import KnownFunctions, LearnedModel
 
 
 class RunnerPool:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from rllib_mbmpo import legacy
-from rllib_mbmpo.core import options
-from rllib_mbmpo.core.options import FLAT, NESTED, refuse_unknown
-from rllib_mbmpo.core.settings import Settings
+from rllib_mbmpo.config import options
+from rllib_mbmpo.config.options import FLAT, NESTED, refuse_unknown
+from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.mbmpo.live_objects import refuse_left_out
 

@@ -36,15 +36,19 @@ class Backprop:
         with self._network.kernels(inputs):
             outputs, backward = self._forward(inputs)
 
-        def quickly_backward(slopes: Tensor) -> Tensor:
+        def quickly_backward(gradients: Tensor) -> Tensor:
             with self._network.kernels(inputs):
-                return backward(slopes)
+                return backward(gradients)
 
         return outputs, quickly_backward
 
     def _forward(self, inputs: Tensor) -> tuple[Tensor, Backward]:
         network, hidden, norms = self._network, [], []
-        name, seen, adding = network.activation, [network.with_waves(inputs)], network.adding
+        name, seen, adding = (
+            network.activation,
+            [network.with_fourier_features(inputs)],
+            network.adding,
+        )
         for (matrix, bias), adds in zip(self._layers, adding, strict=False):
             summed = product(seen[-1], matrix).add_(bias)
             if network.layer_norm:
@@ -56,19 +60,19 @@ class Backprop:
         if network.skip and hidden:
             seen[-1] = torch.cat([seen[-1], inputs], dim=-1)
 
-        def backward(slopes: Tensor) -> Tensor:
+        def backward(gradients: Tensor) -> Tensor:
             pieces: list[Tensor] = []
             passed = None  # What goes round a layer that adds to its input.
             for index in reversed(range(len(seen))):
-                pieces[:0] = product(seen[index].mT, slopes).flatten(1), slopes.sum(1)
+                pieces[:0] = product(seen[index].mT, gradients).flatten(1), gradients.sum(1)
                 if index:
                     # With one output this is an outer product, at which BLAS is slow.
-                    times = torch.mul if slopes.shape[-1] == 1 else torch.bmm
-                    slopes = times(slopes, self._transposes[index - 1])
-                    slopes = slopes if passed is None else slopes.add_(passed)
-                    passed = slopes if adding[index - 1] else None
-                    slopes = BACKWARDS[name](slopes, *hidden[index - 1])
-                    slopes = norms[index - 1](slopes) if norms else slopes
+                    times = torch.mul if gradients.shape[-1] == 1 else torch.bmm
+                    gradients = times(gradients, self._transposes[index - 1])
+                    gradients = gradients if passed is None else gradients.add_(passed)
+                    passed = gradients if adding[index - 1] else None
+                    gradients = BACKWARDS[name](gradients, *hidden[index - 1])
+                    gradients = norms[index - 1](gradients) if norms else gradients
             return torch.cat(pieces, dim=1)
 
         matrix, bias = self._layers[-1]
@@ -84,9 +88,9 @@ def _standardised(summed: Tensor) -> tuple[Tensor, Backward]:
     return centred * scale, partial(_through_norm, centred, scale)
 
 
-def _through_norm(centred: Tensor, scale: Tensor, slopes: Tensor) -> Tensor:
+def _through_norm(centred: Tensor, scale: Tensor, gradients: Tensor) -> Tensor:
     moments, wanted = (torch.zeros_like(scale), scale), [True, False, False]
     found: Tensor = aten.native_layer_norm_backward.default(
-        slopes, centred, centred.shape[-1:], *moments, None, None, wanted
+        gradients, centred, centred.shape[-1:], *moments, None, None, wanted
     )[0]
     return found

@@ -6,17 +6,17 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from rllib_mbmpo.core.columns import Columns
+from rllib_mbmpo.data.columns import Columns
 
 FEATURE_LIMIT = 10.0
 
 
-def mean_and_spread(values: Tensor) -> tuple[Tensor, Tensor]:
+def mean_and_std(values: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the mean and standard deviation of `values` [N, D]; exactly 0 for a constant."""
     mean = values.double().mean(0)
-    spread = (values.double() - mean).square().mean(0).sqrt()
-    spread = torch.where(spread > 1e-7 * mean.abs() + 1e-30, spread, 0.0)
-    return mean.to(values.dtype), spread.to(values.dtype)
+    std = (values.double() - mean).square().mean(0).sqrt()
+    std = torch.where(std > 1e-7 * mean.abs() + 1e-30, std, 0.0)
+    return mean.to(values.dtype), std.to(values.dtype)
 
 
 class Encoder(nn.Module):
@@ -81,8 +81,8 @@ class Encoder(nn.Module):
 
     def calibrate(self, x: Tensor) -> None:
         """Takes the scaling from rows `x` [N, C]. A constant is scaled by its own size."""
-        mean, spread = mean_and_spread(self.unscaled(x))
-        scale = torch.where(spread > 0, spread, mean.abs().clamp(min=1.0))
+        mean, std = mean_and_std(self.unscaled(x))
+        scale = torch.where(std > 0, std, mean.abs().clamp(min=1.0))
         is_fixed = self.is_class | (self.frequency > 0)
         self.mean.copy_(torch.where(is_fixed, 0.0, mean))
         self.scale.copy_(torch.where(is_fixed, 1.0, scale))

@@ -1,4 +1,4 @@
-"""Fits torch's CPU libraries and the allocator to the sizes of our networks."""
+"""Torch's global modes, CPU libraries and allocator, as our networks need them."""
 
 import os
 from collections.abc import Iterator
@@ -49,3 +49,15 @@ def _one_dnn() -> Iterator[None]:
         yield
     finally:
         matmul.fp32_precision = before
+
+
+@contextmanager
+def own_torch_modes() -> Iterator[None]:
+    """Makes float32 the default and turns gradients on, and then puts the user's modes back."""
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        torch.set_default_dtype(dtype)

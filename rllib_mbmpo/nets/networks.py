@@ -21,7 +21,7 @@ from rllib_mbmpo.nets.kernels import for_products
 
 Layers = list[tuple[Tensor, Tensor]]
 NARROW = 16
-WAVE_NUMBER = 1.5  # In radians per unit of a standardised input.
+FOURIER_FREQUENCY = 1.5  # In radians per unit of a standardised input.
 
 # Each gets a fresh tensor, and may overwrite it.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -41,7 +41,7 @@ class MLP:
     With `skip`, that layer sees the network's input beside the last hidden layer. With `layer_norm`,
     the hidden layers are standardised, which bounds the output however far out the input is. With
     `residual`, a hidden layer adds to the one before it, if that is as wide. The first layer also sees
-    a sine and a cosine of each of the first `waves` inputs.
+    a sine and a cosine of each of the first `fourier_inputs` inputs.
     """
 
     sizes: tuple[int, ...]
@@ -49,11 +49,13 @@ class MLP:
     skip: bool = False
     layer_norm: bool = False
     residual: bool = False
-    waves: int = 0
+    fourier_inputs: int = 0
 
     @cached_property
     def _shapes(self) -> list[tuple[int, int]]:
-        *hidden, (inputs, outputs) = pairwise((self.sizes[0] + 2 * self.waves, *self.sizes[1:]))
+        *hidden, (inputs, outputs) = pairwise(
+            (self.sizes[0] + 2 * self.fourier_inputs, *self.sizes[1:])
+        )
         return [*hidden, (inputs + self.sizes[0] * bool(self.skip and hidden), outputs)]
 
     @cached_property
@@ -73,11 +75,11 @@ class MLP:
         """Returns the context in which `inputs` [K, N, I] pass quickest, forward and back."""
         return for_products(inputs.shape[0] * inputs.shape[1] * self._largest_layer)
 
-    def with_waves(self, x: Tensor) -> Tensor:
+    def with_fourier_features(self, x: Tensor) -> Tensor:
         """Returns what the first layer sees of the inputs `x`."""
-        if not self.waves:
+        if not self.fourier_inputs:
             return x
-        phases = x[..., : self.waves] * WAVE_NUMBER
+        phases = x[..., : self.fourier_inputs] * FOURIER_FREQUENCY
         return torch.cat([x, phases.sin(), phases.cos()], dim=-1)
 
     @property
@@ -119,7 +121,7 @@ class MLP:
             return self._forward(layers, x)
 
     def _forward(self, layers: Layers, x: Tensor) -> Tensor:
-        activation, inputs, x = ACTIVATIONS[self.activation], x, self.with_waves(x)
+        activation, inputs, x = ACTIVATIONS[self.activation], x, self.with_fourier_features(x)
         for (matrix, bias), adds in zip(layers, self.adding, strict=False):
             y = torch.baddbmm(bias, x, matrix)
             y = activation(F.layer_norm(y, y.shape[-1:]) if self.layer_norm else y)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from rllib_mbmpo.errors import InputError, TrainingError
-from rllib_mbmpo.storage.migrations import migrated
+from rllib_mbmpo.storage.migrations import RENAMED_ARRAYS, migrated
 
 FORMAT_VERSION = 3
 FILE_NAME = "mbmpo_state.npz"
@@ -53,7 +53,9 @@ def read(folder: Path, prefixes: tuple[str, ...]) -> tuple[dict[str, Any], dict[
             if (version := int(description["format_version"])) <= FORMAT_VERSION:
                 names = description.pop("arrays", None) or _listed_names(archive)
                 arrays = {
-                    name: _array(archive, name) for name in names if name.startswith(prefixes)
+                    RENAMED_ARRAYS.get(name, name): _array(archive, name)
+                    for name in names
+                    if name.startswith(prefixes)
                 }
                 return migrated(description), arrays
         except MemoryError:

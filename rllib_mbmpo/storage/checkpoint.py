@@ -13,23 +13,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from rllib_mbmpo.core.choosing import left_open
-from rllib_mbmpo.core.entries import with_indices
-from rllib_mbmpo.core.options import continuing, parse
-from rllib_mbmpo.core.privacy import masked
-from rllib_mbmpo.core.settings import Settings
-from rllib_mbmpo.core.spaces import FlatSpace, space_from_json, space_to_json
-from rllib_mbmpo.core.trajectories import Transitions
+from rllib_mbmpo.algorithm.agent import Agent
+from rllib_mbmpo.config.choosing import left_open
+from rllib_mbmpo.config.options import continuing, parse
+from rllib_mbmpo.config.privacy import masked
+from rllib_mbmpo.config.settings import Settings
+from rllib_mbmpo.data.counters import Comparison, Counters, Progress, Score
+from rllib_mbmpo.data.entries import with_indices
+from rllib_mbmpo.data.episodes import Transitions
+from rllib_mbmpo.data.spaces import FlatSpace, space_from_json, space_to_json
+from rllib_mbmpo.diagnostics.results import numbers
+from rllib_mbmpo.env.ledger import Ledger
+from rllib_mbmpo.env.own_loop import PendingAction
 from rllib_mbmpo.errors import InputError, warn
 from rllib_mbmpo.storage import archive
 from rllib_mbmpo.storage.migrations import digest
+from rllib_mbmpo.storage.run import Run
 from rllib_mbmpo.storage.stored_settings import from_stored, to_stored
-from rllib_mbmpo.training.agent import Agent
-from rllib_mbmpo.training.counters import Comparison, Counters, Progress, Score
-from rllib_mbmpo.training.ledger import Ledger
-from rllib_mbmpo.training.loop import Loop
-from rllib_mbmpo.training.own_loop import PendingAction
-from rllib_mbmpo.training.results import numbers
 
 # These shaped what the stored networks have learned, so they stay unless the user says otherwise.
 TRAITS = {
@@ -56,9 +56,9 @@ class Checkpoint:
     arrays: dict[str, np.ndarray]
 
     @classmethod
-    def of(cls, loop: Loop) -> Checkpoint:
+    def of(cls, run: Run) -> Checkpoint:
         """Captures a run."""
-        agent, data, progress = loop.accepted, loop.agent.buffer.data, loop.progress
+        agent, data, progress = run.accepted, run.agent.buffer.data, run.progress
         arrays = {f"agent/{k}": v.cpu().numpy().copy() for k, v in agent.state_dict().items()}
         arrays |= _data_arrays(data)
         options, code = to_stored(agent.settings)
@@ -68,15 +68,15 @@ class Checkpoint:
         )
         description = {
             "format_version": archive.FORMAT_VERSION,
-            "lineage": loop.lineage,
+            "lineage": run.lineage,
             "settings": options,
-            "env_name": env_name or loop.absent.env_name,
-            "code": code | loop.absent.code,
-            "uses_env_methods": loop.uses_env_methods,
-            "unknown": loop.absent.unknown,
+            "env_name": env_name or run.absent.env_name,
+            "code": code | run.absent.code,
+            "uses_env_methods": run.uses_env_methods,
+            "unknown": run.absent.unknown,
             "observation_space": space_to_json(agent.obs.space),
             "action_space": space_to_json(agent.action.space),
-            **_step_state(agent.counters, progress, loop.own.pending),
+            **_step_state(agent.counters, progress, run.own.pending),
         }
         return cls(_identified(description), arrays)
 
@@ -203,15 +203,15 @@ class Checkpoint:
         agent.buffer.add(self.transitions())
         return agent
 
-    def restore(self, loop: Loop, wanted: Settings, given: Collection[str]) -> None:
-        """Makes `loop` continue from here. A misfit changes nothing.
+    def restore(self, run: Run, wanted: Settings, given: Collection[str]) -> None:
+        """Makes `run` continue from here. A misfit changes nothing.
 
         Args:
-            loop: Keeps its spaces and its device.
+            run: Keeps its spaces and its device.
             wanted: The settings to go on with. The seed and the shapes come from the checkpoint.
             given: Those that the user set. A shape among them must match.
         """
-        stored, present = self.settings, loop.agent
+        stored, present = self.settings, run.agent
         if "angles" in given:
             wanted = with_indices(wanted, present.obs, present.action)
         self.check_spaces(present.obs, present.action)
@@ -240,8 +240,8 @@ class Checkpoint:
         agent.counters.left_open = [k for k in agent.counters.left_open if k in is_open]
         if wanted.seed not in (None, stored.seed):
             warn(f"The run goes on with its own seed {stored.seed}, not seed={wanted.seed}.")
-        loop.continue_from(agent, self.progress, self.pending)
-        loop.branch_from(self.description["lineage"])
+        run.continue_from(agent, self.progress, self.pending)
+        run.branch_from(self.description["lineage"])
 
 
 def _data_arrays(data: Transitions) -> dict[str, np.ndarray]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from rllib_mbmpo.core.privacy import state_folder
+from rllib_mbmpo.config.privacy import state_folder
 from rllib_mbmpo.errors import InputError, warn
 from rllib_mbmpo.storage.segments import Segment
 

@@ -8,9 +8,9 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from rllib_mbmpo.core.choosing import CHOOSABLE
-from rllib_mbmpo.core.columns import num_features
-from rllib_mbmpo.core.spaces import FlatSpace, space_from_json
+from rllib_mbmpo.config.choosing import CHOOSABLE
+from rllib_mbmpo.data.columns import num_features
+from rllib_mbmpo.data.spaces import FlatSpace, space_from_json
 
 Description = dict[str, Any]
 
@@ -59,6 +59,13 @@ FORMAT_2_CHOICES = frozenset(
     start_recency""".split()
 )
 FORMAT_2_COUNTERS = ("was_myopic", "breaks_down", "exact_fits", "idle_trials")
+
+RENAMED_ARRAYS = {
+    "agent/ensemble.ending_scale": "agent/ensemble.termination_scale",
+    "agent/ensemble.obs_spread": "agent/ensemble.obs_std",
+    "agent/ensemble.outcomes.change_spread": "agent/ensemble.outcomes.change_std",
+    "agent/ensemble.target_spread": "agent/ensemble.target_std",
+}
 
 
 def digest(description: Description) -> str:

@@ -9,20 +9,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rllib_mbmpo.core.privacy import is_withheld
-from rllib_mbmpo.core.sources import absolute
+from rllib_mbmpo.config.privacy import is_withheld
+from rllib_mbmpo.config.sources import absolute
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.data.journal import OPEN_SUFFIX, Record, damaged, read_records, step_of
-from rllib_mbmpo.env.episode_files import EVALUATION, episode_of
+from rllib_mbmpo.env.collection import CHARGE
+from rllib_mbmpo.env.jobs import EVALUATION, episode_of
+from rllib_mbmpo.env.ledger import Ledger
+from rllib_mbmpo.env.own_loop import OWN, PendingAction
 from rllib_mbmpo.errors import InputError, warn
 from rllib_mbmpo.storage import journal_folders, run_folders
 from rllib_mbmpo.storage.archive import FILE_NAME
 from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike
 from rllib_mbmpo.storage.locations import checkpoint_at, is_remote, location_of
 from rllib_mbmpo.storage.segments import PATTERN, About, Extent, Segment, extent_of
-from rllib_mbmpo.training.collection import CHARGE
-from rllib_mbmpo.training.ledger import Ledger
-from rllib_mbmpo.training.own_loop import OWN, PendingAction
 
 STORED = object()  # Stands for the journal that a checkpoint names.
 REREADS = 3

@@ -1,16 +1,17 @@
-"""Keeps a running loop's journal in step with its checkpoints."""
+"""Keeps a run's journal in step with its checkpoints, and saves a run that is cut short."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from rllib_mbmpo.core.privacy import is_withheld, masked
+from rllib_mbmpo.config.privacy import is_withheld, masked
 from rllib_mbmpo.data.journal import OPEN_SUFFIX
+from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.errors import InputError, warn
 from rllib_mbmpo.storage import journal_folders
 from rllib_mbmpo.storage.archive import FILE_NAME
@@ -18,9 +19,9 @@ from rllib_mbmpo.storage.checkpoint import Checkpoint
 from rllib_mbmpo.storage.journal_folders import HeldFolder, TrackedFolder
 from rllib_mbmpo.storage.locations import is_remote
 from rllib_mbmpo.storage.resuming import Resumption
+from rllib_mbmpo.storage.run import Run
 from rllib_mbmpo.storage.run_folders import JOURNAL, RESCUE_FOLDER
 from rllib_mbmpo.storage.segments import About, Extent, Segment, extent_of, places_of
-from rllib_mbmpo.training.loop import Loop
 
 # A folder that the user named, None for the default places, or False for no journal.
 JournalSetting = Path | Literal[False] | None
@@ -33,11 +34,11 @@ class RunJournal:
     folder, and each save removes it. One that the user named stays where it is.
 
     Attributes:
-        saved_age: The loop's `age` when its state was last saved or loaded.
+        saved_age: The run's `age` when its state was last saved or loaded.
     """
 
-    def __init__(self, setting: JournalSetting, loop: Loop) -> None:
-        self._loop, self._is_on, self._named = loop, setting is not False, setting or None
+    def __init__(self, setting: JournalSetting, run: Run) -> None:
+        self._run, self._is_on, self._named = run, setting is not False, setting or None
         self._home: TrackedFolder | None = None  # The checkpoint that was last saved or loaded.
         self._held: HeldFolder | None = None
         self._left: tuple[Path, Extent] | None = None  # Our journal, as it was when last seen.
@@ -56,7 +57,7 @@ class RunJournal:
     @property
     def is_behind(self) -> bool:
         """Whether the run has a journal, and has changed since it was last saved or loaded."""
-        return self._is_on and self._loop.age > self.saved_age
+        return self._is_on and self._run.age > self.saved_age
 
     @property
     def _segment(self) -> Segment | None:
@@ -90,7 +91,7 @@ class RunJournal:
         return segment.folder / f"{self._files:09d}{OPEN_SUFFIX}"
 
     def follow(self, restored: Checkpoint, resumed: Resumption | None, source: Path | None) -> None:
-        """Notes that the loop now continues from `restored`, which was read in the folder `source`."""
+        """Notes that the run now continues from `restored`, which was read in the folder `source`."""
         self.release()
         self._left, self._name, self._is_precious = None, None, False
         self._settle_at(restored, source)
@@ -103,7 +104,7 @@ class RunJournal:
             self._about, self._is_precious = resumed.about, True
 
     def _settle_at(self, checkpoint: Checkpoint, folder: Path | None) -> None:
-        self._home, self.saved_age = TrackedFolder(folder) if folder else None, self._loop.age
+        self._home, self.saved_age = TrackedFolder(folder) if folder else None, self._run.age
         self._about = About(checkpoint.id, [], None, checkpoint.id, self._about.origin)
 
     def _lies_at_home(self) -> bool:
@@ -160,7 +161,7 @@ class RunJournal:
     def handing_over(
         self, checkpoint: Checkpoint, location: str | None, is_rescue: bool = False
     ) -> Iterator[None]:
-        """Surrounds the save of the loop's present state, and then drops the steps that it holds.
+        """Surrounds the save of the run's present state, and then drops the steps that it holds.
 
         Args:
             checkpoint: What is being saved.
@@ -173,7 +174,7 @@ class RunJournal:
             self._claim()
         target = Path(location).resolve() if location and not is_remote(location) else None
         is_home = target is not None and self.folder == target / JOURNAL
-        is_stepping = self._loop.collector.is_stepping  # A signal's handler may save meanwhile.
+        is_stepping = self._run.collector.is_stepping  # A signal's handler may save meanwhile.
         stays = self._held and (self._named or is_rescue or is_stepping)
         try:
             if stays or is_home:
@@ -187,7 +188,7 @@ class RunJournal:
             if self._segment:
                 error.add_note(f"The real steps are still in the journal {self.folder}")
             raise
-        self._is_precious, self.saved_age = is_rescue, self._loop.age
+        self._is_precious, self.saved_age = is_rescue, self._run.age
         if not stays:
             self._remove()
             self._settle_at(checkpoint, target)
@@ -210,7 +211,7 @@ class RunJournal:
         )
         if old is None and (last := Segment.all_in(journal)[-1:]) and last[0].files:
             warn(f"This run does not continue from the steps in {last[0].folder}. They stay there.")
-        is_stepping = old and self._loop.collector.is_stepping
+        is_stepping = old and self._run.collector.is_stepping
         unbooked = old.files_after(self._booked_files) if old and is_stepping else []
         new = Segment.create(journal, about, checkpoint if location is None else None, unbooked)
         try:
@@ -227,10 +228,10 @@ class RunJournal:
 
     def _switch_to(self, new: Segment) -> None:
         self._name = new.folder.name
-        self._loop.own.close_file()
+        self._run.own.close_file()
 
     def _keep_copy(self) -> None:
-        with self._next_segment(Checkpoint.of(self._loop), None, is_last_save=False):
+        with self._next_segment(Checkpoint.of(self._run), None, is_last_save=False):
             pass
 
     def note_change(self) -> None:
@@ -246,14 +247,14 @@ class RunJournal:
         return self._claim().path if self._is_on else None
 
     def _remove(self) -> None:
-        self._loop.own.close_file()
+        self._run.own.close_file()
         if self._held:
             self._held.remove(RESCUE_FOLDER)
         self._held = self._name = None
 
     def release(self) -> None:
         """Unlocks it. If the run goes on after all, so does the journal."""
-        self._loop.own.close_file()
+        self._run.own.close_file()
         if self._held:
             self._left = self._held.path, extent_of(self._held.path)
             self._held.release()
@@ -266,3 +267,45 @@ class RunJournal:
                 self._remove()
                 self.note_change()
         self.release()
+
+
+@contextmanager
+def rescuing(
+    run: Run, journal: RunJournal, save: Callable[[], str], how_to_resume: str | None
+) -> Iterator[None]:
+    """Saves what would be lost: steps, added data and learning. After a signal it first closes the envs.
+
+    Args:
+        run: The run.
+        journal: Knows when it was last saved.
+        save: Writes a checkpoint, and returns where.
+        how_to_resume: A call that takes that place, as in "Trainer.load"; None if the driver says it.
+    """
+    with run.exclusive():
+        try:
+            with interrupts.deferred():
+                yield
+        except Exception as error:
+            if run.age > journal.saved_age:
+                error.add_note(_saved(save)[1])
+            raise
+        except (KeyboardInterrupt, SystemExit):
+            try:
+                run.runners.release()
+                run.evaluation_runners.release()
+            finally:
+                if run.age > journal.saved_age:
+                    path, outcome = _saved(save)
+                    advice = f"All real steps are saved. To go on: {how_to_resume}({path!r})"
+                    if how_to_resume or not path:
+                        warn(f"Interrupted. {advice if path else outcome}")
+            raise
+
+
+def _saved(save: Callable[[], str]) -> tuple[str | None, str]:
+    try:
+        path = save()
+    except Exception as error:
+        notes = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
+        return None, f"Saving the real steps taken so far failed too: {error}.{notes}"
+    return path, f"All real steps taken so far are saved in {path}"

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from rllib_mbmpo.core.options import as_options
-from rllib_mbmpo.core.privacy import masked, revealed
-from rllib_mbmpo.core.settings import Settings
-from rllib_mbmpo.core.sources import anchored
+from rllib_mbmpo.config.options import as_options
+from rllib_mbmpo.config.privacy import masked, revealed
+from rllib_mbmpo.config.settings import Settings
+from rllib_mbmpo.config.sources import anchored
 from rllib_mbmpo.env.making import name_of
 
 # The spaces are stored by themselves. The others describe a machine, not the run.

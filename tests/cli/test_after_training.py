@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 
 from rllib_mbmpo import load_policy
 from rllib_mbmpo.cli import app
+from rllib_mbmpo.diagnostics.report import render
 from rllib_mbmpo.errors import InputError
-from rllib_mbmpo.report.page import render
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 from tests.helpers import DATA, Run, assert_same_arrays, read_log, small
 from tests.toy_envs import BOX, AnySpaces

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import torch
 
-from rllib_mbmpo.core.columns import Column
-from rllib_mbmpo.core.trajectories import Transitions
-from rllib_mbmpo.core.window import Window
 from rllib_mbmpo.data import buffer as buffer_module
 from rllib_mbmpo.data.buffer import RealBuffer
-from rllib_mbmpo.dynamics.fitting import split_rows
+from rllib_mbmpo.data.columns import Column
+from rllib_mbmpo.data.episodes import Transitions
+from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.model.fitting import split_rows
 
 
 def episode(first, length, terminated=False):

@@ -11,12 +11,12 @@ import torch
 from gymnasium import spaces
 
 from rllib_mbmpo import check_env, load_model, load_policy
+from rllib_mbmpo.algorithm import processes
+from rllib_mbmpo.algorithm.learners import Learners
 from rllib_mbmpo.cli.yaml_files import parse_flag
+from rllib_mbmpo.diagnostics.results import flattened
 from rllib_mbmpo.errors import InputError, MBMPOWarning
-from rllib_mbmpo.nets.adam import Adam
-from rllib_mbmpo.training import process
-from rllib_mbmpo.training.learners import Learners
-from rllib_mbmpo.training.results import flattened
+from rllib_mbmpo.nets.optimisers import Adam
 from tests.helpers import Run, arrays_of, assert_same_arrays, small
 from tests.toy_envs import BOX, AnySpaces, Follower, Point, sluggish
 
@@ -188,7 +188,7 @@ def test_a_quota_bounds_the_cores(monkeypatch):
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
     monkeypatch.setattr(torch, "set_num_threads", (counts := []).append)
-    with process.using_cores(
+    with processes.using_cores(
         Run(dynamics_model={"fcnet_hiddens": [200, 200]}).agent, Learners()
     ) as used:
         assert (used.count, counts) == (1, [1])

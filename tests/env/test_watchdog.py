@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rllib_mbmpo.env.watchdog import SimulatorTimeout, Watchdog
+from rllib_mbmpo.env.interrupts import SimulatorTimeout, Watchdog
 from rllib_mbmpo.errors import MBMPOWarning
 
 

@@ -8,8 +8,9 @@ from rllib_mbmpo import load_policy
 from rllib_mbmpo.cli.experiments import read_experiments
 from rllib_mbmpo.env.mbmpo_env import CartPoleWrapper, PendulumWrapper
 from rllib_mbmpo.errors import MBMPOWarning
-from rllib_mbmpo.mbmpo.mbmpo import MBMPO, MBMPOConfig
-from rllib_mbmpo.mbmpo.model_ensemble import DynamicsEnsembleCustomModel
+from rllib_mbmpo.legacy import DynamicsEnsembleCustomModel
+from rllib_mbmpo.mbmpo.config import MBMPOConfig
+from rllib_mbmpo.mbmpo.mbmpo import MBMPO
 from tests.helpers import DATA, SMALL_CONFIG
 from tests.toy_envs import WrappedCartPole
 

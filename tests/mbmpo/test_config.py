@@ -6,9 +6,9 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
 from rllib_mbmpo import MBMPO, MBMPOConfig
-from rllib_mbmpo.core.columns import Column
-from rllib_mbmpo.core.limits import check_memory
-from rllib_mbmpo.core.settings import DynamicsSettings, Settings
+from rllib_mbmpo.algorithm.agent import check_memory
+from rllib_mbmpo.config.settings import DynamicsSettings, Settings
+from rllib_mbmpo.data.columns import Column
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.mbmpo.resources import shrunk
 from rllib_mbmpo.mbmpo.validation import settings_of, without_effect

@@ -14,7 +14,7 @@ from ray.tune.schedulers import PopulationBasedTraining
 
 from rllib_mbmpo import load_policy
 from rllib_mbmpo.cli.yaml_files import parse_flag
-from rllib_mbmpo.mbmpo.one_env import RunnersEnv
+from rllib_mbmpo.mbmpo.callbacks import RunnersEnv
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 from tests.helpers import small_config
 from tests.toy_envs import Point

@@ -8,7 +8,7 @@ import pytest
 from ray import tune
 
 from rllib_mbmpo import MBMPO
-from rllib_mbmpo.mbmpo.trials import Trial
+from rllib_mbmpo.mbmpo.persistence import Trial
 from rllib_mbmpo.storage.resuming import latest_state, resumption
 from tests.helpers import Run, small_config
 from tests.toy_envs import Faulty, Point, steps_taken

@@ -2,9 +2,8 @@ import pytest
 import torch
 
 from rllib_mbmpo.errors import MBMPOWarning
-from rllib_mbmpo.nets.adam import Adam
 from rllib_mbmpo.nets.networks import MLP
-from rllib_mbmpo.nets.preconditioning import PreconditionedAdam
+from rllib_mbmpo.nets.optimisers import Adam, PreconditionedAdam
 from tests.helpers import Run, small
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.trainer_kills import kill_and_recover
 from rllib_mbmpo import load_policy
-from rllib_mbmpo.core.privacy import state_folder
+from rllib_mbmpo.config.privacy import state_folder
 from rllib_mbmpo.errors import MBMPOWarning
 from rllib_mbmpo.storage import archive, journal_folders
 from rllib_mbmpo.storage.resuming import latest_state

@@ -17,9 +17,9 @@ from rllib_mbmpo import Trainer
 from rllib_mbmpo.data.journal import JournalFile
 from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.errors import InputError, MBMPOWarning, TrainingError
+from rllib_mbmpo.plant.drift import watch
 from rllib_mbmpo.storage import archive
 from rllib_mbmpo.storage.segments import Segment
-from rllib_mbmpo.training.watch import watch
 from tests.helpers import Run, arrays_of, assert_same_arrays, small
 from tests.toy_envs import Faulty, Point, steps_taken
 

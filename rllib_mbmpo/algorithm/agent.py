@@ -1,0 +1,197 @@
+"""All learned state, and what acts on it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from copy import deepcopy
+from dataclasses import fields
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from rllib_mbmpo.algorithm.averaging import Averaging
+from rllib_mbmpo.algorithm.critic import Critic
+from rllib_mbmpo.algorithm.exploration import (
+    BlendingController,
+    Controller,
+    PolicyController,
+    RandomController,
+    Shielded,
+)
+from rllib_mbmpo.algorithm.policy import Policy
+from rllib_mbmpo.algorithm.update import MetaOptimiser
+from rllib_mbmpo.config.choosing import at_start, left_open
+from rllib_mbmpo.config.settings import Settings
+from rllib_mbmpo.data.columns import num_features
+from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
+from rllib_mbmpo.data.spaces import FlatSpace
+from rllib_mbmpo.data.window import Window
+from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.model.fitting import FitReport
+from rllib_mbmpo.model.learner import ModelLearner, facts_of
+from rllib_mbmpo.model.rollouts import KnownFunctions, LearnedModel
+from rllib_mbmpo.nets.encoder import Encoder
+from rllib_mbmpo.nets.kernels import own_torch_modes
+from rllib_mbmpo.plant.baseline import Baseline
+from rllib_mbmpo.plant.limits import with_costs
+
+MOST_RESCALING = 4.0
+MAX_WORKING_BYTES = 8 * 2**30
+
+
+class Agent(ModelLearner):
+    """Adds the policy, the critic and their optimisers.
+
+    Attributes:
+        adapted: The adapted policies' weights after the last meta-step, [T, P].
+    """
+
+    adapted: Tensor
+
+    def __init__(self, obs: FlatSpace, action: FlatSpace, settings: Settings) -> None:
+        super().__init__(obs, action, settings)
+        if self.has_baseline:
+            Baseline.of(self)  # One that cannot be copied is refused now.
+
+    @classmethod
+    def choosing(
+        cls,
+        obs: FlatSpace,
+        action: FlatSpace,
+        settings: Settings,
+        given: Collection[str],
+        horizon: int,
+    ) -> Agent:
+        """Builds a new run's agent, and chooses the settings that are not `given`."""
+        agent = cls(obs, action, at_start(settings, facts_of(obs, action, horizon), given))
+        agent.counters.left_open = left_open(settings, given)
+        return agent
+
+    def _build_networks(self, generator: torch.Generator) -> None:
+        settings = self.settings
+        check_memory(self.window, settings)
+        self.policy = Policy(self.window, settings.network, generator)
+        self.critic = Critic(self.policy.encoder.width, settings.network, generator)
+        super()._build_networks(generator)
+        self.meta_optimiser = MetaOptimiser(self.policy, self.critic)
+        self.averaging = Averaging(self.policy)
+        self.register_buffer("adapted", self.policy.weights.detach().repeat(settings.task_count, 1))
+
+    @own_torch_modes()
+    def copy(self) -> Agent:
+        """Returns what learning changes, as it is now. The real steps are shared."""
+        shared = (self.buffer, self.settings, self.obs, self.action, self.window)
+        return deepcopy(self, {id(part): part for part in shared})
+
+    def revert_to(self, earlier: Agent) -> None:
+        """Undoes the learning since `earlier` was copied. The faults that it met stay counted."""
+        counters = self.counters
+        for field in fields(counters):
+            if field.name not in ("fits_undone", "updates_undone", "clock_length"):
+                setattr(counters, field.name, getattr(earlier.counters, field.name))
+        vars(self).update(vars(earlier), counters=counters)
+
+    def explorer(self, episode: int, baseline: Baseline | None = None) -> Controller:
+        """Returns what acts in a training episode: chance at first, then each adapted policy in turn.
+
+        With a baseline it is that, and as much of the policy as has been borne out. `baseline` is the
+        one that has run the plant so far, if any.
+        """
+        seed = derive_seed(self.seed, Purpose.EPISODE, episode)
+        is_limited = self.counters.fits and self.window.limited
+        shield = deepcopy(self.ensemble).cpu() if is_limited else None
+        if self.has_baseline:
+            baseline = baseline or Baseline.of(self)
+            return BlendingController(
+                baseline, self.cpu_policy(), self.counters.policy_share, shield, seed
+            )
+        colour = self.settings.meta.noise_colour
+        if not self.counters.updates:
+            return RandomController(self.window, seed, colour)
+        weights = self.adapted[[episode % len(self.adapted)]].cpu()
+        exploring = PolicyController(self.cpu_policy(), weights, seed, colour)
+        return Shielded(exploring, self.meta_policy(), shield) if shield else exploring
+
+    def meta_policy(self, seed: int | None = None) -> Controller:
+        """Returns the meta-policy as a controller, with its noise if given a `seed`."""
+        return PolicyController(self.cpu_policy(), self.policy.weights.detach().cpu(), seed)
+
+    def cpu_policy(self) -> Policy:
+        """Returns the policy where controllers need it."""
+        return self.policy if self.device.type == "cpu" else deepcopy(self.policy).cpu()
+
+    def model_to_learn_in(self, known: KnownFunctions, report: FitReport) -> LearnedModel:
+        """Follows a fit: the policy and the critic take its scaling, and its meaning of the reward."""
+        counters = self.counters
+        leads, are_trained = self.averaging.buffers(), counters.updates > 0
+        rescale_inputs(self.policy, leads, self.critic, self.ensemble.encoder, are_trained)
+        meaning = (counters.is_shaped, counters.reward_offset)
+        model = self.learned_model(known, report)
+        if meaning != (counters.is_shaped, counters.reward_offset):
+            counters.weights_draws += 1
+            seed = derive_seed(self.seed, Purpose.WEIGHTS, counters.weights_draws)
+            self.critic.forget(torch_generator(seed))
+        return with_costs(model, self.settings)
+
+
+@torch.no_grad()
+def rescale_inputs(
+    policy: Policy, leads: Iterable[Tensor], critic: Critic, new: Encoder, are_trained: bool
+) -> None:
+    """Takes the scaling of `new`, the ensemble's. What they have learned stays, but for an LSTM.
+
+    So does what the policy would do with one of `leads` added to its weights.
+    """
+    own = policy.encoder
+    # The last action follows the state in both. After it the policy has one flag more.
+    mean, scale = (
+        F.pad(new.mean, (0, 1))[: own.width],
+        F.pad(new.scale, (0, 1), value=1)[: own.width],
+    )
+    if are_trained and not policy.lstm:
+        # An entry that has only now begun to vary is better forgotten than magnified.
+        ratio = (scale / own.scale).clamp(max=MOST_RESCALING)
+        shift = (mean - own.mean) / scale * ratio
+        firsts = [policy.unpack(weights).layers[0] for weights in (policy.weights, *leads)]
+        for matrix, bias in [*firsts, critic.network.unpack(critic.weights)[0]]:
+            bias += shift @ matrix
+            matrix *= ratio[:, None]
+    own.mean.copy_(mean)
+    own.scale.copy_(scale)
+
+
+def check_memory(window: Window, settings: Settings) -> None:
+    """Estimates one meta-step's peak from the activations that its backward pass keeps."""
+    action, meta, network = window.action, settings.meta, settings.network
+    hiddens = settings.dynamics.fcnet_hiddens or ()
+    width = (
+        4 * num_features(window.columns + action)
+        + max(hiddens, default=0)
+        + 2 * sum(network.fcnet_hiddens)
+    )
+    width += 8 * network.lstm_cell_size * (window.length - 1) * network.use_lstm
+    rollouts = (
+        meta.rollouts_per_task + 3 * meta.inner_adaptation_steps * meta.inner_rollouts_per_task
+    )
+    needed = 4 * width * settings.task_count * rollouts * meta.rollout_length
+    if needed > MAX_WORKING_BYTES:
+        raise InputError(
+            f"{settings.task_count:,} tasks of {meta.rollouts_per_task:,} rollouts of "
+            f"{meta.rollout_length:,} steps need about {needed / 2**30:,.0f} GiB; the limit is "
+            f"{MAX_WORKING_BYTES / 2**30:g} GiB. Lower num_tasks, rollouts_per_task or "
+            "rollout_length."
+        )
+    in_models, in_policies = (
+        sum(a * b for a, b in pairwise((num_features(window.columns), *sizes)))
+        for sizes in (hiddens, network.fcnet_hiddens)
+    )
+    per_member = 14 if settings.dynamics.precondition else 8
+    copies = per_member * settings.dynamics.ensemble_size + settings.task_count
+    needed = 4 * (copies * in_models + 8 * settings.task_count * in_policies)
+    if needed > MAX_WORKING_BYTES:
+        raise InputError(
+            f"The networks and their gradients need about {needed / 2**30:,.0f} GiB; the limit is "
+            f"{MAX_WORKING_BYTES / 2**30:g} GiB. Lower fcnet_hiddens, ensemble_size or num_tasks."
+        )

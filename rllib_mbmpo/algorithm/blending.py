@@ -1,0 +1,36 @@
+"""Starts the policy from the baseline, and hands it control as far as the models bear that out."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from rllib_mbmpo.algorithm.agent import Agent
+from rllib_mbmpo.algorithm.policy import clone
+from rllib_mbmpo.data.counters import Comparison
+from rllib_mbmpo.data.episodes import as_float
+from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
+from rllib_mbmpo.plant.baseline import Baseline
+from rllib_mbmpo.plant.verdict import BETTER, WORSE
+
+CLONED_ROWS = 5_000
+SHARE_STEP = 0.5
+
+
+def start_from_baseline(agent: Agent) -> None:
+    """Teaches the policy what the baseline would have done at each stored step."""
+    buffer, actions = agent.buffer, []
+    rows = np.arange(max(0, len(buffer) - CLONED_ROWS), len(buffer))
+    for row, first in zip(rows, buffer.first_rows(rows), strict=True):
+        if row in (first, rows[0]):
+            baseline = Baseline.of(agent)
+        actions.append(baseline(buffer.data.obs[row]))
+    states = buffer.states(rows, agent.window).to(agent.device)
+    generator = torch_generator(derive_seed(agent.seed, Purpose.CLONE))
+    clone(agent.policy, states, as_float(np.array(actions)).to(agent.device), generator)
+
+
+def next_share(share: float, comparison: Comparison) -> float:
+    """Returns how much of the next real actions is the policy's."""
+    if comparison.verdict == WORSE:
+        return 0.0
+    return min(1.0, max(0.0, share + (SHARE_STEP if comparison.verdict == BETTER else -SHARE_STEP)))

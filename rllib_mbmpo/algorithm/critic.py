@@ -1,0 +1,112 @@
+"""The value function, shared by all tasks and not adapted, and the advantages that it gives."""
+
+import torch
+from torch import Tensor, nn
+
+from rllib_mbmpo.algorithm.batches import task_mean
+from rllib_mbmpo.config.settings import NetworkSettings
+from rllib_mbmpo.nets.backprop import Backprop
+from rllib_mbmpo.nets.networks import MLP
+
+ROWS_IN_CACHE = 1_024
+ROUNDING = 1e-6
+
+
+class Critic(nn.Module):
+    """Predicts values on a scale that follows its targets, so the reward's unit does not matter."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, width: int, settings: NetworkSettings, generator: torch.Generator) -> None:
+        super().__init__()
+        sizes = (width, *settings.fcnet_hiddens, 1)
+        self.network = MLP(sizes, settings.fcnet_activation, layer_norm=settings.layer_norm)
+        self.weights = nn.Parameter(self.network.initial(1, generator, last_gain=0.1))
+        self.register_buffer("mean", torch.zeros(()))
+        self.register_buffer("scale", torch.zeros(()))
+
+    @torch.no_grad()
+    def forget(self, generator: torch.Generator) -> None:
+        """Starts afresh, for when the reward has changed its meaning."""
+        self.weights.copy_(self.network.initial(1, generator, last_gain=0.1))
+        self.mean.zero_()
+        self.scale.zero_()
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Maps encoded states [..., F] to values [...]; 0 before the first `rescale`."""
+        network = Backprop(self.network, self.weights)
+        parts = features.reshape(1, -1, features.shape[-1]).split(ROWS_IN_CACHE, dim=1)
+        outputs = torch.cat([network(part)[0] for part in parts], dim=1)
+        return torch.addcmul(self.mean, outputs.view(features.shape[:-1]), self.scale)
+
+    def gradient(self, features: Tensor, targets: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns that of the mean squared error on the standardised scale, [1, P], and that error."""
+        rows = features.reshape(1, -1, features.shape[-1])
+        outputs, backward = Backprop(self.network, self.weights)(rows)
+        errors = outputs.reshape(mask.shape) - (targets - self.mean) / self.scale
+        gradients = errors * mask / mask.sum().clamp(min=1)
+        return backward(2 * gradients.reshape(1, -1, 1)), (gradients * errors).sum()
+
+    @torch.no_grad()
+    def rescale(self, targets: Tensor) -> None:
+        """Moves the scale towards that of `targets` [N], leaving the predicted values unchanged."""
+        if not len(targets):
+            return
+        std, mean = torch.std_mean(targets, correction=0)
+        std = std.clamp(min=1e-3 * mean.abs() + 1e-12)
+        if self.scale > 0:
+            mean, std = self.mean.lerp(mean, 0.3), self.scale.lerp(std, 0.3)
+            matrix, bias = self.network.unpack(self.weights)[-1]
+            matrix *= self.scale / std
+            bias.copy_((bias * self.scale + self.mean - mean) / std)
+        self.mean.copy_(mean)
+        self.scale.copy_(std)
+
+
+def advantages(
+    rewards: Tensor, values: Tensor, terminated: Tensor, valid: Tensor, gamma: float, lambda_: float
+) -> Tensor:
+    """Computes A_t = sum_k (gamma * lambda)^k * delta_{t+k} over the valid steps.
+
+    delta_t = r_t + gamma * (1 - terminated_t) * V_{t+1} - V_t. So a rollout that is merely cut off
+    bootstraps from the next value, and one that terminates does not.
+
+    Args:
+        rewards: [..., H].
+        values: [..., H + 1].
+        terminated: [..., H], boolean.
+        valid: [..., H], boolean: true up to and including a rollout's last step.
+        gamma: The discount.
+        lambda_: 0 trusts the critic after one step, 1 only at the rollout's end.
+    """
+    deltas = rewards + gamma * values[..., 1:] * ~terminated - values[..., :-1]
+    steps = torch.arange(rewards.shape[-1], device=rewards.device, dtype=rewards.dtype)
+    weights = ((gamma * lambda_) ** (steps[:, None] - steps).clamp(min=0)).tril()
+    return torch.where(valid, deltas, 0.0) @ weights
+
+
+def beside_siblings(gains: Tensor, valid: Tensor, group: int) -> Tensor:
+    """Subtracts from `gains` [T, R, H] the mean of the other rollouts that share their start.
+
+    Each run of `group` rollouts starts in one state, which only a model allows. They pass similar
+    states, so the critic's errors there cancel. The others' noise is independent of a rollout's
+    own actions, so their mean is a baseline and adds no bias.
+    """
+    gains, valid = gains.unflatten(1, (-1, group)), valid.unflatten(1, (-1, group)).to(gains.dtype)
+    others = (valid.sum(2, keepdim=True) - valid).clamp(min=1)
+    return (gains - (gains.sum(2, keepdim=True) - gains) / others).flatten(1, 2)
+
+
+def above_rounding(gains: Tensor, values: Tensor) -> Tensor:
+    """Zeroes those `gains` [T, N] that are within the rounding of the task's `values` [T, N].
+
+    Where no action makes a difference, standardising would turn that rounding into a gradient.
+    """
+    return gains * (gains.abs() > ROUNDING * values.abs().amax(1, keepdim=True))
+
+
+def standardise(values: Tensor, mask: Tensor) -> Tensor:
+    """Gives each task's valid `values` [T, N] mean 0 and standard deviation 1."""
+    centred = (values - task_mean(values, mask)[:, None]) * mask
+    return centred / (task_mean(centred.square(), mask).sqrt()[:, None] + 1e-12)

@@ -1,0 +1,180 @@
+"""The seam between choosing a real action and applying it."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rllib_mbmpo.algorithm.policy import Policy
+from rllib_mbmpo.data.episodes import as_float
+from rllib_mbmpo.data.seeds import torch_generator
+from rllib_mbmpo.data.spaces import FlatSpace, unusable_entry
+from rllib_mbmpo.data.window import Window
+from rllib_mbmpo.errors import TrainingError
+from rllib_mbmpo.model.ensemble import Ensemble
+from rllib_mbmpo.nets.actions import ActionHead
+from rllib_mbmpo.nets.kernels import own_torch_modes
+from rllib_mbmpo.plant.baseline import Baseline
+from rllib_mbmpo.plant.limits import about_to_cross
+
+NOISE_BLOCK = 256
+PERTURBATION = 0.08  # Of half the action's range.
+RANDOM_CLASS_SHARE = 0.1
+
+
+class Controller(Protocol):
+    """Picks the actions of one episode, on the CPU.
+
+    Its randomness depends on its seed and the step's number alone. So it can be sent to a runner,
+    or built anew in mid-episode.
+    """
+
+    window: Window
+
+    def act(self, state: Tensor, step: int) -> Tensor:
+        """Maps the `state` [1, S] at the episode's step number `step` to an action [1, A]."""
+
+
+class RandomController:
+    """Spreads its actions evenly over the action space."""
+
+    def __init__(self, window: Window, seed: int, colour: float = 0.0) -> None:
+        self.window, self._head = window, ActionHead(window.action)
+        self._draws = Draws(self._head, seed, colour)
+
+    def act(self, state: Tensor, step: int) -> Tensor:
+        """Takes from the state only what is allowed."""
+        head, window = self._head, self.window
+        action = head.to_env(head.uniform(self._draws.at(step), window.forbidden(state)))
+        return (
+            head.limited(action, window.last_action(state)) if window.with_last_action else action
+        )
+
+
+class PolicyController:
+    """Follows `policy` with `weights` [1, P], and adds its noise if given a seed."""
+
+    def __init__(
+        self, policy: Policy, weights: Tensor, seed: int | None, colour: float = 0.0
+    ) -> None:
+        self.window, self._policy, self._weights = policy.window, policy, policy.unpack(weights)
+        self._draws = None if seed is None else Draws(policy.head, seed, colour)
+
+    @torch.no_grad()
+    def act(self, state: Tensor, step: int) -> Tensor:
+        """Evaluates the policy."""
+        noise = self._draws.at(step) if self._draws else None
+        return self._policy.forward(state, noise, self._weights)
+
+
+class Shielded:
+    """Explores, except where the models see that cross a limit: there `careful` acts, with no noise."""
+
+    def __init__(self, exploring: Controller, careful: Controller, model: Ensemble) -> None:
+        self.window, self._exploring, self._careful, self._model = (
+            careful.window,
+            exploring,
+            careful,
+            model,
+        )
+
+    @torch.no_grad()
+    def act(self, state: Tensor, step: int) -> Tensor:
+        """Checks each action before it leaves."""
+        action = self._exploring.act(state, step)
+        is_near = about_to_cross(self._model, state, action).any()
+        return self._careful.act(state, step) if is_near else action
+
+
+class Draws:
+    """One row of randomness per step, drawn a block at a time. Steps never go back."""
+
+    def __init__(self, head: ActionHead, seed: int, colour: float) -> None:
+        self._head, self._colour = head, colour
+        self._generator, self._drawn = torch_generator(seed), 0
+        self._block: tuple[Tensor, ...] = ()
+
+    def at(self, step: int) -> Tensor:
+        """Returns that step's row, [1, D]."""
+        while self._drawn <= step:
+            noise = self._head.noise((NOISE_BLOCK,), self._generator)
+            if self._colour and (count := self._head.num_quantities):
+                noise[:, :count] = coloured(noise[:, :count], self._colour)
+            self._block = noise.split(1)
+            self._drawn += NOISE_BLOCK
+        return self._block[step % NOISE_BLOCK]
+
+
+def coloured(white: Tensor, exponent: float) -> Tensor:
+    """Filters `white` [steps, A] to a power of 1 / frequency ** exponent, at the same variance."""
+    amplitude = torch.fft.fftfreq(len(white)).abs().clamp(min=1 / len(white)) ** (-exponent / 2)
+    amplitude /= amplitude.square().mean().sqrt()
+    filtered: Tensor = torch.fft.ifft(torch.fft.fft(white, dim=0) * amplitude[:, None], dim=0)
+    return filtered.real
+
+
+def real_action(controller: Controller, state: Tensor, step: int, space: FlatSpace) -> Any:
+    """Returns the controller's action in the env's structure: finite, and within the space."""
+    chosen = controller.act(state, step).numpy()[0]
+    if not np.isfinite(chosen).all():
+        problem = unusable_entry(chosen, space.names)
+        raise TrainingError(f"The policy's action is not finite ({problem}); it was not applied.")
+    return space.unflatten(chosen, clip=True)
+
+
+class BlendingController:
+    """Moves `share` of the way from the baseline's action to the policy's, and perturbs that gently.
+
+    Where `model` sees a limit about to be crossed, the baseline acts alone.
+    """
+
+    @own_torch_modes()
+    def __init__(
+        self,
+        baseline: Baseline,
+        policy: Policy,
+        share: float,
+        model: Ensemble | None,
+        seed: int,
+    ) -> None:
+        self.window, self.baseline, self._policy = policy.window, baseline, policy
+        self._share, self._model, self._draws = share, model, Draws(policy.head, seed, 0.0)
+        columns = self.window.action
+        self._is_category = torch.tensor([bool(column.classes) for column in columns])
+        radii = [(c.high - c.low) / 2 if c.bounded else 1.0 for c in columns]
+        self._stds = torch.tensor(
+            [min(PERTURBATION * r, c.max_change / 3) for r, c in zip(radii, columns, strict=True)]
+        )
+        self._coins = np.random.default_rng(seed)
+
+    @torch.no_grad()
+    def act(self, state: Tensor, step: int) -> Tensor:
+        """Asks or informs the baseline at every step, so that its own state keeps up."""
+        head, last = self._policy.head, self.window.last_action(state)
+        obs = self.window.latest(state)[0].numpy()
+        usual = as_float(self.baseline(obs))[None] if self._share < 1 else None
+        action = self._policy(state) if self._share or usual is None else usual
+        if self._share:
+            is_own, other = self._coins.random() < self._share, action if usual is None else usual
+            action = torch.where(
+                self._is_category, action if is_own else other, other.lerp(action, self._share)
+            )
+        noise = self._draws.at(step)
+        nudge = head.in_column_order(
+            head.sample(torch.zeros_like(noise), noise.new_zeros(()), noise)
+        )
+        chance = head.to_env(head.uniform(noise, self.window.forbidden(state)))
+        is_random = self._coins.random() < RANDOM_CLASS_SHARE
+        nudged = action + self._stds * nudge.clamp(-2, 2)
+        action = torch.where(self._is_category, chance if is_random else action, nudged)
+        action = head.limited(action, last)
+        if self._model is not None and about_to_cross(self._model, state, action).any():
+            return head.limited(
+                as_float(self.baseline(obs))[None] if usual is None else usual, last
+            )
+        if usual is None:
+            self.baseline.stand_by(obs, action[0].numpy())
+        return action

@@ -1,0 +1,138 @@
+"""The policy network, defined once for real steps, imagined steps, learning and export."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from rllib_mbmpo.config.settings import NetworkSettings
+from rllib_mbmpo.data.columns import num_features
+from rllib_mbmpo.data.window import Window
+from rllib_mbmpo.nets.actions import ActionHead
+from rllib_mbmpo.nets.encoder import Encoder
+from rllib_mbmpo.nets.networks import MLP, Layers, lstm_summary
+from rllib_mbmpo.nets.optimisers import Adam
+
+INITIAL_LOG_STD = -0.3
+STEPS, BATCH_SIZE, LR = 400, 256, 5e-3
+LOG_STD = -1.2
+
+
+class PolicyWeights(NamedTuple):
+    """Views of a stack of weight vectors. `log_std` is [T, 1, quantities]."""
+
+    layers: Layers
+    lstm: Layers
+    log_std: Tensor
+
+
+class Policy(nn.Module):
+    """Holds the meta-policy's `weights` [1, P], and evaluates any stack of such weights [T, P].
+
+    With `use_lstm`, an LSTM reads the window's frames, oldest first, and the fully connected
+    layers see its output beside the newest observation. Otherwise they see the whole state.
+    """
+
+    frame_inputs: Tensor
+
+    def __init__(self, window: Window, settings: NetworkSettings, generator: torch.Generator):
+        super().__init__()
+        self.window, self.settings = window, settings
+        self.encoder = Encoder(window.columns, window.successors)
+        self.head = ActionHead(window.action)
+        self.obs_width, self.frame_width = num_features(window.obs), num_features(window.frame)
+
+        self.plant_width = num_features(window.plant_columns)
+        # Each entry of a mask is one-hot, and its first class is "forbidden".
+        self._forbidden = [num_features(window.obs[:index]) for index in window.masks]
+
+        width, lstm_weights = self.encoder.width, torch.zeros(1, 0)
+        self.lstm: MLP | None = None
+        if settings.use_lstm:
+            seen = [True] * self.obs_width
+            seen += [settings.lstm_use_prev_action] * num_features(window.action)
+            seen += [True] * window.with_rewards
+            self.register_buffer("frame_inputs", torch.tensor(seen).nonzero()[:, 0], False)
+            self.lstm = MLP((sum(seen) + settings.lstm_cell_size, 4 * settings.lstm_cell_size))
+            width += self.obs_width + settings.lstm_cell_size - self.plant_width
+            lstm_weights = self.lstm.initial(1, generator, last_gain=2.0)
+        sizes = (width, *settings.fcnet_hiddens, self.head.width)
+        self.network = MLP(sizes, settings.fcnet_activation, layer_norm=settings.layer_norm)
+        self.context_size = sizes[1]
+        parts = [
+            self.network.initial(1, generator, last_gain=0.01),
+            lstm_weights,
+            torch.full((1, self.head.num_quantities), INITIAL_LOG_STD),
+        ]
+        self._part_sizes = [part.shape[1] for part in parts]
+        self.weights = nn.Parameter(torch.cat(parts, dim=1))
+
+    def parts(self, weights: Tensor) -> tuple[Tensor, ...]:
+        """Views `weights` [T, P] as the network's, the LSTM's and the log standard deviations."""
+        return weights.split_with_sizes(self._part_sizes, dim=1)
+
+    def unpack(self, weights: Tensor, context: Tensor | None = None) -> PolicyWeights:
+        """Views `weights` [T, P] as layers. Do it once for many calls.
+
+        With a `context` [T, C], they are one set [1, P], and each task adds its row to the first
+        layer's bias. That is all that the inner step moves.
+        """
+        network, lstm, log_std = self.parts(weights)
+        layers, gates = self.network.unpack(network), self.lstm.unpack(lstm) if self.lstm else []
+        if context is not None:
+            layers = [(matrix.expand(len(context), -1, -1), bias) for matrix, bias in layers]
+            layers[0] = layers[0][0], layers[0][1] + context.unsqueeze(1)
+        return PolicyWeights(layers, gates, log_std.unsqueeze(1))
+
+    def with_context(self, weights: Tensor, context: Tensor) -> Tensor:
+        """Returns each task's own weights, [T, P]. See `unpack`."""
+        start = self.unpack(weights).layers[0][0].numel()
+        return weights + F.pad(context, (start, weights.shape[1] - start - self.context_size))
+
+    def outputs(self, weights: PolicyWeights, features: Tensor) -> Tensor:
+        """Maps encoded states [T, N, F] to the head's inputs [T, N, D]."""
+        seen = features
+        if self.lstm:
+            frames = features[..., self.obs_width : self.plant_width].split(
+                self.frame_width, dim=-1
+            )
+            inputs = [frame.index_select(-1, self.frame_inputs) for frame in reversed(frames)]
+            summary = lstm_summary(weights.lstm[0], inputs)
+            newest, last_action = features[..., : self.obs_width], features[..., self.plant_width :]
+            seen = torch.cat([newest, summary, last_action], dim=-1)
+        return self.masked(self.network(weights.layers, seen), features)
+
+    def masked(self, outputs: Tensor, features: Tensor) -> Tensor:
+        """Rules out, in the network's `outputs`, the classes that the states' masks forbid."""
+        forbidden = features[..., self._forbidden] if self._forbidden else None
+        return self.head.masked(outputs, forbidden)
+
+    def forward(
+        self, state: Tensor, noise: Tensor | None = None, weights: PolicyWeights | None = None
+    ) -> Tensor:
+        """Maps states [N, S] to env actions [N, A]. By default: the meta-policy, without noise."""
+        weights = weights or self.unpack(self.weights)
+        outputs = self.outputs(weights, self.encoder(state).unsqueeze(0))
+        samples = self.head.sample(outputs, weights.log_std, noise)[0]
+        return self.head.to_env(samples, self.window.last_action(state))
+
+    @torch.no_grad()
+    def limit_std(self, min_log_std: float, max_log_std: float = 0.0) -> None:
+        """Brings the meta-policy's log standard deviation back within its limits."""
+        self.parts(self.weights)[-1].clamp_(min_log_std, max(max_log_std, min_log_std))
+
+
+def clone(policy: Policy, states: Tensor, actions: Tensor, generator: torch.Generator) -> None:
+    """Fits `policy` in place to take `actions` [N, A] in `states` [N, S], with little noise."""
+    head, optimiser = policy.head, Adam(policy.weights)
+    features = policy.encoder(states)
+    samples = head.from_env(actions, policy.window.last_action(states))
+    for step in range(STEPS):
+        picks = torch.randint(len(states), (BATCH_SIZE,), generator=generator).to(states.device)
+        outputs = policy.outputs(policy.unpack(policy.weights), features[None, picks])
+        likelihood = head.log_prob(outputs, outputs.new_tensor(LOG_STD), samples[None, picks])
+        (gradient,) = torch.autograd.grad(-likelihood.mean(), policy.weights)
+        optimiser.step(policy.weights, gradient, LR * (1 - step / STEPS))
+    with torch.no_grad():
+        policy.unpack(policy.weights).log_std.fill_(LOG_STD)

@@ -1,0 +1,116 @@
+"""Tries the policy that a round has made against the deployed and the best one, in the newest models.
+
+Meta-steps see short, noisy, discounted rollouts. A user sees whole episodes without noise, in which
+a slow drift or a rare fall counts in full.
+"""
+
+from dataclasses import replace
+from itertools import pairwise
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rllib_mbmpo.algorithm.agent import Agent
+from rllib_mbmpo.algorithm.imagination import draw_noise, imagine
+from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
+from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.plant.limits import violated
+
+ROLLOUTS, LONGEST = 40, 500  # Of each policy, over all members.
+RESET_SHARE = 0.5
+CLEARLY, SURELY = 1.0, 2.0  # In standard errors of a difference.
+RECENT_EPISODES = 3
+MAX_FORECAST_STEPS = 1_000
+
+
+class TrialOutcome(NamedTuple):
+    """Whether the policy clearly earns less than the former one, and whether both do than the best."""
+
+    is_setback: bool
+    has_lost_ground: bool
+
+
+def trial(agent: Agent, model: LearnedModel, horizon: int) -> TrialOutcome:
+    """Compares the policy with `agent.averaging.former`, and keeps the record of the real returns.
+
+    The policy that set the record takes part once all recent real episodes fall short of it. So ground
+    counts as lost only if the env and the models agree: one may be unlucky, the other wrong.
+    """
+    averaging, counters, recent = agent.averaging, agent.counters, _recent_returns(agent.buffer)
+    if recent and (counters.best_return is None or fmean(recent) >= counters.best_return):
+        counters.best_return = fmean(recent)
+        averaging.best.copy_(averaging.former)
+    falls_short = bool(recent) and max(recent) < (counters.best_return or 0.0)
+    rivals = [agent.policy.weights.detach(), averaging.former, *[averaging.best] * falls_short]
+    new, former, *best = episode_gains(agent, model, torch.cat(rivals), min(horizon, LONGEST))
+    has_lost = falls_short and all(_earns_less(each, best[0], SURELY) for each in (new, former))
+    return TrialOutcome(_earns_less(new, former, CLEARLY), has_lost)
+
+
+@torch.no_grad()
+def go_back(agent: Agent) -> None:
+    """Deploys the policy that set the record, and learns on from it. A new record starts."""
+    agent.policy.weights.copy_(agent.averaging.best)
+    agent.adapted.copy_(agent.averaging.best)
+    agent.averaging.forget()
+    agent.counters.best_return = None
+
+
+def _recent_returns(buffer: RealBuffer) -> list[float]:
+    """Returns those of the last whole episodes, or none while there are too few."""
+    bounds = np.append(buffer.episode_starts[-RECENT_EPISODES - 1 :], len(buffer))
+    bounds = bounds[bounds <= buffer.open_rows.start][-RECENT_EPISODES - 1 :]
+    returns = [float(buffer.data.reward[start:stop].sum()) for start, stop in pairwise(bounds)]
+    return returns if len(returns) == RECENT_EPISODES else []
+
+
+def _earns_less(gains: Tensor, others: Tensor, errors: float) -> bool:
+    std, lead = torch.std_mean(others - gains)
+    return bool(lead > errors * std / len(gains) ** 0.5)
+
+
+def episode_gains(agent: Agent, model: LearnedModel, weights: Tensor, length: int) -> Tensor:
+    """Runs each of `weights` [W, P] from the same real states and with common random numbers; [W, N]."""
+    seed = derive_seed(agent.seed, Purpose.TRIAL, agent.counters.fits)
+    buffer, size, device = agent.buffer, model.size, agent.device
+    count = max(2, ROLLOUTS // size)
+    rows = buffer.draw_starts(size * count, 1.0, RESET_SHARE, np.random.default_rng(seed))
+    model_noise = model.noise((size * count, length), torch_generator(seed))
+    starts, outside, noise = (
+        torch.cat([part.unflatten(0, (size, count)).to(device)] * len(weights))
+        for part in (
+            buffer.states(rows, agent.window),
+            buffer.outside(rows, length, agent.window),
+            torch.nn.functional.pad(model_noise, (agent.policy.head.width, 0)),
+        )
+    )
+    # A penalty on disagreement stands for a risk. A bonus is no part of what the user wants.
+    is_penalty = model.shaping is not None and model.shaping.weight < 0
+    model = replace(model, optimism=None, shaping=model.shaping if is_penalty else None)
+    each, tasks = weights.repeat_interleave(size, 0), torch.arange(len(starts), device=device)
+    paths = imagine(model, agent.policy, each, tasks, starts, noise, outside)
+    gains = model.episode_gains(paths.rewards, paths.terminated) + paths.bonus
+    return (gains * paths.valid).sum(-1).view(len(weights), -1)
+
+
+def forecast(agent: Agent, model: LearnedModel, horizon: int) -> tuple[float, float]:
+    """Imagines whole episodes with the adapted policies.
+
+    Returns:
+        Their mean return, and the share of their steps that break a limit.
+    """
+    seed = derive_seed(agent.seed, Purpose.DIAGNOSE, agent.counters.fits)
+    rows, count = agent.buffer.episode_starts[-5:], len(agent.adapted)
+    shape = (count, len(rows), min(horizon, MAX_FORECAST_STEPS))
+    starts = agent.buffer.states(rows, agent.window).expand(count, -1, -1).to(agent.device)
+    outside = agent.buffer.outside(rows, shape[2], agent.window).expand(*shape, -1).to(agent.device)
+    noise = draw_noise(agent.policy, model, shape, torch_generator(seed)).to(agent.device)
+    model, tasks = replace(model, shaping=None), torch.arange(count, device=agent.device)
+    rollouts = imagine(model, agent.policy, agent.adapted, tasks, starts, noise, outside)
+    reached = agent.window.latest(rollouts.states[:, :, 1:])[rollouts.valid].cpu().numpy()
+    broken = violated(agent.window.obs, reached).sum() / max(1, len(reached))
+    return rollouts.returns().mean().item(), float(broken)

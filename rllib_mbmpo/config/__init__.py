@@ -1,0 +1,1 @@
+"""The settings, their checks, and what the run chooses."""

@@ -1,0 +1,410 @@
+"""Every setting, declared once. The config, its checks and docs/config.md all come from here."""
+
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import BeforeValidator, Field
+
+from rllib_mbmpo.config.declaring import (
+    NUMERIC,
+    Count,
+    CountOrZero,
+    Entries,
+    Flag,
+    Function,
+    Limits,
+    Location,
+    Moves,
+    Names,
+    NotNegative,
+    Options,
+    Periods,
+    Positive,
+    RateSchedule,
+    Share,
+    ShareSchedule,
+    WeightSchedule,
+    Widths,
+    described,
+    setting,
+)
+
+# Each of these has a NAME_schedule, which takes its place if given.
+SCHEDULED = ("entropy_coeff", "gamma", "lr")
+EVALUATION_KEYS = ("env", "env_config", "explore", "horizon", "seed")
+DEFAULT_TIMEOUT_S = 600.0
+
+Activation = Annotated[
+    Literal["elu", "hardswish", "relu", "silu", "swish", "tanh"],
+    BeforeValidator(lambda name: str(name).lower()),
+]
+Space = Annotated[Any, described("a Gymnasium space")]
+
+
+@dataclass(frozen=True)
+class EnvSettings:
+    """The env, and what is known about it."""
+
+    env: Annotated[Any, described("an id, a path, a class, a function or an env")] = setting(
+        None, "see [your own env](your-env.md#naming-the-env)", "environment"
+    )
+    env_config: Options = setting({}, "its arguments", "environment")
+    horizon: Count | None = setting(
+        None, "the most steps of an episode; by default the env's own limit", "environment"
+    )
+    reward_fn: Function | None = setting(
+        None, "of `(obs, action, next_obs)`; by default the env's method, or learned", "environment"
+    )
+    termination_fn: Function | None = setting(
+        None, "of `(next_obs)`; by default the env's method, or learned", "environment"
+    )
+    observation_space: Space = setting(
+        None, "in place of an env, for [your own loop](own-loop.md) or a log", "environment"
+    )
+    action_space: Space = setting(None, "likewise", "environment")
+    obs_names: Names | None = setting(
+        None, "a [name](your-env.md#names) for each flat entry of the observation", "environment"
+    )
+    action_names: Names | None = setting(None, "and of the action", "environment")
+    angles: Periods | None = setting(
+        None,
+        "of each [raw angle](your-env.md#angles); by default found in the data, and `{}` for none",
+        "environment",
+        shape=True,
+    )
+    mask_actions: Flag = setting(
+        True,
+        "whether an observation's `action_mask` [is obeyed](your-env.md#spaces)",
+        "environment",
+        shape=True,
+    )
+    limits: Limits | None = setting(
+        None, "[bounds](real-plant.md#limits) that observed entries must keep", "environment"
+    )
+    valid: Limits | None = setting(
+        None,
+        "outside these bounds, a reading is [dead](real-plant.md#dead-readings)",
+        "environment",
+    )
+    max_action_change: Moves | None = setting(
+        None,
+        "the largest [move](real-plant.md#moves) per step, in the action's units",
+        "environment",
+    )
+    exogenous: Entries | None = setting(
+        None, "entries that [no action influences](real-plant.md#outside-influences)", "environment"
+    )
+    baseline: Function | None = setting(
+        None,
+        "[the controller in service](real-plant.md#the-baseline): `action = baseline(obs)`",
+        "environment",
+    )
+
+
+@dataclass(frozen=True)
+class DynamicsSettings:
+    """The `dynamics_model` dict: the ensemble and its fit."""
+
+    ensemble_size: Annotated[int, Field(ge=1, le=256), NUMERIC] = setting(
+        5, "members; with 1 there is no disagreement to use", shape=True
+    )
+    fcnet_hiddens: Widths | None = setting(None, "layer widths", shape=True)
+    fcnet_activation: Activation = setting("silu", "between the layers", shape=True)
+    skip_connection: Flag = setting(
+        True,
+        "the last layer sees the inputs too, so that a linear plant stays linear far from the data",
+        shape=True,
+    )
+    residual: Flag = setting(
+        True,
+        "a layer adds to the one before it, if that is as wide: deep members need it",
+        shape=True,
+    )
+    waves: Flag = setting(
+        True,
+        "the first layer also sees a sine and a cosine of each standardised entry of the observation",
+        shape=True,
+    )
+    lr: Positive = setting(2e-2, "AdamW's peak rate, which decays within each fit")
+    batch_size: Annotated[int, Field(ge=1, le=65_536), NUMERIC] = setting(
+        128, "per member and step"
+    )
+    train_steps: Count = setting(300, "gradient steps per fit")
+    train_epochs: Count = setting(500, "fewer steps are taken if they would pass this many epochs")
+    valid_split_ratio: Annotated[float, Field(ge=0, le=0.5), NUMERIC] = setting(
+        0.1, "share of real steps that is never trained on"
+    )
+    valid_block_length: Count = setting(
+        10, "those steps come in runs of this many, since a step's neighbours give it away"
+    )
+    leave_out_share: Annotated[float, Field(ge=0, le=0.5), NUMERIC] = setting(
+        0.1, "share of such runs that each member skips, another part for each, so that they differ"
+    )
+    weight_decay: NotNegative = setting(0.05, "AdamW's; raised where sensors are noisy")
+    filter_noise: Flag = setting(
+        True,
+        "[noisy sensors](algorithm.md#noise-and-uncertainty) are recognised, and filtered for the models",
+    )
+    separate_rewards: Flag = setting(
+        True,
+        "the reward and termination get a network of their own, which sees the next observation too",
+        shape=True,
+    )
+    separate_endings: Flag = setting(
+        True,
+        "a last step's penalty or bonus is taken from the nearest real end, not from the members",
+    )
+    precondition: Flag = setting(
+        True,
+        "AdamW works in each layer's principal axes: dearer steps that gain more",
+        shape=True,
+    )
+    probabilistic: Flag = setting(
+        True,
+        "members also learn the size of their error at each step, and imagine noise of that size",
+        shape=True,
+    )
+
+
+@dataclass(frozen=True)
+class NetworkSettings:
+    """The `model` dict: the shape of the policy and the critic."""
+
+    fcnet_hiddens: Widths = setting((64, 64), "layer widths", shape=True)
+    fcnet_activation: Activation = setting("relu", "between the layers", shape=True)
+    use_lstm: Flag = setting(
+        False, "an [LSTM over the history window](your-env.md#hidden-state-and-delays)", shape=True
+    )
+    lstm_cell_size: Annotated[int, Field(ge=1, le=4_096), NUMERIC] = setting(
+        32, "its width", shape=True
+    )
+    max_seq_len: Annotated[int, Field(ge=2, le=256), NUMERIC] = setting(
+        4, "the window's length, unless `history_length` is larger", shape=True
+    )
+    lstm_use_prev_action: Flag = setting(False, "whether it sees the actions", shape=True)
+    lstm_use_prev_reward: Flag = setting(
+        False, "and the rewards; `lstm_use_prev_action_reward` sets both", shape=True
+    )
+    layer_norm: Flag = setting(
+        True,
+        "in both networks: units then stay in use, and values stay bounded far from the data",
+        shape=True,
+    )
+
+
+@dataclass(frozen=True)
+class MetaSettings:
+    """How rollouts are imagined and the policy learns from them."""
+
+    num_maml_steps: Count = setting(30, "meta-steps per iteration")
+    inner_adaptation_steps: Annotated[int, Field(ge=0, le=32), NUMERIC] = setting(
+        1, "gradient steps per task; 0 is plain PPO in the ensemble"
+    )
+    inner_lr: NotNegative = setting(0.5, "their size; a step longer than 1 is shortened")
+    rollout_length: Annotated[int, Field(ge=1, le=10_000), NUMERIC] = setting(
+        40, "imagined steps from each start, at most"
+    )
+    max_uncertainty: Positive | None = setting(
+        0.5,
+        "rollouts [are shortened](algorithm.md#how-far-it-imagines) to where the members have drifted "
+        "this far apart, in standard deviations of the data",
+    )
+    rollouts_per_task: Count = setting(24, "rollouts of the adapted policy")
+    inner_rollouts_per_task: Count = setting(6, "how many of those the next inner step learns from")
+    rollouts_per_start: Count = setting(
+        4, "rollouts that share a start state; must divide `rollouts_per_task`"
+    )
+    start_recency: Annotated[float, Field(ge=1, allow_inf_nan=False), NUMERIC] = setting(
+        2.0,
+        "1 draws start states evenly from the real data; with `k`, the newest share `x` of it gives "
+        "the share `x^(1/k)`",
+    )
+    reset_start_share: Share = setting(0.05, "share of them that are an episode's first instead")
+    maml_optimizer_steps: Count = setting(4, "PPO steps per meta-step")
+    num_minibatches: Count = setting(4, "those steps cycle through this many parts of the rollouts")
+    lr: Positive = setting(
+        3e-3,
+        "Adam's rate for the meta-policy, which falls to 0 over the second half of each iteration",
+    )
+    average_over: CountOrZero = setting(
+        0,
+        "meta-steps over which the policy that you get is [a running "
+        "mean](algorithm.md#the-policy-that-you-get)",
+    )
+    hold_back: Flag = setting(
+        True,
+        "whether you [keep the policy that you had](algorithm.md#the-policy-that-you-get) while the "
+        "models find the new one worse",
+    )
+    critic_lr: Positive = setting(6e-3, "the critic's constant rate")
+    gamma: Share = setting(0.99, "the discount")
+    lambda_: Share = setting(0.97, "of the advantage estimate")
+    use_gae: Flag = setting(True, "`False` means `lambda_=1`")
+    clip_param: Positive = setting(0.3, "PPO's clipping")
+    entropy_coeff: NotNegative = setting(
+        0.06, "bonus per action entry, beside advantages of standard deviation 1"
+    )
+    optimism: NotNegative = setting(
+        0.0, "bonus for steps on which poor members disagree, in standard deviations of the reward"
+    )
+    min_log_std: Annotated[float, Field(ge=-10, le=2), NUMERIC] = setting(
+        -2.0, "floor of the noise, on a scale where the action's bounds are -1 and 1"
+    )
+    max_log_std: Annotated[float, Field(ge=-10, le=2), NUMERIC] = setting(
+        0.0, "its ceiling, unless the floor is higher"
+    )
+    noise_colour: Annotated[float, Field(ge=0, le=2), NUMERIC] = setting(
+        0.7, "of the noise on real actions: 0 is white, and 1 pink, which holds a direction longer"
+    )
+    grad_clip: Positive | None = setting(1.0, "largest norm of the meta-gradient")
+    lr_schedule: RateSchedule | None = setting(
+        None, "in place of `lr`, by stored steps: linear between the points, level outside them"
+    )
+    gamma_schedule: ShareSchedule | None = setting(None, "the same for `gamma`")
+    entropy_coeff_schedule: WeightSchedule | None = setting(None, "and for `entropy_coeff`")
+
+    def at(self, steps: int) -> "MetaSettings":
+        """Returns the values that hold once there are `steps` stored steps."""
+        current: dict[str, Any] = {} if self.use_gae else {"lambda_": 1.0}
+        for name in SCHEDULED:
+            if schedule := getattr(self, f"{name}_schedule"):
+                current[name] = float(np.interp(steps, *np.array(schedule).T))
+        return replace(self, **current)
+
+
+@dataclass(frozen=True)
+class ClusterSettings:
+    """What only `MBMPO` uses, since it concerns Ray."""
+
+    num_env_runners: CountOrZero = setting(0, "remote runners", "env_runners")
+    num_cpus_per_env_runner: NotNegative = setting(
+        1,
+        "reserved for each, like `num_gpus_per_env_runner` and `custom_resources_per_env_runner`",
+        "env_runners",
+    )
+    evaluation_num_env_runners: CountOrZero = setting(
+        0, "runners of its own; by default it shares the training envs", "evaluation"
+    )
+    num_learners: CountOrZero = setting(
+        0, "[remote learners](clusters.md#learners), of one CPU each", "learners"
+    )
+    shrink_to_cluster: Flag = setting(
+        True, "whether a request that is too large is reduced", "resources"
+    )
+    restart_failed_env_runners: Flag = setting(
+        True, "whether Ray restarts a lost runner", "fault_tolerance"
+    )
+    env_runner_health_probe_timeout_s: Annotated[float, Field(ge=0), NUMERIC] | None = setting(
+        10.0, "how long a silent runner is waited for before it counts as lost", "fault_tolerance"
+    )
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All settings. The user gives a group that has a `key` as a dict, and the others flat."""
+
+    effort: Annotated[float, Field(gt=0, le=1_000), NUMERIC] = setting(
+        1.0, "multiplies the [computing per real step](algorithm.md#effort)"
+    )
+    train_batch_size: Count = setting(200, "real steps per iteration, rounded up to whole episodes")
+    learn_every: CountOrZero | None = setting(
+        None,
+        "real steps between [updates inside an episode](algorithm.md#learning-inside-an-episode), "
+        "or 0 for a plant that cannot wait; "
+        "by default from 100 to 300, but 0 if `train_batch_size` is set",
+    )
+    max_real_steps: CountOrZero | None = setting(
+        None, "a [hard cap](clusters.md#the-cap-on-real-steps), evaluation included"
+    )
+    initial_data: Annotated[Any, described("a path, a DataFrame, a dict, a list or None")] = (
+        setting(None, "[logs](logged-data.md) to start from, or to add to a restored run")
+    )
+    journal: Annotated[Location | Literal[False], described("a path or False")] | None = setting(
+        None,
+        "a folder that keeps [each real step as it is taken](clusters.md#no-real-step-is-lost); by "
+        "default one in the trial's folder or in the last checkpoint. `False` keeps none.",
+    )
+    action_change_cost: NotNegative = setting(
+        0.0, "reward given up per unit of [move](real-plant.md#moves)"
+    )
+    history_length: Annotated[int, Field(ge=1, le=256), NUMERIC] = setting(
+        1, "observations that the ensemble and the policy see", shape=True
+    )
+    num_tasks: Annotated[int, Field(ge=1, le=100_000), NUMERIC] | None = setting(
+        None, "tasks per meta-step; by default the ensemble's size"
+    )
+    evaluation_interval: CountOrZero | None = setting(
+        None, "iterations between evaluations; `evaluate()` runs one by hand", "evaluation"
+    )
+    evaluation_duration: Count = setting(10, "episodes", "evaluation")
+    evaluation_config: Options | None = setting(
+        None, f"may set {', '.join(f'`{key}`' for key in EVALUATION_KEYS)}", "evaluation"
+    )
+    sample_timeout_s: Positive | None = setting(
+        DEFAULT_TIMEOUT_S, "the longest that one `reset()` or `step()` may take", "env_runners"
+    )
+    num_cpus_for_main_process: NotNegative = setting(
+        1,
+        "what Tune reserves; if given, also the number of [cores](clusters.md#cores)",
+        "resources",
+    )
+    num_gpus: NotNegative = setting(
+        0,
+        "1 puts fit, imagination and update on the GPU. **The CUDA path is untested.**",
+        "resources",
+    )
+    restart_failed_sub_environments: Flag = setting(
+        False, "whether an env that raises is replaced", "fault_tolerance"
+    )
+    num_consecutive_env_runner_failures_tolerance: Count = setting(
+        5, "failures in a row that stop training", "fault_tolerance"
+    )
+    metrics_num_episodes_for_smoothing: Count = setting(
+        5, "episodes that the training return averages", "reporting"
+    )
+    seed: Annotated[int, Field(ge=0, le=2**32 - 1), NUMERIC] | None = setting(
+        None,
+        "makes a run repeatable; without it one is drawn, and kept in the checkpoint",
+        "debugging",
+    )
+
+    environment: EnvSettings = field(default_factory=EnvSettings)
+    meta: MetaSettings = field(default_factory=MetaSettings)
+    cluster: ClusterSettings = field(default_factory=ClusterSettings)
+    dynamics: DynamicsSettings = field(
+        default_factory=DynamicsSettings, metadata={"key": "dynamics_model"}
+    )
+    network: NetworkSettings = field(default_factory=NetworkSettings, metadata={"key": "model"})
+
+    @property
+    def task_count(self) -> int:
+        """The number of tasks: one per ensemble member unless `num_tasks` says otherwise."""
+        return self.num_tasks or self.dynamics.ensemble_size
+
+    @property
+    def minds_moves(self) -> bool:
+        """Whether the policy must know its last action."""
+        return self.environment.max_action_change is not None or self.action_change_cost > 0
+
+    def largest_moves(self, count: int) -> tuple[float | None, ...]:
+        """Returns `max_action_change` for each of `count` entries."""
+        given = self.environment.max_action_change
+        return given if isinstance(given, tuple) else (given,) * count
+
+    @property
+    def evaluates_elsewhere(self) -> bool:
+        """Whether evaluation needs an env of its own. Another horizon alone needs none."""
+        given = self.evaluation_config or {}
+        return "env" in given or "env_config" in given or given.get("horizon", 1) is None
+
+    @property
+    def evaluation_env(self) -> EnvSettings:
+        """The env that evaluation runs in."""
+        given, training = self.evaluation_config or {}, self.environment
+        return replace(
+            training,
+            env=given.get("env", training.env),
+            env_config=training.env_config | given.get("env_config", {}),
+            horizon=given.get("horizon", training.horizon),
+        )

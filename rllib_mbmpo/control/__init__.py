@@ -1,1 +1,0 @@
-"""Whatever picks real actions."""

@@ -1,1 +1,0 @@
-"""What every other part speaks of: spaces, states, steps, seeds and settings."""

@@ -1,0 +1,177 @@
+"""Turns a stream of observations into the state that the ensemble and the policy see.
+
+This is the only place that knows about history. A state is the newest observation followed by
+`length - 1` frames, newest first. A frame is an earlier observation, the action taken there and,
+if asked for, the reward that followed. With `length=1` the state is the observation.
+Where moves matter, the last action and a 1 for "there was one" come last, for the policy alone.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rllib_mbmpo.config.settings import EnvSettings, Settings
+from rllib_mbmpo.data.columns import Column, Columns
+from rllib_mbmpo.data.spaces import LARGEST_VALUE, unusable_entry
+
+
+@dataclass(frozen=True)
+class Window:
+    """The layout of a state.
+
+    Attributes:
+        obs: Columns of one observation.
+        action: Columns of one action.
+        length: Number of observations in a state.
+        with_rewards: Whether frames hold rewards.
+        with_last_action: Whether a state ends with the last action.
+    """
+
+    obs: Columns
+    action: Columns
+    length: int = 1
+    with_rewards: bool = False
+    with_last_action: bool = False
+
+    @classmethod
+    def of(cls, obs: Columns, action: Columns, settings: Settings) -> Window:
+        """Lays out the state that `settings` ask for."""
+        network = settings.network
+        length = max(settings.history_length, network.max_seq_len if network.use_lstm else 1)
+        env, with_rewards = settings.environment, network.use_lstm and network.lstm_use_prev_reward
+        moves = zip(action, settings.largest_moves(len(action)), strict=True)
+        action = tuple(replace(column, max_change=most or math.inf) for column, most in moves)
+        obeys = env.mask_actions and 0 < sum(c.is_mask for c in obs) == sum(
+            c.classes for c in action
+        )
+        obs = tuple(_described(column, index, env, obeys) for index, column in enumerate(obs))
+        return cls(obs, action, length, with_rewards, settings.minds_moves)
+
+    @property
+    def lookback(self) -> int:
+        """The number of earlier steps that a state tells of."""
+        return max(self.length - 1, self.with_last_action)
+
+    @cached_property
+    def limited(self) -> list[int]:
+        """The entries that have a limit."""
+        return [i for i, column in enumerate(self.obs) if column.limits != Column().limits]
+
+    @cached_property
+    def exogenous(self) -> list[int]:
+        """The entries that no action influences."""
+        return [i for i, column in enumerate(self.obs) if column.exogenous]
+
+    @cached_property
+    def masks(self) -> list[int]:
+        """The entries that allow a class of the action, in the order of those classes."""
+        return [i for i, column in enumerate(self.obs) if column.is_mask and column.classes == 2]
+
+    @cached_property
+    def frame(self) -> Columns:
+        """Columns of one frame."""
+        return self.obs + self.action + (Column(),) * self.with_rewards
+
+    @cached_property
+    def plant_columns(self) -> Columns:
+        """Columns of the part of a state that the ensemble sees."""
+        return self.obs + self.frame * (self.length - 1)
+
+    @cached_property
+    def columns(self) -> Columns:
+        """Columns of a state."""
+        return self.plant_columns + (*self.action, Column()) * self.with_last_action
+
+    @cached_property
+    def successors(self) -> dict[int, int]:
+        """Maps each column of an earlier observation to the same column one step later."""
+        starts = [0, *range(len(self.obs), len(self.plant_columns), len(self.frame))]
+        return {
+            older + i: newer + i for newer, older in pairwise(starts) for i in range(len(self.obs))
+        }
+
+    @cached_property
+    def valid(self) -> np.ndarray:
+        """The least and the greatest reading of each entry that is not dead, [2, O]."""
+        ranges = [column.valid or (-math.inf, math.inf) for column in self.obs]
+        return np.clip(ranges, -LARGEST_VALUE, LARGEST_VALUE).T
+
+    def dead_reading(self, obs: np.ndarray, names: Sequence[str]) -> str | None:
+        """Describes the first entry of `obs` [..., O] that is NaN, or outside its valid range."""
+        is_alive = (self.valid[0] <= obs) & (obs <= self.valid[1])
+        if is_alive.all():
+            return None
+        first = int(is_alive.argmin())
+        low, high = self.valid[:, first % len(names)]
+        return unusable_entry(obs, names) or (
+            f"{names[first % len(names)]} = {obs.flat[first]:g}, outside its valid range of "
+            f"{low:g} to {high:g}"
+        )
+
+    def latest(self, state: Tensor) -> Tensor:
+        """Returns the newest observation of `state` [..., S]."""
+        return state[..., : len(self.obs)] if self.lookback else state
+
+    def last_action(self, state: Tensor) -> Tensor | None:
+        """Returns the last action and whether there was one, [..., A + 1], if states hold them."""
+        return state[..., len(self.plant_columns) :] if self.with_last_action else None
+
+    def forbidden(self, state: Tensor) -> Tensor | None:
+        """Returns 1 for each class of the action that is masked, if there is a mask."""
+        return 1 - state[..., self.masks] if self.masks else None
+
+    def start(self, obs: Tensor, last_action: Tensor | None = None) -> Tensor:
+        """Returns an episode's first state: as if `obs` [..., O] had always been so, with no action.
+
+        `last_action` [..., A] is where the actuator stands, if that is known.
+        """
+        if not self.lookback:
+            return obs
+        zeros = torch.zeros_like(obs[..., :1])
+        no_action = [column.low - 1 if column.classes else column.centre for column in self.action]
+        frame = [obs, zeros + obs.new_tensor(no_action + [0.0] * self.with_rewards)]
+        last = [zeros + obs.new_tensor([*no_action, 0.0])]
+        last = last if last_action is None else [last_action, zeros + 1]
+        return torch.cat([obs, *frame * (self.length - 1), *last * self.with_last_action], dim=-1)
+
+    def shift(self, state: Tensor, action: Tensor, reward: Tensor, next_obs: Tensor) -> Tensor:
+        """Returns the state after one step. Shapes: [..., S], [..., A], [...] and [..., O]."""
+        if not self.lookback:
+            return next_obs
+        parts = [next_obs]
+        if self.length > 1:
+            kept = state[..., len(self.obs) : len(self.plant_columns) - len(self.frame)]
+            parts += [self.latest(state), action, *[reward.unsqueeze(-1)] * self.with_rewards, kept]
+        if self.with_last_action:
+            parts += [action, torch.ones_like(action[..., :1])]
+        return torch.cat(parts, dim=-1)
+
+
+def _closed(low: float | None, high: float | None) -> tuple[float, float]:
+    return -math.inf if low is None else low, math.inf if high is None else high
+
+
+def _described(column: Column, index: int, env: EnvSettings, obeys_mask: bool) -> Column:
+    """Adds what the settings say of an observed entry. They must give entries by index."""
+    if column.is_mask:
+        column = (
+            Column(0.0, 1.0, classes=2, is_mask=True)
+            if obeys_mask
+            else replace(column, is_mask=False)
+        )
+    valid = (env.valid or {}).get(index)
+    return replace(
+        column,
+        period=(env.angles or {}).get(index, 0.0),
+        limits=_closed(*(env.limits or {}).get(index, (None, None))),
+        valid=valid and _closed(*valid),
+        exogenous=index in (env.exogenous or ()),
+    )

@@ -1,0 +1,1 @@
+"""A trained policy or model, in use without the trainer."""

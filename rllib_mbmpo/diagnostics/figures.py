@@ -1,0 +1,161 @@
+"""The report's figures of how training went."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from torch import Tensor
+
+from rllib_mbmpo.algorithm.agent import Agent
+from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.data.episodes import as_float
+from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.model.scoring import unseen_stretch
+
+REPLAY_STEPS = 50
+REPLAY_SEGMENTS = 200
+MAX_PANELS = 36
+History = Sequence[Mapping[str, Any]]
+
+
+def series(history: History, key: str) -> np.ndarray:
+    """Returns one metric over the iterations, with NaN where it was not known."""
+    return np.array([result.get(key) for result in history], dtype=np.float64)
+
+
+def _plot(x: np.ndarray, lines: Mapping[str, np.ndarray], x_label: str, y_label: str) -> Figure:
+    figure = Figure(figsize=(6.0, 3.4), layout="constrained")
+    axes = styled(figure.add_subplot(xlabel=x_label, ylabel=y_label))
+    for label, y in lines.items():
+        if (known := np.isfinite(y)).any():
+            axes.plot(x[known], y[known], marker="o", markersize=3, label=label)
+    if axes.lines:
+        axes.legend(frameon=False)
+    else:
+        axes.text(0.5, 0.5, "No real episode has been run.", ha="center", transform=axes.transAxes)
+    return figure
+
+
+def styled(axes: Axes) -> Axes:
+    """Gives `axes` the report's look."""
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    axes.grid(alpha=0.25)
+    return axes
+
+
+def _iterations(history: History) -> np.ndarray:
+    return np.arange(1, len(history) + 1)
+
+
+def learning_curve(history: History) -> Figure:
+    """Return against real steps."""
+    is_fresh = np.diff(series(history, "num_env_steps_evaluated_lifetime"), prepend=0) > 0
+    evaluated = series(history, "evaluation/env_runners/episode_return_mean")
+    lines = {
+        "training episodes, with noise": series(history, "env_runners/new_episode_return_mean"),
+        "evaluation": np.where(is_fresh, evaluated, np.nan),
+    }
+    return _plot(series(history, "num_env_steps_sampled_lifetime"), lines, "real steps", "return")
+
+
+def imagined_against_real(history: History) -> Figure:
+    """Each iteration's policies: their return in the models, and then in the next real episodes."""
+    real = np.append(series(history, "env_runners/new_episode_return_mean"), np.nan)[1:]
+    lines = {"real": real, "imagined": series(history, "imagination/episode_return_mean")}
+    return _plot(_iterations(history), lines, "iteration", "episode return")
+
+
+def adaptation(history: History) -> Figure:
+    """Imagined return before and after the inner step."""
+    lines = {w: series(history, f"imagination/return_{w}_adaptation") for w in ("before", "after")}
+    return _plot(_iterations(history), lines, "iteration", "return of a short rollout")
+
+
+def time_per_phase(history: History) -> Figure:
+    """Seconds of each iteration, stacked by phase."""
+    figure = Figure(figsize=(6.0, 3.4), layout="constrained")
+    axes = styled(figure.add_subplot(xlabel="iteration", ylabel="seconds"))
+    below = np.zeros(len(history))
+    for key in [key for key in (history[-1] if history else ()) if key.startswith("timers/")]:
+        label = key.removeprefix("timers/").removesuffix("_s").replace("_", " ")
+        axes.bar(_iterations(history), series(history, key), bottom=below, label=label)
+        below = below + series(history, key)
+    if history:
+        figure.legend(frameon=False, loc="outside right upper")
+    return figure
+
+
+def error_against_length(agent: Agent) -> Figure:
+    """How the error grows when members are fed their own predictions."""
+    rows, length = segment_starts(agent.buffer, REPLAY_STEPS)
+    rows = np.random.default_rng(0).permutation(rows)[:REPLAY_SEGMENTS]
+    predicted, real = (
+        x.numpy() for x in replay(LearnedModel(agent.ensemble), agent.buffer, rows, length)
+    )
+    std = agent.buffer.data.obs.std(0)
+    unit = np.where(std > 0, std, np.inf)
+
+    def size(difference: np.ndarray) -> np.ndarray:
+        return np.asarray(np.sqrt(np.square(difference / unit).mean(axis=(0, 1, 3))))
+
+    lines = {
+        "members against the real steps": size(predicted - real),
+        "members against their mean": size(predicted - predicted.mean(0)),
+    }
+    return _plot(
+        np.arange(1, length + 1), lines, "steps ahead", "RMS error / standard deviation of the data"
+    )
+
+
+def trajectories(agent: Agent, names: Sequence[str]) -> Figure:
+    """A real stretch that the models had not seen, in the band that they gave it, entry by entry."""
+    real, mean, low, high = unseen_stretch(
+        LearnedModel(agent.ensemble), agent.buffer, agent.calibration, agent.settings.dynamics
+    ).numpy()
+    names = names[:MAX_PANELS]
+    columns = min(len(names), 4)
+    lines = math.ceil(len(names) / columns)
+    figure = Figure(figsize=(12.0, 0.5 + 2.3 * lines), layout="constrained")
+    steps = np.arange(1, len(real) + 1)
+    for i, name in enumerate(names):
+        axes = styled(figure.add_subplot(lines, columns, i + 1, xlabel="steps ahead"))
+        axes.fill_between(steps, low[:, i], high[:, i], color="C1", alpha=0.25, label="90% band")
+        axes.plot(steps, real[:, i], ".-", color="C0", label="real")
+        axes.plot(steps, mean[:, i], "--", color="C1", label="predicted")
+        axes.set_title(name, parse_math=False, fontsize=10)
+    figure.legend(
+        *axes.get_legend_handles_labels(), frameon=False, loc="outside upper center", ncols=3
+    )
+    return figure
+
+
+@torch.no_grad()
+def replay(
+    model: LearnedModel, buffer: RealBuffer, rows: np.ndarray, length: int
+) -> tuple[Tensor, Tensor]:
+    """Predicts `length` steps from each of `rows`, feeding each member its own predictions.
+
+    Returns:
+        The predicted observations [E, N, length, O] and the real ones [N, length, O].
+    """
+    steps = buffer.data[rows[:, None] + np.arange(length)]
+    actions = as_float(steps.action).expand(model.size, -1, -1, -1)
+    starts = buffer.states(rows, model.window).expand(model.size, -1, -1)
+    paths = model.roll_out(torch.arange(model.size), starts, lambda _, t: actions[:, :, t], length)
+    return model.window.latest(paths.states[:, :, 1:]), as_float(steps.next_obs)
+
+
+def segment_starts(buffer: RealBuffer, longest: int) -> tuple[np.ndarray, int]:
+    """Returns a length of at most `longest`, and all rows with that many steps left in their episode."""
+    starts, stops = buffer.data.episode_bounds()
+    length = min(longest, int((stops - starts).max()))
+    steps_left = stops.repeat(stops - starts) - np.arange(len(buffer))
+    return np.flatnonzero(steps_left >= length), length

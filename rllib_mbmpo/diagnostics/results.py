@@ -1,0 +1,238 @@
+"""Lays out one iteration's result. Every key is in every result; what is not known yet is NaN.
+
+That keeps stop criteria, schedulers and CSV columns working from the first iteration.
+docs/metrics.md explains each key.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import reduce
+from statistics import fmean
+from typing import Any
+
+from rllib_mbmpo.algorithm.meta_steps import MetaSteps
+from rllib_mbmpo.config.choosing import described
+from rllib_mbmpo.config.settings import Settings
+from rllib_mbmpo.data.counters import Counters, Progress, Score
+from rllib_mbmpo.legacy import RENAMED_RESULTS
+from rllib_mbmpo.model.assessment import Assessment
+from rllib_mbmpo.model.fitting import FitReport
+from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.model.scoring import Scorecard
+
+PHASES = ("sampling", "model_fit", "imagination", "meta_update", "evaluation")
+UPDATE_METRICS = (
+    "total_loss",
+    "policy_loss",
+    "vf_loss",
+    "entropy",
+    "gradient_norm",
+)
+FAULTS = (
+    "runners_lost",
+    "learners_lost",
+    "jobs_redone",
+    "env_errors",
+    "non_finite_steps",
+    "fits_undone",
+    "updates_undone",
+)
+ENTRIES = "dynamics/entries/"
+MAX_ENTRY_KEYS_IN_HISTORY = 120
+Scores = Sequence[Score]
+
+
+@dataclass
+class Iteration:
+    """What one iteration measured."""
+
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    fit: FitReport | None = None
+    model: LearnedModel | None = None
+    assessment: Assessment | None = None
+    meta_steps: MetaSteps | None = None
+    updates: list[dict[str, float]] = field(default_factory=list)
+    forecast: float = math.nan
+    imagined_violations: float = math.nan
+    drifting: list[int] = field(default_factory=list)
+    paused_at: int = 0  # The steps so far of a real episode that is waiting for this round.
+    is_held_back: bool = False
+    has_gone_back: bool = False
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        """Adds the time of a block to one of `PHASES`."""
+        start = time.perf_counter()
+        yield
+        self.seconds[phase] += time.perf_counter() - start
+
+
+def episode_statistics(scores: Scores) -> dict[str, float]:
+    """Summarises (return, length) pairs."""
+    returns, lengths = zip(*scores, strict=True) if scores else ((math.nan,), (math.nan,))
+    return {
+        "episode_return_mean": fmean(returns),
+        "episode_return_min": min(returns),
+        "episode_return_max": max(returns),
+        "episode_len_mean": fmean(lengths),
+    }
+
+
+def evaluation_result(scores: Scores) -> dict[str, Any]:
+    """Lays out one evaluation."""
+    return {"env_runners": episode_statistics(scores) | {"num_episodes": len(scores)}}
+
+
+def iteration_result(
+    iteration: Iteration,
+    counters: Counters,
+    progress: Progress,
+    settings: Settings,
+    obs_names: Sequence[str],
+) -> dict[str, Any]:
+    """Returns the result as a flat dict with "/" in its keys, the 2023 names included."""
+
+    def mean(name: str) -> float:
+        return fmean([update[name] for update in iteration.updates if name in update] or [math.nan])
+
+    fit, shaping = iteration.fit, iteration.model and iteration.model.shaping
+    assessment, steps, comparison = iteration.assessment, iteration.meta_steps, progress.comparison
+    errors = (
+        assessment.member_errors if assessment else [math.nan] * settings.dynamics.ensemble_size
+    )
+    new = episode_statistics(progress.new_episodes)
+    result: dict[str, Any] = {
+        "num_env_steps_sampled_lifetime": counters.sampled_steps,
+        "num_env_steps_evaluated_lifetime": counters.evaluation_steps,
+        "num_env_steps_lost_lifetime": counters.lost_steps,
+        "num_real_steps_lifetime": counters.real_steps,
+        "num_logged_steps": counters.logged_steps,
+        "num_imagined_steps_lifetime": counters.imagined_steps,
+        "env_runners": {
+            **episode_statistics(progress.recent_episodes),
+            "new_episode_return_mean": new["episode_return_mean"],
+            "num_episodes": len(progress.new_episodes),
+            "num_episodes_lifetime": counters.episodes,
+            "num_env_steps_sampled_lifetime": counters.sampled_steps,
+        },
+        "chosen_settings": described(settings, counters.left_open),
+        "dynamics": {
+            "train_loss": fit.train_loss if fit else math.nan,
+            "validation_error": fmean(errors),
+            "member_validation_error": {str(i): error for i, error in enumerate(errors)},
+            **_entry_results(assessment, obs_names, iteration.drifting),
+            "reward_error": fit.reward_error if fit else math.nan,
+            "disagreement": fit.disagreement if fit else math.nan,
+            "disagreement_weight": shaping.weight if shaping else 0.0,
+        },
+        "limits": {
+            "num_violations": counters.violations - counters.reported_violations,
+            "num_violations_lifetime": counters.violations,
+            "imagined_violation_share": iteration.imagined_violations,
+        },
+        "drift": {
+            "alarm": int(bool(iteration.drifting)),
+            "num_alarms_lifetime": counters.drift_alarms,
+        },
+        "baseline": {
+            "policy_share": counters.policy_share if comparison else math.nan,
+            "is_beaten": int(comparison.verdict == "better") if comparison else math.nan,
+            **dict(
+                zip(
+                    ("gain", "gain_low", "gain_high"),
+                    comparison.gain if comparison else [math.nan] * 3,
+                    strict=True,
+                )
+            ),
+        },
+        "imagination": {
+            "episode_return_mean": iteration.forecast,
+            "uncertainty": steps.uncertainty if steps else math.nan,
+            "rollout_length": steps.settings.rollout_length if steps else math.nan,
+            "num_adapting_steps": (steps.count - 1) * bool(steps.before) if steps else math.nan,
+            "is_held_back": int(iteration.is_held_back),
+            "has_gone_back": int(iteration.has_gone_back),
+            "return_before_adaptation": mean("return_before_adaptation"),
+            "return_after_adaptation": mean("return_after_adaptation"),
+        },
+        "learners": {"default_policy": {name: mean(name) for name in UPDATE_METRICS}},
+        "fault_tolerance": {
+            **{f"num_{name}": getattr(counters, name) for name in FAULTS},
+            "num_healthy_workers": 0,
+            "num_remote_worker_restarts": 0,
+        },
+        "timers": {f"{phase}_s": iteration.seconds[phase] for phase in PHASES},
+    }
+    if progress.evaluation or settings.evaluation_interval:
+        result["evaluation"] = progress.evaluation or evaluation_result([])
+    flat = flattened(result)
+    return flat | {old: flat[new] for old, new in RENAMED_RESULTS.items() if new in flat}
+
+
+def _entry_results(
+    assessment: Assessment | None, names: Sequence[str], drifting: Sequence[int]
+) -> dict[str, Any]:
+    unknown = [math.nan] * len(names)
+    card = assessment.card if assessment else Scorecard(unknown, unknown, unknown, 0)
+    columns = {name: getattr(card, name) for name in ("error", "no_change_error", "inside_band")}
+    columns["drift"] = [int(index in drifting) for index in range(len(names))]
+    moving = [
+        share for share, e in zip(card.inside_band, card.no_change_error, strict=True) if e > 0
+    ]
+    return {
+        "num_new_steps": card.num_new_steps,
+        "inside_band": fmean(moving or card.inside_band or [math.nan]),
+        "entries": {
+            name: {key: v[index] for key, v in columns.items()}
+            for index, name in enumerate(_as_keys(names))
+        },
+    }
+
+
+def _as_keys(names: Sequence[str]) -> list[str]:
+    """Keeps the characters that trackers such as MLflow allow, but for the slash, which nests."""
+    keys = [re.sub(r" ?([^\w .-] ?)+", "_", name).strip("_. ") for name in names]
+    counts = Counter(keys)
+    return [key if key and counts[key] == 1 else f"{key}.{i}" for i, key in enumerate(keys)]
+
+
+def for_history(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Keeps what every later checkpoint repeats. With many entries, theirs would be most of it."""
+    per_entry = [key for key in flat if key.startswith(ENTRIES)]
+    dropped = set(per_entry) if len(per_entry) > MAX_ENTRY_KEYS_IN_HISTORY else set()
+    return numbers({key: value for key, value in flat.items() if key not in dropped})
+
+
+def result_keys(settings: Settings) -> list[str]:
+    """Lists what MB-MPO itself puts in a result, apart from the keys under `ENTRIES`."""
+    return list(iteration_result(Iteration(), Counters(), Progress(), settings, ()))
+
+
+def flattened(result: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Joins nested keys with "/"."""
+    flat: dict[str, Any] = {}
+    for key, value in result.items():
+        is_group = isinstance(value, Mapping)
+        flat |= flattened(value, f"{prefix}{key}/") if is_group else {f"{prefix}{key}": value}
+    return flat
+
+
+def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Undoes `flattened`."""
+    result: dict[str, Any] = {}
+    for key, value in flat.items():
+        *groups, name = key.split("/")
+        reduce(lambda part, group: part.setdefault(group, {}), groups, result)[name] = value
+    return result
+
+
+def numbers(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Keeps what a checkpoint can hold of a result."""
+    return {key: value for key, value in flat.items() if isinstance(value, int | float)}

@@ -1,1 +1,0 @@
-"""The learned model of the env. Other packages predict through `model.LearnedModel` alone."""

@@ -1,0 +1,218 @@
+"""Decides which real episodes to run, within the cap, and what becomes of one that fails."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rllib_mbmpo.algorithm.agent import Agent
+from rllib_mbmpo.data.counters import Score
+from rllib_mbmpo.data.journal import JournalFile
+from rllib_mbmpo.data.seeds import Purpose, derive_seed
+from rllib_mbmpo.env import interrupts
+from rllib_mbmpo.env.jobs import Episode, EpisodeJob, is_journalled, recover, write_episode
+from rllib_mbmpo.env.ledger import Journal, Ledger
+from rllib_mbmpo.env.runners import Runners
+from rllib_mbmpo.errors import InputError, TrainingError, warn
+from rllib_mbmpo.plant.drift import watch
+from rllib_mbmpo.plant.limits import violated
+
+CHARGE = "charge"
+LEAST_SHARE = 0.25
+
+
+class Collector:
+    """Takes real steps for an agent, within its `max_real_steps`."""
+
+    def __init__(self, agent: Agent, ledger: Ledger, journal: Journal) -> None:
+        self._agent, self._ledger, self._journal = agent, ledger, journal
+        self._failures_in_a_row = self._losses_in_a_row = 0
+        self.is_stepping = False  # Whether the journal may hold steps that the buffer still lacks.
+
+    def collect(self, runners: Runners) -> Iterator[float]:
+        """Adds whole episodes to the buffer until there are `train_batch_size` new steps.
+
+        A round starts only as many episodes as are sure to be needed. So less than one horizon is
+        collected beyond the target, nothing is thrown away, and the runner count changes nothing.
+
+        Yields:
+            Whenever it is time to learn: the share of a whole update that the new steps are worth.
+        """
+        agent, counters = self._agent, self._agent.counters
+        every, learned_at = agent.settings.learn_every or 0, None
+        goal = len(agent.buffer) + agent.settings.train_batch_size - counters.unfitted_steps
+        while (
+            not counters.is_collected
+            and (missing := min(goal - len(agent.buffer), agent.budget)) > 0
+        ):
+            horizon = _horizon(runners)
+            agent.buffer.check_room(int(missing))
+            jobs: list[EpisodeJob] = []
+            # The buffer holds one open episode, so those that may pause run one at a time.
+            while len(jobs) * horizon < (1 if _pause(every, horizon) else missing):
+                number = counters.episodes_started + len(jobs)
+                allowance = int(min(horizon, agent.budget - len(jobs) * horizon))
+                seed = derive_seed(agent.seed, Purpose.EPISODE, number)
+                job = EpisodeJob(seed, allowance, agent.explorer(number), number=number)
+                jobs.append(replace(job, pause_after=_pause(every, allowance)))
+            episodes = self._run(runners, jobs)
+            while episodes and (position := episodes[0].paused_at):
+                yield 1.0
+                every, learned_at = agent.settings.learn_every or every, len(agent.buffer)
+                left = int(min(horizon - position.step, agent.budget))
+                baseline = getattr(position.controller, "baseline", None)
+                controller, pause = agent.explorer(job.number, baseline), _pause(every, left)
+                job = replace(job, max_steps=left, controller=controller, pause_after=pause)
+                episodes = self._run(runners, [replace(job, start=position)])
+        if learned_at is None:
+            yield 1.0
+        elif new_steps := len(agent.buffer) - learned_at:
+            yield min(1.0, max(LEAST_SHARE, new_steps / every))
+
+    def evaluate(self, runners: Runners) -> list[Score]:
+        """Runs the meta-policy for `evaluation_duration` episodes, or as many as surely fit the cap.
+
+        Returns:
+            The score of each complete episode.
+        """
+        agent, settings = self._agent, self._agent.settings
+        options, count = settings.evaluation_config or {}, settings.evaluation_duration
+        horizon, jobs = options.get("horizon") or _horizon(runners), []
+        is_stated = options.get("horizon") or runners.simulator.stated_horizon
+        length = horizon if is_stated else agent.counters.own_length(horizon)
+        for index in range(int(min(count * length, agent.budget)) // length):
+            number = agent.counters.evaluation_episodes + index
+            seed = derive_seed(agent.seed, Purpose.EVALUATE, number + 1)
+            seed = seed if options.get("seed") is None else options["seed"] + index
+            controller = agent.meta_policy(seed if options.get("explore") else None)
+            limit = options.get("horizon")
+            jobs.append(EpisodeJob(seed, horizon, controller, limit, number, is_evaluation=True))
+        if len(jobs) < count:
+            warn(
+                f"max_real_steps={settings.max_real_steps} leaves room for only {len(jobs)} of "
+                f"{count} evaluation episodes."
+            )
+        tables = [episode.transitions for episode in self._run(runners, jobs) if episode.complete]
+        return [Score(float(steps.reward.sum()), len(steps)) for steps in tables]
+
+    def charge(self, steps: int, counter: str) -> None:
+        """Counts real steps of which nothing is kept, as "lost_steps" or "evaluation_steps"."""
+        self._journal.begin()
+        counters = self._agent.counters
+        setattr(counters, counter, getattr(counters, counter) + steps)
+        self._journal_charge(steps, counter)
+
+    def _journal_charge(self, steps: int, counter: str) -> None:
+        if path := self._journal.new_file():
+            JournalFile(path).finish({"kind": CHARGE, "counter": counter, "end": steps})
+
+    def _run(self, runners: Runners, jobs: list[EpisodeJob]) -> list[Episode]:
+        """Runs the jobs in waves, and books their episodes in the jobs' order whatever happens."""
+        if not jobs:
+            return []
+        self._journal.begin()
+        done: dict[int, Episode] = {}
+        self.is_stepping = True
+        try:
+            self._run_side_by_side(runners, jobs, done)
+        finally:
+            for index in sorted(done):
+                self._ledger.add_episode(done[index], jobs[index].is_evaluation)
+                self._ledger.count_start(jobs[index].number, jobs[index].is_evaluation)
+                if jobs[index].is_evaluation:
+                    reached = done[index].transitions.next_obs
+                    self._agent.counters.violations += int(
+                        violated(self._agent.window.obs, reached).sum()
+                    )
+            self.is_stepping = False
+        self._journal.begin()  # In case its folder has gone meanwhile.
+        watch(self._agent)
+        return [done[index] for index in sorted(done)]
+
+    def _run_side_by_side(
+        self, runners: Runners, jobs: list[EpisodeJob], done: dict[int, Episode]
+    ) -> None:
+        tolerance = self._agent.settings.num_consecutive_env_runner_failures_tolerance
+        losses: Counter[int] = Counter()
+        while pending := [index for index in range(len(jobs)) if index not in done]:
+            interrupts.check()
+            left = self._agent.budget - sum(e.num_steps + e.lost_steps for e in done.values())
+            wave = {}
+            for index in pending[: runners.available()]:
+                if (allowance := int(min(jobs[index].max_steps, left))) > 0:
+                    file = self._journal.new_file()
+                    wave[index] = replace(jobs[index], max_steps=allowance, journal=file)
+                    left -= allowance
+            if not wave:
+                return
+            outcomes: list[Episode | None] = [None] * len(wave)
+            try:
+                outcomes = runners.run_episodes([*wave.values()])
+            finally:  # Also if that call never returned.
+                returned = dict(zip(wave, outcomes, strict=True))
+                done |= {index: episode for index, episode in returned.items() if episode}
+                lost = [index for index in wave if index not in done]
+                for index in lost:
+                    if kept := self._salvage(wave[index]):
+                        done[index] = kept
+            for index, episode in returned.items():
+                if episode is not None and not is_journalled(wave[index]):
+                    write_episode(wave[index], episode)
+            for episode in filter(None, outcomes):
+                self._review(episode)
+            losses.update(lost)
+            self._losses_in_a_row = 0 if any(outcomes) else self._losses_in_a_row + 1
+            if max([self._losses_in_a_row, *losses.values()]) >= tolerance:
+                raise TrainingError(
+                    f"{tolerance} runners died on the same episode, or one after another. The env "
+                    "probably crashes, or hangs in native code for longer than sample_timeout_s: see "
+                    "their logs."
+                )
+
+    def _salvage(self, job: EpisodeJob) -> Episode | None:
+        """Returns the journalled steps of a lost job, or charges for it so that it can be redone."""
+        episode = recover(job, self._ledger.buffer.data[:0])
+        if episode is None:  # Nobody knows how far it got.
+            self._agent.counters.lost_steps += job.max_steps
+            self._journal_charge(job.max_steps, "lost_steps")
+        elif job.is_evaluation or not len(episode.transitions):
+            self._ledger.add_episode(episode, job.is_evaluation)
+        else:
+            return episode
+        return None
+
+    def _review(self, episode: Episode) -> None:
+        settings = self._agent.settings
+        if episode.interrupted:
+            raise interrupts.pending() or KeyboardInterrupt
+        if not (episode.error or episode.bad_value):
+            self._failures_in_a_row = 0
+            return
+        if episode.error and not settings.restart_failed_sub_environments:
+            raise TrainingError(f"A real episode failed.\n{episode.error}")
+        # An episode that fails late still brings data, and training can go on like that.
+        self._failures_in_a_row = 0 if len(episode.transitions) else self._failures_in_a_row + 1
+        if self._failures_in_a_row >= settings.num_consecutive_env_runner_failures_tolerance:
+            raise TrainingError(
+                f"{self._failures_in_a_row} episodes in a row failed before their first usable "
+                f"step.\n{episode.error or episode.bad_value}"
+            )
+        if episode.error:
+            warn(f"The env failed and was replaced: {episode.error.strip().splitlines()[-1]}")
+        else:
+            warn(f"{episode.bad_value}. That step is left out of the data, and ends its episode.")
+
+
+def _pause(every: int, left: int) -> int | None:
+    """Returns the steps until the next pause, unless the episode ends soon after it anyway."""
+    return every if every and left >= 1.5 * every else None
+
+
+def _horizon(runners: Runners) -> int:
+    if not runners.simulator.has_env:
+        raise InputError(
+            "There is no env to step, only its spaces. Give env; or take the steps yourself with "
+            "act() and observe(), and call learn()."
+        )
+    return runners.simulator.horizon

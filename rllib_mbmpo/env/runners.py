@@ -1,0 +1,152 @@
+"""Where episodes and imagination run: the interface, and its form without Ray."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+from rllib_mbmpo.algorithm.imagination import ImaginationJob, MetaBatch, imagine_share
+from rllib_mbmpo.config.settings import Settings
+from rllib_mbmpo.data.counters import Counters
+from rllib_mbmpo.env import interrupts
+from rllib_mbmpo.env.episodes import Step, run_episode
+from rllib_mbmpo.env.interrupts import Watchdog
+from rllib_mbmpo.env.jobs import Episode, EpisodeJob
+from rllib_mbmpo.env.simulator import Simulator
+from rllib_mbmpo.model.rollouts import LearnedModel
+
+
+class EpisodeRunner:
+    """Builds its env on first use, times its calls, and replaces it after a failure if asked to."""
+
+    def __init__(
+        self, make: Callable[[], Simulator], settings: Settings, expendable: bool = False
+    ) -> None:
+        """`expendable` says whether this process may be ended to get out of a hung call."""
+        self._make, self._settings, self._expendable = make, settings, expendable
+        self.built: Simulator | None = None
+        self.is_open = self._has_failed = False
+        self._paused: tuple[int, int] | None = None
+
+    @property
+    def simulator(self) -> Simulator:
+        """What is known about the env. That still holds while the env is closed."""
+        return self.built or self.open()
+
+    def open(self) -> Simulator:
+        """Builds the env, unless one is open."""
+        if self.built is None or not self.is_open:
+            self.built, self.is_open = self._make(), True
+        return self.built
+
+    def run(
+        self,
+        job: EpisodeJob,
+        observer: Callable[[Step], None] | None = None,
+        permit: Callable[[], None] = interrupts.check,
+    ) -> Episode:
+        """Runs one real episode, as `run_episode` does. Raises if the env cannot be built."""
+        if job.start and self._paused != (job.seed, job.start.step):  # It is another env by now.
+            return Episode(self.simulator.no_steps())
+        self._paused = None
+        if self._has_failed and self._settings.restart_failed_sub_environments:
+            with suppress(Exception):  # It has failed once already, and that error is reported.
+                self.close()
+        watchdog = Watchdog(self._settings.sample_timeout_s, self._expendable)
+        episode = run_episode(self.open(), job, watchdog, observer, permit)
+        self._has_failed = episode.error is not None
+        self._paused = episode.paused_at and (job.seed, episode.paused_at.step)
+        return episode
+
+    def release(self) -> None:
+        """Closes the env for now, to free its connection. An instance could not be built again."""
+        if self.built is not None and not self.built.is_instance:
+            self.close()
+
+    def close(self) -> None:
+        """Closes the env. The next episode builds a new one."""
+        if self.built is not None and self.is_open:
+            self.is_open, self._paused = False, None
+            self.built.close()
+
+
+class Runners(Protocol):
+    """Somewhere to run jobs. Each job brings its weights and seeds."""
+
+    @property
+    def simulator(self) -> Simulator:
+        """What is known about their env."""
+
+    @property
+    def built(self) -> Simulator | None:
+        """The same, or None if no env has been needed so far."""
+
+    def available(self) -> int:
+        """Returns how many episodes can run side by side now; at least 1."""
+
+    def run_episodes(self, jobs: list[EpisodeJob]) -> list[Episode | None]:
+        """Runs that many jobs or fewer. None stands for one whose runner was lost."""
+
+    def imagine(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch:
+        """Does one meta-step's sampling."""
+
+    def count_faults(self, counters: Counters) -> None:
+        """Adds the losses since the last call to `counters`."""
+
+    def prepare(self) -> None:
+        """Opens their envs."""
+
+    def release(self) -> None:
+        """Closes those that can be built again. The next episode does that."""
+
+    def close(self) -> None:
+        """Closes their envs."""
+
+
+class LocalRunners:
+    """Runs every job in this process."""
+
+    def __init__(self, runner: EpisodeRunner) -> None:
+        self._runner = runner
+
+    @property
+    def simulator(self) -> Simulator:
+        """What is known about the env."""
+        return self._runner.simulator
+
+    @property
+    def built(self) -> Simulator | None:
+        """The same, if it has been built."""
+        return self._runner.built
+
+    def available(self) -> int:
+        """There is one env."""
+        return 1
+
+    def run_episodes(self, jobs: list[EpisodeJob]) -> list[Episode | None]:
+        """Runs the job."""
+        try:
+            return [self._runner.run(job) for job in jobs]
+        except Exception:  # The env could not be built again, so it took no step.
+            return [Episode(self.simulator.no_steps(), error=traceback.format_exc())]
+
+    def imagine(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch:
+        """Does all tasks at once."""
+        return MetaBatch.join([imagine_share(job, model)])
+
+    def count_faults(self, counters: Counters) -> None:
+        """Adds nothing: this process cannot be lost and go on."""
+
+    def prepare(self) -> None:
+        """Opens the env."""
+        self._runner.open()
+
+    def release(self) -> None:
+        """Closes the env, if it can be built again."""
+        self._runner.release()
+
+    def close(self) -> None:
+        """Closes the env."""
+        self._runner.close()

@@ -1,0 +1,113 @@
+"""Adds logs to a run, each step once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import torch
+
+from rllib_mbmpo.config.sources import Source
+from rllib_mbmpo.data.episodes import Transitions
+from rllib_mbmpo.env.simulator import Simulator
+from rllib_mbmpo.errors import InputError, warn
+from rllib_mbmpo.logs import read_logs
+from rllib_mbmpo.logs.steps import Reading
+from rllib_mbmpo.logs.table import Plant, agreed_units
+from rllib_mbmpo.model.learner import ModelLearner
+from rllib_mbmpo.plant.drift import watch
+
+SAME_PERIOD = 0.1  # Two periods may differ by this share.
+
+
+def _hashes(steps: Transitions, *more: np.ndarray) -> np.ndarray:
+    """Leaves out the rewards, which another `reward_fn` changes."""
+    values = (
+        c.astype(np.float32) + 0.0 for a in (steps.obs, steps.action, steps.next_obs) for c in a.T
+    )
+    frame = pd.DataFrame(dict(enumerate([*values, *more])), copy=False)
+    return np.asarray(pd.util.hash_pandas_object(frame, index=False)).view(np.int64)
+
+
+def timed_keys(steps: Transitions, times: np.ndarray) -> np.ndarray:
+    """Identifies each step by its time and its values."""
+    return _hashes(steps, times.round(3))
+
+
+def _untimed_keys(steps: Transitions, is_discrete: bool) -> np.ndarray:
+    """Identifies each step by its values, and by how many equal ones came before it."""
+    starts, stops = np.arange(len(steps)), np.arange(len(steps)) + 1
+    if is_discrete:  # Such steps repeat by chance, so only whole episodes can be recognised.
+        starts, stops = steps.episode_bounds()
+    places = np.arange(len(steps)) - starts.repeat(stops - starts)
+    keys = np.add.reduceat(_hashes(steps, places), starts)
+    return np.repeat(keys + pd.Series(keys).groupby(keys).cumcount().to_numpy(), stops - starts)
+
+
+def unseen(steps: Transitions, held: Transitions, is_discrete: bool) -> np.ndarray:
+    """Says which of `steps`, which have no times, are not among `held`."""
+    if not len(held):
+        return np.ones(len(steps), dtype=bool)
+    return ~np.isin(_untimed_keys(steps, is_discrete), _untimed_keys(held, is_discrete))
+
+
+def only(steps: Transitions, is_kept: np.ndarray) -> Transitions:
+    """Returns the kept steps, with an episode's end wherever the next one is missing."""
+    if is_kept.all():
+        return steps
+    kept = steps[is_kept]
+    kept.truncated[:] |= ~np.append(is_kept[1:], False)[is_kept] & ~kept.terminated
+    return kept
+
+
+def read(sources: list[Source], learner: ModelLearner, simulator: Simulator) -> list[Reading]:
+    """Reads all of `sources` before anything is added, and says what they leave out."""
+
+    reward = simulator.reward.on_rows if simulator.reward else None
+    known = (simulator.stated_horizon, reward, learner.window.obs, learner.counters.log_period)
+    readings = read_logs(sources, Plant(learner.obs, learner.action, *known))
+    for reading in readings:
+        for message in reading.warnings:
+            warn(message)
+    return readings
+
+
+def add(readings: Sequence[Reading], learner: ModelLearner) -> int:
+    """Adds the steps that `learner` lacks, and counts them. They stand in for the next collection."""
+
+    buffer, counters, before = learner.buffer, learner.counters, len(learner.buffer)
+    period, units = counters.log_period, counters.log_units
+    for reading in readings:
+        period, units = period or reading.period, agreed_units(reading.label, units, reading.units)
+        if reading.period and abs(reading.period - period) > SAME_PERIOD * period:
+            unit = " s" * ("time" in reading.units)
+            raise InputError(
+                f"{reading.label} has a step every {reading.period:g}{unit}, but the run's other logs "
+                f"have a period of {period:g}. One model cannot learn both. Give period={period:g} to "
+                "resample a finer log, or time_unit if its times are not in seconds."
+            )
+    buffer.check_room(sum(len(reading.steps) for reading in readings))
+    counters.log_period, counters.log_units = period, units
+    watch(learner)
+    for reading in readings:
+        held, is_new = learner.logged_keys.cpu().numpy(), np.ones(len(reading.steps), dtype=bool)
+        if not reading.times or (counters.logged_steps and not len(held)):
+            is_discrete = all(column.classes or column.integer for column in learner.obs.columns)
+            is_new = unseen(reading.steps, buffer.data, is_discrete)
+        if reading.times:
+            keys = np.stack([timed_keys(reading.steps, times) for times in reading.times])
+            is_known = np.isin(keys, held).any(0)
+            learner.logged_keys = torch.from_numpy(np.append(held, keys[:, ~is_known])).to(
+                learner.device
+            )
+            is_new &= ~is_known
+        if is_new.any():
+            buffer.end_episode()
+            buffer.add(only(reading.steps, is_new))
+    if added := len(buffer) - before:
+        counters.logged_steps += added
+        counters.unfitted_steps += added
+        counters.is_collected = True
+        watch(learner, is_logged=True)
+    return added

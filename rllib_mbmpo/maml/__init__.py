@@ -1,1 +1,0 @@
-"""The policy, its critic and the meta-learning that trains them."""

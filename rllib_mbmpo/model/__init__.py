@@ -1,0 +1,1 @@
+"""The learned dynamics: the ensemble, its fit and calibration, and rollouts."""

@@ -1,0 +1,93 @@
+"""Finds the observation entries that are raw angles, or that wrap as a clock does."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from rllib_mbmpo.data.columns import Columns
+from rllib_mbmpo.data.episodes import Transitions, as_float
+from rllib_mbmpo.model.regression import residuals
+
+PERIODS = (2 * math.pi, 360.0)
+CLOCKS = (7.0, 12.0, 24.0, 60.0, 168.0, 365.0, 1_440.0, 86_400.0)
+MIN_ROWS, MAX_ENTRIES = 100, 64
+LARGEST_TURN = 1 / 6  # Of a period, in one step.
+CONVINCING = 0.1  # The share of some error that may be left.
+# Over several turns a weaker sign will do: that this period explains more than its neighbours.
+SEVERAL_TURNS, OTHER_PERIODS, CLEARLY_BETTER = 2.0, (0.7, 1.5), 0.7
+
+
+def _turn(change: np.ndarray, period: float) -> np.ndarray:
+    return np.asarray((change + period / 2) % period - period / 2)
+
+
+def find_wraps(obs: Columns, steps: Transitions) -> dict[int, float]:
+    """Returns the period of each entry that moves in small steps, but for jumps by a whole one."""
+    found = {}
+    for index, column in enumerate(obs):
+        before, after = steps.obs[:, index], steps.next_obs[:, index]
+        change, extent = after - before, np.ptp([before, after])
+        is_jump = np.abs(change) > extent / 2
+        ticks = change[~is_jump & (change != 0)]
+        if column.classes or not (is_jump.any() and len(ticks)):
+            continue
+        periods = [*PERIODS, column.high - column.low] if len(ticks) > len(change) / 2 else []
+        if np.ptp(ticks) <= 1e-4 * extent:  # A clock. One jump may be a timer's reset, though.
+            wraps = -np.sign(ticks[0]) * (change[is_jump] - ticks.mean())
+            own = [float(f"{wraps[0]:.5g}")] * (len(wraps) > 1)
+            fitting = (p for p in (*PERIODS, *CLOCKS, *own) if np.allclose(wraps, p, rtol=1e-4))
+            periods = [*fitting, *periods[: len(PERIODS)]]
+        for period in periods:
+            is_spanned = period / 2 <= np.abs(change).max() and 0 < extent <= 1.001 * period
+            if is_spanned and np.abs(_turn(change, period)).max() <= LARGEST_TURN * period:
+                found[index] = float(period)
+                break
+    return found
+
+
+def find_angles(obs: Columns, action: Columns, steps: Transitions) -> dict[int, float]:
+    """Returns the period of each entry that jumps by one, or on which all else depends by one."""
+    if len(steps) < MIN_ROWS or len(obs) > MAX_ENTRIES:
+        return {}
+    change, found = steps.next_obs - steps.obs, find_wraps(obs, steps)
+    for index, period in found.items():
+        change[:, index] = _turn(change[:, index], period)
+    extent = np.ptp(np.vstack([steps.obs, steps.next_obs]), axis=0)
+    candidates = []
+    for index, column in enumerate(obs):
+        for period in () if column.classes or index in found else PERIODS:
+            turn = _turn(change[:, index], period)
+            if extent[index] < period / 2 or np.abs(turn).max() > LARGEST_TURN * period:
+                continue
+            if np.abs(change[:, index]).max() < period / 2:
+                candidates.append((index, period))
+    targets = torch.from_numpy(np.column_stack([change, steps.reward]))
+    inputs, floor = as_float(np.hstack([steps.obs, steps.action])), 1e-5 * targets.var(0) + 1e-30
+
+    def columns_with(periods: dict[int, float]) -> Columns:
+        return tuple(replace(c, period=periods.get(i, 0.0)) for i, c in enumerate(obs)) + action
+
+    def errors(periods: dict[int, float]) -> torch.Tensor:
+        return residuals(columns_with(periods), inputs, targets).square().mean(0) + floor
+
+    def errors_when_turning(index: int, period: float) -> torch.Tensor:
+        """Leaves the entry out, and lets it turn the others, as a joint turns a link."""
+        phase, rest = inputs[:, [index]].double() * 2 * math.pi / period, inputs.clone()
+        rest[:, index] = 0
+        turning = torch.cat([phase.sin(), phase.cos()], dim=1)
+        return residuals(columns_with(found), rest, targets, turning).square().mean(0) + floor
+
+    for index, period in candidates:
+        plain = errors(found)
+        ratios = errors(found | {index: period}) / plain
+        if ratios.min() < CONVINCING and ratios.max() < 2:
+            found[index] = period
+        elif extent[index] > SEVERAL_TURNS * period:
+            turning = errors_when_turning(index, period)
+            rivals = [plain, *(errors_when_turning(index, k * period) for k in OTHER_PERIODS)]
+            is_best = (turning / torch.stack(rivals).amin(0)).min() < CLEARLY_BETTER
+            if is_best and (turning / plain).max() < 2:
+                found[index] = period
+    return found

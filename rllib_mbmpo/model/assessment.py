@@ -1,0 +1,77 @@
+"""The models' honest errors: on each new batch of real steps, before they are fitted to it."""
+
+from __future__ import annotations
+
+from copy import deepcopy
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rllib_mbmpo.model import scoring
+from rllib_mbmpo.model.fitting import FitReport, gather, member_errors
+from rllib_mbmpo.model.learner import ModelLearner
+from rllib_mbmpo.model.rollouts import LearnedModel
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """What an iteration reports of its models.
+
+    Attributes:
+        card: The errors of each entry.
+        member_errors: Each member's mean square error on the standardised change.
+    """
+
+    card: scoring.Scorecard
+    member_errors: list[float]
+
+
+class Assessor:
+    """Create it before a fit, let it `score` at any time, and ask for the assessment afterwards."""
+
+    def __init__(self, learner: ModelLearner, has_drifted: bool) -> None:
+        buffer, counters = learner.buffer, learner.counters
+        self._agent, self._has_drifted = learner, has_drifted
+        self._new: tuple[scoring.Scorecard, Tensor] | None = None
+        first = max(counters.fitted_rows, len(buffer) - counters.unfitted_steps)
+        self._rows = np.arange(first, len(buffer))
+        is_due = counters.fits and len(self._rows)
+        self._former = LearnedModel(deepcopy(learner.ensemble)) if is_due else None
+
+    def score(self) -> None:
+        """Scores the steps that had come since the last fit, and recalibrates the bands on them."""
+        learner, model, rows = self._agent, self._former, self._rows
+        if model is None or self._new:
+            return
+        buffer, usual = learner.buffer, learner.calibration.misses.clone()
+        card = scoring.score_new_steps(
+            model, buffer, rows, learner.calibration, learner.settings.dynamics
+        )
+        if self._has_drifted:  # Those misses are of a plant that the next fit no longer describes.
+            learner.calibration.misses.copy_(usual)
+        examples = gather(buffer, scoring.evenly(rows, scoring.MAX_ROWS), model.ensemble)
+        errors = member_errors(model.ensemble, examples)
+        self._new = card, errors * _variances(model)
+
+    def assessment(self, report: FitReport) -> Assessment:
+        """Where there were no new steps, or no model yet, the fit's held-out steps stand in."""
+        learner, model = self._agent, LearnedModel(self._agent.ensemble)
+        if self._new:
+            card, errors = self._new
+            standardised = learner.ensemble.observation_part(errors / _variances(model))
+            return Assessment(card, standardised.mean(1).tolist())
+        rows = scoring.held_out_rows(learner.buffer, learner.settings.dynamics)
+        misses = scoring.known_misses(model, learner.buffer, learner.calibration, rows)
+        rows = rows if len(rows) else np.arange(len(learner.buffer))
+        card = scoring.scorecard(model, learner.buffer, rows, misses, are_new=False)
+        return Assessment(card, report.member_errors)
+
+
+def _variances(model: LearnedModel) -> Tensor:
+    """Returns what standardises each target's square error, as the `model` is scaled."""
+    ensemble = model.ensemble
+    std = torch.where(ensemble.target_std > 0, ensemble.target_std, 1.0)
+    rest = std.new_ones(int(ensemble.obs_encoder.is_class.sum()) + 1)
+    return torch.cat([std, rest]).double().square()

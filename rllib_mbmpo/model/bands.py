@@ -1,0 +1,143 @@
+"""Prediction bands: the members' std and noise, scaled by how wrong they were on unseen steps."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rllib_mbmpo.data.seeds import torch_generator
+from rllib_mbmpo.model.rollouts import LearnedModel
+
+LEVEL = 0.9
+STEPS_AHEAD = (1, 3, 10, 30)
+KEPT_STARTS = 600
+MIN_MISSES = 8
+NOISY_PATHS = 6  # Per member.
+MAX_PATH_STEPS = 400_000  # Rolled out at once.
+NOVEL_ERROR = 0.02  # In stds of one step's change, for each std beyond the data.
+UNKNOWN = -1.0
+
+
+class Forecast(NamedTuple):
+    """Where H actions lead from N starts, in the env's units.
+
+    Attributes:
+        mean: Over the members' likeliest paths; of a category, their most common class. [N, H, O].
+        std: The std of all noisy paths, widened outside the data, [N, H, O].
+        classes: Those paths' categories, [paths, N, H, categories].
+    """
+
+    mean: Tensor
+    std: Tensor
+    classes: Tensor
+
+
+def forecast(model: LearnedModel, starts: Tensor, actions: Tensor) -> Forecast:
+    """Predicts from `starts` [N, S] under `actions` [N, H, A]. Each start gets the same noise."""
+    count = max(1, MAX_PATH_STEPS // (model.size * (1 + NOISY_PATHS) * actions.shape[1]))
+    parts = [
+        _forecast(model, *x) for x in zip(starts.split(count), actions.split(count), strict=True)
+    ]
+    means, stds, classes = zip(*parts, strict=True)
+    return Forecast(torch.cat(means), torch.cat(stds), torch.cat(classes, dim=1))
+
+
+def _forecast(model: LearnedModel, starts: Tensor, actions: Tensor) -> Forecast:
+    (count, length, _), size, paths = actions.shape, model.size, 1 + NOISY_PATHS
+    noise = model.even_noise((length, size, NOISY_PATHS), torch_generator(0)).permute(1, 2, 0, 3)
+    noise = torch.cat([torch.zeros_like(noise[:, :1]), noise], dim=1).to(starts.device)
+    planned = actions.repeat(paths, 1, 1).expand(size, -1, -1, -1)
+    walk = model.walk(
+        torch.arange(size, device=starts.device),
+        starts.repeat(paths, 1).expand(size, -1, -1),
+        lambda _, step: planned[:, :, step],
+        length,
+        noise.repeat_interleave(count, dim=1),
+    )
+    reached = walk.next_obs.unflatten(1, (paths, count))
+    likeliest, noisy = reached[:, 0], reached[:, 1:].flatten(0, 1)
+    mean, is_category = model.ensemble.mean_obs(likeliest), _categories(model).to(starts.device)
+    if is_category.any():
+        mean = torch.where(is_category, likeliest.mode(0).values, mean)
+    std = model.ensemble.difference(noisy, mean).square().mean(0).sqrt()
+    std = std + model.resolution + 1e-6 * mean.abs()
+    # Members that have learned the same noise, or the same line, agree even far from the data.
+    novelty = model.ensemble.novelty(walk.states[:, :count], actions.expand(size, -1, -1, -1))
+    beyond = novelty.mean(0).cummax(-1).values[..., None]
+    std = std + beyond * (std + NOVEL_ERROR * model.ensemble.change_stds())
+    return Forecast(mean, std, noisy[..., is_category])
+
+
+def _categories(model: LearnedModel) -> Tensor:
+    return torch.tensor([bool(column.classes) for column in model.window.obs])
+
+
+def band(
+    model: LearnedModel, predicted: Forecast, misses: Tensor, level: float
+) -> tuple[Tensor, Tensor]:
+    """Returns the lower and upper ends, [N, H, O], within which the share `level` of values lies.
+
+    Args:
+        model: What made the forecast.
+        predicted: The forecast.
+        misses: By how many stds earlier forecasts missed at `STEPS_AHEAD`, [M, len(STEPS_AHEAD), O].
+        level: Between 0 and 1.
+    """
+    widths = _widths(misses.cpu().numpy(), level, predicted.mean.shape[1])
+    half = predicted.std * torch.from_numpy(widths).to(predicted.std)
+    low, high, is_category = predicted.mean - half, predicted.mean + half, _categories(model)
+    if is_category.any():
+        paths, mean = predicted.classes.sort(0).values, predicted.mean[..., is_category]
+        outside = int((1 - level) / 2 * len(paths))
+        low[..., is_category] = paths[outside].minimum(mean)
+        high[..., is_category] = paths[-1 - outside].maximum(mean)
+    return low, high
+
+
+def _widths(misses: np.ndarray, level: float, length: int) -> np.ndarray:
+    """Returns the half-widths in stds, [H, O]: the misses' quantile, as in conformal prediction."""
+    normal = torch.special.ndtri(torch.tensor([(1 + level) / 2], dtype=torch.float64)).item()
+    width, table = np.full(misses.shape[-1], 2 * normal), []
+    for column in misses.transpose(1, 0, 2):
+        known = column[column[:, 0] != UNKNOWN]
+        if (count := len(known)) >= MIN_MISSES:
+            # Past the highest level that so many misses can show, the width grows as a normal's does.
+            shown = min(level, count / (count + 1))
+            growth = normal / torch.special.ndtri(torch.tensor((1 + shown) / 2)).item()
+            width = np.quantile(known, min(1.0, shown * (count + 1) / count), axis=0) * growth
+        table.append(width)
+    steps, grid = np.log(np.arange(1, length + 1)), np.log(STEPS_AHEAD)
+    return np.stack([np.interp(steps, grid, entry) for entry in np.transpose(table)], axis=1)
+
+
+class Calibration(nn.Module):
+    """What the models missed on the newest steps, each scored before they were fitted to it.
+
+    Attributes:
+        misses: Of the last `KEPT_STARTS` starts, oldest first; `UNKNOWN` past an episode's end.
+        preview: The real values, the mean and the band over one such stretch, [4, steps, O].
+        preview_length: How many of those steps are in use.
+    """
+
+    misses: Tensor
+    preview: Tensor
+    preview_length: Tensor
+
+    def __init__(self, obs_width: int) -> None:
+        super().__init__()
+        shape = (KEPT_STARTS, len(STEPS_AHEAD), obs_width)
+        self.register_buffer("misses", torch.full(shape, UNKNOWN))
+        self.register_buffer("preview", torch.zeros(4, STEPS_AHEAD[-1], obs_width))
+        self.register_buffer("preview_length", torch.tensor(0))
+
+    @property
+    def count(self) -> int:
+        """The number of starts that it knows of."""
+        return int((self.misses[:, 0, 0] != UNKNOWN).sum())
+
+    def add(self, misses: Tensor) -> None:
+        """Takes in new ones, and forgets as many old ones."""
+        self.misses.copy_(torch.cat([self.misses, misses])[-KEPT_STARTS:])

@@ -1,0 +1,73 @@
+"""Decides whether the members' disagreement attracts the policy, repels it, or is left out."""
+
+import torch
+
+from rllib_mbmpo.model.ensemble import Ensemble, Examples
+from rllib_mbmpo.model.fitting import FitReport
+from rllib_mbmpo.model.rollouts import KnownFunctions, Optimism, Shaping
+
+FLAT_SHARE = 0.02
+# Members are that, if they disagree this much on the data, in standard deviations of a step's change.
+GOOD, POOR = 0.04, 0.12
+NEGLIGIBLE = 0.01  # Such a bonus is not worth a second member's view of every step.
+
+
+def choose_shaping(
+    ensemble: Ensemble, known: KnownFunctions, examples: Examples, report: FitReport, offline: bool
+) -> Shaping | None:
+    """Returns the shaping for one iteration.
+
+    Without real steps, nothing can correct the model, so the policy pays for going where the
+    members disagree more than they do on the data. With real steps but nothing to climb yet,
+    it is paid for going there.
+
+    Args:
+        ensemble: Freshly fitted.
+        known: The known reward, if any.
+        examples: Real steps in random order.
+        report: Of that fit.
+        offline: Whether the env is never stepped.
+    """
+    if report.usual_disagreement <= 0:
+        return None
+    std, size = ensemble.target_std[-1].item(), abs(ensemble.target_mean[-1].item())
+    reward_unit = std or size or 1.0
+    if offline:
+        return Shaping(-0.1 * reward_unit, report.usual_disagreement)
+    best = examples.reward.max().item()
+    if best < 0 and not ensemble.can_terminate and examples.reward.eq(best).float().mean() > 0.5:
+        # Each step costs the same but for mishaps, so there must be an end to find.
+        return Shaping(-10 * best, report.usual_disagreement)
+    termination_matters = ensemble.can_terminate and (
+        std or size or ensemble.final_reward is not None
+    )
+    if not termination_matters and (std == 0 or _ignores_state(ensemble, known, examples)):
+        return Shaping(10 * reward_unit, report.usual_disagreement)
+    return None
+
+
+def choose_optimism(
+    ensemble: Ensemble, report: FitReport, strength: float, sparsity: float
+) -> Optimism | None:
+    """Returns the bonus beside a reward that can be climbed. It fades as the members come to agree.
+
+    Without it, the policy perfects the first gait that it finds, and the data never shows another.
+    The `sparsity` of the rewards holds it up: the members may agree only because little has happened yet.
+    """
+    share = max(sparsity**2, min(1.0, (report.disagreement - GOOD) / (POOR - GOOD)))
+    weight = strength * share * ensemble.target_std[-1].item()
+    return Optimism(weight, report.disagreement) if weight > 0 and share > NEGLIGIBLE else None
+
+
+def _ignores_state(ensemble: Ensemble, known: KnownFunctions, examples: Examples) -> bool:
+    """Says whether the reward is only a cost of acting: the same when states are swapped."""
+
+    def rewards(shift: int) -> torch.Tensor:
+        state, next_obs = examples.state.roll(shift, 0), examples.next_obs.roll(shift, 0)
+        if known.reward is None:
+            outputs = ensemble.outputs_of_all(state, examples.action).mean(0)
+            return ensemble.reward(ensemble.outcome_part(outputs))
+        return known.reward(ensemble.window.latest(state), examples.action, next_obs)
+
+    change = (rewards(1) - rewards(0)).square().mean().sqrt()
+    return bool(change < FLAT_SHARE * ensemble.target_std[-1])

@@ -1,0 +1,383 @@
+"""The ensemble of dynamics models, evaluated as one batched network."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from rllib_mbmpo.config.settings import DynamicsSettings
+from rllib_mbmpo.data.columns import num_features
+from rllib_mbmpo.data.episodes import Transitions
+from rllib_mbmpo.data.seeds import gumbel_noise
+from rllib_mbmpo.data.window import Window
+from rllib_mbmpo.model.outcomes import Outcomes
+from rllib_mbmpo.model.rewards import tamed
+from rllib_mbmpo.model.terminations import SHARPEST
+from rllib_mbmpo.nets.encoder import Encoder, mean_and_std
+from rllib_mbmpo.nets.networks import MLP, Layers
+
+FLOAT_MAX = torch.finfo(torch.float32).max
+# A Gaussian's standard deviation, in mean absolute errors.
+GAUSSIAN_STD = math.sqrt(math.pi / 2)
+ERROR_OFFSET = 2.0
+NEVER_WRAPPED = -(2.0**100)
+
+
+class Examples(NamedTuple):
+    """Real steps as tensors: [N, S], [N, A], [N], [N, O] and [N]."""
+
+    state: Tensor
+    action: Tensor
+    reward: Tensor
+    next_obs: Tensor
+    terminated: Tensor
+
+
+class Ensemble(nn.Module):
+    """Predicts the next observation, the reward and termination, in the env's units.
+
+    A member's outputs are, in order: the standardised change of each quantity, the standardised
+    reward, a logit per class of each category, each quantity's expected absolute error if the
+    members are probabilistic, and a logit for termination. All scaling is held in buffers, so a
+    copy of the module is the whole model. `gain` is that of `filtering`.
+    """
+
+    target_mean: Tensor
+    target_std: Tensor
+    low: Tensor
+    high: Tensor
+    can_terminate: Tensor
+    termination_scale: Tensor
+    gain: Tensor
+    periods: Tensor
+    turn_starts: Tensor
+    obs_std: Tensor
+    flag_values: Tensor
+    usual_errors: Tensor
+    limited: Tensor
+    limits: Tensor
+    is_exogenous: Tensor
+    is_learned: Tensor
+    input_range: Tensor
+    space_low: Tensor
+    space_high: Tensor
+    quantities: Tensor
+    class_slots: Tensor
+    class_padding: Tensor
+    real_classes: Tensor
+    class_features: Tensor
+    first_class: Tensor
+    column_order: Tensor
+
+    def __init__(
+        self, window: Window, settings: DynamicsSettings, generator: torch.Generator
+    ) -> None:
+        super().__init__()
+        self.window, self.size = window, settings.ensemble_size
+        self.encoder = Encoder(window.plant_columns + window.action, window.successors)
+        self.obs_encoder = Encoder(tuple(replace(c, period=0.0) for c in window.obs), {})
+        quantities = [i for i, column in enumerate(window.obs) if not column.classes]
+        categories = [i for i, column in enumerate(window.obs) if column.classes]
+        self.num_quantities, self.num_categories = len(quantities), len(categories)
+        self.num_noisy = self.num_quantities if settings.probabilistic else 0
+        hiddens = settings.fcnet_hiddens or ()
+        num_outputs = self.obs_encoder.width + self.num_noisy + 2
+        self.network = MLP(
+            (self.encoder.width, *hiddens, num_outputs),
+            settings.fcnet_activation,
+            settings.skip_connection,
+            residual=settings.residual,
+            fourier_inputs=num_features(window.obs) * settings.waves,
+        )
+        self.weights = nn.Parameter(self.network.initial(self.size, generator, last_gain=0.3))
+        self.outcomes: Outcomes | None = None
+        if settings.separate_rewards:
+            self.outcomes = Outcomes(window.obs, self.encoder.width, generator)
+
+        regressed = self.num_quantities + 1
+        for name in ("target_mean", "target_std", "low", "high"):
+            self.register_buffer(name, torch.zeros(regressed))
+        self.register_buffer("can_terminate", torch.tensor(False))
+        self.register_buffer("termination_scale", torch.tensor(SHARPEST))
+        unbounded = torch.tensor([[-FLOAT_MAX], [FLOAT_MAX]])
+        self.register_buffer("input_range", unbounded.repeat(1, self.encoder.width))
+        self.register_buffer("obs_std", torch.ones(self.num_quantities))
+        self.register_buffer("turn_starts", torch.full((self.num_quantities,), NEVER_WRAPPED))
+        self.final_reward: float | None = None  # What a last step is fitted to, if not its own.
+        self.reward_bounds = (-math.inf, math.inf)
+        self.register_buffer("usual_errors", torch.zeros(len(window.obs)))
+        self.register_buffer("flag_values", torch.zeros(2, len(window.obs)))
+        self.register_buffer("gain", torch.ones(len(window.obs)))
+
+        classes = torch.tensor([window.obs[i].classes for i in categories], dtype=torch.long)
+        self.max_classes = int(classes.max()) if categories else 0
+        ranks = torch.arange(self.max_classes)
+        padding = ranks >= classes[:, None]
+        slots = regressed + (classes.cumsum(0) - classes)[:, None] + ranks
+        bounds = [(window.obs[i].low, window.obs[i].high) for i in quantities]
+        space = torch.tensor([*bounds, (-FLOAT_MAX, FLOAT_MAX)], dtype=torch.float64)
+        layout = {
+            "space_low": space[:, 0].clamp(min=-FLOAT_MAX).float(),
+            "space_high": space[:, 1].clamp(max=FLOAT_MAX).float(),
+            "quantities": torch.tensor(quantities, dtype=torch.long),
+            "periods": torch.tensor([window.obs[i].period for i in quantities]),
+            "limited": torch.tensor(window.limited, dtype=torch.long),
+            "limits": torch.tensor([window.obs[i].limits for i in window.limited])
+            .view(-1, 2)
+            .T.clamp(-FLOAT_MAX, FLOAT_MAX),
+            "is_exogenous": torch.tensor([column.exogenous for column in window.obs]),
+            "is_learned": torch.tensor(
+                [not window.obs[i].exogenous for i in quantities]
+                + [True] * (num_outputs - self.num_quantities)
+            ),
+            "class_slots": slots.masked_fill(padding, 0),
+            "class_padding": padding,
+            "class_features": self.obs_encoder.is_class.nonzero()[:, 0],
+            "real_classes": (~padding).flatten().nonzero()[:, 0],
+            "first_class": torch.tensor([float(window.obs[i].low) for i in categories]),
+            "column_order": torch.tensor(quantities + categories).argsort(),
+        }
+        for name, tensor in layout.items():
+            self.register_buffer(name, tensor, persistent=False)
+
+    def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+        """Draws what `next_obs` needs for `shape` steps, on the CPU: normal, Gumbel, logistic."""
+        normal = torch.randn(*shape, self.num_noisy, generator=generator)
+        gumbel = gumbel_noise((*shape, self.num_categories * self.max_classes), generator)
+        ending = torch.rand(*shape, int(self.num_noisy > 0), generator=generator).logit(1e-6)
+        return torch.cat([normal, gumbel, ending], dim=-1)
+
+    def _quantities(self, state: Tensor) -> Tensor:
+        obs = self.window.latest(state)
+        return obs.index_select(-1, self.quantities) if self.num_categories else obs
+
+    def _regressed(self, examples: Examples) -> Tensor:
+        change = self._quantities(examples.next_obs) - self._quantities(examples.state)
+        return torch.cat([self._wrapped(change, -self.periods / 2), examples.reward[:, None]], -1)
+
+    def _wrapped(self, quantities: Tensor, starts: Tensor) -> Tensor:
+        """Brings each angle into the turn that begins at its entry of `starts`."""
+        if not self.encoder.has_angles:
+            return quantities
+        wraps = (self.periods > 0) & (starts != NEVER_WRAPPED)
+        period, first = torch.where(wraps, self.periods, 1.0), torch.where(wraps, starts, 0.0)
+        return torch.where(wraps, (quantities - first).remainder(period) + first, quantities)
+
+    def calibrate(self, examples: Examples) -> None:
+        """Takes the scaling, and the range that predictions may not leave, from training data."""
+        self.encoder.calibrate(self._joined(examples.state, examples.action))
+        inputs = self.inputs(examples.state, examples.action)
+        self.input_range.copy_(torch.stack(inputs.aminmax(dim=0)))
+        mean, std = mean_and_std(self._regressed(examples))
+        self.target_mean.copy_(mean)
+        self.target_std.copy_(std)
+        self.can_terminate.copy_(examples.terminated.any())
+        self.flag_values.copy_(flag_values(self.window.latest(examples.state), examples.next_obs))
+
+        seen = torch.cat([self._quantities(examples.state), self._quantities(examples.next_obs)])
+        seen = torch.cat([seen, examples.reward.repeat(2)[:, None]], dim=-1)
+        low, high = seen.aminmax(dim=0)
+        std = mean_and_std(seen[:, :-1])[1]
+        self.obs_std.copy_(torch.where(std > 0, std, 1.0))
+        jumps = self._quantities(examples.next_obs) - self._quantities(examples.state)
+        first = (low[:-1] + high[:-1] - self.periods) / 2
+        has_wrapped = (jumps.abs() > self.periods / 2).any(0)
+        self.turn_starts.copy_(torch.where(has_wrapped, first, NEVER_WRAPPED))
+        # Observations may go well past the data, but rewards hardly: the policy would go there.
+        margin = (high - low) * seen.new_tensor([10.0] * self.num_quantities + [0.25])
+        # The data outranks the space: some envs leave their declared bounds.
+        self.low.copy_(torch.minimum(low, torch.maximum(low - margin, self.space_low)))
+        self.high.copy_(torch.maximum(high, torch.minimum(high + margin, self.space_high)))
+
+    def inputs(self, state: Tensor, action: Tensor) -> Tensor:
+        """Encodes `state` [..., S] and `action` [..., A]."""
+        return self.encoder.forward(self._joined(state, action))
+
+    def _joined(self, state: Tensor, action: Tensor) -> Tensor:
+        """Leaves out the last action, which in a closed loop would take the credit of this one."""
+        if self.window.with_last_action:
+            state = state[..., : len(self.window.plant_columns)]
+        return torch.cat([state, action], dim=-1)
+
+    def raw_outputs(self, members: Layers, inputs: Tensor) -> Tensor:
+        """Evaluates the networks. An exogenous quantity's output is none of theirs."""
+        return self.learned_part(self.network(members, inputs))
+
+    def learned_part(self, outputs: Tensor) -> Tensor:
+        """Zeroes the exogenous quantities of anything laid out like the outputs."""
+        return outputs * self.is_learned if self.window.exogenous else outputs
+
+    def novelty(self, state: Tensor, action: Tensor) -> Tensor:
+        """Returns how far the inputs lie outside the range of the data, in its stds, [...]."""
+        inputs = self.inputs(state, action)
+        return (inputs - inputs.clamp(*self.input_range)).norm(dim=-1)
+
+    def learned_rewards(self, steps: Transitions) -> np.ndarray:
+        """Returns the rewards of `steps` without outliers, and without a last step's jump."""
+        rewards = tamed(steps, self.reward_bounds)
+        if self.final_reward is None:
+            return rewards
+        return np.where(steps.terminated, self.final_reward, rewards)
+
+    def targets(self, examples: Examples) -> Tensor:
+        """Returns what the outputs should be, [N, D], with 0 or 1 in place of each logit."""
+        std = torch.where(self.target_std > 0, self.target_std, 1.0)
+        regressed = (self._regressed(examples) - self.target_mean) / std
+        classes = self.obs_encoder.unscaled(examples.next_obs).index_select(-1, self.class_features)
+        return torch.cat([regressed, classes, examples.terminated[:, None].to(std)], dim=-1)
+
+    def members(self, indices: Tensor | None = None) -> Layers:
+        """Returns the layers of the members in `indices` [K], which may repeat; by default all."""
+        return self.network.unpack(self.weights if indices is None else self.weights[indices])
+
+    def forward(self, members: Layers, state: Tensor, action: Tensor) -> Tensor:
+        """Returns raw outputs [K, N, D] for `state` [K, N, S] and `action` [K, N, A]."""
+        return self.raw_outputs(members, self.inputs(state, action))
+
+    @torch.no_grad()
+    def outputs_of_all(self, state: Tensor, action: Tensor) -> Tensor:
+        """Gives every member the same `state` [N, S] and `action` [N, A]; returns [E, N, D]."""
+        return self.raw_outputs(
+            self.members(), self.inputs(state, action).expand(self.size, -1, -1)
+        )
+
+    def _class_logits(self, outputs: Tensor) -> Tensor:
+        return outputs[..., self.class_slots].masked_fill(self.class_padding, -1e4)
+
+    def _expected_error(self, outputs: Tensor) -> Tensor:
+        return F.softplus(outputs[..., -1 - self.num_noisy : -1] - ERROR_OFFSET)
+
+    def class_log_probs(self, outputs: Tensor) -> Tensor:
+        """Returns those of every category's classes, side by side as in `targets`."""
+        return self._unpadded(self._class_logits(outputs).log_softmax(-1))
+
+    def _unpadded(self, of_classes: Tensor) -> Tensor:
+        return of_classes.flatten(-2).index_select(-1, self.real_classes)
+
+    def expected(self, outputs: Tensor) -> Tensor:
+        """Puts raw `outputs` on the scale of `targets`: logits become probabilities."""
+        values = outputs[..., : self.num_quantities + 1] * (self.target_std > 0)
+        classes = self._unpadded(self._class_logits(outputs).softmax(-1))
+        return torch.cat([values, classes, outputs[..., -1:].sigmoid()], dim=-1)
+
+    def observation_part(self, values: Tensor) -> Tensor:
+        """Drops the reward and termination from anything laid out like the outputs."""
+        split = self.num_quantities
+        return torch.cat([values[..., :split], values[..., split + 1 : -1]], dim=-1)
+
+    def next_obs(self, outputs: Tensor, state: Tensor, noise: Tensor | None = None) -> Tensor:
+        """Decodes the next observation [..., O]; without `noise`, the most likely one.
+
+        An exogenous entry is forecast to stay, give or take its usual change.
+        """
+        decoded = self._decoded(outputs, state, noise)
+        if not self.window.exogenous:
+            return decoded
+        held = self.window.latest(state)
+        if noise is not None and self.num_noisy:
+            steps = noise[..., : self.num_noisy] * self.target_std[:-1]
+            held = held + self._in_column_order(steps, 0.0)
+        return torch.where(self.is_exogenous, held, decoded)
+
+    def _decoded(self, outputs: Tensor, state: Tensor, noise: Tensor | None) -> Tensor:
+        n = self.num_quantities
+        change = outputs[..., :n]
+        if noise is not None and self.num_noisy:
+            change = change.addcmul(
+                self._expected_error(outputs), noise[..., :n], value=GAUSSIAN_STD
+            )
+        change = torch.addcmul(self.target_mean[:n], change, self.target_std[:n])
+        quantities = self._wrapped(self._quantities(state) + change, self.turn_starts).clamp(
+            self.low[:n], self.high[:n]
+        )
+        if not self.num_categories:
+            return quantities
+        scores = self._class_logits(outputs)
+        if noise is not None:
+            scores = scores + noise[
+                ..., self.num_noisy : self.num_noisy + self.class_slots.numel()
+            ].unflatten(-1, self.class_slots.shape)
+        chosen = scores.argmax(-1) + self.first_class
+        return torch.cat([quantities, chosen], dim=-1).index_select(-1, self.column_order)
+
+    def outcome(self, outputs: Tensor, state: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
+        """Returns a step's standardised reward and its logit for termination, [..., 2]."""
+        if self.outcomes is None:
+            return self.outcome_part(outputs)
+        return self.outcomes.forward(
+            self.inputs(state, action), self.window.latest(state), next_obs
+        )
+
+    def outcome_part(self, values: Tensor) -> Tensor:
+        """Keeps only the reward and termination of anything laid out like the outputs."""
+        return torch.stack([values[..., self.num_quantities], values[..., -1]], dim=-1)
+
+    def reward(self, outcome: Tensor) -> Tensor:
+        """Decodes the reward, [...]."""
+        reward = self.target_mean[-1] + outcome[..., 0] * self.target_std[-1]
+        return reward.clamp(self.low[-1], self.high[-1])
+
+    def terminated(self, outcome: Tensor, noise: Tensor | None = None) -> Tensor:
+        """Decodes termination, [...]. Nothing ends until a real episode has."""
+        threshold = noise[..., -1] if noise is not None and self.num_noisy else 0
+        slope, offset = self.termination_scale
+        return (slope * outcome[..., 1] + offset > threshold) & self.can_terminate
+
+    def disagreement(self, outputs: Tensor, other_outputs: Tensor) -> Tensor:
+        """Root mean square difference of two predictions, in standard deviations of the change, [...]."""
+        difference = self.observation_part(self.expected(outputs) - self.expected(other_outputs))
+        return difference.square().mean(-1).sqrt()
+
+    def drift(self, outputs: Tensor, other_outputs: Tensor) -> Tensor:
+        """Like `disagreement`, in stds of the observation itself: so steps can be added up."""
+        n = self.num_quantities
+        difference = self.observation_part(self.expected(outputs) - self.expected(other_outputs))
+        difference[..., :n] *= self.target_std[:n] / self.obs_std
+        return difference.square().mean(-1).sqrt()
+
+    def change_stds(self) -> Tensor:
+        """Returns the standard deviation of one step's change, [O]; 1 for a category."""
+        return self._in_column_order(self.target_std[:-1], 1.0)
+
+    def obs_stds(self) -> Tensor:
+        """Returns that of each entry itself."""
+        return self._in_column_order(self.obs_std, 1.0)
+
+    def difference(self, first: Tensor, second: Tensor) -> Tensor:
+        """Subtracts observations [..., O]; angles the shorter way round."""
+        periods, plain = self._in_column_order(self.periods, 0.0), first - second
+        turns = (plain / periods.clamp(min=1e-6)).round()
+        return torch.where(periods > 0, plain - turns * periods, plain)
+
+    def mean_obs(self, each: Tensor) -> Tensor:
+        """Averages observations [K, ..., O] over their first axis; angles around the circle."""
+        if not self.encoder.has_angles:
+            return each.mean(0)
+        mean = each[0] + self.difference(each, each[0]).mean(0)
+        turned = self._wrapped(mean.index_select(-1, self.quantities), self.turn_starts)
+        return mean.index_copy(-1, self.quantities, turned)
+
+    def _in_column_order(self, quantities: Tensor, rest: float) -> Tensor:
+        padded = F.pad(quantities, (0, self.num_categories), value=rest)
+        return padded.index_select(-1, self.column_order)
+
+
+def flag_values(obs: Tensor, next_obs: Tensor) -> Tensor:
+    """Returns both values [2, O] of each such entry in the steps [N, O], and zeros for the others."""
+    seen = torch.cat([obs, next_obs])
+    ends = torch.stack(seen.aminmax(dim=0))
+    return ends * ((seen[:, None] == ends).any(1).all(0) & (obs != next_obs).any(0))
+
+
+def snapped(next_obs: Tensor, obs: Tensor, values: Tensor) -> Tensor:
+    """Rounds each flag of `next_obs` [..., O] to the nearer of its `values`, if `obs` was at one.
+
+    A contact or a relay would creep between them in a rollout, where no real state lies.
+    """
+    low, high = values
+    nearer = torch.where(next_obs - low < high - next_obs, low, high)
+    return torch.where((low < high) & ((obs == low) | (obs == high)), nearer, next_obs)

@@ -1,0 +1,199 @@
+"""All that is known of the plant: its real steps, and the ensemble that is fitted to them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rllib_mbmpo.config.choosing import Facts, anew
+from rllib_mbmpo.config.options import resolved
+from rllib_mbmpo.config.settings import Settings
+from rllib_mbmpo.data.buffer import RealBuffer, mend_clock_ends
+from rllib_mbmpo.data.columns import num_features
+from rllib_mbmpo.data.counters import Counters
+from rllib_mbmpo.data.entries import with_indices
+from rllib_mbmpo.data.episodes import as_float
+from rllib_mbmpo.data.outliers import dead_entries
+from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
+from rllib_mbmpo.data.spaces import FlatSpace
+from rllib_mbmpo.data.window import Window
+from rllib_mbmpo.errors import TrainingError, warn
+from rllib_mbmpo.model.angles import find_angles
+from rllib_mbmpo.model.bands import Calibration
+from rllib_mbmpo.model.bonuses import choose_optimism, choose_shaping
+from rllib_mbmpo.model.ensemble import Ensemble
+from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS, FitReport, fit, gather
+from rllib_mbmpo.model.rewards import failure_cost, reward_offset, sparsity
+from rllib_mbmpo.model.rollouts import KnownFunctions, LearnedModel
+from rllib_mbmpo.model.terminations import TerminalRewards
+from rllib_mbmpo.nets.kernels import own_torch_modes
+from rllib_mbmpo.nets.optimisers import Snapshot, make_optimiser
+from rllib_mbmpo.nets.workers import ALONE, Workers
+
+MAX_FAILED_FITS = 3
+CALIBRATION_ROWS = 4_000
+FITS_TO_FIND_ANGLES = 6
+
+
+class ModelLearner(nn.Module):
+    """Holds the real steps and the ensemble, and fits the one to the other.
+
+    Attributes:
+        logged_keys: Identify the logged steps that had a time.
+        settings: The user's, with all that they left to us settled.
+    """
+
+    logged_keys: Tensor
+
+    def __init__(self, obs: FlatSpace, action: FlatSpace, settings: Settings) -> None:
+        super().__init__()
+        self.obs, self.action = obs, action
+        self.buffer = RealBuffer(len(obs.columns), len(action.columns))
+        self.counters = Counters()
+        self.register_buffer("logged_keys", torch.zeros(0, dtype=torch.int64))
+        self._build(resolved(with_indices(settings, obs, action)))
+
+    @own_torch_modes()
+    def _build(self, settings: Settings) -> None:
+        self.settings = settings
+        self.window = Window.of(self.obs.columns, self.action.columns, settings)
+        self._build_networks(torch_generator(derive_seed(self.seed, Purpose.WEIGHTS)))
+
+    def _build_networks(self, generator: torch.Generator) -> None:
+        dynamics = self.settings.dynamics
+        self.ensemble = Ensemble(self.window, dynamics, generator)
+        self.model_optimiser = make_optimiser(
+            self.ensemble.weights, self.ensemble.network, dynamics.precondition
+        )
+        self.calibration = Calibration(len(self.obs.columns))
+
+    @property
+    def device(self) -> torch.device:
+        """Where the networks are."""
+        return self.ensemble.weights.device
+
+    @property
+    def seed(self) -> int:
+        """The run's seed."""
+        assert self.settings.seed is not None
+        return self.settings.seed
+
+    @property
+    def budget(self) -> float:
+        """The real steps that may still be taken."""
+        cap = self.settings.max_real_steps
+        return math.inf if cap is None else max(0, cap - self.counters.real_steps)
+
+    @property
+    def has_baseline(self) -> bool:
+        """Whether there is a controller in service."""
+        return self.settings.environment.baseline is not None
+
+    def reconsider(self, horizon: int) -> None:
+        """Chooses again, with the data. If that shows raw angles, the networks start afresh."""
+        counters, steps, env = self.counters, self.buffer.data, self.settings.environment
+        self._find_outliers()
+        counters.clock_length = mend_clock_ends(self.buffer, counters.clock_length)
+        facts = facts_of(self.obs, self.action, horizon, len(steps))
+        self.settings = anew(self.settings, facts, counters.left_open)
+        if "angles" in counters.left_open and counters.fits < FITS_TO_FIND_ANGLES:
+            found = find_angles(self.obs.columns, self.action.columns, steps[-CALIBRATION_ROWS:])
+            if found.keys() - (known := env.angles or {}).keys():
+                device, env = self.device, replace(env, angles=known | found)
+                self._build(replace(self.settings, environment=env))
+                self.to(device)
+                counters.best_return = None
+                counters.fitted_rows = len(self.buffer)  # No model has predicted the new steps.
+
+    def _find_outliers(self) -> None:
+        """Judges the newest rows again, and keeps what was found of the older ones."""
+        counters, size = self.counters, len(self.buffer)
+        first = max(0, min(counters.fitted_rows, size - MAX_WORKING_ROWS))
+        is_dead = dead_entries(self.buffer.data[first:], self.window.obs).any(1)
+        found = first + np.flatnonzero(is_dead & ~is_dead.all())
+        counters.outliers = [row for row in counters.outliers if row < first] + found.tolist()
+        # A state is spoilt for as long as such a reading is in its window.
+        spoilt = np.add.outer(counters.outliers, np.arange(self.window.length)).astype(np.int64)
+        self.buffer.spoilt_rows = np.unique(spoilt)
+
+    def fit_ensemble(
+        self,
+        effort: float = 1.0,
+        workers: Workers = ALONE,
+        meanwhile: Callable[[], object] = lambda: None,
+    ) -> FitReport:
+        """Fits the ensemble to all real data. A fit that diverges is undone and tried more gently."""
+        self.counters.fit_draws += 1
+        rng = np.random.default_rng(derive_seed(self.seed, Purpose.FIT, self.counters.fit_draws))
+        settings = self.settings.dynamics
+        settings = replace(settings, train_steps=math.ceil(effort * settings.train_steps))
+        for _ in range(MAX_FAILED_FITS):
+            snapshot = Snapshot(self.ensemble, self.model_optimiser)
+            report = fit(
+                self.ensemble,
+                self.model_optimiser,
+                self.buffer,
+                settings,
+                rng,
+                self.counters.stale_rows,
+                workers,
+                meanwhile,
+            )
+            if snapshot.still_finite() and report.train_loss < 1e4 and _finite(report):
+                break
+            snapshot.restore()
+            self.counters.fits_undone += 1
+            warn(f"The dynamics fit diverged at lr={settings.lr:g} and was undone.")
+            settings = replace(settings, lr=settings.lr / 10)
+        else:
+            raise TrainingError(
+                f"The dynamics fit diverged {MAX_FAILED_FITS} times in a row (last loss: "
+                f"{report.train_loss:g}). Lower dynamics_model['lr'], which is "
+                f"{self.settings.dynamics.lr:g}, and look for extreme values in the env's data."
+            )
+        self.counters.fits, self.counters.is_collected = self.counters.fits + 1, False
+        self.counters.unfitted_steps, self.counters.fitted_rows = 0, len(self.buffer)
+        self._rng = rng
+        return report
+
+    def learned_model(self, known: KnownFunctions, report: FitReport) -> LearnedModel:
+        """Returns the fitted ensemble with the rewards that a policy is to learn from."""
+        rng = self._rng
+        rows = rng.permutation(len(self.buffer)) if len(self.buffer) <= CALIBRATION_ROWS else None
+        rows = rng.integers(len(self.buffer), size=CALIBRATION_ROWS) if rows is None else rows
+        examples = gather(self.buffer, self.buffer.sound(rows), self.ensemble)
+        offline = self.settings.max_real_steps == 0
+        shaping = choose_shaping(self.ensemble, known, examples, report, offline)
+        recent = self.buffer.data[-MAX_WORKING_ROWS:]
+        if known.reward:  # It may not be the one that the steps were stored with.
+            rewards = known.reward(*map(as_float, (recent.obs, recent.action, recent.next_obs)))
+            recent = replace(recent, reward=rewards.nan_to_num(0, 0, 0).double().numpy())
+        offset = reward_offset(recent, self.counters.reward_offset)
+        self.counters.is_shaped, self.counters.reward_offset = shaping is not None, offset
+        strength = 0.0 if shaping else self.settings.meta.optimism
+        optimism = choose_optimism(self.ensemble, report, strength, sparsity(recent.reward))
+        failure, terminal = failure_cost(recent), self.terminal_rewards()
+        return LearnedModel(self.ensemble, known, shaping, offset, failure, terminal, optimism)
+
+    def terminal_rewards(self) -> TerminalRewards | None:
+        """Returns what the members leave out of the last steps' rewards."""
+        is_apart = self.settings.dynamics.separate_endings
+        return (
+            TerminalRewards.of(self.buffer.data[-MAX_WORKING_ROWS:], self.device)
+            if is_apart
+            else None
+        )
+
+
+def facts_of(obs: FlatSpace, action: FlatSpace, horizon: int, steps: int = 0) -> Facts:
+    """Returns what the choice of settings rests on."""
+    return Facts(len(obs.columns), num_features(obs.columns), len(action.columns), horizon, steps)
+
+
+def _finite(report: FitReport) -> bool:
+    return math.isfinite(sum(report.member_errors) + report.disagreement)

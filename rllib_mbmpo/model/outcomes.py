@@ -1,0 +1,66 @@
+"""Learns the reward and termination from a whole step, the observation that it led to included.
+
+That is what an env computes them from. The members must guess that observation first, so they blur a
+goal's edge, and can pay for progress that their own next state does not make.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from rllib_mbmpo.data.columns import Columns
+from rllib_mbmpo.nets.backprop import Backprop
+from rllib_mbmpo.nets.encoder import FEATURE_LIMIT, Encoder, mean_and_std
+from rllib_mbmpo.nets.networks import MLP
+from rllib_mbmpo.nets.optimisers import PreconditionedAdam, rate_share
+
+HIDDENS = (64, 64)
+BATCH_SIZE, LR, DECAY = 256, 1e-2, 0.05
+
+
+class Outcomes(nn.Module):
+    """One network for all members. Its outputs are the standardised reward and termination's logit."""
+
+    change_std: Tensor
+
+    def __init__(self, obs: Columns, input_width: int, generator: torch.Generator) -> None:
+        super().__init__()
+        self.encoder = Encoder(obs, {})
+        self.network = MLP((input_width + 2 * self.encoder.width, *HIDDENS, 2), skip=True)
+        self.weights = nn.Parameter(self.network.initial(1, generator, last_gain=0.3))
+        self.optimiser = PreconditionedAdam(self.weights, self.network)
+        self.register_buffer("change_std", torch.ones(self.encoder.width))
+
+    def _features(self, inputs: Tensor, obs: Tensor, next_obs: Tensor) -> Tensor:
+        reached = self.encoder(next_obs)
+        change = (reached - self.encoder(obs)) / self.change_std
+        return torch.cat([inputs, reached, change.clamp(-FEATURE_LIMIT, FEATURE_LIMIT)], dim=-1)
+
+    @torch.no_grad()
+    def forward(self, inputs: Tensor, obs: Tensor, next_obs: Tensor) -> Tensor:
+        """Maps the members' encoded `inputs` [..., I] and both observations [..., O] to [..., 2]."""
+        features = self._features(inputs, obs, next_obs)
+        return self.network(self.network.unpack(self.weights), features)
+
+    @torch.no_grad()
+    def fit(
+        self,
+        steps: tuple[Tensor, Tensor, Tensor],
+        targets: Tensor,
+        num_steps: int,
+        generator: torch.Generator,
+    ) -> None:
+        """Continues training on `steps`, the arguments of `forward`, towards `targets` [N, 2]."""
+        _, obs, next_obs = steps
+        self.encoder.calibrate(next_obs)
+        std = mean_and_std(self.encoder(next_obs) - self.encoder(obs))[1]
+        self.change_std.copy_(torch.where(std > 0, std, 1.0))
+        features, first = self._features(*steps), int(self.optimiser.steps)
+        batches = torch.randint(len(targets), (num_steps, BATCH_SIZE), generator=generator)
+        network = Backprop(self.network, self.weights)
+        for step, picks in enumerate(batches[:, None].to(targets.device)):
+            outputs, backward = network(torch.embedding(features, picks))
+            outputs[..., 1].sigmoid_()
+            # The gradient of a Huber loss on the reward, and of cross-entropy on the logit.
+            gradients = (outputs - torch.embedding(targets, picks)).clamp_(-1, 1).div_(BATCH_SIZE)
+            lr = LR * rate_share(step, num_steps)
+            self.optimiser.step(self.weights, backward(gradients), lr, DECAY, first + step)

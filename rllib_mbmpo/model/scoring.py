@@ -1,0 +1,158 @@
+"""Measures the models on real steps that they have not been fitted to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rllib_mbmpo.config.settings import DynamicsSettings
+from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.data.episodes import as_float
+from rllib_mbmpo.model import bands
+from rllib_mbmpo.model.bands import LEVEL, STEPS_AHEAD, UNKNOWN, Calibration, Forecast
+from rllib_mbmpo.model.rollouts import LearnedModel
+
+MAX_ROWS = 2_000
+MAX_STARTS = 150
+ENOUGH_STARTS = 100
+
+
+@dataclass(frozen=True)
+class Scorecard:
+    """One-step errors of each entry, [O]: root mean squares in its units, or a category's miss rate.
+
+    Attributes:
+        error: Of the models' mean.
+        no_change_error: Of the forecast that nothing changes.
+        inside_band: The share of the real values inside the 90% band.
+        num_new_steps: The new steps that were scored. With 0, held-out steps stand in.
+    """
+
+    error: list[float]
+    no_change_error: list[float]
+    inside_band: list[float]
+    num_new_steps: int
+
+
+def evenly(rows: np.ndarray, most: int) -> np.ndarray:
+    """Thins `rows` out to at most `most`."""
+    return rows[np.linspace(0, len(rows) - 1, min(most, len(rows))).astype(int)]
+
+
+def held_out_rows(buffer: RealBuffer, settings: DynamicsSettings) -> np.ndarray:
+    """Returns the rows that are never trained on."""
+    rows = np.arange(len(buffer))
+    return rows[buffer.held_out(rows, settings.valid_split_ratio, settings.valid_block_length)]
+
+
+def stretches_from(
+    buffer: RealBuffer, rows: np.ndarray, length: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns `length` rows from each of `rows` on, [N, H], and which are still of its episode."""
+    later = rows[:, None] + np.arange(length)
+    is_real = (later < len(buffer)) & (buffer.first_rows(later) == buffer.first_rows(rows)[:, None])
+    return np.where(is_real, later, rows[:, None]), is_real
+
+
+def forecast_at(
+    model: LearnedModel, buffer: RealBuffer, rows: np.ndarray, length: int
+) -> tuple[Forecast, Tensor, Tensor]:
+    """Replays the real actions from each of `rows`.
+
+    Returns:
+        The forecast; the real observations, [N, H, O], with each angle in the forecast's turn; and
+        where the episode had not ended, [N, H].
+    """
+    later, is_real = stretches_from(buffer, rows, length)
+    steps, device = buffer.data[later], model.device
+    starts = buffer.states(rows, model.window).to(device)
+    predicted = bands.forecast(model, starts, as_float(steps.action).to(device))
+    real = as_float(steps.next_obs).to(device)
+    if model.ensemble.encoder.has_angles:
+        nearest = predicted.mean + model.ensemble.difference(real, predicted.mean)
+        real = torch.where((nearest - real).abs() > 1e-3 * model.ensemble.obs_stds(), nearest, real)
+    return predicted, real, torch.from_numpy(is_real).to(device)
+
+
+def misses_at(model: LearnedModel, buffer: RealBuffer, rows: np.ndarray) -> Tensor:
+    """Returns the misses from some of `rows`, laid out as `Calibration.misses`."""
+    if not len(rows):
+        return torch.zeros(0, len(STEPS_AHEAD), len(model.window.obs), device=model.device)
+    predicted, real, is_real = forecast_at(model, buffer, evenly(rows, MAX_STARTS), STEPS_AHEAD[-1])
+    misses = ((real - predicted.mean).abs() / predicted.std).nan_to_num(1e6, 1e6)
+    misses = torch.where(is_real[..., None], misses, UNKNOWN)
+    return misses[:, [ahead - 1 for ahead in STEPS_AHEAD]]
+
+
+def known_misses(
+    model: LearnedModel, buffer: RealBuffer, calibration: Calibration, held_out: np.ndarray
+) -> Tensor:
+    """Returns what scales the bands: the misses on new steps, and on held-out ones if those are few."""
+    if calibration.count >= ENOUGH_STARTS:
+        return calibration.misses
+    return torch.cat([calibration.misses, misses_at(model, buffer, held_out)])
+
+
+def scorecard(
+    model: LearnedModel, buffer: RealBuffer, rows: np.ndarray, misses: Tensor, are_new: bool
+) -> Scorecard:
+    """Scores one-step predictions at `rows`, with bands that `misses` scale."""
+    picked = evenly(rows, MAX_ROWS)
+    predicted, real, _ = forecast_at(model, buffer, picked, 1)
+    low, high = bands.band(model, predicted, misses, LEVEL)
+    is_category = torch.tensor([bool(column.classes) for column in model.window.obs])
+
+    def size(guess: Tensor) -> list[float]:
+        error = model.ensemble.difference(guess.to(real), real[:, 0]).cpu().double()
+        return torch.where(
+            is_category, error.ne(0).double().mean(0), error.square().mean(0).sqrt()
+        ).tolist()
+
+    inside = ((low <= real) & (real <= high))[:, 0].float().mean(0)
+    unchanged = as_float(buffer.data.obs[picked])
+    return Scorecard(
+        size(predicted.mean[:, 0]), size(unchanged), inside.tolist(), len(rows) * are_new
+    )
+
+
+def preview_at(model: LearnedModel, buffer: RealBuffer, rows: np.ndarray, misses: Tensor) -> Tensor:
+    """Returns the real values, the mean and the band, [4, steps, O], over a long stretch of `rows`."""
+    firsts = np.unique(np.maximum(buffer.first_rows(rows), rows[0]))
+    start = firsts[[np.diff(firsts, append=rows[-1] + 1).argmax()]]
+    predicted, real, is_real = forecast_at(model, buffer, start, STEPS_AHEAD[-1])
+    curves = torch.cat([real, predicted.mean, *bands.band(model, predicted, misses, LEVEL)])
+    return curves[:, is_real[0]].nan_to_num()
+
+
+def unseen_stretch(
+    model: LearnedModel, buffer: RealBuffer, calibration: Calibration, settings: DynamicsSettings
+) -> Tensor:
+    """Returns the stored preview; before there is one, that of the last run of held-out rows."""
+    if calibration.preview_length:
+        return calibration.preview[:, : int(calibration.preview_length)]
+    held_out = held_out_rows(buffer, settings)
+    runs = np.split(held_out, np.flatnonzero(np.diff(held_out) > 1) + 1)
+    rows = max(reversed(runs), key=len) if len(held_out) else np.arange(len(buffer))
+    misses = known_misses(model, buffer, calibration, held_out)
+    return preview_at(model, buffer, rows, misses)[:, : len(rows)]
+
+
+def score_new_steps(
+    model: LearnedModel,
+    buffer: RealBuffer,
+    rows: np.ndarray,
+    calibration: Calibration,
+    settings: DynamicsSettings,
+) -> Scorecard:
+    """Scores the newest `rows` with the bands as they stood, and then recalibrates on them."""
+    held_out = held_out_rows(buffer, settings)
+    misses = known_misses(model, buffer, calibration, held_out[held_out < rows[0]])
+    card = scorecard(model, buffer, rows, misses, are_new=True)
+    preview = preview_at(model, buffer, rows, misses)
+    calibration.preview[:, : preview.shape[1]] = preview
+    calibration.preview_length.fill_(preview.shape[1])
+    calibration.add(misses_at(model, buffer, rows))
+    return card

@@ -1,0 +1,139 @@
+"""Looks at real steps as they come in: for broken limits, and for a plant that has changed."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.data.window import Window
+from rllib_mbmpo.errors import warn
+from rllib_mbmpo.model.ensemble import Ensemble, Examples
+from rllib_mbmpo.model.fitting import gather
+from rllib_mbmpo.model.learner import ModelLearner
+from rllib_mbmpo.model.scoring import evenly
+from rllib_mbmpo.nets.kernels import own_torch_modes
+from rllib_mbmpo.plant.limits import violated
+
+WINDOW = 25
+MAX_ROWS = 5_000
+BANDS = 2.0
+LEAST_SHIFT = 0.1  # In standard deviations of one step's change.
+# A model may be this far off, in the same unit, for each std between a step and the nearest one
+# that it has learned. Such an error shows epistemic uncertainty, and not drift.
+EPISTEMIC_ERROR = 0.5
+# A step with any input further than this from that nearest one, in stds, is no evidence at all.
+UNKNOWN = 1.0
+LEAST_FRESH_ROWS, ALIKE = 100, 2.0
+LEAST_FITTED_ROWS = 150
+SETTLING_ROWS = 300
+
+
+@torch.no_grad()
+def find_drift(
+    ensemble: Ensemble, buffer: RealBuffer, first: int, fitted: int
+) -> tuple[int, dict[int, float]]:
+    """Looks among the rows from `first` on for `WINDOW` steps whose median is far outside the band.
+
+    The ensemble has learned the first `fitted` rows.
+
+    Returns:
+        The row at which that begins; and the median error of each such entry, in its units.
+    """
+    rows = np.arange(max(first, len(buffer) - MAX_ROWS), len(buffer))
+    if len(rows) < WINDOW:
+        return 0, {}
+    steps, learned = (
+        gather(buffer, x, ensemble) for x in (rows, evenly(np.arange(fitted), MAX_ROWS))
+    )
+    new, old = (ensemble.inputs(x.state, x.action) for x in (steps, learned))
+    gaps, nearest = torch.cdist(new, old).min(1)
+    is_known = (new - old[nearest]).abs().amax(1, keepdim=True) <= UNKNOWN
+    errors, band = _errors(ensemble, steps)
+    # What the models make of a new set point is a guess. So the plant has changed only if they also
+    # miss with the nearest one that they know, and if they know of more than one.
+    before, seen = ensemble.window.latest(learned.state), ensemble.window.latest(steps.state)
+    is_held = (learned.next_obs == before).float().mean(0) > 0.5
+    if is_held.any():
+        shift = (before[nearest] - seen) * is_held
+        is_known &= ((shift == 0) | (before != before[0]).any(0)).all(1, keepdim=True)
+        others, _ = _errors(ensemble, _shifted(steps, shift, ensemble.window))
+        errors = torch.where(others.abs() < errors.abs(), others, errors)
+    excused = (LEAST_SHIFT + EPISTEMIC_ERROR * gaps[:, None]) * ensemble.change_stds()
+    is_watched = torch.tensor([not (c.classes or c.exogenous) for c in ensemble.window.obs])
+    is_watched &= ~ensemble.flag_values.any(0).cpu()
+    misses = (is_known * errors / (BANDS * band + excused + 1e-12)).cpu() * is_watched
+    is_out = misses.unfold(0, WINDOW, 1).median(-1).values.abs() > 1
+    if not is_out.any():
+        return 0, {}
+    start, entries = int(is_out.any(1).int().argmax()), is_out.any(0).nonzero()[:, 0].tolist()
+    start += int(misses[start:, entries].abs().gt(1).any(1).int().argmax())
+    return int(rows[start]), {i: errors[start:, i].median().item() for i in entries}
+
+
+def _errors(ensemble: Ensemble, steps: Examples) -> tuple[Tensor, Tensor]:
+    """Returns those of the members' mean, [N, O], and how large they would usually be."""
+    reached = ensemble.next_obs(ensemble.outputs_of_all(steps.state, steps.action), steps.state)
+    mean = ensemble.mean_obs(reached)
+    doubt = ensemble.difference(reached, mean).square().mean(0).sqrt()
+    return ensemble.difference(steps.next_obs, mean), ensemble.usual_errors + 2 * doubt
+
+
+def _shifted(steps: Examples, shift: Tensor, window: Window) -> Examples:
+    """Adds `shift` [N, O] to every observation of `steps`."""
+    state, width = steps.state.clone(), len(window.obs)
+    for start in (0, *range(width, len(window.plant_columns), len(window.frame))):
+        state[:, start : start + width] += shift
+    return steps._replace(state=state, next_obs=steps.next_obs + shift)
+
+
+@torch.no_grad()
+def clear_alarm(learner: ModelLearner) -> None:
+    """Lets the steps before an alarm count in full, once they are predicted as well as the later ones.
+
+    Then the alarm was false, or the change has passed.
+    """
+    ensemble, buffer, row = learner.ensemble, learner.buffer, learner.counters.stale_rows
+    if not row or len(buffer) - row < LEAST_FRESH_ROWS:
+        return
+    parts = (evenly(rows, MAX_ROWS) for rows in (np.arange(row), np.arange(row, len(buffer))))
+    old, new = (
+        _errors(ensemble, gather(buffer, rows, ensemble))[0].abs().median(0)[0] for rows in parts
+    )
+    if (old <= ALIKE * new + LEAST_SHIFT * ensemble.change_stds() + 1e-12).all():
+        learner.counters.stale_rows = 0
+
+
+@own_torch_modes()
+def watch(learner: ModelLearner, is_logged: bool = False) -> None:
+    """Takes in the rows since the last call, which a log brought if `is_logged`."""
+    counters, buffer = learner.counters, learner.buffer
+    first, counters.watched_rows = counters.watched_rows, len(buffer)
+    if first == len(buffer):
+        return
+    share = None if is_logged else counters.policy_share
+    if not counters.stretches or counters.stretches[-1][1] != share:
+        counters.stretches.append([first, share])
+    if learner.window.limited and not is_logged:
+        counters.violations += int(violated(learner.window.obs, buffer.data.next_obs[first:]).sum())
+    is_settling = counters.drift_alarms and first < counters.drift_row + SETTLING_ROWS
+    if (
+        counters.fitted_rows < LEAST_FITTED_ROWS
+        or is_settling
+        or not learner.ensemble.usual_errors.any()
+    ):
+        return
+    fitted = counters.fitted_rows
+    row, shifts = find_drift(learner.ensemble, buffer, max(fitted, first - WINDOW + 1), fitted)
+    if shifts:
+        counters.drift_alarms, counters.drift_row = counters.drift_alarms + 1, row
+        counters.stale_rows = row
+        counters.drifting = sorted(shifts)
+        listed = ", ".join(
+            f"{learner.obs.names[i]} ({shift:+.3g} a step)" for i, shift in shifts.items()
+        )
+        warn(
+            f"Drift: since stored step {row:,}, the plant has left the models' band in {listed}. "
+            "The steps from there on now count for more."
+        )

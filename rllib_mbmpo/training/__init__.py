@@ -1,1 +1,0 @@
-"""The learned state, and the loop that changes it."""
