@@ -37,13 +37,12 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
-def acting(trainer: Any) -> Callable[[], Act]:
+def acting(trainer: Any, unit: str = "") -> Callable[[], Act]:
     """Adapts a trainer's present meta-policy to `judge`."""
     from rllib_mbmpo.deploy.actor import Actor, LoadedPolicy
 
     def new_episode() -> Act:
-        agent = trainer._loop.agent
-        return LoadedPolicy(Actor(agent.policy, agent.obs, agent.action))
+        return LoadedPolicy(Actor.of(trainer._loop.agent, unit))
 
     return new_episode
 

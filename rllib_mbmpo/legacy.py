@@ -99,7 +99,7 @@ REASONS = {
 }
 
 # Keys that 2023 scripts read from these dicts, with the only values that hold today.
-FORMER_DYNAMICS_MODEL: dict[str, Any] = {"custom_model": None, "normalize_data": True}
+FORMER_DYNAMICS_MODEL: dict[str, Any] = {"normalize_data": True}
 FORMER_MODEL: dict[str, Any] = {"free_log_std": True, "vf_share_layers": False}
 
 # Keys of 2023 configs that today's RLlib no longer has, or refuses.
@@ -131,20 +131,10 @@ def check_framework(framework: object) -> None:
         raise InputError(f"framework must be 'torch', but is {framework!r}.")
 
 
-def check_built_in(key: str, custom_model: object) -> None:
-    """Refuses a `custom_model` under `key`, unless it only names the built-in ensemble."""
-    if custom_model and key == "model":
-        raise InputError(
-            "A custom model or RLModule cannot be adapted per task. Shape the built-in policy with "
-            "model={'fcnet_hiddens': [...], 'use_lstm': ...} instead."
-        )
-    name = DynamicsEnsembleCustomModel.__name__
-    by_path = isinstance(custom_model, str) and custom_model.rpartition(".")[2] == name
-    if custom_model and custom_model is not DynamicsEnsembleCustomModel and not by_path:
-        raise InputError(
-            f"dynamics_model['custom_model'] is {custom_model!r}, but only the built-in ensemble "
-            "works. Shape it with ensemble_size and fcnet_hiddens."
-        )
+def names_built_in(custom_model: object) -> bool:
+    """Says whether a `custom_model` only names the built-in ensemble, as a class or by its path."""
+    is_path = str(custom_model).rpartition(".")[2] == DynamicsEnsembleCustomModel.__name__
+    return not custom_model or custom_model is DynamicsEnsembleCustomModel or is_path
 
 
 def current_model(model: Mapping[str, Any]) -> dict[str, Any]:

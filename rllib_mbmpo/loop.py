@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rllib_mbmpo.algorithm import blending
@@ -13,6 +14,7 @@ from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.algorithm.imagination import ImaginationJob, MetaBatch
 from rllib_mbmpo.algorithm.learners import Learners
 from rllib_mbmpo.algorithm.meta_steps import MetaSteps
+from rllib_mbmpo.algorithm.observer import Observer, in_service
 from rllib_mbmpo.algorithm.processes import using_cores
 from rllib_mbmpo.algorithm.selection import forecast, go_back, trial
 from rllib_mbmpo.diagnostics import results
@@ -24,8 +26,10 @@ from rllib_mbmpo.model.assessment import Assessor
 from rllib_mbmpo.nets.kernels import keep_freed_memory, own_torch_modes
 from rllib_mbmpo.plant import verdict
 from rllib_mbmpo.plant.drift import clear_alarm, watch
+from rllib_mbmpo.plant.tracking import fill_rewards
 from rllib_mbmpo.storage.run import Run
 
+REBUILT_EFFORT = 2.0  # Networks that start afresh have the earlier rounds to make up for.
 MOST_WAIT = 1_000  # Steps into an episode. A longer one may well be stopped before its end.
 
 
@@ -72,6 +76,17 @@ class Loop(Run):
             self.log.paused_at = len(self.agent.buffer) - self.agent.buffer.open_rows.start
             yield share
 
+    def take_in_steps(self) -> None:
+        """Makes the new steps ready to be learned from."""
+        self.own.settle()
+        if not len(self.agent.buffer):
+            raise InputError(
+                "There is no real step to learn from yet. Call act() and observe() first, or give "
+                "initial_data."
+            )
+        fill_rewards(self.agent)
+        watch(self.agent)
+
     @own_torch_modes()
     def fit_ensemble(self, share: float = 1.0) -> int:
         """Scores the members on the new steps, fits them to all, and says what that shows.
@@ -83,30 +98,33 @@ class Loop(Run):
             The number of meta-steps that should follow.
         """
         agent, log, effort = self.agent, self.log, share * self.agent.settings.effort
-        if not len(agent.buffer):
-            raise InputError(
-                "There is no real step to learn from yet. Call act() and observe() first, or give "
-                "initial_data."
-            )
+        self.take_in_steps()
         interrupts.check()
         with log.timing("model_fit"):
             simulator = self.runners.simulator
             check_functions(agent, simulator)
-            watch(agent)
             self._before_round = agent.copy() if self._is_iterating else None
             drifting, agent.counters.drifting = agent.counters.drifting, []
             log.drifting += drifting
             if drifting:
                 agent.counters.best_return = None
-            policy = agent.policy
+            policy, log.is_rebuilt = agent.policy, False
             agent.reconsider(self._episode_length())
             assessor = Assessor(agent, has_drifted=bool(drifting))
             log.fit = agent.fit_ensemble(effort, self.learners, assessor.score)
+            if agent.lengthen_history():
+                assessor = Assessor(agent, has_drifted=False)
+                log.fit = agent.fit_ensemble(REBUILT_EFFORT * agent.settings.effort, self.learners)
             clear_alarm(agent)
             log.model = agent.model_to_learn_in(simulator.known, log.fit)
             log.assessment = assessor.assessment(log.fit)
             if agent.has_baseline and (not agent.counters.updates or agent.policy is not policy):
                 blending.start_from_baseline(agent)
+            if agent.policy is not policy:
+                agent.counters.policy_share = 0.0
+                if agent.counters.updates and not agent.has_baseline:
+                    blending.start_from(agent, policy)
+                effort, log.is_rebuilt = REBUILT_EFFORT * agent.settings.effort, True
             agent.averaging.resume(agent.policy)
             log.meta_steps = MetaSteps(agent, log.model, simulator.horizon, effort)
             agent.counters.episode_limit = self._episode_length()
@@ -152,7 +170,7 @@ class Loop(Run):
         agent.averaging.settle(agent.policy, steps, meta.average_over, counters.updates)
         # In a pause, only a baseline shares its control with that policy. Others can wait for a trial.
         can_wait = 0 < self.log.paused_at < MOST_WAIT and not agent.has_baseline
-        if meta.hold_back and counters.updates > steps:
+        if meta.hold_back and counters.updates > steps and not self.log.is_rebuilt:
             self.log.is_held_back = can_wait
             if not can_wait:
                 self.log.is_held_back, self.log.has_gone_back = trial(agent, model, horizon)
@@ -160,8 +178,13 @@ class Loop(Run):
                 agent.averaging.hold_back(agent.policy)
             if self.log.has_gone_back:
                 go_back(agent)
+        policy = agent.policy
+        if agent.window.targets:
+            policy.tracker.tune(model, policy, agent.buffer)
         if agent.has_baseline:
-            self.progress.comparison = found = verdict.compare(agent, model, agent.policy, horizon)
+            acting = in_service(policy, Observer(policy.tracker))
+            found = verdict.compare(agent, model, policy, partial(acting.act, step=0), horizon)
+            self.progress.comparison = found
             counters.policy_share = blending.next_share(counters.policy_share, found)
 
     def evaluate(self) -> dict[str, Any]:
@@ -241,6 +264,7 @@ class Loop(Run):
         result = results.iteration_result(
             self.log, counters, progress, settings, self.agent.obs.names
         )
+        result |= results.unit_results(self.agent, progress)
         progress.history.append(results.for_history(result))
         progress.new_episodes, counters.reported_violations = [], counters.violations
         progress.iteration += 1

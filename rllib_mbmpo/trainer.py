@@ -7,11 +7,12 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import gymnasium as gym
 import torch
@@ -41,12 +42,13 @@ from rllib_mbmpo.storage.resuming import (
 from rllib_mbmpo.storage.run import Absent
 from rllib_mbmpo.storage.run_folders import RESCUE_FOLDER, find_checkpoint
 from rllib_mbmpo.storage.run_journal import JournalSetting, RunJournal, rescuing
-from rllib_mbmpo.storage.stored_settings import FUNCTIONS
+from rllib_mbmpo.storage.stored_settings import FUNCTIONS, NETWORK_CODE
 
 if TYPE_CHECKING:
+    from rllib_mbmpo.background import Background
     from rllib_mbmpo.logs.steps import Reading
 
-ENV_KEYS = ("env", "env_config")
+ENV_KEYS = ("env", "env_config", "units")
 
 
 class Trainer:
@@ -59,6 +61,7 @@ class Trainer:
 
     _loop: Loop
     _journal: RunJournal
+    _background: Background | None = None
 
     def __init__(self, env: Any = None, **settings: Any) -> None:
         """Builds the env and the networks.
@@ -114,10 +117,11 @@ class Trainer:
         named = {} if env is None else _drop_named_envs(stored, changes)
         wanted, given = _read(changes, stored)
         absent = _absent(checkpoint, given, isinstance(env, gym.Env), named)
+        absent.check(NETWORK_CODE)
         obs, action = checkpoint.spaces()
         environment = wanted.environment
         if "env_config" in absent.code:
-            absent.check(ENV_KEYS * (env is not None))
+            absent.check(["env_config"] * (env is not None))
             environment = replace(environment, env=None)
         if environment.env is None:
             spaces: dict[str, Any] = {"observation_space": obs.space, "action_space": action.space}
@@ -179,7 +183,7 @@ class Trainer:
             obs: The names of the columns that hold the observation, in the space's order.
             action: And the action.
             time: The name of the time column.
-            **more: The other options of docs/logged-data.md.
+            **more: The other options of docs/logged-data.md, such as a fleet's `unit`.
         """
         given = {"path": source, "obs": obs, "action": action, "time": time, **more}
         return self._add(self._read_logs(given))
@@ -198,6 +202,7 @@ class Trainer:
         from rllib_mbmpo.logs import adding
 
         with self._loop.exclusive():
+            self._loop.own.settle()
             if added := adding.add(readings, self._loop.agent):
                 self._journal.note_change()
         return added
@@ -207,7 +212,7 @@ class Trainer:
         self._loop.absent.check(options.FLAT)
         return self._iterate(self._loop.training_step)
 
-    def act(self, obs: Any, explore: bool = True) -> Any:
+    def act(self, obs: Any, explore: bool = True, unit: str | None = None) -> Any:
         """Returns the action to apply, within the action space. Report its outcome with `observe`.
 
         The plant is taken to run on until `observe` is told of an end, whatever `obs` is.
@@ -215,39 +220,61 @@ class Trainer:
         Args:
             obs: One observation, in the space's structure and units.
             explore: Whether to act as training does. If not, the meta-policy acts without noise.
+            unit: In a fleet, whose observation it is. A new name joins the fleet.
         """
         self._loop.absent.check(["baseline"] * explore)
         with self._loop.exclusive():
-            return self._loop.own.act(obs, explore)
+            return self._loop.own.act(obs, explore, self._loop.agent.settings.unit(unit))
 
     def observe(
         self,
         next_obs: Any,
-        reward: float,
+        reward: float | None = None,
         terminated: bool = False,
         truncated: bool = False,
         applied_action: Any = None,
+        unit: str | None = None,
     ) -> None:
         """Stores what came of the last `act`.
 
         Args:
             next_obs: The observation after the step.
-            reward: The step's reward.
+            reward: The step's reward. With `track` it may be left out.
             terminated: Whether the episode has ended, and nothing follows.
             truncated: Whether it was cut off, say by a time limit.
             applied_action: What the plant really got, if not what `act` returned. NaN stands for
                 what was asked.
+            unit: As for `act`.
         """
         with self._loop.exclusive():
-            self._loop.own.observe(next_obs, reward, terminated, truncated, applied_action)
+            name = self._loop.agent.settings.unit(unit)
+            self._loop.own.observe(next_obs, reward, terminated, truncated, applied_action, name)
 
-    def learn(self) -> dict[str, Any]:
-        """Like `train`, on the steps stored so far. An open episode stays open."""
+    @overload
+    def learn(self, wait: Literal[True] = True) -> dict[str, Any]: ...
+
+    @overload
+    def learn(self, wait: Literal[False]) -> Future[dict[str, Any]]: ...
+
+    def learn(self, wait: bool = True) -> dict[str, Any] | Future[dict[str, Any]]:
+        """Like `train`, on the steps stored so far. An open episode stays open.
+
+        Args:
+            wait: If False, another process learns while `act` and `observe` go on, and the new policy
+                takes over when it is ready. A `Future` of the result is returned at once.
+        """
         loop = self._loop
         loop.absent.check([*FUNCTIONS, *ENV_KEYS * loop.absent.uses_env_methods])
-        return self._iterate(loop.learn)
+        if wait:
+            return self._iterate(loop.learn)
+        from rllib_mbmpo.background import Background  # joblib is slow to import.
+
+        self._background = self._background or Background(loop)
+        return self._background.start()
 
     def _iterate(self, training_step: Callable[[], None]) -> dict[str, Any]:
+        if self._background:
+            self._background.wait()
         with self._rescuing():
             return nested(self._loop.iterate(training_step, self._evaluate))
 
@@ -297,6 +324,8 @@ class Trainer:
         Steps that were never saved are given up, unless an exception has led here.
         """
         try:
+            if self._background:
+                self._background.close()
             self._loop.learners.close()
             self._loop.runners.close()
             self._loop.evaluation_runners.close()
@@ -374,8 +403,8 @@ def _absent(
 def _runners(
     environment: EnvSettings, settings: Settings, checkpoint: Checkpoint | None = None
 ) -> LocalRunners:
-    def make() -> Simulator:
-        simulator = Simulator(environment, seed=settings.seed)
+    def make(unit_config: Mapping[str, Any]) -> Simulator:
+        simulator = Simulator(environment, seed=settings.seed, unit_config=unit_config)
         if checkpoint is not None:
             try:
                 checkpoint.check_spaces(simulator.obs, simulator.action)
@@ -395,8 +424,8 @@ def _new_loop(agent: Agent, runners: LocalRunners) -> Loop:
     if not settings.evaluates_elsewhere:
         return Loop(agent, runners)
     env = replace(settings.evaluation_env, observation_space=obs.space, action_space=action.space)
-    make = partial(Simulator, env, seed=settings.seed)
-    return Loop(agent, runners, LocalRunners(EpisodeRunner(make, settings)))
+    evaluating = EpisodeRunner(lambda _: Simulator(env, seed=settings.seed), settings)
+    return Loop(agent, runners, LocalRunners(evaluating))
 
 
 def _device(settings: Settings) -> torch.device:

@@ -20,6 +20,7 @@ from rllib_mbmpo.algorithm.exploration import (
     RandomController,
     Shielded,
 )
+from rllib_mbmpo.algorithm.observer import Observed, Observer
 from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.algorithm.update import MetaOptimiser
 from rllib_mbmpo.config.choosing import at_start, left_open
@@ -32,10 +33,13 @@ from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.model.fitting import FitReport
 from rllib_mbmpo.model.learner import ModelLearner, facts_of
 from rllib_mbmpo.model.rollouts import KnownFunctions, LearnedModel
+from rllib_mbmpo.model.units import Identifier
 from rllib_mbmpo.nets.encoder import Encoder
 from rllib_mbmpo.nets.kernels import own_torch_modes
+from rllib_mbmpo.nets.networks import MLP
 from rllib_mbmpo.plant.baseline import Baseline
 from rllib_mbmpo.plant.limits import with_costs
+from rllib_mbmpo.plant.tracking import with_tracking_reward
 
 MOST_RESCALING = 4.0
 MAX_WORKING_BYTES = 8 * 2**30
@@ -92,31 +96,105 @@ class Agent(ModelLearner):
             if field.name not in ("fits_undone", "updates_undone", "clock_length"):
                 setattr(counters, field.name, getattr(earlier.counters, field.name))
         vars(self).update(vars(earlier), counters=counters)
+        self.take_codes(self.codes)
 
-    def explorer(self, episode: int, baseline: Baseline | None = None) -> Controller:
+    def explorer(
+        self,
+        episode: int,
+        previous: Controller | None = None,
+        unit: str = "",
+        baseline: Baseline | None = None,
+    ) -> Controller:
         """Returns what acts in a training episode: chance at first, then each adapted policy in turn.
 
-        With a baseline it is that, and as much of the policy as has been borne out. `baseline` is the
-        one that has run the plant so far, if any.
-        """
-        seed = derive_seed(self.seed, Purpose.EPISODE, episode)
-        is_limited = self.counters.fits and self.window.limited
-        shield = deepcopy(self.ensemble).cpu() if is_limited else None
-        if self.has_baseline:
-            baseline = baseline or Baseline.of(self)
-            return BlendingController(
-                baseline, self.cpu_policy(), self.counters.policy_share, shield, seed
-            )
-        colour = self.settings.meta.noise_colour
-        if not self.counters.updates:
-            return RandomController(self.window, seed, colour)
-        weights = self.adapted[[episode % len(self.adapted)]].cpu()
-        exploring = PolicyController(self.cpu_policy(), weights, seed, colour)
-        return Shielded(exploring, self.meta_policy(), shield) if shield else exploring
+        With a baseline it is that, and as much of the policy as has been borne out.
 
-    def meta_policy(self, seed: int | None = None) -> Controller:
-        """Returns the meta-policy as a controller, with its noise if given a `seed`."""
-        return PolicyController(self.cpu_policy(), self.policy.weights.detach().cpu(), seed)
+        Args:
+            episode: Its number.
+            previous: What has run the plant so far, if it has not been reset since.
+            unit: Its name, in a fleet.
+            baseline: The copy that is in step with the plant; by default that of `previous`.
+        """
+        seed, counters = derive_seed(self.seed, Purpose.EPISODE, episode), self.counters
+        shield = deepcopy(self.ensemble).cpu() if counters.fits and self.window.limited else None
+        policy, colour, is_new = (
+            self.cpu_policy(),
+            self.settings.meta.noise_colour,
+            self.is_new(unit),
+        )
+        share = 1.0
+        if self.has_baseline:
+            share = 0.0 if is_new else counters.policy_share
+            baseline = baseline or getattr(previous, "baseline", None)
+            chosen: Controller = BlendingController(
+                baseline or Baseline.of(self), policy, share, shield, seed
+            )
+        elif not counters.updates:
+            return RandomController(self.window, seed, colour)
+        else:
+            tasks = self.tasks_of(unit)
+            weights = self.adapted[[tasks[episode % len(tasks)]]] if tasks else self.policy.weights
+            chosen = PolicyController(policy, weights.detach().cpu(), seed, colour)
+            if shield:
+                chosen = Shielded(
+                    chosen, PolicyController(policy, policy.weights.detach(), None), shield
+                )
+        return self._observed(chosen, unit, previous, trims=share == 1)
+
+    def meta_policy(
+        self, seed: int | None = None, unit: str = "", previous: Controller | None = None
+    ) -> Controller:
+        """Returns the policy that users get as a controller, with its noise if given a `seed`."""
+        policy = self.cpu_policy()
+        return self._observed(
+            PolicyController(policy, policy.weights.detach(), seed), unit, previous
+        )
+
+    def _observed(
+        self, controller: Controller, unit: str, previous: Controller | None, trims: bool = True
+    ) -> Controller:
+        if not (self.window.targets or self.window.code_size):
+            return controller
+        observer = self.observer(unit)
+        return Observed(
+            controller,
+            observer if self.device.type == "cpu" else deepcopy(observer).cpu(),
+            previous,
+            trims,
+        )
+
+    def observer(self, unit: str = "") -> Observer:
+        """Returns the policy's, for a fleet's `unit`. One that no fit has seen is identified."""
+        code = self.code_of(unit)
+        is_unknown = code is None and len(self.codes)
+        return Observer(
+            self.policy.tracker, Identifier(self.ensemble, self.codes) if is_unknown else code
+        )
+
+    def is_new(self, unit: str) -> bool:
+        """Says whether `unit` is a fleet's that no fit has seen."""
+        return self.settings.is_fleet and self.code_of(unit) is None
+
+    def task_units(self) -> list[list[int]]:
+        """Returns the places of the units that each task stands for.
+
+        Those that no longer take steps share half of the tasks, so that they are not forgotten.
+        """
+        names, count = self.counters.units[: len(self.codes)], len(self.adapted)
+        places = {name: index for index, name in enumerate(names) if index in self.buffer.units}
+        given = self.settings.environment.units or places
+        active = [index for name, index in places.items() if name in given]
+        others = [index for name, index in places.items() if name not in given]
+        if not (active and others and count > 1):
+            return _dealt(active + others, count)
+        return _dealt(active, count // 2) + _dealt(others, count - count // 2)
+
+    def tasks_of(self, unit: str) -> list[int]:
+        """Returns the tasks whose adapted policies may act on `unit`."""
+        if not self.settings.is_fleet:
+            return [*range(len(self.adapted))]
+        index = -1 if self.is_new(unit) else self.counters.unit_index(unit)
+        return [task for task, units in enumerate(self.task_units()) if index in units]
 
     def cpu_policy(self) -> Policy:
         """Returns the policy where controllers need it."""
@@ -125,10 +203,9 @@ class Agent(ModelLearner):
     def model_to_learn_in(self, known: KnownFunctions, report: FitReport) -> LearnedModel:
         """Follows a fit: the policy and the critic take its scaling, and its meaning of the reward."""
         counters = self.counters
-        leads, are_trained = self.averaging.buffers(), counters.updates > 0
-        rescale_inputs(self.policy, leads, self.critic, self.ensemble.encoder, are_trained)
+        rescale_inputs(self.policy, self.averaging.buffers(), self.critic, self.ensemble.encoder)
         meaning = (counters.is_shaped, counters.reward_offset)
-        model = self.learned_model(known, report)
+        model = self.learned_model(with_tracking_reward(known, self), report)
         if meaning != (counters.is_shaped, counters.reward_offset):
             counters.weights_draws += 1
             seed = derive_seed(self.seed, Purpose.WEIGHTS, counters.weights_draws)
@@ -136,21 +213,22 @@ class Agent(ModelLearner):
         return with_costs(model, self.settings)
 
 
+def _dealt(units: list[int], count: int) -> list[list[int]]:
+    return [units[task % min(count, len(units) or 1) :: count] for task in range(count)]
+
+
 @torch.no_grad()
-def rescale_inputs(
-    policy: Policy, leads: Iterable[Tensor], critic: Critic, new: Encoder, are_trained: bool
-) -> None:
-    """Takes the scaling of `new`, the ensemble's. What they have learned stays, but for an LSTM.
+def rescale_inputs(policy: Policy, leads: Iterable[Tensor], critic: Critic, new: Encoder) -> None:
+    """Takes the scaling of `new`, the ensemble's. What they have learned stays, if they are MLPs.
 
     So does what the policy would do with one of `leads` added to its weights.
     """
-    own = policy.encoder
+    own, window = policy.encoder, policy.window
     # The last action follows the state in both. After it the policy has one flag more.
-    mean, scale = (
-        F.pad(new.mean, (0, 1))[: own.width],
-        F.pad(new.scale, (0, 1), value=1)[: own.width],
-    )
-    if are_trained and not policy.lstm:
+    shared = num_features(window.plant_columns + window.action)
+    mean = F.pad(new.mean[:shared], (0, 1))[: own.width]
+    scale = F.pad(new.scale[:shared], (0, 1), value=1)[: own.width]
+    if own.mean.any() and isinstance(policy.network, MLP) and not policy.lstm:
         # An entry that has only now begun to vary is better forgotten than magnified.
         ratio = (scale / own.scale).clamp(max=MOST_RESCALING)
         shift = (mean - own.mean) / scale * ratio

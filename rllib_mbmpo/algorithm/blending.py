@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from rllib_mbmpo.algorithm.agent import Agent
-from rllib_mbmpo.algorithm.policy import clone
+from rllib_mbmpo.algorithm.policy import Policy, clone
+from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.data.counters import Comparison
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
@@ -24,9 +27,28 @@ def start_from_baseline(agent: Agent) -> None:
         if row in (first, rows[0]):
             baseline = Baseline.of(agent)
         actions.append(baseline(buffer.data.obs[row]))
-    states = buffer.states(rows, agent.window).to(agent.device)
-    generator = torch_generator(derive_seed(agent.seed, Purpose.CLONE))
-    clone(agent.policy, states, as_float(np.array(actions)).to(agent.device), generator)
+    _teach(agent, rows, as_float(np.array(actions)))
+
+
+@torch.no_grad()
+def _actions_of(policy: Policy, buffer: RealBuffer, rows: np.ndarray) -> Tensor:
+    return policy.forward(buffer.states(rows, policy.window).to(policy.weights.device))
+
+
+def start_from(agent: Agent, former: Policy) -> None:
+    """Teaches the policy of rebuilt networks what the `former` one does at each stored step."""
+    rows = np.arange(max(0, len(agent.buffer) - CLONED_ROWS), len(agent.buffer))
+    _teach(agent, rows, _actions_of(former, agent.buffer, rows))
+
+
+def _teach(agent: Agent, rows: np.ndarray, actions: Tensor) -> None:
+    states = agent.buffer.states(rows, agent.window).to(agent.device)
+    clone(
+        agent.policy,
+        states,
+        actions.to(states),
+        torch_generator(derive_seed(agent.seed, Purpose.CLONE)),
+    )
 
 
 def next_share(share: float, comparison: Comparison) -> float:

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from rllib_mbmpo.algorithm.batches import task_mean
+from rllib_mbmpo.algorithm.policy import network_of
 from rllib_mbmpo.config.settings import NetworkSettings
-from rllib_mbmpo.nets.backprop import Backprop
+from rllib_mbmpo.nets.backprop import differentiable
 from rllib_mbmpo.nets.networks import MLP
 
 ROWS_IN_CACHE = 1_024
@@ -20,8 +21,7 @@ class Critic(nn.Module):
 
     def __init__(self, width: int, settings: NetworkSettings, generator: torch.Generator) -> None:
         super().__init__()
-        sizes = (width, *settings.fcnet_hiddens, 1)
-        self.network = MLP(sizes, settings.fcnet_activation, layer_norm=settings.layer_norm)
+        self.network = network_of(settings, width, 1)
         self.weights = nn.Parameter(self.network.initial(1, generator, last_gain=0.1))
         self.register_buffer("mean", torch.zeros(()))
         self.register_buffer("scale", torch.zeros(()))
@@ -35,7 +35,7 @@ class Critic(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """Maps encoded states [..., F] to values [...]; 0 before the first `rescale`."""
-        network = Backprop(self.network, self.weights)
+        network = differentiable(self.network, self.weights)
         parts = features.reshape(1, -1, features.shape[-1]).split(ROWS_IN_CACHE, dim=1)
         outputs = torch.cat([network(part)[0] for part in parts], dim=1)
         return torch.addcmul(self.mean, outputs.view(features.shape[:-1]), self.scale)
@@ -43,20 +43,21 @@ class Critic(nn.Module):
     def gradient(self, features: Tensor, targets: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """Returns that of the mean squared error on the standardised scale, [1, P], and that error."""
         rows = features.reshape(1, -1, features.shape[-1])
-        outputs, backward = Backprop(self.network, self.weights)(rows)
+        outputs, backward = differentiable(self.network, self.weights)(rows)
         errors = outputs.reshape(mask.shape) - (targets - self.mean) / self.scale
         gradients = errors * mask / mask.sum().clamp(min=1)
         return backward(2 * gradients.reshape(1, -1, 1)), (gradients * errors).sum()
 
     @torch.no_grad()
     def rescale(self, targets: Tensor) -> None:
-        """Moves the scale towards that of `targets` [N], leaving the predicted values unchanged."""
+        """Moves the scale towards that of `targets` [N]. An `MLP`'s values stay as they are."""
         if not len(targets):
             return
         std, mean = torch.std_mean(targets, correction=0)
         std = std.clamp(min=1e-3 * mean.abs() + 1e-12)
         if self.scale > 0:
             mean, std = self.mean.lerp(mean, 0.3), self.scale.lerp(std, 0.3)
+        if self.scale > 0 and isinstance(self.network, MLP):
             matrix, bias = self.network.unpack(self.weights)[-1]
             matrix *= self.scale / std
             bias.copy_((bias * self.scale + self.mean - mean) / std)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.data.episodes import as_float
-from rllib_mbmpo.data.seeds import torch_generator
+from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.data.spaces import FlatSpace, unusable_entry
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.errors import TrainingError
@@ -34,8 +35,11 @@ class Controller(Protocol):
 
     window: Window
 
-    def act(self, state: Tensor, step: int) -> Tensor:
-        """Maps the `state` [1, S] at the episode's step number `step` to an action [1, A]."""
+    def act(self, state: Tensor, step: int, offset: Tensor | float = 0.0) -> Tensor:
+        """Maps the `state` [1, S] at the episode's step number `step` to an action [1, A].
+
+        A policy sees that state with `offset` added. A baseline and the models see it as it is.
+        """
 
 
 class RandomController:
@@ -45,7 +49,7 @@ class RandomController:
         self.window, self._head = window, ActionHead(window.action)
         self._draws = Draws(self._head, seed, colour)
 
-    def act(self, state: Tensor, step: int) -> Tensor:
+    def act(self, state: Tensor, step: int, offset: Tensor | float = 0.0) -> Tensor:
         """Takes from the state only what is allowed."""
         head, window = self._head, self.window
         action = head.to_env(head.uniform(self._draws.at(step), window.forbidden(state)))
@@ -64,10 +68,10 @@ class PolicyController:
         self._draws = None if seed is None else Draws(policy.head, seed, colour)
 
     @torch.no_grad()
-    def act(self, state: Tensor, step: int) -> Tensor:
+    def act(self, state: Tensor, step: int, offset: Tensor | float = 0.0) -> Tensor:
         """Evaluates the policy."""
         noise = self._draws.at(step) if self._draws else None
-        return self._policy.forward(state, noise, self._weights)
+        return self._policy.forward(state + offset, noise, self._weights)
 
 
 class Shielded:
@@ -82,29 +86,29 @@ class Shielded:
         )
 
     @torch.no_grad()
-    def act(self, state: Tensor, step: int) -> Tensor:
+    def act(self, state: Tensor, step: int, offset: Tensor | float = 0.0) -> Tensor:
         """Checks each action before it leaves."""
-        action = self._exploring.act(state, step)
-        is_near = about_to_cross(self._model, state, action).any()
-        return self._careful.act(state, step) if is_near else action
+        action = self._exploring.act(state, step, offset)
+        careful = partial(self._careful.act, step=step, offset=offset)
+        is_near = about_to_cross(self._model, state, action, careful).any()
+        return careful(state) if is_near else action
 
 
 class Draws:
-    """One row of randomness per step, drawn a block at a time. Steps never go back."""
+    """One row of randomness per step, drawn a block at a time."""
 
     def __init__(self, head: ActionHead, seed: int, colour: float) -> None:
-        self._head, self._colour = head, colour
-        self._generator, self._drawn = torch_generator(seed), 0
-        self._block: tuple[Tensor, ...] = ()
+        self._head, self._seed, self._colour = head, seed, colour
+        self._number, self._block = -1, torch.zeros(0).split(1)
 
     def at(self, step: int) -> Tensor:
         """Returns that step's row, [1, D]."""
-        while self._drawn <= step:
-            noise = self._head.noise((NOISE_BLOCK,), self._generator)
+        if (number := step // NOISE_BLOCK) != self._number:
+            seed = derive_seed(self._seed, Purpose.EPISODE, number) if number else self._seed
+            noise = self._head.noise((NOISE_BLOCK,), torch_generator(seed))
             if self._colour and (count := self._head.num_quantities):
                 noise[:, :count] = coloured(noise[:, :count], self._colour)
-            self._block = noise.split(1)
-            self._drawn += NOISE_BLOCK
+            self._number, self._block = number, noise.split(1)
         return self._block[step % NOISE_BLOCK]
 
 
@@ -151,12 +155,12 @@ class BlendingController:
         self._coins = np.random.default_rng(seed)
 
     @torch.no_grad()
-    def act(self, state: Tensor, step: int) -> Tensor:
+    def act(self, state: Tensor, step: int, offset: Tensor | float = 0.0) -> Tensor:
         """Asks or informs the baseline at every step, so that its own state keeps up."""
         head, last = self._policy.head, self.window.last_action(state)
         obs = self.window.latest(state)[0].numpy()
         usual = as_float(self.baseline(obs))[None] if self._share < 1 else None
-        action = self._policy(state) if self._share or usual is None else usual
+        action = self._policy(state + offset) if self._share or usual is None else usual
         if self._share:
             is_own, other = self._coins.random() < self._share, action if usual is None else usual
             action = torch.where(
@@ -171,7 +175,8 @@ class BlendingController:
         nudged = action + self._stds * nudge.clamp(-2, 2)
         action = torch.where(self._is_category, chance if is_random else action, nudged)
         action = head.limited(action, last)
-        if self._model is not None and about_to_cross(self._model, state, action).any():
+        policy = (lambda later: self._policy(later + offset)) if self._share else None
+        if self._model is not None and about_to_cross(self._model, state, action, policy).any():
             return head.limited(
                 as_float(self.baseline(obs))[None] if usual is None else usual, last
             )

@@ -9,12 +9,12 @@ from __future__ import annotations
 import gc
 import io
 import pickle
-import socket
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
+import cloudpickle
 import numpy as np
 import torch
 from torch import nn
@@ -25,21 +25,34 @@ from rllib_mbmpo.errors import warn
 from rllib_mbmpo.model.rollouts import LearnedModel
 from rllib_mbmpo.nets.kernels import keep_freed_memory
 from rllib_mbmpo.nets.workers import Result
-
-HEADER_BYTES = 8
+from rllib_mbmpo.plant.tracking import TrackingReward
 
 
 class Learner(Protocol):
-    """A process that `link.serve` runs in."""
+    """Another process, in which a `Server` answers."""
 
-    def connect(self) -> Link | None:
-        """Returns a new link to it, or at once None if it is not up yet."""
+    def is_up(self) -> bool:
+        """Says at once whether it can take a request."""
+
+    def send(self, request: bytes) -> None:
+        """Returns at once. Raises `OSError` if it is gone."""
+
+    def receive(self) -> bytes:
+        """Waits for the reply. Raises `OSError` or `EOFError` if it is gone."""
 
     def restart(self) -> None:
-        """Gives up the link, and prepares another."""
+        """Gives up its request, and prepares for another."""
 
     def close(self) -> None:
         """Ends it."""
+
+
+@dataclass
+class Link:
+    """The model that a learner has kept from an earlier request, and whether one is unanswered."""
+
+    model: LearnedModel | None = None
+    is_busy: bool = False
 
 
 class Learners:
@@ -69,7 +82,7 @@ class Learners:
 
         The user's functions are where the env is.
         """
-        if not self.others or any(model.known):
+        if not self.others or any(f and not isinstance(f, TrackingReward) for f in model.known):
             return None
         calls = [partial(imagine_share, share) for share in job.split(self.count)]
         return MetaBatch.join(self._start(calls, model)())
@@ -79,8 +92,8 @@ class Learners:
         for index, other in enumerate(self.others):
             if index in self.links and self.links[index].is_busy:  # An error left it at its work.
                 self._give_up(index)
-            if index not in self.links and (link := other.connect()):
-                self.links[index] = link
+            if index not in self.links and other.is_up():
+                self.links[index] = Link()
         return len(self.links) == len(self.others)
 
     def count_faults(self, counters: Counters) -> None:
@@ -124,19 +137,20 @@ class Learners:
         is_new = link is not None and link.model is not model
         request = pack((calls, model is not None, model if is_new else None))
         if link is not None:
-            link.model = model or link.model
+            link.model, link.is_busy = model or link.model, True
             self.traffic += len(request)
             try:
-                link.send(request)
+                self.others[index].send(request)
             except OSError:
                 self._lose(index)
         return request
 
     def _receive(self, index: int) -> Any:
         try:
-            reply = self.links[index].receive()
-        except OSError:
+            reply = self.others[index].receive()
+        except (OSError, EOFError):
             return self._lose(index)
+        self.links[index].is_busy = False
         self.traffic += len(reply)
         return pickle.loads(reply)
 
@@ -157,10 +171,10 @@ def pack(value: Any) -> bytes:
     return file.getvalue()
 
 
-class _Packer(pickle.Pickler):
+class _Packer(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
-            return NotImplemented
+            return super().reducer_override(value)
         rebuild = _parameter if isinstance(value, nn.Parameter) else _tensor
         return rebuild, (value.detach().numpy(),)
 
@@ -174,48 +188,6 @@ def _parameter(values: np.ndarray) -> nn.Parameter:
     return nn.Parameter(_tensor(values))
 
 
-class Link:
-    """Carries whole messages.
-
-    Attributes:
-        model: The one that the learner has kept from an earlier request.
-        is_busy: Whether a request is still unanswered.
-    """
-
-    def __init__(self, connection: socket.socket) -> None:
-        self._socket, self._reader = connection, connection.makefile("rb")
-        self.model: LearnedModel | None = None
-        self.is_busy = False
-
-    def send(self, message: bytes) -> None:
-        """Raises `OSError` if the other side is gone."""
-        self.is_busy = True
-        self._socket.sendall(len(message).to_bytes(HEADER_BYTES))
-        self._socket.sendall(message)
-
-    def receive(self) -> bytes:
-        """Waits for a message. Raises `OSError` if the other side is gone."""
-        message = self._read(int.from_bytes(self._read(HEADER_BYTES)))
-        self.is_busy = False
-        return message
-
-    def _read(self, count: int) -> bytes:
-        if len(found := self._reader.read(count)) < count:
-            raise ConnectionError("The other side has closed the link.")
-        return found
-
-    def cut(self) -> None:
-        """Makes every call fail, on both sides, even one that is waiting in another thread."""
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-
-    def close(self) -> None:
-        """Frees the socket."""
-        self.cut()
-        self._reader.close()
-        self._socket.close()
-
-
 def answer(request: bytes, kept: LearnedModel | None) -> tuple[list[Any], LearnedModel | None]:
     """Runs a request's calls. Returns their results, and the model to keep for the next."""
     calls, needs_model, model = pickle.loads(request)
@@ -223,13 +195,16 @@ def answer(request: bytes, kept: LearnedModel | None) -> tuple[list[Any], Learne
     return [call(model) if needs_model else call() for call in calls], model
 
 
-def serve(link: Link, threads: int = 1) -> None:
-    """Answers requests until the main process is gone."""
-    torch.set_num_threads(threads)
-    keep_freed_memory()
-    gc.freeze()  # Each request leaves garbage, and a search of all modules would follow.
-    kept = None
-    with suppress(ConnectionError):
-        while True:
-            results, kept = answer(link.receive(), kept)
-            link.send(pack(results))
+class Server:
+    """Answers the requests to one learner."""
+
+    def __init__(self, threads: int = 1) -> None:
+        torch.set_num_threads(threads)
+        keep_freed_memory()
+        gc.freeze()  # Each request leaves garbage, and a search of all modules would follow.
+        self._kept: LearnedModel | None = None
+
+    def reply(self, request: bytes) -> bytes:
+        """Runs a request's calls."""
+        results, self._kept = answer(request, self._kept)
+        return pack(results)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from rllib_mbmpo.errors import TrainingError, warn
 from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS
 from rllib_mbmpo.model.rewards import rare_rewards
 from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.model.units import mixed_codes
 from rllib_mbmpo.nets.optimisers import Snapshot
 from rllib_mbmpo.nets.workers import ALONE, Workers
 
@@ -53,6 +55,9 @@ class MetaSteps:
         self.context = agent.adapted.new_zeros(len(agent.adapted), agent.policy.context_size)
         recent = buffer.data.reward[-MAX_WORKING_ROWS:]
         self._rewarded_rows = np.flatnonzero(rare_rewards(recent)) + len(buffer) - len(recent)
+        self._unit_rows = [
+            np.flatnonzero(np.isin(buffer.units, units)) for units in agent.task_units() if units
+        ]
         self.uncertainty, self._trust = self._probe(model)
 
     def _probe(self, model: LearnedModel) -> tuple[float, float]:
@@ -112,13 +117,23 @@ class MetaSteps:
         buffer, group = agent.buffer, meta.rollouts_per_start
         shape = (len(self.context), meta.rollouts_per_task // group)
         count, length = math.prod(shape), meta.rollout_length
-        rows = buffer.draw_starts(
-            count, meta.start_recency, meta.reset_start_share, rng, EARLY_SHARE
+        draw = partial(
+            buffer.draw_starts,
+            recency=meta.start_recency,
+            reset_share=meta.reset_start_share,
+            rng=rng,
+            early_share=EARLY_SHARE,
+        )
+        rows = np.concatenate(
+            [draw(shape[1], among=own) for own in self._unit_rows] or [draw(count)]
         )
         if len(self._rewarded_rows):
             near = buffer.draw_before(self._rewarded_rows, count, length, rng)
             rows = np.where(rng.random(count) < SPARSE_REWARD_SHARE, near, rows)
-        states = buffer.states(rows, agent.window).unflatten(0, shape).to(agent.device)
+        states = buffer.states(rows, window := agent.window)
+        if window.code_size:
+            states = window.with_code(states, mixed_codes(window.code(states), buffer.codes, rng))
+        states = states.unflatten(0, shape).to(agent.device)
         if last is not None:
             is_drawn = torch.from_numpy(rng.random(shape) < ONWARD_SHARE * self._trust)
             goes_on = is_drawn.to(agent.device) & last.goes_on[:, ::group]

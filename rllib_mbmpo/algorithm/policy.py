@@ -10,13 +10,23 @@ from rllib_mbmpo.config.settings import NetworkSettings
 from rllib_mbmpo.data.columns import num_features
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.nets.actions import ActionHead
+from rllib_mbmpo.nets.custom import CustomNetwork, Network
 from rllib_mbmpo.nets.encoder import Encoder
 from rllib_mbmpo.nets.networks import MLP, Layers, lstm_summary
 from rllib_mbmpo.nets.optimisers import Adam
+from rllib_mbmpo.plant.tracking import Tracker
 
 INITIAL_LOG_STD = -0.3
 STEPS, BATCH_SIZE, LR = 400, 256, 5e-3
 LOG_STD = -1.2
+
+
+def network_of(settings: NetworkSettings, inputs: int, outputs: int) -> Network:
+    """Returns the policy's or the critic's."""
+    if settings.custom_model:
+        return CustomNetwork(settings.custom_model, inputs, outputs)
+    sizes = (inputs, *settings.fcnet_hiddens, outputs)
+    return MLP(sizes, settings.fcnet_activation, layer_norm=settings.layer_norm)
 
 
 class PolicyWeights(NamedTuple):
@@ -43,7 +53,7 @@ class Policy(nn.Module):
         self.head = ActionHead(window.action)
         self.obs_width, self.frame_width = num_features(window.obs), num_features(window.frame)
 
-        self.plant_width = num_features(window.plant_columns)
+        self.history_features = num_features(window.columns[: window.history_width])
         # Each entry of a mask is one-hot, and its first class is "forbidden".
         self._forbidden = [num_features(window.obs[:index]) for index in window.masks]
 
@@ -55,11 +65,13 @@ class Policy(nn.Module):
             seen += [True] * window.with_rewards
             self.register_buffer("frame_inputs", torch.tensor(seen).nonzero()[:, 0], False)
             self.lstm = MLP((sum(seen) + settings.lstm_cell_size, 4 * settings.lstm_cell_size))
-            width += self.obs_width + settings.lstm_cell_size - self.plant_width
+            width += self.obs_width + settings.lstm_cell_size - self.history_features
             lstm_weights = self.lstm.initial(1, generator, last_gain=2.0)
-        sizes = (width, *settings.fcnet_hiddens, self.head.width)
-        self.network = MLP(sizes, settings.fcnet_activation, layer_norm=settings.layer_norm)
-        self.context_size = sizes[1]
+        self.network = network_of(settings, width, self.head.width)
+        self.context_size = self.network.unpack(torch.zeros(1, self.network.num_weights))[0][
+            1
+        ].shape[-1]
+        self.tracker = Tracker(window)
         parts = [
             self.network.initial(1, generator, last_gain=0.01),
             lstm_weights,
@@ -94,13 +106,13 @@ class Policy(nn.Module):
         """Maps encoded states [T, N, F] to the head's inputs [T, N, D]."""
         seen = features
         if self.lstm:
-            frames = features[..., self.obs_width : self.plant_width].split(
+            frames = features[..., self.obs_width : self.history_features].split(
                 self.frame_width, dim=-1
             )
             inputs = [frame.index_select(-1, self.frame_inputs) for frame in reversed(frames)]
             summary = lstm_summary(weights.lstm[0], inputs)
-            newest, last_action = features[..., : self.obs_width], features[..., self.plant_width :]
-            seen = torch.cat([newest, summary, last_action], dim=-1)
+            newest, rest = features[..., : self.obs_width], features[..., self.history_features :]
+            seen = torch.cat([newest, summary, rest], dim=-1)
         return self.masked(self.network(weights.layers, seen), features)
 
     def masked(self, outputs: Tensor, features: Tensor) -> Tensor:

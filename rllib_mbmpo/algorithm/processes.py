@@ -6,36 +6,37 @@ Threads would not do: our operations are so small that they would queue for Pyth
 from __future__ import annotations
 
 import os
-import select
-import socket
 import subprocess
 import sys
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, Pipe
 
 import torch
 
 from rllib_mbmpo.algorithm.agent import Agent
-from rllib_mbmpo.algorithm.learners import Learners, Link
+from rllib_mbmpo.algorithm.learners import Learners, Server
 from rllib_mbmpo.config.choosing import THREADS
 from rllib_mbmpo.errors import warn
 
-UP = b"!"
 WEIGHTS_FOR_CORES = 25_000  # Of one member. Below that, a second core gains next to nothing.
 MOST_PROCESSES = 5
-PROGRAM = f"""
-import socket, sys
+PROGRAM = """
 from rllib_mbmpo import importing
 with importing.quickly():
-    from rllib_mbmpo.training.link import Link, serve
-connection = socket.socket(fileno=int(sys.argv[1]))
-try:
-    connection.sendall({UP!r})
-except ConnectionError:
-    sys.exit()
-serve(Link(connection), int(sys.argv[2]))
+    from rllib_mbmpo.algorithm.processes import serve
+serve()
 """
+
+
+def serve() -> None:
+    """Is a helper's whole life: it answers until the main process is gone."""
+    connection, server = Connection(int(sys.argv[1])), Server(int(sys.argv[2]))
+    with suppress(EOFError, ConnectionError):
+        connection.send_bytes(b"up")
+        while True:
+            connection.send_bytes(server.reply(connection.recv_bytes()))
 
 
 def can_start() -> bool:
@@ -53,7 +54,7 @@ class Helper:
     def restart(self) -> None:
         """See `Learner`."""
         self.close()
-        ours, theirs = socket.socketpair()
+        self._connection, theirs = Pipe()
         paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
         with theirs:
             self.process = subprocess.Popen(
@@ -64,18 +65,26 @@ class Helper:
                 env=os.environ | {"PYTHONPATH": paths},
                 start_new_session=True,  # Ctrl-C is for the main process to deal with.
             )
-        self._starting: socket.socket | None = ours
-        self._link = Link(ours)
-        self._end = weakref.finalize(self, _end, self.process, self._link, os.getpid())
+        self._has_started: bool | None = None
+        self._end = weakref.finalize(self, _end, self.process, self._connection, os.getpid())
 
-    def connect(self) -> Link | None:
+    def is_up(self) -> bool:
         """See `Learner`."""
-        if self._starting is None or not _is_readable(self._starting):
-            return None
-        is_up, self._starting = self._starting.recv(1) == UP, None
-        if not is_up:
-            warn("A helper process did not start, so fewer cores are in use.")
-        return self._link if is_up else None
+        if self._has_started is None and self._connection.poll():
+            try:
+                self._has_started = bool(self.receive())
+            except (OSError, EOFError):
+                self._has_started = False
+                warn("A helper process did not start, so fewer cores are in use.")
+        return bool(self._has_started)
+
+    def send(self, request: bytes) -> None:
+        """See `Learner`."""
+        self._connection.send_bytes(request)
+
+    def receive(self) -> bytes:
+        """See `Learner`."""
+        return self._connection.recv_bytes()
 
     def close(self) -> None:
         """See `Learner`."""
@@ -83,17 +92,11 @@ class Helper:
             self._end()
 
 
-def _is_readable(connection: socket.socket) -> bool:
-    poll = select.poll()
-    poll.register(connection, select.POLLIN)
-    return bool(poll.poll(0))
-
-
-def _end(process: subprocess.Popen[bytes], link: Link, owner: int) -> None:
+def _end(process: subprocess.Popen[bytes], connection: Connection, owner: int) -> None:
     if os.getpid() == owner:  # And not a fork of it, such as an env's.
         process.kill()
         process.wait()
-        link.close()
+        connection.close()
 
 
 def _granted_cores() -> int:

@@ -40,7 +40,10 @@ def trial(agent: Agent, model: LearnedModel, horizon: int) -> TrialOutcome:
     The policy that set the record takes part once all recent real episodes fall short of it. So ground
     counts as lost only if the env and the models agree: one may be unlucky, the other wrong.
     """
-    averaging, counters, recent = agent.averaging, agent.counters, _recent_returns(agent.buffer)
+    averaging, counters = agent.averaging, agent.counters
+    recent = (
+        [] if agent.settings.is_fleet else _recent_returns(agent.buffer)
+    )  # Units' returns differ.
     if recent and (counters.best_return is None or fmean(recent) >= counters.best_return):
         counters.best_return = fmean(recent)
         averaging.best.copy_(averaging.former)

@@ -12,6 +12,7 @@ import typer
 from typer import Option
 
 from rllib_mbmpo.cli.files import local_folder
+from rllib_mbmpo.cli.flags import DynamicsFn, MemberModel, PolicyModel, Unit, code_of
 from rllib_mbmpo.cli.yaml_files import parse_flag
 from rllib_mbmpo.errors import InputError, TrainingError, suggestion, warn
 from rllib_mbmpo.legacy import TUNE_NAMES
@@ -44,6 +45,10 @@ def evaluate(
     use_shelve: Annotated[
         bool, Option("--use-shelve", help="Write a shelf, not a pickle.")
     ] = False,
+    unit: Unit = None,
+    dynamics_fn: DynamicsFn = None,
+    model: PolicyModel = None,
+    dynamics_model: MemberModel = None,
     algo: Annotated[str, Option("--algo", "--run", "-a", "-r", hidden=True)] = "MBMPO",
     track_progress: Annotated[bool, Option("--track-progress", hidden=True)] = False,
     local_mode: Annotated[bool, Option("--local-mode", hidden=True)] = False,
@@ -64,7 +69,7 @@ def evaluate(
         hint = suggestion(unknown[0], CONFIG_KEYS)
         raise InputError(f"--config takes {', '.join(CONFIG_KEYS)}, not {unknown[0]!r}.{hint}")
 
-    from rllib_mbmpo.algorithm.exploration import PolicyController
+    from rllib_mbmpo.algorithm.observer import in_service
     from rllib_mbmpo.cli.recording import Recorder
     from rllib_mbmpo.deploy.loading import load_actor
     from rllib_mbmpo.env.episodes import run_episode
@@ -72,12 +77,12 @@ def evaluate(
     from rllib_mbmpo.storage.run_folders import find_checkpoint
 
     folder = find_checkpoint(local_folder(checkpoint))
-    policy = load_actor(folder).policy
+    actor = load_actor(folder, unit, **code_of(dynamics_fn, model, dynamics_model))
     episodes = episodes or (0 if steps else DEFAULT_EPISODES)
     returns: list[float] = []
     with ExitStack() as stack:
         simulator = _simulator(
-            folder, options, "rgb_array" if video else "human" if render else None
+            folder, options, unit, "rgb_array" if video else "human" if render else None
         )
         stack.callback(simulator.close)
         recorder = Recorder(stack, simulator.env, video, out, save_info, use_shelve)
@@ -86,7 +91,7 @@ def evaluate(
             allowance = steps - taken if steps else simulator.horizon
             reset_seed = seed + len(returns)
             noise_seed = reset_seed if options.get("explore") else None
-            controller = PolicyController(policy, policy.weights.detach(), noise_seed)
+            controller = in_service(actor.policy, actor.observer, noise_seed)
             job = EpisodeJob(reset_seed, allowance, controller)
             episode = run_episode(simulator, job, observer=recorder.observe)
             if episode.interrupted:
@@ -110,7 +115,9 @@ def evaluate(
         )
 
 
-def _simulator(folder: Path, options: dict[str, Any], render_mode: str | None) -> Simulator:
+def _simulator(
+    folder: Path, options: dict[str, Any], unit: str | None, render_mode: str | None
+) -> Simulator:
     from rllib_mbmpo.config.options import merged, parse
     from rllib_mbmpo.env.simulator import Simulator
     from rllib_mbmpo.storage.checkpoint import Checkpoint
@@ -118,7 +125,8 @@ def _simulator(folder: Path, options: dict[str, Any], render_mode: str | None) -
     checkpoint = Checkpoint.read(folder, prefixes=())
     obs, action = checkpoint.spaces()
     base = _own_env(folder, checkpoint) if options.get("env") is None else {}
-    chosen = merged(merged({"env_config": {}}, base), options)
+    own = (checkpoint.settings.environment.units or {}).get(unit or "", {}) if base else {}
+    chosen = merged(merged(merged({"env_config": {}}, base), {"env_config": own}), options)
     if render_mode:
         chosen["env_config"] = chosen["env_config"] | {"render_mode": render_mode}
     simulator = Simulator(parse(chosen).environment)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from rllib_mbmpo.cli.files import local_folder, replacing, uri_of
+from rllib_mbmpo.cli.flags import DynamicsFn, MemberModel, PolicyModel, Unit, code_of
 from rllib_mbmpo.errors import InputError
 
 
@@ -22,6 +23,10 @@ def export(
             "--fallback", "--guard", help="The graph takes a fallback_action, and gives a status."
         ),
     ] = False,
+    unit: Unit = None,
+    dynamics_fn: DynamicsFn = None,
+    model: PolicyModel = None,
+    dynamics_model: MemberModel = None,
 ) -> None:
     """Write the policy as ONNX, or the real steps as a table."""
     from rllib_mbmpo.deploy.loading import load_actor, load_guard
@@ -39,10 +44,14 @@ def export(
     folder = local_folder(checkpoint)
     with replacing(output) as file:
         if suffix == ".onnx":
-            inputs, outputs = export_onnx((load_guard if fallback else load_actor)(folder), file)
+            load, code = (
+                load_guard if fallback else load_actor,
+                code_of(dynamics_fn, model, dynamics_model),
+            )
+            inputs, outputs = export_onnx(load(folder, unit, **code), file)
             content = f"the policy, from {', '.join(inputs)} to {', '.join(outputs)}"
         else:
-            steps = latest_state(folder)[0].transitions()
+            steps = latest_state(folder)[0].transitions_of(unit)
             write_log(file, steps)
             content = f"{len(steps):,} real steps"
     print(f"Wrote {output}: {content}.")
@@ -51,10 +60,14 @@ def export(
 def report(
     run: Annotated[str, typer.Argument(help="A checkpoint or a run's folder, by path or URI.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The page.")] = Path("report.html"),
+    dynamics_fn: DynamicsFn = None,
+    model: PolicyModel = None,
+    dynamics_model: MemberModel = None,
 ) -> None:
     """Write one HTML page that shows how training went, and how far the models can be trusted."""
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The report is an HTML page, so {output} must end in .html.")
+    from rllib_mbmpo.deploy.loading import labelled_code
     from rllib_mbmpo.diagnostics.report import render
     from rllib_mbmpo.storage.checkpoint import Checkpoint
     from rllib_mbmpo.storage.run_folders import find_checkpoint
@@ -65,5 +78,7 @@ def report(
         names = (
             (uri_of(folder) or folder.as_posix()).rpartition("@")[2].partition("?")[0].split("/")
         )
-        file.write_text(render(Checkpoint.read(folder), "/".join(names[-2:])), encoding="utf-8")
+        checkpoint = Checkpoint.read(folder)
+        code = labelled_code(code_of(dynamics_fn, model, dynamics_model), checkpoint)
+        file.write_text(render(checkpoint, code, "/".join(names[-2:])), encoding="utf-8")
     print(f"Wrote {output}.")

@@ -53,6 +53,7 @@ def train(
     action: flags.Action = None,
     time: flags.Time = None,
     dayfirst: flags.DayFirst = None,
+    unit: flags.Unit = None,
     reward_fn: flags.RewardFn = None,
     name: Annotated[Text, Option("--experiment-name", "-n", help="The run's folder name.")] = None,
     num_samples: Annotated[Number, Option(help="How often to repeat each trial.")] = None,
@@ -86,7 +87,7 @@ def train(
     if resume and restore:
         warn("--resume continues the last run, so --restore only applies if it has no checkpoint.")
     settings = parse_flag("--config", config)
-    log = flags.log_of(data, obs, action, time, dayfirst)
+    log = flags.log_of(data, obs, action, time, dayfirst, unit)
     named = {"initial_data": log, "reward_fn": reward_fn, "framework": framework}
     settings |= {key: value for key, value in named.items() if value}
     given: dict[str, Any] = {

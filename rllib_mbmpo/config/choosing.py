@@ -10,7 +10,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from rllib_mbmpo.config.options import as_options, labelled, parse, with_labelled
-from rllib_mbmpo.config.settings import Settings
+from rllib_mbmpo.config.settings import MOST_UNIT_TASKS, Settings
 
 LONGEST_EPISODE = 1_000  # A longer one gets no longer effective horizon.
 THREADS = "num_cpus_for_main_process"
@@ -55,7 +55,7 @@ def shapes(facts: Facts) -> dict[str, Any]:
     }
 
 
-def rates(facts: Facts, members: int) -> dict[str, Any]:
+def rates(facts: Facts, tasks: int) -> dict[str, Any]:
     """Returns what is chosen anew with each fit."""
     size, age = facts.size, facts.maturity(6_000)
     # The policy looks as far ahead as the data supports, and more entries need more data.
@@ -74,7 +74,7 @@ def rates(facts: Facts, members: int) -> dict[str, Any]:
         "num_maml_steps": round(14 + 5.6 * size**0.5),
         "gamma": round(1 - 1 / span, 4),
         "rollout_length": length,
-        "rollouts_per_task": round(1_900 * size**0.3 / max(length, 10) / members + 1),
+        "rollouts_per_task": round(1_900 * size**0.3 / max(length, 10) / tasks + 1),
         "entropy_coeff": round(0.035 * facts.actions**0.6, 3),
         "max_log_std": round(-0.2 - 1.2 * age, 2),
         "optimism": round(1 - facts.maturity(10_000), 2),
@@ -83,7 +83,7 @@ def rates(facts: Facts, members: int) -> dict[str, Any]:
 
 
 RATES = sorted(rates(Facts(1, 1, 1, 1), 1))
-CHOOSABLE = sorted({*shapes(Facts(1, 1, 1, 1)), *RATES, THREADS, "angles"})
+CHOOSABLE = sorted({*shapes(Facts(1, 1, 1, 1)), *RATES, THREADS, "angles", "history_length"})
 
 
 def left_open(settings: Settings, given: Collection[str]) -> list[str]:
@@ -101,7 +101,8 @@ def at_start(settings: Settings, facts: Facts, given: Collection[str]) -> Settin
 
 def anew(settings: Settings, facts: Facts, is_open: Collection[str]) -> Settings:
     """Chooses those of `RATES` that are in `is_open`."""
-    chosen, group = rates(facts, settings.dynamics.ensemble_size), settings.meta.rollouts_per_start
+    count = max(settings.dynamics.ensemble_size, min(settings.task_count, MOST_UNIT_TASKS))
+    chosen, group = rates(facts, count), settings.meta.rollouts_per_start
     chosen["rollouts_per_task"] = math.ceil(chosen["rollouts_per_task"] / group) * group
     if not settings.learn_every:
         chosen["learn_every"] = 0

@@ -15,10 +15,18 @@ from numbers import Real
 from typing import Annotated, Any, get_type_hints
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    FiniteFloat,
+    TypeAdapter,
+    ValidationError,
+)
 from pydantic import WithJsonSchema as Schema
 
 from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.legacy import names_built_in
 
 
 def setting(default: Any, help: str, section: str = "training", shape: bool = False) -> Any:
@@ -76,6 +84,11 @@ Share = Annotated[float, Field(ge=0, le=1), NUMERIC]
 Function = Annotated[
     Callable[..., Any], BeforeValidator(_imported), described("a function, or its dotted path")
 ]
+CustomModel = Annotated[
+    Callable[..., Any] | None,
+    BeforeValidator(lambda value: None if names_built_in(value) else _imported(value)),
+    described("a torch.nn.Module class, its dotted path, or None"),
+]
 Options = Annotated[dict[Any, Any], described("a dict")]
 Location = Annotated[
     str,
@@ -90,6 +103,15 @@ Widths = Annotated[
 Entry = CountOrZero | Annotated[str, _only(str)]
 Entries = Annotated[tuple[Entry, ...], LISTED, described("a list of names or indices")]
 Periods = Annotated[dict[Entry, Positive], described("a dict from entry to period")]
+Targets = Annotated[
+    dict[Entry, Annotated[str, _only(str)] | Annotated[int | FiniteFloat, NUMERIC]],
+    described("a dict from entry to the name of its set point, or to a number"),
+]
+UnitName = Annotated[str, Field(pattern=r"\S"), BeforeValidator(str), _only(str | int, never=bool)]
+Units = Annotated[
+    dict[UnitName, Annotated[dict[Any, Any], BeforeValidator(lambda given: given or {})]],
+    described("a dict from each unit's name to a dict"),
+]
 _Bound = Annotated[float, NUMERIC, AfterValidator(_open_if_infinite)] | None
 Limits = Annotated[
     dict[Entry, Annotated[tuple[_Bound, _Bound], LISTED]],

@@ -24,6 +24,7 @@ FLAT: dict[str, Declaration] = declarations(Settings) | {
     for key, declared in declarations(kind).items()
 }
 NESTED = {key: declarations(_KINDS[name]) for name, key in _KEYS.items()}
+BUILT_IN_KEYS = "fcnet_hiddens fcnet_activation layer_norm residual skip_connection waves".split()
 LSTM_KEYS = ("lstm_cell_size", "max_seq_len", "lstm_use_prev_action", "lstm_use_prev_reward")
 
 
@@ -64,6 +65,10 @@ def _check_together(settings: Settings) -> None:
             "Evaluation takes real steps, which max_real_steps=0 forbids. Set evaluation_interval "
             "to None, and use `rllib evaluate` afterwards."
         )
+    if settings.is_fleet and settings.evaluates_elsewhere:
+        raise InputError(
+            "A fleet is evaluated on its own units. Take env out of evaluation_config."
+        )
     if settings.journal and "://" in settings.journal:
         raise InputError(
             f"journal must be a folder, whose files can be appended to, not {settings.journal!r}."
@@ -101,7 +106,7 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
     options = dict(base)
     for key, value in changes.items():
         both = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
-        options[key] = {**base[key], **value} if both else value
+        options[key] = {**base[key], **value} if both and key != "units" else value
     return options
 
 
@@ -168,6 +173,10 @@ def overruled(settings: Settings) -> dict[str, str]:
         for key in LSTM_KEYS:
             if getattr(settings.network, key) != NESTED["model"][key].default:
                 reasons[f"model[{key!r}]"] = "it needs use_lstm"
+    for group, own in (("model", settings.network), ("dynamics_model", settings.dynamics)):
+        for key in BUILT_IN_KEYS if own.custom_model else ():
+            if key in NESTED[group] and getattr(own, key) != NESTED[group][key].default:
+                reasons[f"{group}[{key!r}]"] = "custom_model takes its place"
     for name in SCHEDULED:
         is_changed = getattr(settings.meta, name) != FLAT[name].default
         if is_changed and getattr(settings.meta, f"{name}_schedule"):
@@ -204,7 +213,6 @@ def read_keywords(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str
             raise InputError(f"{key} must be a dict, but is {options[key]!r}.")
         elif key in NESTED:
             options[key] = given = legacy.current_model(options[key])
-            legacy.check_built_in(key, given.pop("custom_model", None))
             former = [k for k in given if f"{key}[{k!r}]" in legacy.REASONS]
             refuse_unknown(key, given, [*NESTED[key], *former])
             unused += [f"{key}[{k!r}]" for k in former]

@@ -1,6 +1,7 @@
 """Every setting, declared once. The config, its checks and docs/config.md all come from here."""
 
 from dataclasses import dataclass, field, replace
+from numbers import Integral
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -10,6 +11,7 @@ from rllib_mbmpo.config.declaring import (
     NUMERIC,
     Count,
     CountOrZero,
+    CustomModel,
     Entries,
     Flag,
     Function,
@@ -24,16 +26,20 @@ from rllib_mbmpo.config.declaring import (
     RateSchedule,
     Share,
     ShareSchedule,
+    Targets,
+    Units,
     WeightSchedule,
     Widths,
     described,
     setting,
 )
+from rllib_mbmpo.errors import InputError
 
 # Each of these has a NAME_schedule, which takes its place if given.
 SCHEDULED = ("entropy_coeff", "gamma", "lr")
 EVALUATION_KEYS = ("env", "env_config", "explore", "horizon", "seed")
 DEFAULT_TIMEOUT_S = 600.0
+MOST_UNIT_TASKS = 8  # More units share tasks.
 
 Activation = Annotated[
     Literal["elu", "hardswish", "relu", "silu", "swish", "tanh"],
@@ -59,6 +65,12 @@ class EnvSettings:
     termination_fn: Function | None = setting(
         None, "of `(next_obs)`; by default the env's method, or learned", "environment"
     )
+    dynamics_fn: Function | None = setting(
+        None, "[the physics that you know](own-parts.md#known-physics), in torch", "environment"
+    )
+    units: Units | None = setting(
+        None, "[a fleet](fleets.md): what each plant adds to `env_config`", "environment"
+    )
     observation_space: Space = setting(
         None, "in place of an env, for [your own loop](own-loop.md) or a log", "environment"
     )
@@ -76,6 +88,12 @@ class EnvSettings:
     mask_actions: Flag = setting(
         True,
         "whether an observation's `action_mask` [is obeyed](your-env.md#spaces)",
+        "environment",
+        shape=True,
+    )
+    track: Targets | None = setting(
+        None,
+        "[set points](real-plant.md#set-points) to hold with no offset",
         "environment",
         shape=True,
     )
@@ -109,6 +127,7 @@ class DynamicsSettings:
     ensemble_size: Annotated[int, Field(ge=1, le=256), NUMERIC] = setting(
         5, "members; with 1 there is no disagreement to use", shape=True
     )
+    custom_model: CustomModel = setting(None, "[a member of your own](own-parts.md#networks)")
     fcnet_hiddens: Widths | None = setting(None, "layer widths", shape=True)
     fcnet_activation: Activation = setting("silu", "between the layers", shape=True)
     skip_connection: Flag = setting(
@@ -123,7 +142,7 @@ class DynamicsSettings:
     )
     waves: Flag = setting(
         True,
-        "the first layer also sees a sine and a cosine of each standardised entry of the observation",
+        "Fourier features: the first layer also sees a sine and a cosine of each observed entry",
         shape=True,
     )
     lr: Positive = setting(2e-2, "AdamW's peak rate, which decays within each fit")
@@ -171,6 +190,7 @@ class DynamicsSettings:
 class NetworkSettings:
     """The `model` dict: the shape of the policy and the critic."""
 
+    custom_model: CustomModel = setting(None, "[a network of your own](own-parts.md#networks)")
     fcnet_hiddens: Widths = setting((64, 64), "layer widths", shape=True)
     fcnet_activation: Activation = setting("relu", "between the layers", shape=True)
     use_lstm: Flag = setting(
@@ -329,10 +349,13 @@ class Settings:
         0.0, "reward given up per unit of [move](real-plant.md#moves)"
     )
     history_length: Annotated[int, Field(ge=1, le=256), NUMERIC] = setting(
-        1, "observations that the ensemble and the policy see", shape=True
+        1,
+        "observations that the ensemble and the policy see; by default "
+        "[found in the data](your-env.md#hidden-state-and-delays)",
+        shape=True,
     )
     num_tasks: Annotated[int, Field(ge=1, le=100_000), NUMERIC] | None = setting(
-        None, "tasks per meta-step; by default the ensemble's size"
+        None, "tasks per meta-step; by default one per member, or per unit up to 8"
     )
     evaluation_interval: CountOrZero | None = setting(
         None, "iterations between evaluations; `evaluate()` runs one by hand", "evaluation"
@@ -379,8 +402,28 @@ class Settings:
 
     @property
     def task_count(self) -> int:
-        """The number of tasks: one per ensemble member unless `num_tasks` says otherwise."""
-        return self.num_tasks or self.dynamics.ensemble_size
+        """The number of tasks: one per member or per unit, unless `num_tasks` says otherwise."""
+        units = min(len(self.environment.units or ()), MOST_UNIT_TASKS)
+        return self.num_tasks or max(self.dynamics.ensemble_size, units)
+
+    @property
+    def is_fleet(self) -> bool:
+        """Whether each step belongs to a unit."""
+        return self.environment.units is not None
+
+    def unit(self, name: object) -> str:
+        """Checks the `unit` that a step is said to belong to. Outside a fleet, that is ""."""
+        if name is None and self.is_fleet:
+            raise InputError(
+                "In a fleet each step belongs to a unit. Name it, as unit=... or --unit."
+            )
+        if name is not None and not self.is_fleet:
+            raise InputError(
+                f"unit={name!r} needs a fleet. Start the run with units={{{name!r}: {{}}}}."
+            )
+        if name is not None and not (isinstance(name, str | Integral) and str(name).strip()):
+            raise InputError(f"A unit's name must be text, but is {name!r}.")
+        return "" if name is None else str(name)
 
     @property
     def minds_moves(self) -> bool:

@@ -41,6 +41,7 @@ class Source:
     max_gap: float | None = None
     late_actions: bool | None = None
     normalized_actions: bool | None = None
+    unit: str | None = None
     is_untimed: bool = False  # For `time=False`.
 
 
@@ -102,6 +103,8 @@ def _checked(key: str, value: Any) -> Any:
         wanted, fits = "True or False", isinstance(value, bool)
     elif key in ("period", "max_gap"):
         wanted, fits = "a number above 0", isinstance(value, Real) and 0 < float(value) < 1e30
+    elif key == "unit":
+        wanted, fits = "a unit's name", isinstance(value, str | int)
     elif key in ("sheet", "time_format"):
         wanted, fits = "a sheet's name" if key == "sheet" else "text", isinstance(value, str)
     else:

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from rllib_mbmpo.data.episodes import Transitions, as_float
 from rllib_mbmpo.data.window import Window
@@ -19,12 +20,14 @@ class RealBuffer:
 
     Attributes:
         spoilt_rows: Those that a dead reading makes unfit to learn from.
+        codes: Those of a fleet's units, [U, K], on the CPU. The model learner sets them.
     """
 
     def __init__(self, obs_width: int, action_width: int) -> None:
         self._widths = (obs_width, action_width)
         self._store = Transitions.zeros(0, *self._widths)
-        self._size = 0
+        self._size, self._units = 0, np.zeros(0, dtype=np.int32)
+        self.codes = torch.zeros(0, 0)
         self.episode_starts = np.zeros(0, dtype=np.int64)
         self.terminal_rows = self.spoilt_rows = np.zeros(0, dtype=np.int64)
 
@@ -35,6 +38,11 @@ class RealBuffer:
     def data(self) -> Transitions:
         """A view of all rows."""
         return self._store[: self._size]
+
+    @property
+    def units(self) -> np.ndarray:
+        """A view of each row's unit, as an index into `Counters.units`; 0 outside a fleet."""
+        return self._units[: self._size]
 
     def check_room(self, count: int) -> None:
         """Refuses if `count` more rows would pass the limit. Ask before taking the steps."""
@@ -61,18 +69,21 @@ class RealBuffer:
         self._store.terminated[rows], self._store.truncated[rows] = False, True
         self.terminal_rows = np.setdiff1d(self.terminal_rows, rows)
 
-    def add(self, episodes: Transitions) -> None:
-        """Appends steps. They continue an open episode, and may leave their last one open."""
+    def add(self, episodes: Transitions, units: int | np.ndarray = 0) -> None:
+        """Appends steps. They continue their unit's open episode, and may leave their last one open."""
         if not len(episodes):
             return
+        if self._size and self.units[-1] != np.ravel(units)[0]:
+            self.end_episode()
         continues = self.open_rows.start < self._size
         start, stop = self._size, self._size + len(episodes)
         if stop > len(self._store):
             old = self.data
             self._store = Transitions.zeros(max(stop, start * 3 // 2), *self._widths)
             self._write(0, old)
+            self._units = np.resize(self._units, len(self._store))
         self._write(start, episodes)
-        self._size = stop
+        self._size, self._units[start:stop] = stop, units
         firsts = start + episodes.episode_bounds()[0][int(continues) :]
         self.episode_starts = np.append(self.episode_starts, firsts)
         terminal = start + np.flatnonzero(episodes.terminated)
@@ -113,7 +124,18 @@ class RealBuffer:
             step = data[np.maximum(rows - back, first)]
             shifted = window.shift(state, *map(as_float, (step.action, step.reward, step.next_obs)))
             state = torch.where(torch.from_numpy(rows - back >= first)[:, None], shifted, state)
+        if window.code_size:
+            state = window.with_code(state, self.codes_of(self._units[rows]))
         return state
+
+    def codes_of(self, units: np.ndarray) -> Tensor:
+        """Returns the code of each of `units`; zeros for one that has not been fitted yet."""
+        return F.pad(self.codes, (0, 0, 0, 1))[np.minimum(units, len(self.codes))]
+
+    def latest_state(self, window: Window) -> Tensor:
+        """Returns the state that the last row has led to, [1, S]."""
+        last, before = self.data[-1:], self.states(np.array([self._size - 1]), window)
+        return window.shift(before, *map(as_float, (last.action, last.reward, last.next_obs)))
 
     def outside(self, rows: np.ndarray, length: int, window: Window) -> Tensor:
         """Returns the exogenous entries after each of `length` steps from `rows`, [N, H, X].
@@ -132,6 +154,7 @@ class RealBuffer:
         reset_share: float,
         rng: np.random.Generator,
         early_share: float = 0.0,
+        among: np.ndarray | None = None,
     ) -> np.ndarray:
         """Draws `count` rows for imagined rollouts to start from.
 
@@ -142,16 +165,19 @@ class RealBuffer:
             rng: The source of chance.
             early_share: The share that is moved back towards its episode's start. One endless
                 episode has no start to speak of.
+            among: The rows to draw from, in order; by default all.
         """
+        size = self._size if among is None else len(among)
         if recency == 1:
-            rows = rng.integers(self._size, size=count)
+            rows = rng.integers(size, size=count)
         else:
-            rows = self._size - 1 - (self._size * rng.random(count) ** recency).astype(np.int64)
+            rows = size - 1 - (size * rng.random(count) ** recency).astype(np.int64)
+        rows = rows if among is None else among[rows]
         if early_share and len(self.episode_starts) > 1:
             first = self.first_rows(rows)
             early = first + (EARLY * (rows - first) * rng.random(count)).astype(np.int64)
             rows = np.where(rng.random(count) < early_share, early, rows)
-        resets = rng.choice(self.episode_starts, count)
+        resets = rng.choice(self.episode_starts, count) if among is None else self.first_rows(rows)
         return np.resize(self.sound(np.where(rng.random(count) < reset_share, resets, rows)), count)
 
     def draw_before(

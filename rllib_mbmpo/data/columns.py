@@ -22,6 +22,7 @@ class Column:
         exogenous: Whether no action influences it.
         max_change: An action's largest move per step.
         is_mask: Whether it says that a class of the action is allowed.
+        is_code: Whether it is part of a unit's code, which needs no scaling.
     """
 
     low: float = -math.inf
@@ -34,6 +35,7 @@ class Column:
     exogenous: bool = False
     max_change: float = math.inf
     is_mask: bool = False
+    is_code: bool = False
 
     @property
     def width(self) -> int:

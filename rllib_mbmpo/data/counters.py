@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 
 @dataclass(slots=True)
 class Counters:
@@ -50,21 +52,34 @@ class Counters:
     drifting: list[int] = field(default_factory=list)  # Entries with an alarm since the last fit.
     policy_share: float = 0.0  # Of the real actions, beside the baseline's.
     outliers: list[int] = field(default_factory=list)  # Stored rows with a dead reading.
-    actuator: list[float] | None = None  # The last action of the user's own loop, while that runs.
+    # The last action of the user's own loop, while that runs, by unit. Outside a fleet, that is "".
+    actuators: dict[str, list[float]] = field(default_factory=dict)
+    tallies: dict[str, list[float]] = field(
+        default_factory=dict
+    )  # A unit's return and length so far.
+    # The name of each unit that has steps. After drift a name comes again, for the changed plant.
+    units: list[str] = field(default_factory=list)
+    unlike_units: list[str] = field(default_factory=list)
+    down_units: list[str] = field(default_factory=list)  # Those that failed in the last collection.
+    searched_rows: int = 0  # The stored steps when a history was last looked for.
+    delay: int | None = None
     stretches: list[list[Any]] = field(default_factory=list)  # First rows, and that share or None.
 
     is_shaped: bool = False
     best_return: float | None = None  # Of the real episodes under `Averaging.best`.
     reward_offset: float = 0.0
     left_open: list[str] = field(default_factory=list)  # Labels the settings that we choose.
-    told_about_reward: bool = False
-    told_about_history: bool = False
-    told_about_entries: bool = False
-    told_about_ending: bool = False
-    told_about_freak: bool = False
-    told_about_actions: bool = False
-    told_about_wraps: bool = False
-    told_about_outliers: bool = False
+    advised: list[str] = field(default_factory=list)  # The topics that the user has been told of.
+
+    def unit_index(self, name: str) -> int:
+        """Returns a unit's latest place in `units`, and gives a new one its place."""
+        if name and name not in self.units:
+            self.units.append(name)
+        return len(self.units) - 1 - self.units[::-1].index(name) if name else 0
+
+    def steps_of(self, unit: str, stored: np.ndarray) -> np.ndarray:
+        """Says which rows are a unit's, given each one's place in `units`."""
+        return np.isin(stored, [index for index, name in enumerate(self.units) if name == unit])
 
     def own_length(self, horizon: int) -> int:
         """Returns how long an env that states no limit has let its episodes run, or else `horizon`."""
@@ -81,6 +96,7 @@ class Score(NamedTuple):
 
     gain: float
     length: int
+    unit: str = ""
 
 
 class Comparison(NamedTuple):
@@ -93,6 +109,7 @@ class Comparison(NamedTuple):
         policy: Its reward, violations and move, per step.
         baseline: The same of the baseline.
         steps: The length of each imagined run.
+        real_gain: The same on the plant, once both have taken real steps.
     """
 
     verdict: str
@@ -101,6 +118,7 @@ class Comparison(NamedTuple):
     policy: dict[str, list[float]]
     baseline: dict[str, list[float]]
     steps: int
+    real_gain: list[float] | None = None
 
 
 @dataclass(slots=True)

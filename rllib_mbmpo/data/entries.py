@@ -16,11 +16,21 @@ from rllib_mbmpo.errors import InputError, suggestion
 def with_indices(settings: Settings, obs: FlatSpace, action: FlatSpace) -> Settings:
     """Refuses, by name, what cannot hold for these spaces."""
     env = settings.environment
-    exogenous = tuple(_indices("exogenous", env.exogenous or (), obs))
+    track = _targets(env.track, obs)
+    set_points = [int(target) for target in (track or {}).values() if isinstance(target, str)]
+    exogenous = tuple(
+        dict.fromkeys([*indices_of("exogenous", env.exogenous or (), obs), *set_points])
+    )
+    if unmoved := [obs.names[index] for index in track or () if index in exogenous]:
+        raise InputError(f"track holds {unmoved[0]}, which is exogenous or a set point itself.")
     limits, angles = _by_index("limits", env.limits, obs), _by_index("angles", env.angles, obs)
     if len(exogenous) == len(obs.columns):
         raise InputError("exogenous names every entry, which leaves nothing to control.")
-    for setting, indices in (("limits", limits), ("angles", angles)):
+    for setting, indices in (
+        ("limits", limits),
+        ("angles", angles),
+        ("track", [*(track or ()), *set_points]),
+    ):
         if categories := [obs.names[i] for i in indices or () if obs.columns[i].classes]:
             raise InputError(f"{setting} names {categories[0]}, which is a category.")
     for index, (low, high) in (limits or {}).items():
@@ -39,9 +49,30 @@ def with_indices(settings: Settings, obs: FlatSpace, action: FlatSpace) -> Setti
             )
     _check_moves(settings, action)
     resolved = replace(
-        env, exogenous=exogenous or None, limits=limits, angles=angles, valid=valid_ranges(env, obs)
+        env,
+        exogenous=exogenous or None,
+        limits=limits,
+        angles=angles,
+        track=track,
+        valid=valid_ranges(env, obs),
     )
     return replace(settings, environment=resolved)
+
+
+def _targets(given: dict[Any, Any] | None, obs: FlatSpace) -> dict[Any, Any] | None:
+    """Returns `track` by index. A set point's own index is text, which tells it from a number."""
+    targets: dict[Any, Any] = {}
+    for index, (entry, target) in zip(
+        indices_of("track", given or (), obs), (given or {}).items(), strict=True
+    ):
+        if isinstance(entry, int) and isinstance(target, int) and 0 <= target < len(obs.names):
+            raise InputError(
+                f"In track={{{entry}: {target}}}, {target} may be an entry or a number. Write "
+                f"{obs.names[target]!r} or {float(target)}."
+            )
+        is_entry = isinstance(target, str)
+        targets[index] = str(*indices_of("track", [target], obs)) if is_entry else float(target)
+    return targets or None
 
 
 def valid_ranges(env: EnvSettings, obs: FlatSpace) -> dict[Any, Any] | None:
@@ -81,10 +112,11 @@ def out_of_place(names: Sequence[str], entries: Sequence[str]) -> tuple[str, str
 
 
 def _by_index(setting: str, given: dict[Any, Any] | None, flat: FlatSpace) -> dict[Any, Any] | None:
-    return given and dict(zip(_indices(setting, given, flat), given.values(), strict=True))
+    return given and dict(zip(indices_of(setting, given, flat), given.values(), strict=True))
 
 
-def _indices(setting: str, entries: Iterable[int | str], flat: FlatSpace) -> list[int]:
+def indices_of(setting: str, entries: Iterable[int | str], flat: FlatSpace) -> list[int]:
+    """Finds each of `entries`, which a `setting` gives by name or by index."""
     indices = []
     for entry in entries:
         # A `Dict` names its own entries: `speed` stands for `obs[speed]`, or for `obs[speed][0]`.

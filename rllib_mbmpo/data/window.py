@@ -3,7 +3,8 @@
 This is the only place that knows about history. A state is the newest observation followed by
 `length - 1` frames, newest first. A frame is an earlier observation, the action taken there and,
 if asked for, the reward that followed. With `length=1` the state is the observation.
-Where moves matter, the last action and a 1 for "there was one" come last, for the policy alone.
+In a fleet, the unit's code follows. Where moves matter,
+the last action and a 1 for "there was one" come last, for the policy alone.
 """
 
 from __future__ import annotations
@@ -13,14 +14,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from rllib_mbmpo.config.settings import EnvSettings, Settings
 from rllib_mbmpo.data.columns import Column, Columns
 from rllib_mbmpo.data.spaces import LARGEST_VALUE, unusable_entry
+
+CODE_SIZE = 4
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,8 @@ class Window:
         length: Number of observations in a state.
         with_rewards: Whether frames hold rewards.
         with_last_action: Whether a state ends with the last action.
+        code_size: The width of a unit's code; 0 outside a fleet.
+        targets: Each tracked entry, with the index of its set point as text, or with a number.
     """
 
     obs: Columns
@@ -40,6 +47,8 @@ class Window:
     length: int = 1
     with_rewards: bool = False
     with_last_action: bool = False
+    code_size: int = 0
+    targets: tuple[tuple[Any, str | float], ...] = ()
 
     @classmethod
     def of(cls, obs: Columns, action: Columns, settings: Settings) -> Window:
@@ -53,7 +62,8 @@ class Window:
             c.classes for c in action
         )
         obs = tuple(_described(column, index, env, obeys) for index, column in enumerate(obs))
-        return cls(obs, action, length, with_rewards, settings.minds_moves)
+        code_size, targets = CODE_SIZE * settings.is_fleet, tuple((env.track or {}).items())
+        return cls(obs, action, length, with_rewards, settings.minds_moves, code_size, targets)
 
     @property
     def lookback(self) -> int:
@@ -81,9 +91,24 @@ class Window:
         return self.obs + self.action + (Column(),) * self.with_rewards
 
     @cached_property
+    def history_width(self) -> int:
+        """The columns of the newest observation and the frames."""
+        return len(self.obs) + len(self.frame) * (self.length - 1)
+
+    @cached_property
+    def obs_starts(self) -> list[int]:
+        """The column at which each observation begins, newest first."""
+        return [0, *range(len(self.obs), self.history_width, len(self.frame))]
+
+    @cached_property
     def plant_columns(self) -> Columns:
         """Columns of the part of a state that the ensemble sees."""
-        return self.obs + self.frame * (self.length - 1)
+        return self.obs + self.frame * (self.length - 1) + (Column(is_code=True),) * self.code_size
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether a state is just the observation."""
+        return len(self.columns) == len(self.obs)
 
     @cached_property
     def columns(self) -> Columns:
@@ -92,11 +117,10 @@ class Window:
 
     @cached_property
     def successors(self) -> dict[int, int]:
-        """Maps each column of an earlier observation to the same column one step later."""
-        starts = [0, *range(len(self.obs), len(self.plant_columns), len(self.frame))]
-        return {
-            older + i: newer + i for newer, older in pairwise(starts) for i in range(len(self.obs))
-        }
+        """Maps each earlier observation's columns to the next one's, and a set point to its entry."""
+        pairs, entries = pairwise(self.obs_starts), range(len(self.obs))
+        errors = {int(target): i for i, target in self.targets if isinstance(target, str)}
+        return errors | {older + i: newer + i for newer, older in pairs for i in entries}
 
     @cached_property
     def valid(self) -> np.ndarray:
@@ -118,11 +142,26 @@ class Window:
 
     def latest(self, state: Tensor) -> Tensor:
         """Returns the newest observation of `state` [..., S]."""
-        return state[..., : len(self.obs)] if self.lookback else state
+        return state if self.is_plain else state[..., : len(self.obs)]
 
     def last_action(self, state: Tensor) -> Tensor | None:
         """Returns the last action and whether there was one, [..., A + 1], if states hold them."""
         return state[..., len(self.plant_columns) :] if self.with_last_action else None
+
+    def code(self, state: Tensor) -> Tensor:
+        """Returns the unit's code, [..., K]."""
+        return state[..., self.history_width : len(self.plant_columns)]
+
+    def with_code(self, state: Tensor, code: Tensor) -> Tensor:
+        """Returns `state` as that of the unit with `code`, which broadcasts to [..., K]."""
+        before, own, after = state.tensor_split([self.history_width, len(self.plant_columns)], -1)
+        return torch.cat([before, code.expand_as(own), after], dim=-1)
+
+    def offset(self, change: Tensor) -> Tensor:
+        """Returns what adds `change` [..., O] to every observation of a state, [..., S]."""
+        frame = F.pad(change, (0, len(self.frame) - len(self.obs)))
+        whole = torch.cat([change, *[frame] * (self.length - 1)], dim=-1)
+        return F.pad(whole, (0, len(self.columns) - self.history_width))
 
     def forbidden(self, state: Tensor) -> Tensor | None:
         """Returns 1 for each class of the action that is masked, if there is a mask."""
@@ -133,23 +172,26 @@ class Window:
 
         `last_action` [..., A] is where the actuator stands, if that is known.
         """
-        if not self.lookback:
+        if self.is_plain:
             return obs
         zeros = torch.zeros_like(obs[..., :1])
         no_action = [column.low - 1 if column.classes else column.centre for column in self.action]
         frame = [obs, zeros + obs.new_tensor(no_action + [0.0] * self.with_rewards)]
         last = [zeros + obs.new_tensor([*no_action, 0.0])]
         last = last if last_action is None else [last_action, zeros + 1]
-        return torch.cat([obs, *frame * (self.length - 1), *last * self.with_last_action], dim=-1)
+        parts = [obs, *frame * (self.length - 1), *[zeros] * self.code_size]
+        return torch.cat([*parts, *last * self.with_last_action], dim=-1)
 
     def shift(self, state: Tensor, action: Tensor, reward: Tensor, next_obs: Tensor) -> Tensor:
         """Returns the state after one step. Shapes: [..., S], [..., A], [...] and [..., O]."""
-        if not self.lookback:
+        if self.is_plain:
             return next_obs
         parts = [next_obs]
         if self.length > 1:
-            kept = state[..., len(self.obs) : len(self.plant_columns) - len(self.frame)]
+            kept = state[..., len(self.obs) : self.history_width - len(self.frame)]
             parts += [self.latest(state), action, *[reward.unsqueeze(-1)] * self.with_rewards, kept]
+        if self.code_size:
+            parts.append(self.code(state))
         if self.with_last_action:
             parts += [action, torch.ones_like(action[..., :1])]
         return torch.cat(parts, dim=-1)

@@ -8,25 +8,41 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rllib_mbmpo.algorithm.agent import Agent
+from rllib_mbmpo.algorithm.observer import Observer
+from rllib_mbmpo.algorithm.planning import Planner
 from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.spaces import FlatSpace, read_back
 from rllib_mbmpo.errors import InputError
 
+OVERRULED = 0.1  # Of half an action's range.
+
 
 class Actor(nn.Module):
     """The policy with its memory made explicit.
 
-    A memory row holds the last state, the last action, and 1 once the episode has begun. Zeros
-    start an episode. A policy without history has a memory of width 0.
+    A memory row holds the observer's, the last state, the last action, and who chose that: 1 for the
+    policy, and 2 for a fallback. Zeros start an episode. A plain policy's memory has the width 0.
+
+    Attributes:
+        planner: Improves on the policy's actions, if there is one.
     """
 
-    def __init__(self, policy: Policy, obs: FlatSpace, action: FlatSpace) -> None:
+    def __init__(
+        self, policy: Policy, obs: FlatSpace, action: FlatSpace, observer: Observer | None = None
+    ) -> None:
         super().__init__()
         self.policy, self.obs, self.action = policy, obs, action
-        window = policy.window
-        self._widths = [len(window.columns), len(window.action), 1]
-        self.memory_width = sum(self._widths) if window.lookback else 0
+        self.observer, window = observer or Observer(policy.tracker), policy.window
+        self.planner: Planner | None = None
+        self._widths = [self.observer.width, len(window.columns), len(window.action), 1]
+        self.memory_width = sum(self._widths) if window.lookback or self.observer.width else 0
+
+    @classmethod
+    def of(cls, agent: Agent, unit: str = "") -> Actor:
+        """Acts with what `agent` has learned, for one of its units or for one that it identifies."""
+        return cls(agent.policy, agent.obs, agent.action, agent.observer(unit))
 
     def forward(
         self,
@@ -40,25 +56,43 @@ class Actor(nn.Module):
 
         `prev_action` [N, A] is what was really applied; by default, what we last returned.
         """
-        state = self.state(obs, memory, prev_reward, prev_action)
-        action = self.policy(state, noise)
-        return action, self.memory(state, action)
+        state, observed = self.state(obs, memory, prev_reward, prev_action)
+        action = self.choose(state, observed, noise)
+        return action, self.memory(observed, state, action)
 
     def state(
         self, obs: Tensor, memory: Tensor, prev_reward: Tensor, prev_action: Tensor | None
-    ) -> Tensor:
-        """Returns what the policy sees, [N, S]."""
-        if not self.memory_width:
-            return obs
-        window = self.policy.window
-        state, last_action, begun = memory.split(self._widths, dim=-1)
-        last_action = last_action if prev_action is None else prev_action
-        shifted = window.shift(state, last_action, prev_reward, obs)
-        return torch.where(begun > 0, shifted, window.start(obs, prev_action))
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the state [N, S], and the observer's memory."""
+        window, observed = self.policy.window, obs[:, :0]
+        state = window.start(obs, prev_action)
+        if self.memory_width:
+            observed, before, asked, chooser = self.parts(memory)
+            applied = asked if prev_action is None else prev_action
+            state = torch.where(chooser > 0, window.shift(before, applied, prev_reward, obs), state)
+        if self.observer.width:
+            # An operator or an interlock may have overruled the policy.
+            slack = OVERRULED * self.policy.head.in_column_order(self.policy.head.radius)
+            is_own = (chooser == 1) & ((applied - asked).abs() <= slack).all(-1, keepdim=True)
+            observed = self.observer(observed, before, applied, state, chooser > 0, is_own)
+        return self.observer.coded(state, observed), observed
 
-    def memory(self, state: Tensor, action: Tensor) -> Tensor:
+    def choose(self, state: Tensor, observed: Tensor, noise: Tensor | None = None) -> Tensor:
+        """Returns the actions, [N, A]."""
+        seen = state + self.observer.offset(observed) if self.observer.width else state
+        return self.planner.act(seen) if self.planner else self.policy.forward(seen, noise)
+
+    def parts(self, memory: Tensor) -> tuple[Tensor, ...]:
+        """Splits `memory` into the four things that it holds."""
+        return memory.split_with_sizes(self._widths, dim=-1)
+
+    def memory(
+        self, observed: Tensor, state: Tensor, action: Tensor, is_fallback: Tensor | bool = False
+    ) -> Tensor:
         """Returns the memory once `action` has been taken in `state`."""
-        memory = torch.cat([state, action, torch.ones_like(action[:, :1])], dim=-1)
+        memory = torch.cat(
+            [observed, state, action, torch.ones_like(action[:, :1]) + is_fallback], dim=-1
+        )
         return memory[:, : self.memory_width]
 
     @torch.no_grad()
@@ -114,7 +148,9 @@ class Actor(nn.Module):
             "prev_reward": np.broadcast_to(prev_reward if uses_reward else 0.0, size),
         }
         if prev_action is not None and (begun or self.policy.window.with_last_action):
-            asked = memory[:, self._widths[0] : -1] + np.where(memory[:, -1:] > 0, 0, np.nan)
+            asked = memory[:, -1 - len(self.action.columns) : -1] + np.where(
+                memory[:, -1:] > 0, 0, np.nan
+            )
             applied = read_back(prev_action, asked, self.action, count)
             if np.isfinite(applied).all():
                 inputs["prev_action"] = applied

@@ -28,12 +28,14 @@ class GuardedPolicy(LoadedPolicy):
         self._follow = getattr(self._fallback, "follow", None)
         self._good = guard.usual.double().numpy()
         self._last: tuple[np.ndarray, np.ndarray] | None = None  # The reading and the action.
+        self._hold = torch.zeros(1, guard.hold_width)
         self._in_charge: Any = None  # The fallback, or a copy of it that is in step.
 
     def reset(self) -> None:
         """Forgets the history. The last good readings are kept."""
         super().reset()
         self._last = self._in_charge = None
+        self._hold = torch.zeros_like(self._hold)
 
     @torch.no_grad()
     def __call__(self, obs: Any, prev_reward: Any = None, applied_action: Any = None) -> Any:
@@ -42,7 +44,8 @@ class GuardedPolicy(LoadedPolicy):
         if actor.obs.batch_size(obs) is not None:
             raise InputError("A policy with a fallback takes one observation at a time.")
         inputs = actor.inputs(obs, self._memory, applied_action, prev_reward, may_be_dead=True)
-        action, state, faults = guard(*inputs)
+        proposal = guard.forward(self._hold, *inputs)
+        action, faults, self._hold = proposal.action, proposal.faults, proposal.hold
         row, codes = actor.obs.flatten(obs), faults[0].numpy()
         self._good = np.where(np.isin(codes, (DEAD, FAR)), self._good, row)
         is_dead = (codes == DEAD) | ((codes == FAR) & np.isin(row, ERROR_CODES))
@@ -51,9 +54,7 @@ class GuardedPolicy(LoadedPolicy):
             self._reset_fallback()
         if codes.any():
             fallback = self._fall_back(row, applied_action)
-        action, memory, status = guard.decide(
-            action, state, faults, torch.from_numpy(fallback)[None]
-        )
+        action, memory, status = guard.decide(proposal, torch.from_numpy(fallback)[None])
         chosen = actor.action.unflatten(action[0].numpy(), clip=True)
         self._memory, self._last = memory.numpy(), (row, action[0].numpy())
         names = [name for name, code in zip(actor.obs.names, codes, strict=True) if code == status]

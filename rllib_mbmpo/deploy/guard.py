@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -15,12 +17,27 @@ from rllib_mbmpo.plant.limits import about_to_cross
 
 STATUSES = ("ok", "nan", "out_of_range", "limit")
 DEAD, FAR, NEAR_LIMIT = 1, 2, 3
+FIRST_HOLD, BACK_OFF, LONGEST_HOLD = 20, 4, 5_000  # In steps.
 SLACK = 0.25  # Of the range seen, on either side of it.
 SPIKE = 2 * SLACK  # A lone reading this far from all others is no part of that range.
 
 
+class Proposal(NamedTuple):
+    """The policy's actions [N, A], each entry's index into `STATUSES` [N, O], and what to remember."""
+
+    action: Tensor
+    faults: Tensor
+    state: Tensor
+    observed: Tensor
+    hold: Tensor
+
+
 class Guard(nn.Module):
-    """The actor, together with the range of the real data and the models."""
+    """The actor, together with the range of the real data and the models.
+
+    Near a limit the fallback stays in charge for a while, and for longer each time that this recurs. So
+    a memory row begins with the steps that are left, the length of the last hold, and its entries.
+    """
 
     low: Tensor
     high: Tensor
@@ -30,6 +47,7 @@ class Guard(nn.Module):
     def __init__(self, actor: Actor, model: LearnedModel, data: Transitions) -> None:
         super().__init__()
         self.actor, self._model, columns = actor, model, model.window.obs
+        self.hold_width = (2 + len(columns)) * bool(model.window.limited)
         self.add_module("members", model.ensemble)  # So that an export finds their weights.
         is_sound = ~dead_entries(data, columns, SPIKE)
         is_sound |= ~is_sound.any(0)
@@ -44,47 +62,84 @@ class Guard(nn.Module):
         self.register_buffer("valid", as_float(model.window.valid))
 
     def forward(
-        self, obs: Tensor, memory: Tensor, prev_reward: Tensor, prev_action: Tensor | None = None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the policy's actions [N, A], the state [N, S], and each entry's fault [N, O].
-
-        A fault is an index into `STATUSES`. The arguments are those of `Actor.forward`.
-        """
+        self,
+        hold: Tensor,
+        obs: Tensor,
+        memory: Tensor,
+        prev_reward: Tensor,
+        prev_action: Tensor | None = None,
+    ) -> Proposal:
+        """Takes the hold's memory, and then the arguments of `Actor.forward`."""
         is_dead = ~((obs >= self.valid[0]) & (obs <= self.valid[1]))
         is_far = (obs < self.low) | (obs > self.high)
         obs = torch.where(is_dead, self.usual, obs).maximum(self.low).minimum(self.high)
         reward = torch.where(prev_reward.abs() < LARGEST_VALUE, prev_reward, 0.0)
-        state = self.actor.state(obs, self._mended(memory, obs), reward, prev_action)
-        action, faults = self.actor.policy(state), torch.where(is_dead, DEAD, FAR * is_far.long())
-        if self._model.window.limited:
-            is_near = about_to_cross(self._model.ensemble, state, action)
-            faults = torch.where(is_near & (faults == 0), NEAR_LIMIT, faults)
-        return action, state, faults
+        actor, memory = self.actor, self._mended(memory, obs)
+        state, observed = actor.state(obs, memory, reward, prev_action)
+        action, faults = (
+            actor.choose(state, observed),
+            torch.where(is_dead, DEAD, FAR * is_far.long()),
+        )
+        if actor.observer.width:  # It learns nothing from a reading that we have made up.
+            observed = torch.where(
+                (faults > 0).any(-1, keepdim=True), actor.parts(memory)[0], observed
+            )
+        if self.hold_width:
+            size = self._model.size
+            offset = actor.observer.offset(observed.repeat(size, 1))
+            is_near = about_to_cross(
+                self._model.ensemble, state, action, lambda later: actor.policy(later + offset)
+            )
+            hold = _held(
+                _usable_or(hold, 0 * self.usual[0]), is_near & (faults == 0).all(-1, keepdim=True)
+            )
+            is_held = (hold[:, :1] > 0) & (hold[:, 2:] > 0)
+            faults = torch.where((is_near | is_held) & (faults == 0), NEAR_LIMIT, faults)
+        return Proposal(action, faults, state, observed, hold)
 
     def _mended(self, memory: Tensor, obs: Tensor) -> Tensor:
         """Replaces any NaN in `memory`. A dead readback of the action becomes the action before."""
         if not self.actor.memory_width:
             return memory
-        window = self._model.window
-        start, before = window.start(obs), window.last_action(memory[:, : len(window.columns)])
+        window, (observed, state, *_) = self._model.window, self.actor.parts(memory)
+        before = window.last_action(state)
         neutral = torch.zeros_like(obs[:, :1]) + obs.new_tensor([c.centre for c in window.action])
         action = neutral if before is None else _usable_or(before[:, :-1], neutral)
-        return _usable_or(memory, self.actor.memory(start, action))
+        return _usable_or(
+            memory, self.actor.memory(torch.zeros_like(observed), window.start(obs), action)
+        )
 
-    def decide(
-        self, action: Tensor, state: Tensor, faults: Tensor, fallback: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the actions [N, A] that leave, the next memory, and the gravest fault [N].
+    def decide(self, proposal: Proposal, fallback: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the actions [N, A] that leave, the actor's next memory, and the gravest fault [N].
 
         Where `fallback` is NaN, the last action is held; or if that is not known, the policy's is taken.
         """
-        policy, none = self.actor.policy, len(STATUSES)
+        (action, faults, state, observed, _), policy, none = (
+            proposal,
+            self.actor.policy,
+            len(STATUSES),
+        )
         status = torch.where(faults > 0, faults, none).amin(-1) % none
-        last = policy.window.last_action(state)
+        last, is_fallback = policy.window.last_action(state), status[:, None] > 0
         held = action if last is None else torch.where(last[:, -1:] > 0, last[:, :-1], action)
         limited = policy.head.limited(_usable_or(fallback, held.to(fallback)), last)
-        action = torch.where(status[:, None] > 0, limited, action.to(fallback))
-        return action, self.actor.memory(state, action.float()), status
+        action = torch.where(is_fallback, limited, action.to(fallback))
+        return (
+            action,
+            self.actor.memory(observed, state, action.float(), is_fallback.float()),
+            status,
+        )
+
+
+def _held(hold: Tensor, is_near: Tensor) -> Tensor:
+    """Counts a hold down, and past 0. One that has long been over is forgotten."""
+    left, length, entries = hold[:, :1] - 1, hold[:, 1:2], hold[:, 2:]
+    begins = is_near.any(-1, keepdim=True) & (left < 0)
+    longer = torch.where(
+        -left > BACK_OFF * length, FIRST_HOLD, (BACK_OFF * length).clamp(max=LONGEST_HOLD)
+    )
+    going_on = torch.cat([left.clamp(min=-BACK_OFF * LONGEST_HOLD - 1), length, entries], dim=-1)
+    return torch.where(begins, torch.cat([longer, longer, is_near.float()], dim=-1), going_on)
 
 
 def _usable_or(values: Tensor, others: Tensor) -> Tensor:

@@ -1,85 +1,177 @@
 """Reads one part of a checkpoint, for use without the trainer."""
 
+from __future__ import annotations
+
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from rllib_mbmpo.algorithm.agent import Agent
+from rllib_mbmpo.algorithm.observer import Observer
+from rllib_mbmpo.algorithm.planning import Planner
 from rllib_mbmpo.algorithm.policy import Policy
+from rllib_mbmpo.config.options import NESTED, refuse_unknown
+from rllib_mbmpo.data.counters import Counters
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.deploy.actor import Actor, LoadedPolicy
 from rllib_mbmpo.deploy.fallback import GuardedPolicy
 from rllib_mbmpo.deploy.guard import Guard
 from rllib_mbmpo.deploy.model import LoadedModel
-from rllib_mbmpo.errors import InputError
-from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.errors import InputError, suggestion
+from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS
+from rllib_mbmpo.model.rewards import failure_cost
+from rllib_mbmpo.model.rollouts import KnownFunctions, LearnedModel
 from rllib_mbmpo.model.scoring import held_out_rows, known_misses
 from rllib_mbmpo.nets.kernels import own_torch_modes
-from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike
+from rllib_mbmpo.plant.limits import with_costs
+from rllib_mbmpo.plant.tracking import with_tracking_reward
+from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike, fill
 from rllib_mbmpo.storage.locations import checkpoint_at
+from rllib_mbmpo.storage.stored_settings import NETWORK_CODE, POLICY_CODE
 
 
-@own_torch_modes()
-def load_actor(path: PathLike) -> Actor:
-    """Reads the policy alone from a checkpoint or a run's folder."""
-    with checkpoint_at(path) as folder:
-        checkpoint = Checkpoint.read(folder, prefixes=("agent/policy.",))
-    (obs, action), settings = checkpoint.spaces(), checkpoint.settings
-    window = Window.of(obs.columns, action.columns, settings)
-    policy = Policy(window, settings.network, torch.Generator())
-    arrays = checkpoint.part("agent/policy.")
-    policy.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
-    return Actor(policy, obs, action)
-
-
-def load_policy(path: PathLike, fallback: Any = None) -> LoadedPolicy:
+def load_policy(
+    path: PathLike,
+    fallback: Any = None,
+    *,
+    unit: str | None = None,
+    plan: bool = False,
+    **code: Any,
+) -> LoadedPolicy:
     """Loads a trained policy. Starts no Ray, needs no env class and reads no pickle.
 
     Args:
         path: A checkpoint, or a run's folder, whose newest checkpoint is taken.
         fallback: A function of the observation, or a constant action. It acts on a dead reading, on
             one outside the range seen, and where a limit is about to be crossed.
+        unit: The unit of a fleet to act on. Without, the policy works that out as it runs.
+        plan: Whether to improve each action by model-predictive control.
+        **code: The run's own `dynamics_fn`, `model` and `dynamics_model`, as it was given them.
     """
     if fallback is None:
-        return LoadedPolicy(load_actor(path))
-    return GuardedPolicy(load_guard(path), fallback)
+        return LoadedPolicy(load_actor(path, unit, plan, **code))
+    return GuardedPolicy(load_guard(path, unit, plan, **code), fallback)
 
 
 @own_torch_modes()
-def load_guard(path: PathLike) -> Guard:
-    """Reads the policy with all that it takes to guard it."""
-    agent = _fitted_agent(path)
-    return Guard(
-        Actor(agent.policy, agent.obs, agent.action),
-        LearnedModel(agent.ensemble),
-        agent.buffer.data,
-    )
-
-
-def _fitted_agent(path: PathLike) -> Agent:
+def load_actor(path: PathLike, unit: str | None = None, plan: bool = False, **code: Any) -> Actor:
+    """Reads the policy; and the models, only if it plans or has to identify its unit."""
     with checkpoint_at(path) as folder:
-        agent = Checkpoint.read(folder).agent()
-    if not agent.counters.fits:
-        raise InputError(
-            f"The run in {path} has not fitted its models yet. Call train() or learn()."
-        )
-    return agent
+        checkpoint = Checkpoint.read(folder, prefixes=("agent/policy.", "agent/codes"))
+    is_fleet, counters = checkpoint.settings.is_fleet, checkpoint.counters
+    if plan or (is_fleet and unit is None):
+        return _actor(_fitted_agent(path, code, "load_policy"), unit, plan)
+    settings = checkpoint.settings_with(
+        labelled_code(code, checkpoint), "load_policy", [POLICY_CODE]
+    )
+    obs, action = checkpoint.spaces()
+    policy = Policy(
+        Window.of(obs.columns, action.columns, settings), settings.network, torch.Generator()
+    )
+    fill(
+        policy,
+        {name: torch.from_numpy(array) for name, array in checkpoint.part("agent/policy.").items()},
+    )
+    if unit is None:
+        return Actor(policy, obs, action)
+    codes = torch.from_numpy(checkpoint.arrays.get("agent/codes", np.zeros(0)))
+    return Actor(policy, obs, action, Observer(policy.tracker, _code_of(unit, counters, codes)))
 
 
 @own_torch_modes()
-def load_model(path: PathLike) -> LoadedModel:
+def load_guard(path: PathLike, unit: str | None = None, plan: bool = False, **code: Any) -> Guard:
+    """Reads the policy with all that it takes to guard it."""
+    agent = _fitted_agent(path, code, "load_policy")
+    return Guard(_actor(agent, unit, plan), LearnedModel(agent.ensemble), agent.buffer.data)
+
+
+@own_torch_modes()
+def load_model(path: PathLike, *, unit: str | None = None, **code: Any) -> LoadedModel:
     """Loads the learned plant. Starts no Ray, needs no env class and reads no pickle.
 
     Args:
         path: A checkpoint, or a run's folder, whose newest checkpoint is taken.
+        unit: Which of a fleet's units to predict.
+        **code: As for `load_policy`.
     """
-    agent = _fitted_agent(path)
-    model, buffer = (
-        LearnedModel(agent.ensemble, terminal_rewards=agent.terminal_rewards()),
-        agent.buffer,
+    agent = _fitted_agent(path, code, "load_model")
+    buffer, name = agent.buffer, agent.settings.unit(unit)
+    model = LearnedModel(agent.ensemble, terminal_rewards=agent.terminal_rewards())
+    misses = known_misses(
+        model, buffer, agent.calibration, held_out_rows(buffer, agent.settings.dynamics)
     )
-    held_out = held_out_rows(buffer, agent.settings.dynamics)
-    misses = known_misses(model, buffer, agent.calibration, held_out)
     starts, stops = buffer.data.episode_bounds()
     horizon = agent.counters.episode_limit or int((stops - starts).max())  # Format 1 lacks it.
-    return LoadedModel(model, (agent.obs, agent.action), misses, buffer.data.obs[starts], horizon)
+    own = _code_of(name, agent.counters, agent.codes) if name else torch.zeros(0)
+    starts = starts[agent.counters.steps_of(name, buffer.units[starts])] if name else starts
+    return LoadedModel(
+        model, (agent.obs, agent.action), misses, buffer.data.obs[starts], horizon, own
+    )
+
+
+def _fitted_agent(path: PathLike, code: Mapping[str, Any], call: str) -> Agent:
+    with checkpoint_at(path) as folder:
+        checkpoint = Checkpoint.read(folder)
+    if not checkpoint.counters.fits:
+        raise InputError(
+            f"The run in {path} has not fitted its models yet. Call train() or learn()."
+        )
+    given = labelled_code(code, checkpoint)
+    if call == "load_model" and POLICY_CODE not in given:
+        checkpoint = checkpoint.without_policy()
+    return checkpoint.agent(checkpoint.settings_with(given, call))
+
+
+def labelled_code(code: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+    """Returns what the user has given again, by its setting. `custom_model` stands for the only one."""
+    refuse_unknown("Loading", code, ["dynamics_fn", "custom_model", *NESTED])
+    given = {"dynamics_fn": code.get("dynamics_fn")}
+    given |= {f"{key}['custom_model']": (code.get(key) or {}).get("custom_model") for key in NESTED}
+    if custom := code.get("custom_model"):
+        used = [
+            label for label in NETWORK_CODE[1:] if label in checkpoint.code and not given[label]
+        ]
+        given |= dict.fromkeys(used or [POLICY_CODE], custom)
+    return {label: value for label, value in given.items() if value is not None}
+
+
+def _code_of(unit: object, counters: Counters, codes: Tensor) -> Tensor:
+    """Refuses a unit that no fit has seen."""
+    places = {name: index for index, name in enumerate(counters.units[: len(codes)])}
+    if str(unit) not in places:
+        known = (
+            f"It knows {', '.join(places):.400}.{suggestion(str(unit), places)}"
+            if places
+            else "It has no fleet."
+        )
+        raise InputError(f"The run has not learned from a unit {unit!r}. {known}")
+    return codes[places[str(unit)]]
+
+
+def _actor(agent: Agent, unit: str | None, plan: bool) -> Actor:
+    own = (
+        None
+        if unit is None
+        else Observer(agent.policy.tracker, _code_of(unit, agent.counters, agent.codes))
+    )
+    actor = Actor(agent.policy, agent.obs, agent.action, own or agent.observer())
+    if plan:
+        known, recent = (
+            with_tracking_reward(KnownFunctions(), agent),
+            agent.buffer.data[-MAX_WORKING_ROWS:],
+        )
+        model = LearnedModel(
+            agent.ensemble,
+            known,
+            None,
+            agent.counters.reward_offset,
+            failure_cost(recent),
+            agent.terminal_rewards(),
+        )
+        actor.planner = Planner(
+            agent.policy, agent.critic, with_costs(model, agent.settings), agent.settings.meta.gamma
+        )
+    return actor

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rllib_mbmpo.data.entries import indices_of
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.data.spaces import FlatSpace, unusable_entry
@@ -37,8 +38,9 @@ class LearnedEnv(gym.Env[Any, Any]):
         spaces: tuple[FlatSpace, FlatSpace],
         first_observations: np.ndarray,
         horizon: int,
+        code: Tensor,
     ) -> None:
-        self._model, (self._obs, self._action) = model, spaces
+        self._model, (self._obs, self._action), self._code = model, spaces, code
         self._first_observations, self._max_episode_steps = first_observations, horizon
         self.observation_space, self.action_space = self._obs.space, self._action.space
         self._steps: int | None = None
@@ -54,7 +56,8 @@ class LearnedEnv(gym.Env[Any, Any]):
         row = _row(self._obs, options["obs"]) if options else rng.choice(self._first_observations)
         self._member = torch.tensor([rng.integers(self._model.size)])
         self._generator = torch_generator(int(rng.integers(2**31)))
-        self._state = self._model.window.start(as_float(row[None, None]))
+        window = self._model.window
+        self._state = window.with_code(window.start(as_float(row[None, None])), self._code)
         self._steps, self._uncertainty = 0, 0.0
         return self._obs.unflatten(row, saturate=True), {}
 
@@ -110,13 +113,17 @@ class LoadedModel:
         misses: Tensor,
         first_observations: np.ndarray,
         horizon: int,
+        code: Tensor,
     ) -> None:
         self._model, (self._obs, self._action), self._misses = model, spaces, misses
+        self._code = code
         self._first_observations, self._horizon = first_observations, horizon
         self.observation_space, self.action_space = self._obs.space, self._action.space
 
     @own_torch_modes()
-    def predict(self, obs: Any, actions: Any, level: float = 0.9, past: Any = None) -> Band:
+    def predict(
+        self, obs: Any, actions: Any, level: float = 0.9, past: Any = None, exogenous: Any = None
+    ) -> Band:
         """Predicts the observation after each action.
 
         Args:
@@ -126,6 +133,9 @@ class LoadedModel:
             past: `(observations, actions)` of the steps before `obs`, oldest first, laid out like
                 `actions`. A model with a history needs them, and one of a noisy sensor gains by
                 them. Without, `obs` is taken for an episode's first.
+            exogenous: A forecast of the exogenous entries after each action: an array [H, X] in the
+                order of the observation, or a dict or DataFrame of H values by name. For a batch it
+                may have the axis N in front. Entries without a forecast keep their value.
         """
         if isinstance(level, bool) or not isinstance(level, Real) or not 0 < level < 1:
             raise InputError(f"level must be a number between 0 and 1, but is {level!r}.")
@@ -143,17 +153,47 @@ class LoadedModel:
             raise InputError(
                 f"{values:,} predicted values pass the limit of {MAX_PREDICTED_VALUES:,}."
             )
-        predicted = bands.forecast(self._model, self._state(latest, past, count), plan)
+        outside = None if exogenous is None else self._outside(exogenous, latest, plan.shape[1])
+        predicted = bands.forecast(self._model, self._state(latest, past, count), plan, outside)
         low, high = bands.band(self._model, predicted, self._misses, float(level))
         is_whole = torch.tensor([column.integer for column in self._model.window.obs])
         ends = torch.where(is_whole, low.floor(), low), torch.where(is_whole, high.ceil(), high)
         rows = [(x[0] if count is None else x).numpy() for x in (predicted.mean, *ends)]
         return Band(*(self._obs.unflatten(part, saturate=True) for part in rows))
 
+    def _outside(self, given: Any, latest: Tensor, length: int) -> Tensor:
+        """Returns the exogenous entries after each step, [N, H, X]."""
+        entries, whole = self._model.window.exogenous, latest[:, None].repeat(1, length, 1).numpy()
+        if not entries:
+            raise InputError("exogenous gives a forecast, but the run has no exogenous entries.")
+        if hasattr(given, "keys"):
+            named = [*given.keys()]
+            parts = [
+                ([i], np.asarray(given[k], float)[..., None])
+                for k, i in zip(named, indices_of("exogenous", named, self._obs), strict=True)
+            ]
+        else:
+            values = np.asarray(given, float)
+            is_flat = len(entries) == 1 and values.shape in ((length,), (len(latest), length))
+            parts = [(entries, values[..., None] if is_flat else values)]
+        for columns, values in parts:
+            if columns[0] not in entries:
+                raise InputError(
+                    f"exogenous names {self._obs.names[columns[0]]}, which the run predicts itself."
+                )
+            if values.shape not in ((length, len(columns)), (len(latest), length, len(columns))):
+                names = ", ".join(self._obs.names[column] for column in columns)
+                raise InputError(
+                    f"exogenous must have {length} steps of {names}, one after each action, "
+                    f"but has the shape {values.shape}."
+                )
+            whole[..., columns] = values
+        return _finite(whole, self._obs, "exogenous")[..., entries]
+
     def _state(self, latest: Tensor, past: Any, count: int | None) -> Tensor:
         window = self._model.window
         if past is None:
-            return window.start(latest)
+            return window.with_code(window.start(latest), self._code)
         if not isinstance(past, tuple | list) or len(past) != 2:
             raise InputError(f"past must be (observations, actions), but is {past!r:.200}.")
         seen = _series(self._obs, past[0], count, "past observations")
@@ -165,7 +205,7 @@ class LoadedModel:
             )
         kept = max(window.length - 1, SETTLING_STEPS)
         seen, taken = torch.cat([seen[:, -kept:], latest[:, None]], dim=1), taken[:, -kept:]
-        state = window.start(seen[:, 0])
+        state = window.with_code(window.start(seen[:, 0]), self._code)
         for action, reading in zip(taken.unbind(1), seen[:, 1:].unbind(1), strict=True):
             state = self._model.corrected(state, action, reading)
         return state
@@ -173,7 +213,7 @@ class LoadedModel:
     def as_env(self) -> LearnedEnv:
         """Returns the learned plant as a Gymnasium env, with the learned reward and termination."""
         spaces = (self._obs, self._action)
-        return LearnedEnv(self._model, spaces, self._first_observations, self._horizon)
+        return LearnedEnv(self._model, spaces, self._first_observations, self._horizon, self._code)
 
 
 def _series(space: FlatSpace, value: Any, count: int | None, label: str) -> Tensor:

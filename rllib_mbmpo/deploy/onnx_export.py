@@ -37,9 +37,15 @@ class _Graph(nn.Module):
         if self.guard is None:
             actions, memory = actor(obs, memory, prev_reward)
         else:
-            fallback = _rows(inputs[stop:], actor.action)
-            actions, state, faults = self.guard(obs, memory, prev_reward)
-            actions, memory, *status = self.guard.decide(actions, state, faults, fallback)
+            # A graph without memory has no port for a hold either.
+            hold, width = obs.new_zeros(obs.shape[0], self.guard.hold_width), self.guard.hold_width
+            if actor.memory_width:
+                hold, memory = memory[:, :width], memory[:, width:]
+            proposal = self.guard(hold, obs, memory, prev_reward)
+            actions, memory, *status = self.guard.decide(
+                proposal, _rows(inputs[stop:], actor.action)
+            )
+            memory = torch.cat([proposal.hold, memory], dim=-1)
         outputs, start = [], 0
         for _, leaf in actor.action.leaves:
             part = actions[:, start : (start := start + math.prod(leaf.shape))]
@@ -72,7 +78,7 @@ def export_onnx(source: Actor | Guard, path: Path) -> tuple[list[str], list[str]
     actor, guard = (source.actor, source) if isinstance(source, Guard) else (source, None)
     inputs, outputs = _ports(actor.obs), list(_ports(actor.action))
     if actor.memory_width:
-        inputs["state"] = torch.zeros(2, actor.memory_width)
+        inputs["state"] = torch.zeros(2, actor.memory_width + (guard.hold_width if guard else 0))
         outputs.append("next_state")
     if actor.policy.window.with_rewards:
         inputs["prev_reward"] = torch.zeros(2)

@@ -24,6 +24,7 @@ from rllib_mbmpo.data.counters import Counters, Progress, Score
 from rllib_mbmpo.legacy import RENAMED_RESULTS
 from rllib_mbmpo.model.assessment import Assessment
 from rllib_mbmpo.model.fitting import FitReport
+from rllib_mbmpo.model.learner import ModelLearner
 from rllib_mbmpo.model.rollouts import LearnedModel
 from rllib_mbmpo.model.scoring import Scorecard
 
@@ -44,7 +45,7 @@ FAULTS = (
     "fits_undone",
     "updates_undone",
 )
-ENTRIES = "dynamics/entries/"
+ENTRIES, UNITS = "dynamics/entries/", "units/"
 MAX_ENTRY_KEYS_IN_HISTORY = 120
 Scores = Sequence[Score]
 
@@ -63,6 +64,7 @@ class Iteration:
     imagined_violations: float = math.nan
     drifting: list[int] = field(default_factory=list)
     paused_at: int = 0  # The steps so far of a real episode that is waiting for this round.
+    is_rebuilt: bool = False  # Whether the networks have started afresh in this round.
     is_held_back: bool = False
     has_gone_back: bool = False
 
@@ -75,8 +77,9 @@ class Iteration:
 
 
 def episode_statistics(scores: Scores) -> dict[str, float]:
-    """Summarises (return, length) pairs."""
-    returns, lengths = zip(*scores, strict=True) if scores else ((math.nan,), (math.nan,))
+    """Summarises their returns and lengths."""
+    returns = [score.gain for score in scores] or [math.nan]
+    lengths = [float(score.length) for score in scores] or [math.nan]
     return {
         "episode_return_mean": fmean(returns),
         "episode_return_min": min(returns),
@@ -87,7 +90,38 @@ def episode_statistics(scores: Scores) -> dict[str, float]:
 
 def evaluation_result(scores: Scores) -> dict[str, Any]:
     """Lays out one evaluation."""
-    return {"env_runners": episode_statistics(scores) | {"num_episodes": len(scores)}}
+    result = {"env_runners": episode_statistics(scores) | {"num_episodes": len(scores)}}
+    names = [*dict.fromkeys(score.unit for score in scores if score.unit)]
+    units = {
+        key: _mean_return(scores, name) for key, name in zip(_as_keys(names), names, strict=True)
+    }
+    return result | ({"units": units} if units else {})
+
+
+def _mean_return(scores: Scores, unit: str) -> dict[str, float]:
+    return {"episode_return_mean": fmean([s.gain for s in scores if s.unit == unit] or [math.nan])}
+
+
+def unit_results(learner: ModelLearner, progress: Progress) -> dict[str, Any]:
+    """Returns the flat keys of each unit of a fleet."""
+    units = unit_figures(learner, progress)
+    return flattened(dict(zip(_as_keys([*units]), units.values(), strict=True)), UNITS)
+
+
+def unit_figures(learner: ModelLearner, progress: Progress) -> dict[str, dict[str, float]]:
+    """Returns those of each unit, by its name."""
+    counters = learner.counters
+    names = [*dict.fromkeys([*counters.units, *(learner.settings.environment.units or ())])]
+    return {
+        name: {
+            "num_steps": int(counters.steps_of(name, learner.buffer.units).sum()),
+            **_mean_return(progress.recent_episodes, name),
+            "is_down": int(name in counters.down_units),
+            "is_unlike_fleet": int(name in counters.unlike_units),
+            "num_drift_alarms": max(0, counters.units.count(name) - 1),
+        }
+        for name in names
+    }
 
 
 def iteration_result(
@@ -124,6 +158,8 @@ def iteration_result(
         },
         "chosen_settings": described(settings, counters.left_open),
         "dynamics": {
+            "history_length": settings.history_length,
+            "delay": math.nan if counters.delay is None else counters.delay,
             "train_loss": fit.train_loss if fit else math.nan,
             "validation_error": fmean(errors),
             "member_validation_error": {str(i): error for i, error in enumerate(errors)},
@@ -144,13 +180,8 @@ def iteration_result(
         "baseline": {
             "policy_share": counters.policy_share if comparison else math.nan,
             "is_beaten": int(comparison.verdict == "better") if comparison else math.nan,
-            **dict(
-                zip(
-                    ("gain", "gain_low", "gain_high"),
-                    comparison.gain if comparison else [math.nan] * 3,
-                    strict=True,
-                )
-            ),
+            **_interval("gain", comparison and comparison.gain),
+            **_interval("real_gain", comparison and comparison.real_gain),
         },
         "imagination": {
             "episode_return_mean": iteration.forecast,
@@ -174,6 +205,10 @@ def iteration_result(
         result["evaluation"] = progress.evaluation or evaluation_result([])
     flat = flattened(result)
     return flat | {old: flat[new] for old, new in RENAMED_RESULTS.items() if new in flat}
+
+
+def _interval(name: str, values: Sequence[float] | None) -> dict[str, float]:
+    return dict(zip((name, f"{name}_low", f"{name}_high"), values or [math.nan] * 3, strict=True))
 
 
 def _entry_results(
@@ -205,7 +240,7 @@ def _as_keys(names: Sequence[str]) -> list[str]:
 
 def for_history(flat: Mapping[str, Any]) -> dict[str, Any]:
     """Keeps what every later checkpoint repeats. With many entries, theirs would be most of it."""
-    per_entry = [key for key in flat if key.startswith(ENTRIES)]
+    per_entry = [key for key in flat if key.startswith((ENTRIES, UNITS))]
     dropped = set(per_entry) if len(per_entry) > MAX_ENTRY_KEYS_IN_HISTORY else set()
     return numbers({key: value for key, value in flat.items() if key not in dropped})
 

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.data.counters import Score
 from rllib_mbmpo.data.journal import JournalFile
@@ -41,6 +43,7 @@ class Collector:
         """
         agent, counters = self._agent, self._agent.counters
         every, learned_at = agent.settings.learn_every or 0, None
+        counters.down_units = []
         goal = len(agent.buffer) + agent.settings.train_batch_size - counters.unfitted_steps
         while (
             not counters.is_collected
@@ -54,15 +57,23 @@ class Collector:
                 number = counters.episodes_started + len(jobs)
                 allowance = int(min(horizon, agent.budget - len(jobs) * horizon))
                 seed = derive_seed(agent.seed, Purpose.EPISODE, number)
-                job = EpisodeJob(seed, allowance, agent.explorer(number), number=number)
+                unit = self._next_unit(jobs)
+                job = self._on(
+                    unit,
+                    EpisodeJob(seed, allowance, agent.explorer(number, unit=unit), number=number),
+                )
                 jobs.append(replace(job, pause_after=_pause(every, allowance)))
             episodes = self._run(runners, jobs)
-            while episodes and (position := episodes[0].paused_at):
+            while 0 in episodes and (position := episodes[0].paused_at):
                 yield 1.0
                 every, learned_at = agent.settings.learn_every or every, len(agent.buffer)
                 left = int(min(horizon - position.step, agent.budget))
-                baseline = getattr(position.controller, "baseline", None)
-                controller, pause = agent.explorer(job.number, baseline), _pause(every, left)
+                controller, pause = (
+                    agent.explorer(job.number, position.controller, job.unit),
+                    _pause(every, left),
+                )
+                if controller.window.length != position.controller.window.length:
+                    position = position._replace(state=agent.buffer.latest_state(agent.window))
                 job = replace(job, max_steps=left, controller=controller, pause_after=pause)
                 episodes = self._run(runners, [replace(job, start=position)])
         if learned_at is None:
@@ -70,14 +81,39 @@ class Collector:
         elif new_steps := len(agent.buffer) - learned_at:
             yield min(1.0, max(LEAST_SHARE, new_steps / every))
 
+    def _units(self) -> list[str]:
+        """Returns the units that can take steps. Outside a fleet, that is ""."""
+        units = self._agent.settings.environment.units
+        if units == {}:
+            raise InputError("units is empty, so there is nothing to step. Name a unit there.")
+        return [name for name in units or [""] if name not in self._agent.counters.down_units]
+
+    def _next_unit(self, planned: list[EpisodeJob]) -> str:
+        """Returns the unit with the fewest steps, stored and planned."""
+        counters, steps = self._agent.counters, Counter[str]()
+        for name, count in zip(counters.units, np.bincount(self._agent.buffer.units), strict=False):
+            steps[name] = count  # Those from before a drift do not count.
+        for job in planned:
+            steps[job.unit] += job.max_steps
+        return min(self._units(), key=steps.__getitem__)
+
+    def _on(self, unit: str, job: EpisodeJob) -> EpisodeJob:
+        return replace(
+            job, unit=unit, unit_config=(self._agent.settings.environment.units or {}).get(unit)
+        )
+
     def evaluate(self, runners: Runners) -> list[Score]:
         """Runs the meta-policy for `evaluation_duration` episodes, or as many as surely fit the cap.
+
+        A fleet's units take turns, and each gets at least one.
 
         Returns:
             The score of each complete episode.
         """
         agent, settings = self._agent, self._agent.settings
-        options, count = settings.evaluation_config or {}, settings.evaluation_duration
+        agent.counters.down_units = []
+        options, units = settings.evaluation_config or {}, self._units()
+        count = max(settings.evaluation_duration, len(units))
         horizon, jobs = options.get("horizon") or _horizon(runners), []
         is_stated = options.get("horizon") or runners.simulator.stated_horizon
         length = horizon if is_stated else agent.counters.own_length(horizon)
@@ -85,16 +121,22 @@ class Collector:
             number = agent.counters.evaluation_episodes + index
             seed = derive_seed(agent.seed, Purpose.EVALUATE, number + 1)
             seed = seed if options.get("seed") is None else options["seed"] + index
-            controller = agent.meta_policy(seed if options.get("explore") else None)
-            limit = options.get("horizon")
-            jobs.append(EpisodeJob(seed, horizon, controller, limit, number, is_evaluation=True))
+            unit, limit = units[index % len(units)], options.get("horizon")
+            controller = agent.meta_policy(seed if options.get("explore") else None, unit)
+            jobs.append(
+                self._on(
+                    unit, EpisodeJob(seed, horizon, controller, limit, number, is_evaluation=True)
+                )
+            )
         if len(jobs) < count:
             warn(
                 f"max_real_steps={settings.max_real_steps} leaves room for only {len(jobs)} of "
                 f"{count} evaluation episodes."
             )
-        tables = [episode.transitions for episode in self._run(runners, jobs) if episode.complete]
-        return [Score(float(steps.reward.sum()), len(steps)) for steps in tables]
+        ended = [
+            (jobs[i].unit, e.transitions) for i, e in self._run(runners, jobs).items() if e.complete
+        ]
+        return [Score(float(steps.reward.sum()), len(steps), unit) for unit, steps in ended]
 
     def charge(self, steps: int, counter: str) -> None:
         """Counts real steps of which nothing is kept, as "lost_steps" or "evaluation_steps"."""
@@ -107,10 +149,10 @@ class Collector:
         if path := self._journal.new_file():
             JournalFile(path).finish({"kind": CHARGE, "counter": counter, "end": steps})
 
-    def _run(self, runners: Runners, jobs: list[EpisodeJob]) -> list[Episode]:
+    def _run(self, runners: Runners, jobs: list[EpisodeJob]) -> dict[int, Episode]:
         """Runs the jobs in waves, and books their episodes in the jobs' order whatever happens."""
         if not jobs:
-            return []
+            return {}
         self._journal.begin()
         done: dict[int, Episode] = {}
         self.is_stepping = True
@@ -118,7 +160,7 @@ class Collector:
             self._run_side_by_side(runners, jobs, done)
         finally:
             for index in sorted(done):
-                self._ledger.add_episode(done[index], jobs[index].is_evaluation)
+                self._ledger.add_episode(done[index], jobs[index].is_evaluation, jobs[index].unit)
                 self._ledger.count_start(jobs[index].number, jobs[index].is_evaluation)
                 if jobs[index].is_evaluation:
                     reached = done[index].transitions.next_obs
@@ -128,14 +170,17 @@ class Collector:
             self.is_stepping = False
         self._journal.begin()  # In case its folder has gone meanwhile.
         watch(self._agent)
-        return [done[index] for index in sorted(done)]
+        return dict(sorted(done.items()))
 
     def _run_side_by_side(
         self, runners: Runners, jobs: list[EpisodeJob], done: dict[int, Episode]
     ) -> None:
         tolerance = self._agent.settings.num_consecutive_env_runner_failures_tolerance
         losses: Counter[int] = Counter()
-        while pending := [index for index in range(len(jobs)) if index not in done]:
+        down = self._agent.counters.down_units
+        while pending := [
+            i for i, job in enumerate(jobs) if i not in done and job.unit not in down
+        ]:
             interrupts.check()
             left = self._agent.budget - sum(e.num_steps + e.lost_steps for e in done.values())
             wave = {}
@@ -159,8 +204,12 @@ class Collector:
             for index, episode in returned.items():
                 if episode is not None and not is_journalled(wave[index]):
                     write_episode(wave[index], episode)
-            for episode in filter(None, outcomes):
-                self._review(episode)
+            for index, episode in returned.items():
+                if episode is not None:
+                    self._review(episode, jobs[index].unit)
+            for index in lost:
+                if jobs[index].unit and losses[index]:
+                    self._set_aside(jobs[index].unit, "two runners died on it")
             losses.update(lost)
             self._losses_in_a_row = 0 if any(outcomes) else self._losses_in_a_row + 1
             if max([self._losses_in_a_row, *losses.values()]) >= tolerance:
@@ -177,17 +226,27 @@ class Collector:
             self._agent.counters.lost_steps += job.max_steps
             self._journal_charge(job.max_steps, "lost_steps")
         elif job.is_evaluation or not len(episode.transitions):
-            self._ledger.add_episode(episode, job.is_evaluation)
+            self._ledger.add_episode(episode, job.is_evaluation, job.unit)
         else:
             return episode
         return None
 
-    def _review(self, episode: Episode) -> None:
+    def _set_aside(self, unit: str, problem: str) -> None:
+        """Goes on without a unit until the next iteration, unless it is the last."""
+        self._agent.counters.down_units.append(unit)
+        if not self._units():
+            raise TrainingError(f"Every unit is down. The last was {unit!r}:\n{problem}")
+        warn(f"The unit {unit!r} is down, and the others go on: {problem.strip().splitlines()[-1]}")
+
+    def _review(self, episode: Episode, unit: str) -> None:
         settings = self._agent.settings
         if episode.interrupted:
             raise interrupts.pending() or KeyboardInterrupt
         if not (episode.error or episode.bad_value):
             self._failures_in_a_row = 0
+            return
+        if unit and (episode.error or not len(episode.transitions)):
+            self._set_aside(unit, episode.error or episode.bad_value or "")
             return
         if episode.error and not settings.restart_failed_sub_environments:
             raise TrainingError(f"A real episode failed.\n{episode.error}")

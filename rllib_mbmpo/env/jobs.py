@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -41,6 +42,8 @@ class EpisodeJob:
         journal: The file that gets each step as it is taken.
         pause_after: The steps after which the episode is left open, for a later job.
         start: Where the last job left it. The env is then not reset.
+        unit: The name of a fleet's unit.
+        unit_config: What that adds to `env_config`.
     """
 
     seed: int
@@ -52,6 +55,8 @@ class EpisodeJob:
     journal: Path | None = None
     pause_after: int | None = None
     start: Position | None = None
+    unit: str = ""
+    unit_config: Mapping[str, Any] | None = None
 
 
 @dataclass
@@ -94,7 +99,8 @@ class EpisodeWriter:
         if job.journal is None or not job.journal.parent.is_dir():
             return None
         writer = cls(JournalFile(job.journal), EVALUATION if job.is_evaluation else TRAINING)
-        writer.file.write({"kind": writer.kind, "number": job.number, "continues": bool(job.start)})
+        header = {"kind": writer.kind, "number": job.number, "continues": bool(job.start)}
+        writer.file.write(header | ({"unit": job.unit} if job.unit else {}))
         return writer
 
     def begin_step(self) -> None:

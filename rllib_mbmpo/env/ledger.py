@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -12,6 +12,8 @@ from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.data.counters import Counters, Progress, Score
 from rllib_mbmpo.data.episodes import Transition, Transitions
 from rllib_mbmpo.env.jobs import Episode
+
+MOST_WAITING = 200
 
 
 class Journal(Protocol):
@@ -37,16 +39,22 @@ class NoJournal:
 
 @dataclass(frozen=True)
 class Ledger:
-    """The part of a run's state that real steps change."""
+    """The part of a run's state that real steps change.
+
+    Attributes:
+        waiting: A fleet's newest steps of the user's own loop, by unit. Units take turns there, and
+            the buffer needs each episode in one piece.
+    """
 
     buffer: RealBuffer
     counters: Counters
     progress: Progress
+    waiting: dict[str, list[Transition]] = field(default_factory=dict)
 
-    def add_episode(self, episode: Episode, is_evaluation: bool) -> None:
+    def add_episode(self, episode: Episode, is_evaluation: bool, unit: str = "") -> None:
         """Books an episode that a runner took."""
         counters = self.counters
-        counters.actuator = None
+        counters.actuators.pop(unit, None)
         counters.lost_steps += episode.lost_steps
         counters.env_errors += bool(episode.error)
         counters.non_finite_steps += bool(episode.bad_value)
@@ -58,9 +66,11 @@ class Ledger:
             return
         counters.sampled_steps += episode.num_steps
         counters.unfitted_steps += len(episode.transitions)
-        self.buffer.add(episode.transitions)
+        if len(episode.transitions):
+            self.buffer.add(episode.transitions, counters.unit_index(unit))
         if episode.complete:
-            self._score(self.buffer.data.reward[first:])
+            rewards = self.buffer.data.reward[first:]
+            self._score(Score(float(rewards.sum()), len(rewards), unit))
 
     def count_start(self, number: int, is_evaluation: bool) -> None:
         """Notes that episode `number` has run, so that its seed is not used again."""
@@ -70,30 +80,68 @@ class Ledger:
         else:
             counters.episodes_started = max(counters.episodes_started, number + 1)
 
-    def continues(self, obs: np.ndarray) -> bool:
-        """Says whether the open episode, if there is one, has come to `obs`."""
-        reached = self.buffer.data.next_obs[self.buffer.open_rows]
+    def stored_steps(self, unit: str) -> Transitions:
+        """Returns the buffer's open episode, if it is of `unit`."""
+        steps = self.buffer.data[self.buffer.open_rows]
+        return (
+            steps[:0]
+            if unit and len(steps) and self.counters.units[self.buffer.units[-1]] != unit
+            else steps
+        )
+
+    def continues(self, obs: np.ndarray, unit: str = "") -> bool:
+        """Says whether the unit's open episode, if there is one, has come to `obs`."""
+        waiting = self.waiting.get(unit)
+        reached = [waiting[-1].next_obs] if waiting else self.stored_steps(unit).next_obs
         return len(reached) > 0 and np.array_equal(reached[-1], obs)
 
-    def add_step(self, row: Transition, is_cut: bool = False) -> None:
+    def length_at(self, obs: np.ndarray, unit: str = "") -> int:
+        """Returns the steps so far of the episode that a step from `obs` belongs to."""
+        if unit:
+            return int(self.counters.tallies.get(unit, [0, 0])[1])
+        return len(self.stored_steps(unit)) * self.continues(obs)
+
+    def add_step(self, row: Transition, is_cut: bool = False, unit: str = "") -> None:
         """Books a step of the user's own loop, in the open episode or as a new one's first.
 
         `is_cut` says that the horizon has truncated the episode, while the plant runs on.
         """
-        has_stopped = row.terminated or (row.truncated and not is_cut)
-        self.counters.actuator = None if has_stopped else row.action.tolist()
-        if not self.continues(row.obs):
-            self.buffer.end_episode()
-            self.counters.episodes_started += 1
+        counters, has_ended = self.counters, row.terminated or row.truncated
+        counters.actuators[unit] = row.action.tolist()
+        if row.terminated or (row.truncated and not is_cut):
+            del counters.actuators[unit]
+        counters.episodes_started += not self.length_at(row.obs, unit)
+        if not self.continues(row.obs, unit):
+            self._store(unit)
+            if len(self.stored_steps(unit)):
+                self.buffer.end_episode()
         first = self.buffer.open_rows.start
-        self.buffer.add(Transitions.of_rows([row]))
-        self.counters.sampled_steps += 1
-        self.counters.unfitted_steps += 1
-        if row.terminated or row.truncated:
-            self._score(self.buffer.data.reward[first:])
+        self.waiting.setdefault(unit, []).append(row)
+        if has_ended or not unit or len(self.waiting[unit]) >= MOST_WAITING:
+            self._store(unit)
+        counters.sampled_steps += 1
+        counters.unfitted_steps += 1
+        if unit:
+            gain, length = counters.tallies.pop(unit, [0.0, 0])
+            if has_ended:
+                self._score(Score(gain + row.reward, int(length) + 1, unit))
+            else:
+                counters.tallies[unit] = [gain + row.reward, length + 1]
+        elif has_ended:
+            rewards = self.buffer.data.reward[first:]
+            self._score(Score(float(rewards.sum()), len(rewards)))
 
-    def _score(self, rewards: np.ndarray) -> None:
+    def settle(self) -> None:
+        """Moves all waiting steps into the buffer."""
+        for unit in list(self.waiting):
+            self._store(unit)
+
+    def _store(self, unit: str) -> None:
+        if rows := self.waiting.pop(unit, None):
+            self.buffer.add(Transitions.of_rows(rows), self.counters.unit_index(unit))
+
+    def _score(self, score: Score) -> None:
         self.counters.episodes += 1
         if not self.buffer.data.terminated[-1]:
-            self.counters.longest_truncated = max(self.counters.longest_truncated, len(rewards))
-        self.progress.new_episodes.append(Score(float(rewards.sum()), len(rewards)))
+            self.counters.longest_truncated = max(self.counters.longest_truncated, score.length)
+        self.progress.new_episodes.append(score)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Protocol
+from typing import Any, Protocol
 
 from rllib_mbmpo.algorithm.imagination import ImaginationJob, MetaBatch, imagine_share
 from rllib_mbmpo.config.settings import Settings
@@ -15,6 +15,7 @@ from rllib_mbmpo.env.episodes import Step, run_episode
 from rllib_mbmpo.env.interrupts import Watchdog
 from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.env.simulator import Simulator
+from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.model.rollouts import LearnedModel
 
 
@@ -22,13 +23,23 @@ class EpisodeRunner:
     """Builds its env on first use, times its calls, and replaces it after a failure if asked to."""
 
     def __init__(
-        self, make: Callable[[], Simulator], settings: Settings, expendable: bool = False
+        self,
+        make: Callable[[Mapping[str, Any]], Simulator],
+        settings: Settings,
+        expendable: bool = False,
     ) -> None:
-        """`expendable` says whether this process may be ended to get out of a hung call."""
+        """Builds nothing yet.
+
+        Args:
+            make: Builds the env, given what a unit adds to `env_config`.
+            settings: The run's.
+            expendable: Whether this process may be ended to get out of a hung call.
+        """
         self._make, self._settings, self._expendable = make, settings, expendable
         self.built: Simulator | None = None
         self.is_open = self._has_failed = False
         self._paused: tuple[int, int] | None = None
+        self._unit: str | None = None
 
     @property
     def simulator(self) -> Simulator:
@@ -37,8 +48,26 @@ class EpisodeRunner:
 
     def open(self) -> Simulator:
         """Builds the env, unless one is open."""
-        if self.built is None or not self.is_open:
-            self.built, self.is_open = self._make(), True
+        if self.built is not None and self.is_open:
+            return self.built
+        *spare, last = (self._settings.environment.units or {"": {}}).items()
+        for unit, config in spare:  # Any unit of a fleet will do, and some may be down.
+            with suppress(Exception):
+                return self._open(unit, config)
+        return self._open(*last)
+
+    def _open(self, unit: str, config: Mapping[str, Any]) -> Simulator:
+        if self.built is None or not self.is_open or unit != self._unit:
+            self.close()
+            former, self.built = self.built, self._make(config)
+            self.is_open, self._unit = True, unit
+            if former and unit:
+                try:
+                    self.built.check_spaces(former.obs.space, former.action.space, "The fleet")
+                except InputError:
+                    self.close()
+                    self.built = former
+                    raise
         return self.built
 
     def run(
@@ -51,11 +80,12 @@ class EpisodeRunner:
         if job.start and self._paused != (job.seed, job.start.step):  # It is another env by now.
             return Episode(self.simulator.no_steps())
         self._paused = None
-        if self._has_failed and self._settings.restart_failed_sub_environments:
+        if self._has_failed and (self._settings.restart_failed_sub_environments or job.unit):
             with suppress(Exception):  # It has failed once already, and that error is reported.
                 self.close()
         watchdog = Watchdog(self._settings.sample_timeout_s, self._expendable)
-        episode = run_episode(self.open(), job, watchdog, observer, permit)
+        simulator = self._open(job.unit, job.unit_config or {}) if job.unit else self.open()
+        episode = run_episode(simulator, job, watchdog, observer, permit)
         self._has_failed = episode.error is not None
         self._paused = episode.paused_at and (job.seed, episode.paused_at.step)
         return episode

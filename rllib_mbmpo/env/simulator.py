@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -62,6 +63,7 @@ class Simulator:
         context: Mapping[str, Any] | None = None,
         is_copy: bool = False,
         seed: int | None = None,
+        unit_config: Mapping[str, Any] | None = None,
     ) -> None:
         """Builds the env that `settings` describe.
 
@@ -71,14 +73,23 @@ class Simulator:
             context: Its `env_config`, with RLlib's attributes.
             is_copy: Whether an env instance in `settings` is this process's copy of the user's.
             seed: For the global generators, while the env is being built.
+            unit_config: What a fleet's unit adds to `env_config`.
         """
-        self.env_config = PlainContext(settings.env_config) if context is None else context
+        self.env_config: Any = PlainContext(settings.env_config) if context is None else context
+        if unit_config:
+            if settings.env is None or isinstance(settings.env, gym.Env):
+                raise InputError(
+                    "A unit's dict is added to env_config, so env must be a class, a function or an id."
+                )
+            self.env_config = copy(self.env_config)
+            self.env_config.update(unit_config)
         refuse_withheld(self.env_config)
         seeding = nullcontext() if seed is None else seeded_globals(seed)
         with seeding, exit_as_error("The env's constructor"):
             self.env = _checked((creator or creator_of(settings))(self.env_config))
         self.is_instance = self.env is settings.env
         self.is_lent = self.is_instance and not is_copy
+        self._is_unit = settings.units is not None
         self._limit, self._adaptations = settings.horizon, ExitStack()
         try:
             self._inspect(settings)
@@ -209,6 +220,8 @@ class Simulator:
                 wanted = "(obs, action, next_obs)" if len(flats) > 1 else "(next_obs)"
                 raise InputError(f"{option} must be a function of {wanted}, but is {given!r}.")
             return UserFunction(given, option, flats, dtype)
+        if self._is_unit:  # Its method may rest on its own constants.
+            return None
         found, note = find_method(self.env, method, len(flats))
         if note:
             self.notes.append(f"{note} It is learned instead.")

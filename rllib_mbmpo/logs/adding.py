@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -17,6 +20,7 @@ from rllib_mbmpo.logs.steps import Reading
 from rllib_mbmpo.logs.table import Plant, agreed_units
 from rllib_mbmpo.model.learner import ModelLearner
 from rllib_mbmpo.plant.drift import watch
+from rllib_mbmpo.plant.tracking import tracking_rewards
 
 SAME_PERIOD = 0.1  # Two periods may differ by this share.
 
@@ -64,9 +68,14 @@ def only(steps: Transitions, is_kept: np.ndarray) -> Transitions:
 def read(sources: list[Source], learner: ModelLearner, simulator: Simulator) -> list[Reading]:
     """Reads all of `sources` before anything is added, and says what they leave out."""
 
-    reward = simulator.reward.on_rows if simulator.reward else None
+    units = [learner.settings.unit(source.unit) for source in sources]
+    implied = partial(tracking_rewards, learner.window) if learner.window.targets else None
+    reward = simulator.reward.on_rows if simulator.reward else implied
     known = (simulator.stated_horizon, reward, learner.window.obs, learner.counters.log_period)
-    readings = read_logs(sources, Plant(learner.obs, learner.action, *known))
+    plant, readings = Plant(learner.obs, learner.action, *known), []
+    for unit in dict.fromkeys(units):
+        own = [source for source, name in zip(sources, units, strict=True) if name == unit]
+        readings += [replace(reading, unit=unit) for reading in read_logs(own, plant)]
     for reading in readings:
         for message in reading.warnings:
             warn(message)
@@ -94,9 +103,11 @@ def add(readings: Sequence[Reading], learner: ModelLearner) -> int:
         held, is_new = learner.logged_keys.cpu().numpy(), np.ones(len(reading.steps), dtype=bool)
         if not reading.times or (counters.logged_steps and not len(held)):
             is_discrete = all(column.classes or column.integer for column in learner.obs.columns)
-            is_new = unseen(reading.steps, buffer.data, is_discrete)
+            own = counters.steps_of(reading.unit, buffer.units) if reading.unit else slice(None)
+            is_new = unseen(reading.steps, buffer.data[own], is_discrete)
         if reading.times:
             keys = np.stack([timed_keys(reading.steps, times) for times in reading.times])
+            keys ^= zlib.crc32(reading.unit.encode())
             is_known = np.isin(keys, held).any(0)
             learner.logged_keys = torch.from_numpy(np.append(held, keys[:, ~is_known])).to(
                 learner.device
@@ -104,7 +115,7 @@ def add(readings: Sequence[Reading], learner: ModelLearner) -> int:
             is_new &= ~is_known
         if is_new.any():
             buffer.end_episode()
-            buffer.add(only(reading.steps, is_new))
+            buffer.add(only(reading.steps, is_new), counters.unit_index(reading.unit))
     if added := len(buffer) - before:
         counters.logged_steps += added
         counters.unfitted_steps += added

@@ -34,6 +34,7 @@ class Reading:
         dead_shares: Of each column's readings.
         facts: By topic.
         warnings: What was left out, or looks wrong.
+        unit: Whose steps they are, in a fleet.
     """
 
     label: str
@@ -44,6 +45,7 @@ class Reading:
     dead_shares: dict[str, float]
     facts: dict[str, str]
     warnings: list[str]
+    unit: str = ""
 
 
 def to_reading(table: Table, source: Source, plant: Plant) -> Reading:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,8 +19,9 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from rllib_mbmpo import ray_hooks
-from rllib_mbmpo.algorithm.exploration import Controller, PolicyController, RandomController
+from rllib_mbmpo.algorithm.exploration import Controller, RandomController
 from rllib_mbmpo.algorithm.imagination import ImaginationJob, MetaBatch, imagine_share
+from rllib_mbmpo.algorithm.observer import Observer, in_service
 from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.env.making import Creator
@@ -35,12 +36,19 @@ from rllib_mbmpo.model.rollouts import KnownFunctions, LearnedModel
 NO_LIMIT = 2**62
 
 
-def make_simulator(creator: Creator, config: Any, worker_index: int = 0) -> Simulator:
+def make_simulator(
+    creator: Creator,
+    config: Any,
+    worker_index: int = 0,
+    unit_config: Mapping[str, Any] | None = None,
+) -> Simulator:
     """Builds the env that `config` describes."""
     context = EnvContext(config.env_config, worker_index, num_workers=config.num_env_runners)
     is_copy = worker_index > 0 or config.get("__owns_env__")
     seed = config.get("__run_seed__")
-    return Simulator(settings_of(config).environment, creator, context, bool(is_copy), seed)
+    return Simulator(
+        settings_of(config).environment, creator, context, bool(is_copy), seed, unit_config
+    )
 
 
 class MBMPOEnvRunner(EnvRunner):
@@ -62,12 +70,12 @@ class MBMPOEnvRunner(EnvRunner):
         self._creator, self._adopted = env_creator, list[Simulator]()
         self.episodes = EpisodeRunner(self._make, settings_of(config), self.worker_index > 0)
 
-    def _make(self) -> Simulator:
+    def _make(self, unit_config: Mapping[str, Any]) -> Simulator:
         """Builds the env. That happens on first use, where a failure can be sent to the driver."""
         if self._adopted:
             simulator = self._adopted.pop()
         else:
-            simulator = make_simulator(self._creator, self.config, self.worker_index)
+            simulator = make_simulator(self._creator, self.config, self.worker_index, unit_config)
         self.env, shown = RunnersEnv(simulator.env), OneEnv(simulator.env)
         self._callbacks.call("environment_created", env=shown, env_context=simulator.env_config)
         return simulator
@@ -94,7 +102,10 @@ class MBMPOEnvRunner(EnvRunner):
 
     def adopt(self, simulator: Simulator) -> None:
         """Takes `simulator` as its first env."""
-        self._adopted.append(simulator)
+        if self.config.units:  # It may be of any unit.
+            simulator.close()
+        else:
+            self._adopted.append(simulator)
         self.prepare()
 
     def prepare(self, _: None = None) -> bool:
@@ -156,20 +167,19 @@ class MBMPOEnvRunner(EnvRunner):
         """Returns what `sample` and the callbacks have logged since the last call."""
         return self.metrics.reduce() | self._sampled.reduce()
 
-    def take_policy(self, policy: Policy) -> bool:
-        """Lets `sample` act with `policy`."""
-        self.controller_for = partial(PolicyController, policy, policy.weights.detach())
+    def take_policy(self, policy: tuple[Policy, Observer]) -> bool:
+        """Lets `sample` act with a policy and its observer."""
+        self.controller_for = partial(in_service, *policy)
         return True
 
     def imagine(
         self, job: ImaginationJob, shared: ray.ObjectRef[LearnedModel], are_used: Sequence[bool]
     ) -> MetaBatch:
         """Does one meta-step's sampling for the job's rollouts, with this env's own functions."""
-        own = (
-            f if is_used else None
-            for f, is_used in zip(self.simulator.known, are_used, strict=True)
-        )
-        return imagine_share(job, replace(ray.get(shared), known=KnownFunctions._make(own)))
+        model = ray.get(shared)
+        choices = zip(self.simulator.known, model.known, are_used, strict=True)
+        known = KnownFunctions._make(own if is_used else sent for own, sent, is_used in choices)
+        return imagine_share(job, replace(model, known=known))
 
     def get_spaces(self) -> dict[str, Any]:
         """Returns the spaces that the driver found, under the keys that RLlib looks for."""

@@ -6,6 +6,7 @@ import tempfile
 import uuid
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,7 @@ from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.config.options import warn_without_effect
 from rllib_mbmpo.diagnostics.results import flattened, nested
 from rllib_mbmpo.env.making import Creator
+from rllib_mbmpo.env.runners import EpisodeRunner
 from rllib_mbmpo.env.simulator import creator_of
 from rllib_mbmpo.errors import InputError, warn
 from rllib_mbmpo.loop import Loop
@@ -92,7 +94,10 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
             self._revive(self._evaluation_pool, self.evaluation_config)
         if function := self.config.custom_evaluation_function:
             with self._loop.evaluating():
-                self._evaluation_pool.send_policy(self._loop.agent.cpu_policy())
+                agent = self._loop.agent
+                self._evaluation_pool.send_policy(
+                    agent.cpu_policy(), deepcopy(agent.observer()).cpu()
+                )
                 result, steps, _ = function(self, self._evaluation_pool.group)
             self._loop.collector.charge(steps, "evaluation_steps")
         else:
@@ -143,7 +148,10 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         )
         config.__dict__["__run_seed__"] = self._persistence.seed
         # The env comes first, so that one which cannot work is refused before Ray's slow start.
-        self._first_simulator = simulator = make_simulator(self.env_creator_of(config), config)
+        make = partial(make_simulator, self.env_creator_of(config), config, 0)
+        self._first_simulator = simulator = EpisodeRunner(
+            make, validation.settings_of(config)
+        ).open()
         config.observation_space, config.action_space = simulator.obs.space, simulator.action.space
         try:
             effective.shrink_for_this_process(config)

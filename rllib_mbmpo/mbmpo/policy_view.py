@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.deploy.actor import Actor
 from rllib_mbmpo.deploy.onnx_export import export_onnx
-from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.errors import InputError, warn
 from rllib_mbmpo.loop import Loop
 from rllib_mbmpo.storage.locations import folder_for
 
@@ -25,13 +26,14 @@ class PolicyView:
         self.observation_space, self.action_space = agent.obs.space, agent.action.space
         # Apart from training's streams, so that acting by hand does not change a run.
         self._exploration = torch_generator(derive_seed(agent.seed, Purpose.ACT))
-        self._last_actor = Actor(agent.policy, agent.obs, agent.action)
+        self._last_actor, self._fits = Actor.of(agent), agent.counters.fits
+        self._kept: np.ndarray | None = None
 
     @property
     def _actor(self) -> Actor:
         agent = self._loop.agent
-        if self._last_actor.policy is not agent.policy:
-            self._last_actor = Actor(agent.policy, agent.obs, agent.action)
+        if self._last_actor.policy is not agent.policy or self._fits != agent.counters.fits:
+            self._last_actor, self._fits, self._kept = Actor.of(agent), agent.counters.fits, None
         return self._last_actor
 
     @staticmethod
@@ -65,6 +67,7 @@ class PolicyView:
                 raise InputError("This policy needs prev_action: the action of the last step.")
         generator = self._exploration if explore else None
         action, memory = actor.act(obs, memory, prev_action, prev_reward, generator)
+        self._kept = memory if len(memory) == 1 else None
         return action, [memory[0]] if actor.memory_width else [], {}
 
     def _memory(self, state: Sequence[np.ndarray] | None) -> np.ndarray | None:
@@ -72,10 +75,19 @@ class PolicyView:
         if not width:
             return None
         if state is None or not len(state):
-            raise InputError(
-                "This policy has a history, so it needs state. Start each episode with "
-                "get_initial_state(), then pass the state that the last call returned."
+            advice = (
+                "Start each episode with get_initial_state(), then pass the state that "
+                "the last call returned."
             )
+            agent = self._loop.agent
+            if agent.settings.network.use_lstm or (
+                agent.window.length > 1 and "history_length" not in agent.counters.left_open
+            ):
+                raise InputError(f"This policy has a history, so it needs state. {advice}")
+            warn(
+                f"This policy has a memory, so all calls without state count as one episode. {advice}"
+            )
+            return self._kept
         # Zeros of any shape start an episode: 2023 scripts often build them by hand.
         if not any(np.any(part) for part in state):
             return None
@@ -118,8 +130,6 @@ class PolicyView:
         agent = self._loop.agent
         with folder_for(export_dir) as folder:
             if onnx:
-                export_onnx(
-                    Actor(agent.cpu_policy(), agent.obs, agent.action), folder / "model.onnx"
-                )
+                export_onnx(deepcopy(Actor.of(agent)).cpu(), folder / "model.onnx")
             else:
                 torch.save(agent.cpu_policy(), folder / "model.pt")

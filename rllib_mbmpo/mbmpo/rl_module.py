@@ -31,6 +31,8 @@ def model_config_of(settings: Settings) -> dict[str, Any]:
     env = settings.environment
     angles = {k: v for k, v in (env.angles or {}).items() if isinstance(k, int)}
     shapes |= {"angles": angles, "max_action_change": env.max_action_change}
+    track = {k: v for k, v in (env.track or {}).items() if isinstance(k, int)}
+    shapes |= {"track": track or None, "units": {} if settings.is_fleet else None}
     shapes |= {"action_change_cost": settings.action_change_cost, "mask_actions": env.mask_actions}
     return {"settings": shapes}
 

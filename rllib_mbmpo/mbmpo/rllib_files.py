@@ -19,7 +19,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.utils.checkpoints import Checkpointable
 
 from rllib_mbmpo.config.declaring import declarations
-from rllib_mbmpo.config.options import NESTED
+from rllib_mbmpo.config.options import NESTED, labels
 from rllib_mbmpo.config.privacy import masked, revealed, withheld_entries
 from rllib_mbmpo.config.settings import MetaSettings
 from rllib_mbmpo.errors import InputError
@@ -105,7 +105,8 @@ def read_algorithm(folder: Path, changes: Mapping[str, Any]) -> tuple[Any, MBMPO
         others = {
             k: v for k, v in state[group].items() if k in defaults[group] and k not in declared
         }
-        state[group] = defaults[group] | others | stored[group]
+        code = {"custom_model": state[group].get("custom_model")}
+        state[group] = defaults[group] | others | stored[group] | code
     return saved["class"], state["class"].from_state(state).update_from_dict(changes)
 
 
@@ -120,7 +121,11 @@ def _settled_options(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _config_of_trainer(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> MBMPOConfig:
-    if missing := [f"{k} ({name})" for k, name in checkpoint.code.items() if k not in changes]:
+    if missing := [
+        f"{k} ({name})"
+        for k, name in checkpoint.code.items()
+        if k not in (*changes, *labels(changes))
+    ]:
         raise InputError(
             f"This run was trained with {' and '.join(missing)}, which its checkpoint does not hold. "
             "Pass that again in config={...}."

@@ -17,8 +17,10 @@ from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
 from rllib_mbmpo import ray_hooks
 from rllib_mbmpo.algorithm.imagination import ImaginationJob, MetaBatch, imagine_share
+from rllib_mbmpo.algorithm.observer import Observer
 from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.data.counters import Counters
+from rllib_mbmpo.env.functions import UserFunction
 from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import TrainingError, warn
@@ -93,11 +95,11 @@ class RunnerPool:
         self.release()
         self.local.stop()
 
-    def send_policy(self, policy: Policy) -> None:
+    def send_policy(self, policy: Policy, observer: Observer) -> None:
         """Lets the user call `sample()` on the remote runners."""
         self.available()
         if self._incarnations:
-            self._call("take_policy", [policy] * len(self._incarnations))
+            self._call("take_policy", [(policy, observer)] * len(self._incarnations))
 
     def revive(self) -> list[int]:
         """Takes restarted runners back into service, without waiting for any. Returns their ids."""
@@ -171,12 +173,14 @@ class RunnerPool:
         self.available()
         if not self._incarnations or job.starts.device.type != "cpu":
             return MetaBatch.join([imagine_share(job, model)])
+        are_users = [isinstance(function, UserFunction) for function in model.known]
         if self._shared_model is None or self._shared_model[0] is not model:
-            self._shared_model = (model, ray.put(replace(model, known=KnownFunctions())))
+            ours = (
+                None if is_users else f for f, is_users in zip(model.known, are_users, strict=True)
+            )
+            self._shared_model = (model, ray.put(replace(model, known=KnownFunctions._make(ours))))
         shares = job.split(len(self._incarnations))
-        replies = self._call(
-            "imagine", shares, self._shared_model[1], [f is not None for f in model.known]
-        )
+        replies = self._call("imagine", shares, self._shared_model[1], are_users)
         _raise_failures(replies, "Imagination")
         pairs = zip(shares, replies, strict=True)
         return MetaBatch.join([reply or imagine_share(share, model) for share, reply in pairs])

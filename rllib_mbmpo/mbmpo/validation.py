@@ -36,7 +36,6 @@ def settings_of(config: Any) -> Settings:
     values["model"] = legacy.current_model(config.model)
     for key in NESTED:
         refuse_unknown(key, values[key], vars(defaults)[key])
-        legacy.check_built_in(key, values[key].get("custom_model"))
     _refuse_unsupported(config)
     if (size := config.given_batch_size_per_learner()) is not None:
         name = "train_batch_size_per_learner"
@@ -46,7 +45,11 @@ def settings_of(config: Any) -> Settings:
 
 def _refuse_unsupported(config: Any) -> None:
     legacy.check_framework(config.framework_str)
-    legacy.check_built_in("model", config.has_custom_module())
+    if config.has_custom_module():
+        raise InputError(
+            "An RLModule cannot be adapted per task. Give a plain torch.nn.Module as "
+            "model={'custom_model': ...} instead."
+        )
     if config.is_multi_agent:
         raise InputError("MB-MPO trains a single agent. Remove the multi-agent settings.")
     if config.evaluation_duration_unit != "episodes":
@@ -77,7 +80,7 @@ def without_effect(config: Any) -> dict[str, str]:
     names = [key for key in changed if key not in used and not _is_supported_callback(key)]
     names += config._retired
     for key, declared in NESTED.items():
-        names += [f"{key}[{k!r}]" for k in changed[key] if k not in (*declared, "custom_model")]
+        names += [f"{key}[{k!r}]" for k in changed[key] if k not in declared]
     reasons = {name: legacy.REASONS.get(name, "MB-MPO has no use for it") for name in names}
     return reasons | options.overruled(settings_of(config))
 

@@ -35,17 +35,26 @@ class Forecast(NamedTuple):
     classes: Tensor
 
 
-def forecast(model: LearnedModel, starts: Tensor, actions: Tensor) -> Forecast:
-    """Predicts from `starts` [N, S] under `actions` [N, H, A]. Each start gets the same noise."""
+def forecast(
+    model: LearnedModel, starts: Tensor, actions: Tensor, outside: Tensor | None = None
+) -> Forecast:
+    """Predicts from `starts` [N, S] under `actions` [N, H, A]. Each start gets the same noise.
+
+    `outside` [N, H, X] has the exogenous entries, if they are known.
+    """
     count = max(1, MAX_PATH_STEPS // (model.size * (1 + NOISY_PATHS) * actions.shape[1]))
+    shares = [slice(first, first + count) for first in range(0, len(starts), count)]
     parts = [
-        _forecast(model, *x) for x in zip(starts.split(count), actions.split(count), strict=True)
+        _forecast(model, starts[s], actions[s], None if outside is None else outside[s])
+        for s in shares
     ]
     means, stds, classes = zip(*parts, strict=True)
     return Forecast(torch.cat(means), torch.cat(stds), torch.cat(classes, dim=1))
 
 
-def _forecast(model: LearnedModel, starts: Tensor, actions: Tensor) -> Forecast:
+def _forecast(
+    model: LearnedModel, starts: Tensor, actions: Tensor, outside: Tensor | None
+) -> Forecast:
     (count, length, _), size, paths = actions.shape, model.size, 1 + NOISY_PATHS
     noise = model.even_noise((length, size, NOISY_PATHS), torch_generator(0)).permute(1, 2, 0, 3)
     noise = torch.cat([torch.zeros_like(noise[:, :1]), noise], dim=1).to(starts.device)
@@ -56,6 +65,7 @@ def _forecast(model: LearnedModel, starts: Tensor, actions: Tensor) -> Forecast:
         lambda _, step: planned[:, :, step],
         length,
         noise.repeat_interleave(count, dim=1),
+        None if outside is None else outside.repeat(paths, 1, 1)[None],
     )
     reached = walk.next_obs.unflatten(1, (paths, count))
     likeliest, noisy = reached[:, 0], reached[:, 1:].flatten(0, 1)

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rllib_mbmpo.model.ensemble import ERROR_OFFSET, Ensemble
-from rllib_mbmpo.nets.backprop import Backprop
+from rllib_mbmpo.nets.backprop import differentiable
 from rllib_mbmpo.nets.optimisers import Adam, rate_share
 from rllib_mbmpo.nets.workers import Workers
 
@@ -93,14 +93,15 @@ class SingleSteps(NamedTuple):
 
     def differentiator(self, ensemble: Ensemble, weights: Tensor) -> Differentiate:
         """See `TrainingSet`."""
-        network = Backprop(ensemble.network, weights)
+        network = differentiable(ensemble.network, weights)
 
         @torch.inference_mode()
         def differentiate(picks: Tensor) -> tuple[Tensor, Callable[[], Tensor]]:
-            outputs, backward = network(torch.embedding(self.inputs, picks))
+            inputs = torch.embedding(self.inputs, picks)
+            outputs, backward = network(inputs)
             targets, size = torch.embedding(self.targets, picks), picks.shape[1]
-            batch = (ensemble, ensemble.learned_part(outputs), targets, self.with_ends)
-            gradients = ensemble.learned_part(loss_gradients(*batch))
+            batch = (ensemble, ensemble.completed(outputs, inputs), targets, self.with_ends)
+            gradients = ensemble.through_completion(loss_gradients(*batch))
             if self.unfinished is not None:
                 is_dynamics = torch.ones_like(gradients[0, 0], dtype=torch.bool)
                 is_dynamics[[ensemble.num_quantities, -1]] = False

@@ -1,6 +1,7 @@
 """The ensemble of dynamics models, evaluated as one batched network."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,13 +11,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rllib_mbmpo.config.settings import DynamicsSettings
-from rllib_mbmpo.data.columns import num_features
+from rllib_mbmpo.data.columns import Column, num_features
 from rllib_mbmpo.data.episodes import Transitions
 from rllib_mbmpo.data.seeds import gumbel_noise
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.outcomes import Outcomes
+from rllib_mbmpo.model.prior import LinearPrior, known_next_obs
 from rllib_mbmpo.model.rewards import tamed
 from rllib_mbmpo.model.terminations import SHARPEST
+from rllib_mbmpo.nets.custom import CustomNetwork, Network
 from rllib_mbmpo.nets.encoder import Encoder, mean_and_std
 from rllib_mbmpo.nets.networks import MLP, Layers
 
@@ -74,11 +77,16 @@ class Ensemble(nn.Module):
     column_order: Tensor
 
     def __init__(
-        self, window: Window, settings: DynamicsSettings, generator: torch.Generator
+        self,
+        window: Window,
+        settings: DynamicsSettings,
+        generator: torch.Generator,
+        dynamics_fn: Callable[..., Tensor] | None = None,
     ) -> None:
         super().__init__()
         self.window, self.size = window, settings.ensemble_size
-        self.encoder = Encoder(window.plant_columns + window.action, window.successors)
+        self.dynamics_fn, known = dynamics_fn, (Column(),) * len(window.obs) * bool(dynamics_fn)
+        self.encoder = Encoder(window.plant_columns + window.action + known, window.successors)
         self.obs_encoder = Encoder(tuple(replace(c, period=0.0) for c in window.obs), {})
         quantities = [i for i, column in enumerate(window.obs) if not column.classes]
         categories = [i for i, column in enumerate(window.obs) if column.classes]
@@ -86,12 +94,19 @@ class Ensemble(nn.Module):
         self.num_noisy = self.num_quantities if settings.probabilistic else 0
         hiddens = settings.fcnet_hiddens or ()
         num_outputs = self.obs_encoder.width + self.num_noisy + 2
-        self.network = MLP(
-            (self.encoder.width, *hiddens, num_outputs),
-            settings.fcnet_activation,
-            settings.skip_connection,
-            residual=settings.residual,
-            fourier_inputs=num_features(window.obs) * settings.waves,
+        self.prior: LinearPrior | None = None
+        if dynamics_fn or window.length > 1:
+            self.prior = LinearPrior(self.encoder.width, self.num_quantities)
+        self.network: Network = (
+            CustomNetwork(settings.custom_model, self.encoder.width, num_outputs)
+            if settings.custom_model
+            else MLP(
+                (self.encoder.width, *hiddens, num_outputs),
+                settings.fcnet_activation,
+                settings.skip_connection,
+                residual=settings.residual,
+                fourier_inputs=num_features(window.obs) * settings.waves,
+            )
         )
         self.weights = nn.Parameter(self.network.initial(self.size, generator, last_gain=0.3))
         self.outcomes: Outcomes | None = None
@@ -175,6 +190,8 @@ class Ensemble(nn.Module):
         mean, std = mean_and_std(self._regressed(examples))
         self.target_mean.copy_(mean)
         self.target_std.copy_(std)
+        if self.prior:
+            self.prior.fit(inputs, self.targets(examples)[:, : self.num_quantities])
         self.can_terminate.copy_(examples.terminated.any())
         self.flag_values.copy_(flag_values(self.window.latest(examples.state), examples.next_obs))
 
@@ -198,14 +215,31 @@ class Ensemble(nn.Module):
         return self.encoder.forward(self._joined(state, action))
 
     def _joined(self, state: Tensor, action: Tensor) -> Tensor:
-        """Leaves out the last action, which in a closed loop would take the credit of this one."""
+        """Leaves out the last action, which in a closed loop would take the credit of this one.
+
+        The change that a `dynamics_fn` predicts comes last.
+        """
         if self.window.with_last_action:
             state = state[..., : len(self.window.plant_columns)]
-        return torch.cat([state, action], dim=-1)
+        if self.dynamics_fn is None:
+            return torch.cat([state, action], dim=-1)
+        obs = self.window.latest(state)
+        change = self.difference(known_next_obs(self.dynamics_fn, obs, action), obs)
+        return torch.cat([state, action, change], dim=-1)
 
     def raw_outputs(self, members: Layers, inputs: Tensor) -> Tensor:
         """Evaluates the networks. An exogenous quantity's output is none of theirs."""
-        return self.learned_part(self.network(members, inputs))
+        return self.completed(self.network(members, inputs), inputs)
+
+    def completed(self, outputs: Tensor, inputs: Tensor) -> Tensor:
+        """Turns the networks' own outputs into raw ones."""
+        return self.learned_part(self.prior.forward(outputs, inputs) if self.prior else outputs)
+
+    def through_completion(self, gradients: Tensor) -> Tensor:
+        """Turns a gradient of the raw outputs into one of the networks' own."""
+        if self.prior:
+            gradients[..., : self.num_quantities] *= self.prior.scale
+        return self.learned_part(gradients)
 
     def learned_part(self, outputs: Tensor) -> Tensor:
         """Zeroes the exogenous quantities of anything laid out like the outputs."""

@@ -11,21 +11,15 @@ The policy still sees the readings. With K = 1, the estimate is the reading.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_mbmpo.config.settings import DynamicsSettings
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.data.columns import num_features
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.window import Window
-from rllib_mbmpo.model.descent import Differentiate, loss_gradients, losses
-from rllib_mbmpo.model.ensemble import Ensemble, Examples
+from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.regression import ROWS_PER_FEATURE, residuals
 
 SETTLING_STEPS = 10
@@ -37,8 +31,6 @@ GAIN = 0.25
 LEAST_NOISE = (
     0.08  # Of the entry's standard deviation. For less, so low a gain does more harm than good.
 )
-# A stretch is learned from after its first steps, whose estimates are still little more than readings.
-STRETCH_STEPS, UNSETTLED_STEPS = 10, 2
 
 
 @torch.no_grad()
@@ -47,11 +39,13 @@ def estimates(ensemble: Ensemble, buffer: RealBuffer, rows: np.ndarray, gain: Te
     if gain.eq(1).all():
         return buffer.states(rows, ensemble.window).to(gain.device)
     first, data = buffer.first_rows(rows), buffer.data
-    estimate = as_float(data.obs[np.maximum(rows - SETTLING_STEPS, first)]).to(gain.device)
+    window = ensemble.window
+    estimate = buffer.states(np.maximum(rows - SETTLING_STEPS, first), window).to(gain.device)
     for back in range(SETTLING_STEPS, 0, -1):
         step = data[np.maximum(rows - back, first)]
         action, reading = (as_float(x).to(gain.device) for x in (step.action, step.next_obs))
-        updated = _expected(ensemble, estimate, action).lerp(reading, gain)
+        settled = _expected(ensemble, estimate, action).lerp(reading, gain)
+        updated = window.shift(estimate, action, action[:, 0], settled)
         has_begun = torch.from_numpy(rows - back >= first).to(gain.device)
         estimate = torch.where(has_begun[:, None], updated, estimate)
     return estimate
@@ -59,80 +53,6 @@ def estimates(ensemble: Ensemble, buffer: RealBuffer, rows: np.ndarray, gain: Te
 
 def _expected(ensemble: Ensemble, state: Tensor, action: Tensor) -> Tensor:
     return ensemble.next_obs(ensemble.outputs_of_all(state, action), state).mean(0)
-
-
-class Stretches(NamedTuple):
-    """Runs of steps that are filtered as they are learned from.
-
-    The gradient flows back through the estimates. Fitted to fixed ones, they and the model would
-    drift away from the readings together.
-
-    Attributes:
-        steps: All that any stretch holds.
-        places: Those of each stretch, [N, STRETCH_STEPS].
-        counts: Whether each is learned from, likewise.
-        with_ends: Whether any episode has terminated.
-    """
-
-    steps: Examples
-    places: Tensor
-    counts: Tensor
-    with_ends: bool
-
-    @classmethod
-    def of(
-        cls, buffer: RealBuffer, starts: np.ndarray, settings: DynamicsSettings, ensemble: Ensemble
-    ) -> Stretches:
-        """Reads one from each of the rows `starts`."""
-        offsets, first = np.arange(STRETCH_STEPS), buffer.first_rows(starts)
-        wanted = starts[:, None] + offsets
-        rows = np.minimum(wanted, len(buffer) - 1)
-        counts = (rows == wanted) & (buffer.first_rows(rows) == first[:, None])
-        counts &= ~buffer.held_out(rows, settings.valid_split_ratio, settings.valid_block_length)
-        is_settled = (offsets >= UNSETTLED_STEPS) | (starts == first)[:, None]
-        counts &= is_settled | buffer.data.terminated[rows]
-        distinct, places = np.unique(rows, return_inverse=True)
-        data, device = buffer.completed(distinct, ensemble.window), ensemble.gain.device
-        columns = (
-            data.obs,
-            data.action,
-            ensemble.learned_rewards(data),
-            data.next_obs,
-            data.terminated,
-        )
-        return cls(
-            Examples(*(as_float(column).to(device) for column in columns)),
-            torch.from_numpy(places).to(device),
-            as_float(counts).to(device),
-            bool(ensemble.can_terminate),
-        )
-
-    def differentiator(self, ensemble: Ensemble, weights: Tensor) -> Differentiate:
-        """See `TrainingSet`."""
-        return partial(self._differentiate, ensemble, weights)
-
-    def _differentiate(
-        self, ensemble: Ensemble, weights: Tensor, picks: Tensor
-    ) -> tuple[Tensor, Callable[[], Tensor]]:
-        members = ensemble.network.unpack(weights)
-        places, counts = self.places[picks], self.counts[picks]
-        obs, action, reward, reading, ended = (column[places] for column in self.steps)
-        states, outputs = [obs[:, :, 0]], []
-        for step in range(STRETCH_STEPS):
-            outputs.append(ensemble(members, states[-1], action[:, :, step]))
-            expected = ensemble.next_obs(outputs[-1], states[-1])
-            states.append(expected.lerp(reading[:, :, step], ensemble.gain))
-        columns = (torch.stack(states[:-1], dim=2), action, reward, reading, ended)
-        targets = ensemble.targets(Examples(*(column.flatten(0, 2) for column in columns)))
-        shares = (counts / counts.sum((1, 2), keepdim=True).clamp(min=1)).flatten()
-        predicted, n = torch.stack(outputs, dim=2).flatten(0, 2), ensemble.num_quantities
-        batch = (ensemble, predicted.detach(), targets.detach(), self.with_ends)
-        gradients = loss_gradients(*batch) * shares[:, None]
-        # A target is the change from an estimate, so it depends on the weights too.
-        (gradient,) = torch.autograd.grad(
-            [predicted, targets[:, :n]], weights, [gradients, -gradients[:, :n]]
-        )
-        return gradient, lambda: losses(*batch) @ shares
 
 
 def sensor_gain(window: Window, buffer: RealBuffer) -> Tensor:

@@ -14,8 +14,9 @@ from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.model.descent import FitJob, SingleSteps, TrainingSet
 from rllib_mbmpo.model.ensemble import Ensemble, Examples
-from rllib_mbmpo.model.filtering import Stretches, estimates, sensor_gain
+from rllib_mbmpo.model.filtering import estimates, sensor_gain
 from rllib_mbmpo.model.rewards import rare_rewards, reward_bounds, sparsity
+from rllib_mbmpo.model.stretches import STRETCH_STEPS, Stretches
 from rllib_mbmpo.model.terminations import jumps, platt_scaling
 from rllib_mbmpo.nets.optimisers import Adam
 from rllib_mbmpo.nets.workers import ALONE, Workers
@@ -28,6 +29,7 @@ CALIBRATED_ROWS = 3_000
 RARE_REWARD_SHARE, MOST_REPEATS = 0.05, 10
 SCORED_ROWS, MOST_HARDNESS = 10_000, 20.0  # The latter in mean errors.
 HARD_ROWS = 0.5  # For each training row, at most.
+MULTI = 1
 NOISE_DECAY = 10.0
 EXAMPLES_PER_STRETCH = 4
 
@@ -101,6 +103,13 @@ def hard_rows(
     return rng.choice(rows, count, p=errors / errors.sum())
 
 
+def _balanced(buffer: RealBuffer, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Repeats the rows of units that have few, towards the mean count."""
+    _, places, counts = np.unique(buffer.units[rows], return_inverse=True, return_counts=True)
+    repeats = np.clip(counts.mean() / counts, 1, MOST_REPEATS)[places]
+    return rows.repeat((repeats + rng.random(len(rows))).astype(int))
+
+
 def _batches(
     buffer: RealBuffer,
     rows: np.ndarray,
@@ -126,11 +135,13 @@ def fit(
     stale_rows: int = 0,
     workers: Workers = ALONE,
     meanwhile: Callable[[], object] = lambda: None,
+    codes: Tensor | None = None,
 ) -> FitReport:
     """Continues training every member from its present weights, each on its own batches.
 
     The first `stale_rows`, if the plant changed after them, make up little of those batches. The
-    caller's `meanwhile` runs while the `workers` take the gradient steps.
+    caller's `meanwhile` runs while the `workers` take the gradient steps. A fleet's `codes` are
+    learned too, in place.
     """
     device = ensemble.weights.device
     block = settings.valid_block_length
@@ -143,6 +154,8 @@ def fit(
         )
         is_fresh = validation_rows >= stale_rows
         validation_rows = validation_rows[is_fresh] if is_fresh.any() else validation_rows
+    if codes is not None:
+        train_rows, workers = _balanced(buffer, train_rows, rng), ALONE
     recent = buffer.data[-MAX_WORKING_ROWS:]
     # What leads to a rare reward is rare too.
     if optimiser.steps > 0 and (
@@ -163,9 +176,10 @@ def fit(
     batch_size = min(settings.batch_size, len(train_rows))
     steps_per_epoch = math.ceil(len(train_rows) / batch_size)
     steps = min(settings.train_steps, settings.train_epochs * steps_per_epoch)
-    if noisy_share:
-        batch_size = math.ceil(batch_size / EXAMPLES_PER_STRETCH)
-        data: TrainingSet = Stretches.of(buffer, train_rows, settings, ensemble)
+    length = STRETCH_STEPS if noisy_share or (MULTI and ensemble.window.length > 1) else 1
+    if length > 1 or codes is not None:
+        batch_size = math.ceil(batch_size / min(length, EXAMPLES_PER_STRETCH))
+        data: TrainingSet = Stretches.of(buffer, train_rows, settings, ensemble, length, codes)
     else:
         unknown = torch.from_numpy(buffer.data[train_rows].is_unfinished).to(device)
         data = SingleSteps(
@@ -183,6 +197,8 @@ def fit(
         generator = torch_generator(int(rng.integers(2**31)))
         ensemble.outcomes.fit(whole_steps, ensemble.outcome_part(targets), steps, generator)
     loss = finish()
+    if codes is not None:
+        buffer.codes = codes.cpu().clone()
     if ensemble.can_terminate and ensemble.num_noisy:
         calibrate_terminations(ensemble, buffer, plain_rows[plain_rows >= stale_rows])
 

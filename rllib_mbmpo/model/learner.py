@@ -19,18 +19,21 @@ from rllib_mbmpo.data.counters import Counters
 from rllib_mbmpo.data.entries import with_indices
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.outliers import dead_entries
+from rllib_mbmpo.data.responses import responses
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.data.spaces import FlatSpace
-from rllib_mbmpo.data.window import Window
+from rllib_mbmpo.data.window import CODE_SIZE, Window
 from rllib_mbmpo.errors import TrainingError, warn
 from rllib_mbmpo.model.angles import find_angles
 from rllib_mbmpo.model.bands import Calibration
 from rllib_mbmpo.model.bonuses import choose_optimism, choose_shaping
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS, FitReport, fit, gather
+from rllib_mbmpo.model.history import history_needed
 from rllib_mbmpo.model.rewards import failure_cost, reward_offset, sparsity
 from rllib_mbmpo.model.rollouts import KnownFunctions, LearnedModel
 from rllib_mbmpo.model.terminations import TerminalRewards
+from rllib_mbmpo.model.units import Identifier
 from rllib_mbmpo.nets.kernels import own_torch_modes
 from rllib_mbmpo.nets.optimisers import Snapshot, make_optimiser
 from rllib_mbmpo.nets.workers import ALONE, Workers
@@ -38,6 +41,8 @@ from rllib_mbmpo.nets.workers import ALONE, Workers
 MAX_FAILED_FITS = 3
 CALIBRATION_ROWS = 4_000
 FITS_TO_FIND_ANGLES = 6
+SEARCH_GROWTH = 1.4  # Of the data, between two searches for a history.
+FIRST_CODE_STD, IDENTIFYING_ROWS, SETTLED_ROWS = 0.05, 200, 1_000
 
 
 class ModelLearner(nn.Module):
@@ -45,10 +50,12 @@ class ModelLearner(nn.Module):
 
     Attributes:
         logged_keys: Identify the logged steps that had a time.
+        codes: Of each of a fleet's units that has been fitted, in the order of `counters.units`.
         settings: The user's, with all that they left to us settled.
     """
 
     logged_keys: Tensor
+    codes: Tensor
 
     def __init__(self, obs: FlatSpace, action: FlatSpace, settings: Settings) -> None:
         super().__init__()
@@ -56,6 +63,8 @@ class ModelLearner(nn.Module):
         self.buffer = RealBuffer(len(obs.columns), len(action.columns))
         self.counters = Counters()
         self.register_buffer("logged_keys", torch.zeros(0, dtype=torch.int64))
+        self.register_buffer("codes", torch.zeros(0, CODE_SIZE))
+        self.take_codes(self.codes)
         self._build(resolved(with_indices(settings, obs, action)))
 
     @own_torch_modes()
@@ -66,7 +75,9 @@ class ModelLearner(nn.Module):
 
     def _build_networks(self, generator: torch.Generator) -> None:
         dynamics = self.settings.dynamics
-        self.ensemble = Ensemble(self.window, dynamics, generator)
+        self.ensemble = Ensemble(
+            self.window, dynamics, generator, self.settings.environment.dynamics_fn
+        )
         self.model_optimiser = make_optimiser(
             self.ensemble.weights, self.ensemble.network, dynamics.precondition
         )
@@ -104,11 +115,62 @@ class ModelLearner(nn.Module):
         if "angles" in counters.left_open and counters.fits < FITS_TO_FIND_ANGLES:
             found = find_angles(self.obs.columns, self.action.columns, steps[-CALIBRATION_ROWS:])
             if found.keys() - (known := env.angles or {}).keys():
-                device, env = self.device, replace(env, angles=known | found)
-                self._build(replace(self.settings, environment=env))
-                self.to(device)
-                counters.best_return = None
-                counters.fitted_rows = len(self.buffer)  # No model has predicted the new steps.
+                self._rebuild(
+                    replace(self.settings, environment=replace(env, angles=known | found))
+                )
+
+    def _rebuild(self, settings: Settings) -> None:
+        device = self.device
+        self._build(settings)
+        self.to(device)
+        self.counters.best_return = None
+        self.counters.fitted_rows = len(self.buffer)  # No model has predicted the new steps.
+
+    def lengthen_history(self) -> bool:
+        """Follows a fit. If the steps call for a longer history, the networks start afresh with it."""
+        counters, size = self.counters, len(self.buffer)
+        if (
+            "history_length" not in counters.left_open
+            or size < SEARCH_GROWTH * counters.searched_rows
+        ):
+            return False
+        counters.searched_rows = size
+        length = history_needed(
+            self.ensemble, self.buffer, self.settings.dynamics, counters.stale_rows
+        )
+        if length == self.window.length:
+            return False
+        found = responses(self.buffer.data, self.obs.columns, self.action.columns) or []
+        counters.delay = max((r.delay for r in found if r.delay is not None), default=None)
+        self._rebuild(replace(self.settings, history_length=length))
+        return True
+
+    def take_codes(self, codes: Tensor) -> None:
+        """Replaces the units' codes, here and in the buffer's states."""
+        self.codes, self.buffer.codes = codes, codes.cpu().clone()
+
+    def code_of(self, unit: str) -> Tensor | None:
+        """Returns a unit's code [K], or None if no fit has seen it."""
+        index = self.counters.unit_index(unit) if unit in self.counters.units else len(self.codes)
+        return self.codes[index] if index < len(self.codes) else None
+
+    def _identify_new_units(self, rng: np.random.Generator) -> None:
+        """Gives each unit that has none a first code: the candidate that predicts it best."""
+        counters, known = self.counters, len(self.codes)
+        codes = as_float(
+            rng.normal(0, FIRST_CODE_STD, (len(counters.units) - known, CODE_SIZE))
+        ).to(self.device)
+        is_telling = known > 1 and self.ensemble.usual_errors.any()
+        for index, code in enumerate(codes if is_telling else (), start=known):
+            if len(rows := np.flatnonzero(self.buffer.units == index)[-IDENTIFYING_ROWS:]):
+                steps = gather(self.buffer, rows, self.ensemble)
+                best, is_unlike = Identifier(self.ensemble, self.codes).best_for(steps)
+                code.add_(best)
+                name, is_settled = counters.units[index], counters.fitted_rows >= SETTLED_ROWS
+                if is_unlike and is_settled and name not in counters.units[:index]:
+                    counters.unlike_units.append(name)
+                    warn(f"The unit {name!r} is unlike the fleet, so it may need more steps.")
+        self.take_codes(torch.cat([self.codes, codes]))
 
     def _find_outliers(self) -> None:
         """Judges the newest rows again, and keeps what was found of the older ones."""
@@ -132,7 +194,10 @@ class ModelLearner(nn.Module):
         rng = np.random.default_rng(derive_seed(self.seed, Purpose.FIT, self.counters.fit_draws))
         settings = self.settings.dynamics
         settings = replace(settings, train_steps=math.ceil(effort * settings.train_steps))
+        if self.settings.is_fleet:
+            self._identify_new_units(rng)
         for _ in range(MAX_FAILED_FITS):
+            codes = self.codes.clone() if self.settings.is_fleet else None
             snapshot = Snapshot(self.ensemble, self.model_optimiser)
             report = fit(
                 self.ensemble,
@@ -143,10 +208,13 @@ class ModelLearner(nn.Module):
                 self.counters.stale_rows,
                 workers,
                 meanwhile,
+                codes,
             )
             if snapshot.still_finite() and report.train_loss < 1e4 and _finite(report):
+                self.take_codes(self.codes if codes is None else codes)
                 break
             snapshot.restore()
+            self.take_codes(self.codes)
             self.counters.fits_undone += 1
             warn(f"The dynamics fit diverged at lr={settings.lr:g} and was undone.")
             settings = replace(settings, lr=settings.lr / 10)
@@ -158,12 +226,11 @@ class ModelLearner(nn.Module):
             )
         self.counters.fits, self.counters.is_collected = self.counters.fits + 1, False
         self.counters.unfitted_steps, self.counters.fitted_rows = 0, len(self.buffer)
-        self._rng = rng
         return report
 
     def learned_model(self, known: KnownFunctions, report: FitReport) -> LearnedModel:
         """Returns the fitted ensemble with the rewards that a policy is to learn from."""
-        rng = self._rng
+        rng = np.random.default_rng(derive_seed(self.seed, Purpose.DIAGNOSE, self.counters.fits))
         rows = rng.permutation(len(self.buffer)) if len(self.buffer) <= CALIBRATION_ROWS else None
         rows = rng.integers(len(self.buffer), size=CALIBRATION_ROWS) if rows is None else rows
         examples = gather(self.buffer, self.buffer.sound(rows), self.ensemble)

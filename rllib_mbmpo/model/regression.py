@@ -1,4 +1,4 @@
-"""A quick stand-in for the members, too small to learn its data by heart."""
+"""Least squares: a quick stand-in for the members, too small to learn its data by heart."""
 
 import torch
 from torch import Tensor
@@ -9,23 +9,42 @@ from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.nets.encoder import Encoder
 
 ROWS_PER_FEATURE, MAX_FEATURES = 8, 128
+PENALTIES = torch.logspace(-6, 0, 13, dtype=torch.float64)  # Per row, on standardised features.
+
+
+def ridge(features: Tensor, targets: Tensor) -> Tensor:
+    """Returns the weights [F, D], with each target's penalty from generalised cross-validation."""
+    x, y, count = features.double(), targets.double(), len(features)
+    variances, axes = torch.linalg.eigh((x.T @ x / count).nan_to_num(0, 0, 0))
+    variances, covariances = variances.clamp(min=0), axes.T @ (x.T @ y / count)
+    inverses = 1 / (variances + PENALTIES.to(x.device)[:, None])
+    explained = (2 * inverses - variances * inverses.square()) @ covariances.square()
+    freedom = 1 - 2 * (variances * inverses).sum(1, keepdim=True) / count
+    scores = (y.square().mean(0) - explained) / freedom.clamp(min=1e-3).square()
+    return (axes @ (inverses[scores.argmin(0)].T * covariances)).to(features.dtype)
+
+
+def random_features(inputs: Tensor, count: int) -> Tensor:
+    """Maps standardised `inputs` [..., I] to themselves, a 1, and `count` fixed smooth functions."""
+    linear = F.pad(inputs, (0, 1), value=1.0).double()
+    width = linear.shape[-1]
+    directions = torch.randn(width, count, generator=torch_generator(0)).to(linear)
+    return torch.cat([linear, F.silu(linear @ directions / width**0.5)], dim=-1)
 
 
 def residuals(
     columns: Columns, inputs: Tensor, targets: Tensor, factors: Tensor | None = None
 ) -> Tensor:
-    """Returns what ridge regression on random features of `inputs` [N, C] leaves of `targets`.
+    """Returns what regression on random features of `inputs` [N, C] leaves of `targets`.
 
     The product of each input with each of `factors` [N, K] is a feature too.
     """
     encoder = Encoder(columns, {})
     encoder.calibrate(inputs)
-    linear = F.pad(encoder(inputs), (0, 1), value=1.0).double()
-    count = min(MAX_FEATURES, len(inputs) // ROWS_PER_FEATURE)
-    directions = torch.randn(linear.shape[1], count, generator=torch_generator(0)).double()
-    features = torch.cat([linear, F.silu(linear @ directions / linear.shape[1] ** 0.5)], dim=1)
+    features = random_features(encoder(inputs), min(MAX_FEATURES, len(inputs) // ROWS_PER_FEATURE))
     if factors is not None:
-        features = torch.cat([features, (linear[:, :, None] * factors[:, None]).flatten(1)], dim=1)
-    ridge = 1e-6 * len(inputs) * torch.eye(features.shape[1])
-    weights = torch.linalg.solve(features.T @ features + ridge, features.T @ targets)
+        linear = features[:, : encoder.width + 1, None]
+        features = torch.cat([features, (linear * factors[:, None]).flatten(1)], dim=1)
+    penalty = 1e-6 * len(inputs) * torch.eye(features.shape[1])
+    weights = torch.linalg.solve(features.T @ features + penalty, features.T @ targets)
     return targets - features @ weights

@@ -14,6 +14,8 @@ from rllib_mbmpo.model.ensemble import Ensemble, snapped
 from rllib_mbmpo.model.rewards import Failure
 from rllib_mbmpo.model.terminations import TerminalRewards
 
+Act = Callable[[Tensor], Tensor]  # From states [N, S] to actions [N, A].
+
 
 class KnownFunctions(NamedTuple):
     """What is known about the env, as functions of flat rows. None stands for "learn it"."""

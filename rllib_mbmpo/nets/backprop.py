@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from rllib_mbmpo.nets.custom import Network
 from rllib_mbmpo.nets.networks import ACTIVATIONS, MLP, product
 
 aten = torch.ops.aten
@@ -20,6 +21,25 @@ BACKWARDS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
 }
 NORM_EPSILON = 1e-5  # That of `F.layer_norm`.
 Backward = Callable[[Tensor], Tensor]
+
+
+def differentiable(
+    network: Network, weights: Tensor
+) -> Callable[[Tensor], tuple[Tensor, Backward]]:
+    """Returns what works as a `Backprop` does, for any network."""
+    return (
+        Backprop(network, weights)
+        if isinstance(network, MLP)
+        else partial(by_autograd, network, weights)
+    )
+
+
+def by_autograd(network: Network, weights: Tensor, inputs: Tensor) -> tuple[Tensor, Backward]:
+    """Is the plain form of `Backprop`."""
+    with torch.inference_mode(False), torch.enable_grad():
+        own = weights.detach().requires_grad_()
+        outputs = network(network.unpack(own), inputs.clone())
+    return outputs.detach(), lambda gradients: torch.autograd.grad(outputs, own, gradients)[0]
 
 
 class Backprop:

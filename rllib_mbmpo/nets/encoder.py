@@ -30,6 +30,7 @@ class Encoder(nn.Module):
     frequency: Tensor
     phase: Tensor
     is_class: Tensor
+    is_fixed: Tensor
     class_value: Tensor
 
     def __init__(self, columns: Columns, successors: Mapping[int, int]) -> None:
@@ -55,6 +56,7 @@ class Encoder(nn.Module):
             "frequency": [2 * math.pi / c.period if c.period else 0.0 for _, c, _ in slots],
             "phase": [k * math.pi / 2 for _, _, k in slots],
             "is_class": [bool(c.classes) for _, c, _ in slots],
+            "is_fixed": [bool(c.classes or c.period or c.is_code) for _, c, _ in slots],
             "class_value": [float(c.low + k) if c.classes else 0.0 for _, c, k in slots],
         }
         for name, values in layout.items():
@@ -83,6 +85,5 @@ class Encoder(nn.Module):
         """Takes the scaling from rows `x` [N, C]. A constant is scaled by its own size."""
         mean, std = mean_and_std(self.unscaled(x))
         scale = torch.where(std > 0, std, mean.abs().clamp(min=1.0))
-        is_fixed = self.is_class | (self.frequency > 0)
-        self.mean.copy_(torch.where(is_fixed, 0.0, mean))
-        self.scale.copy_(torch.where(is_fixed, 1.0, scale))
+        self.mean.copy_(torch.where(self.is_fixed, 0.0, mean))
+        self.scale.copy_(torch.where(self.is_fixed, 1.0, scale))

@@ -12,8 +12,9 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from rllib_mbmpo.nets.custom import Network
 from rllib_mbmpo.nets.kernels import for_products
-from rllib_mbmpo.nets.networks import MLP, product
+from rllib_mbmpo.nets.networks import product
 
 BETAS = (0.9, 0.99)
 # The moments of a dead unit would decay to subnormal numbers, on which a CPU is 30 times as slow.
@@ -107,7 +108,7 @@ class PreconditionedAdam(Adam):
     Along the principal axes they are not. Turning the output side too costs more than it gains here.
     """
 
-    def __init__(self, like: Tensor, network: MLP) -> None:
+    def __init__(self, like: Tensor, network: Network) -> None:
         super().__init__(like)
         self._network = network
         self._axes = [_Axes(len(like), block.shape[1]) for block in network.blocks(like)]
@@ -152,7 +153,7 @@ class PreconditionedAdam(Adam):
         return torch.cat(products, dim=1)
 
 
-def make_optimiser(weights: Tensor, network: MLP, precondition: bool) -> Adam:
+def make_optimiser(weights: Tensor, network: Network, precondition: bool) -> Adam:
     """Returns the optimiser for `weights`, a stack of `network`'s."""
     return PreconditionedAdam(weights, network) if precondition else Adam(weights)
 

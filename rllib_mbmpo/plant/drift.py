@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from rllib_mbmpo.data.buffer import RealBuffer
-from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.errors import warn
 from rllib_mbmpo.model.ensemble import Ensemble, Examples
 from rllib_mbmpo.model.fitting import gather
@@ -32,16 +31,15 @@ SETTLING_ROWS = 300
 
 @torch.no_grad()
 def find_drift(
-    ensemble: Ensemble, buffer: RealBuffer, first: int, fitted: int
+    ensemble: Ensemble, buffer: RealBuffer, rows: np.ndarray, fitted: int
 ) -> tuple[int, dict[int, float]]:
-    """Looks among the rows from `first` on for `WINDOW` steps whose median is far outside the band.
+    """Looks among `rows` for `WINDOW` steps whose median is far outside the band.
 
     The ensemble has learned the first `fitted` rows.
 
     Returns:
         The row at which that begins; and the median error of each such entry, in its units.
     """
-    rows = np.arange(max(first, len(buffer) - MAX_ROWS), len(buffer))
     if len(rows) < WINDOW:
         return 0, {}
     steps, learned = (
@@ -58,7 +56,8 @@ def find_drift(
     if is_held.any():
         shift = (before[nearest] - seen) * is_held
         is_known &= ((shift == 0) | (before != before[0]).any(0)).all(1, keepdim=True)
-        others, _ = _errors(ensemble, _shifted(steps, shift, ensemble.window))
+        state = steps.state + ensemble.window.offset(shift)
+        others, _ = _errors(ensemble, steps._replace(state=state, next_obs=steps.next_obs + shift))
         errors = torch.where(others.abs() < errors.abs(), others, errors)
     excused = (LEAST_SHIFT + EPISTEMIC_ERROR * gaps[:, None]) * ensemble.change_stds()
     is_watched = torch.tensor([not (c.classes or c.exogenous) for c in ensemble.window.obs])
@@ -78,14 +77,6 @@ def _errors(ensemble: Ensemble, steps: Examples) -> tuple[Tensor, Tensor]:
     mean = ensemble.mean_obs(reached)
     doubt = ensemble.difference(reached, mean).square().mean(0).sqrt()
     return ensemble.difference(steps.next_obs, mean), ensemble.usual_errors + 2 * doubt
-
-
-def _shifted(steps: Examples, shift: Tensor, window: Window) -> Examples:
-    """Adds `shift` [N, O] to every observation of `steps`."""
-    state, width = steps.state.clone(), len(window.obs)
-    for start in (0, *range(width, len(window.plant_columns), len(window.frame))):
-        state[:, start : start + width] += shift
-    return steps._replace(state=state, next_obs=steps.next_obs + shift)
 
 
 @torch.no_grad()
@@ -117,23 +108,41 @@ def watch(learner: ModelLearner, is_logged: bool = False) -> None:
         counters.stretches.append([first, share])
     if learner.window.limited and not is_logged:
         counters.violations += int(violated(learner.window.obs, buffer.data.next_obs[first:]).sum())
-    is_settling = counters.drift_alarms and first < counters.drift_row + SETTLING_ROWS
-    if (
-        counters.fitted_rows < LEAST_FITTED_ROWS
-        or is_settling
-        or not learner.ensemble.usual_errors.any()
-    ):
-        return
     fitted = counters.fitted_rows
-    row, shifts = find_drift(learner.ensemble, buffer, max(fitted, first - WINDOW + 1), fitted)
-    if shifts:
-        counters.drift_alarms, counters.drift_row = counters.drift_alarms + 1, row
-        counters.stale_rows = row
-        counters.drifting = sorted(shifts)
-        listed = ", ".join(
-            f"{learner.obs.names[i]} ({shift:+.3g} a step)" for i, shift in shifts.items()
-        )
-        warn(
-            f"Drift: since stored step {row:,}, the plant has left the models' band in {listed}. "
-            "The steps from there on now count for more."
-        )
+    if fitted < LEAST_FITTED_ROWS or not learner.ensemble.usual_errors.any():
+        return
+    if learner.settings.is_fleet:
+        _watch_units(learner, first)
+    elif not counters.drift_alarms or first >= counters.drift_row + SETTLING_ROWS:
+        rows = np.arange(max(fitted, first - WINDOW + 1, len(buffer) - MAX_ROWS), len(buffer))
+        if (row := _alarm(learner, rows, "the plant")) is not None:
+            counters.drift_row = counters.stale_rows = row
+
+
+def _watch_units(learner: ModelLearner, first: int) -> None:
+    """A unit that has changed gets a new code. Its earlier steps stay, as those of another unit."""
+    counters, units, fitted = learner.counters, learner.buffer.units, learner.counters.fitted_rows
+    for index in np.unique(units[first:]):
+        rows, name = np.flatnonzero(units == index), counters.units[index]
+        if np.count_nonzero(rows < fitted) >= LEAST_FITTED_ROWS:
+            rows = rows[rows >= fitted][-MAX_ROWS:]
+            if (row := _alarm(learner, rows, f"the unit {name!r}")) is not None:
+                units[rows[rows >= row]] = len(counters.units)
+                counters.units.append(name)
+
+
+def _alarm(learner: ModelLearner, rows: np.ndarray, who: str) -> int | None:
+    """Raises one if `rows` show drift, and returns where that begins."""
+    counters = learner.counters
+    row, shifts = find_drift(learner.ensemble, learner.buffer, rows, counters.fitted_rows)
+    if not shifts:
+        return None
+    counters.drift_alarms, counters.drifting = counters.drift_alarms + 1, sorted(shifts)
+    listed = ", ".join(
+        f"{learner.obs.names[i]} ({shift:+.3g} a step)" for i, shift in shifts.items()
+    )
+    warn(
+        f"Drift: since stored step {row:,}, {who} has left the models' band in {listed}. "
+        "The steps from there on now count for more."
+    )
+    return row

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.special import stdtrit
 from torch import Tensor
 
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.model.learner import ModelLearner
-from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.model.rollouts import Act, LearnedModel
 from rllib_mbmpo.model.scoring import evenly, stretches_from
 from rllib_mbmpo.nets.actions import ActionHead
 from rllib_mbmpo.plant.limits import violated
 
-# Student's t at 97.5%, by degrees of freedom.
-_T = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 6: 2.45, 10: 2.23, 15: 2.13, 30: 2.04, 120: 1.98}
 BLOCK_STEPS = 100
 REPLAYS = 64
 # Feedback hides part of a model's error. But without it, no model can follow an unstable plant.
@@ -29,23 +27,16 @@ def mean_interval(values: np.ndarray) -> list[float]:
     mean, count = float(values.mean()), len(values)
     if count < 2:
         return [mean, -np.inf, np.inf]
-    half = float(
-        np.interp(count - 1, list(_T), list(_T.values())) * values.std(ddof=1) / count**0.5
-    )
+    half = float(stdtrit(count - 1, 0.975) * values.std(ddof=1) / count**0.5)
     return [mean, mean - half, mean + half]
 
 
-Act = Callable[[Tensor], Tensor]  # From states [N, S] to actions [N, A].
 Intervals = dict[str, list[float]]
 
 
 def real_figures(learner: ModelLearner, share: float | None) -> tuple[Intervals, int]:
     """Sums up the stored steps since the last drift in which the policy had `share`; None is a log."""
-    data, stretches = learner.buffer.data, learner.counters.stretches
-    stops, rows = [first for first, _ in stretches[1:]] + [len(data)], np.zeros(0, dtype=int)
-    for (first, own), stop in zip(stretches, stops, strict=False):
-        if own == share:
-            rows = np.append(rows, np.arange(max(first, learner.counters.drift_row), stop))
+    data, rows = learner.buffer.data, _rows_of(learner, share)
     if not len(rows):
         return {}, 0
     before = np.maximum(rows - 1, learner.buffer.first_rows(rows))
@@ -54,9 +45,39 @@ def real_figures(learner: ModelLearner, share: float | None) -> tuple[Intervals,
         "violations": violated(learner.window.obs, data.next_obs[rows]),
         "move": np.abs(data.action[rows] - data.action[before]).mean(1),
     }
-    count = max(1, len(rows) // BLOCK_STEPS)
-    means = {k: np.array([b.mean() for b in np.array_split(v, count)]) for k, v in steps.items()}
-    return {name: mean_interval(values) for name, values in means.items()}, len(rows)
+    return {name: mean_interval(_blocks(values)) for name, values in steps.items()}, len(rows)
+
+
+def real_gain(learner: ModelLearner) -> list[float] | None:
+    """Returns the policy's real reward per step less the baseline's, and Welch's 95% interval.
+
+    Where the baseline has taken no real step, a log stands for it. That is None without steps of both.
+    """
+    rewards = learner.buffer.data.reward
+    ours, theirs, logged = (
+        _blocks(rewards[_rows_of(learner, share)]) for share in (1.0, 0.0, None)
+    )
+    samples = ours, theirs if len(theirs) > 1 else logged
+    if min(map(len, samples)) < 2:
+        return None
+    parts = np.array([blocks.var(ddof=1) / len(blocks) for blocks in samples]) + 1e-30
+    freedom = parts.sum() ** 2 / (parts**2 / [len(blocks) - 1 for blocks in samples]).sum()
+    gain, half = ours.mean() - samples[1].mean(), stdtrit(freedom, 0.975) * parts.sum() ** 0.5
+    return [float(gain), float(gain - half), float(gain + half)]
+
+
+def _rows_of(learner: ModelLearner, share: float | None) -> np.ndarray:
+    stretches, since = learner.counters.stretches, learner.counters.drift_row
+    stops = [first for first, _ in stretches[1:]] + [len(learner.buffer)]
+    pairs = zip(stretches, stops, strict=False)
+    rows = [np.arange(max(first, since), stop) for (first, own), stop in pairs if own == share]
+    return np.concatenate([np.zeros(0, dtype=int), *rows])
+
+
+def _blocks(values: np.ndarray) -> np.ndarray:
+    """Returns the means of runs of steps, which are long enough to count as independent."""
+    runs = np.array_split(values, max(1, len(values) // BLOCK_STEPS))
+    return np.array([run.mean() for run in runs if len(run)])
 
 
 class Misses(NamedTuple):

@@ -13,9 +13,10 @@ from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.data.columns import Columns
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.ensemble import Ensemble
-from rllib_mbmpo.model.rollouts import LearnedModel, Walk
+from rllib_mbmpo.model.rollouts import Act, LearnedModel, Walk
 
 ERRORS_OF_MARGIN, STDS_OF_MARGIN = 2.0, 0.05
+STEPS_PAST_HISTORY = 3
 MOST_PENALTY = 4.0  # At the limit itself it is 2.
 
 
@@ -31,16 +32,20 @@ def excess(ensemble: Ensemble, obs: Tensor) -> Tensor:
     return torch.maximum(values - ensemble.limits[1], ensemble.limits[0] - values)
 
 
+def margins(ensemble: Ensemble) -> Tensor:
+    """Returns how far to keep from each limit, given the models' usual error, [L]."""
+    margin = ERRORS_OF_MARGIN * ensemble.usual_errors + STDS_OF_MARGIN * ensemble.obs_stds()
+    return margin.index_select(-1, ensemble.limited)
+
+
 def limit_penalty(ensemble: Ensemble, reached: Tensor, doubt: Tensor) -> Tensor:
     """Returns what a step costs for coming near a limit, from 0 to `MOST_PENALTY`, [...].
 
     It grows from two margins before the limit. A margin covers the models' usual error, and `doubt`
     [..., O], which is by how much two members differ about `reached` [..., O].
     """
-    margin = ERRORS_OF_MARGIN * ensemble.usual_errors + STDS_OF_MARGIN * ensemble.obs_stds()
-    margin = margin.index_select(-1, ensemble.limited)
     past = excess(ensemble, reached) + 2 * doubt.index_select(-1, ensemble.limited)
-    depth = (past / (2 * margin) + 1).relu()
+    depth = (past / (2 * margins(ensemble)) + 1).relu()
     # Past the limit it still grows, so that the way back shows.
     beyond = (depth - 1).relu()
     return (2 * depth.clamp(max=1).square() + (MOST_PENALTY - 2) * beyond / (beyond + 4)).amax(-1)
@@ -70,14 +75,28 @@ def _penalty_unit(model: LearnedModel) -> Tensor:
     return torch.where(size > 0, size, 1.0) + abs(model.shaping.weight if model.shaping else 0)
 
 
-def about_to_cross(ensemble: Ensemble, state: Tensor, action: Tensor) -> Tensor:
-    """Says for each entry, [N, O], whether any member nears its limit to within its usual error."""
-    reached = ensemble.next_obs(ensemble.outputs_of_all(state, action), state)
-    is_near = excess(ensemble, reached).amax(0) > -ensemble.usual_errors[ensemble.limited]
-    places = torch.eye(reached.shape[-1], device=reached.device, dtype=reached.dtype)[
-        ensemble.limited
-    ]
-    return is_near.float() @ places > 0
+def about_to_cross(
+    ensemble: Ensemble, state: Tensor, action: Tensor, policy: Act | None = None
+) -> Tensor:
+    """Says for each entry, [N, O], whether any member nears its limit to within its usual error.
+
+    A model with a history has a lag or a dead time, so one step shows too little. Within a standard
+    deviation of a limit, the members then run on under `policy`, or by default with `action` held.
+    """
+    window, members, size = ensemble.window, ensemble.members(), ensemble.size
+    state, action = (x.expand(size, -1, -1) for x in (state, action))
+    reached = ensemble.next_obs(ensemble(members, state, action), state)
+    worst = excess(ensemble, reached).amax(0)
+    is_close = worst > -ensemble.obs_stds()[ensemble.limited]
+    if window.length > 1 and (torch.compiler.is_exporting() or is_close.any()):
+        for _ in range(window.length + STEPS_PAST_HISTORY):
+            state = window.shift(state, action, torch.zeros_like(reached[..., 0]), reached)
+            action = policy(state.flatten(0, 1)).unflatten(0, (size, -1)) if policy else action
+            reached = ensemble.next_obs(ensemble(members, state, action), state)
+            worst = torch.where(is_close, worst.maximum(excess(ensemble, reached).amax(0)), worst)
+    is_near = worst > -ensemble.usual_errors[ensemble.limited]
+    places = torch.eye(len(window.obs), device=reached.device, dtype=reached.dtype)
+    return is_near.to(places) @ places[ensemble.limited] > 0
 
 
 def move_sizes(window: Window, states: Tensor, actions: Tensor) -> Tensor:

@@ -13,10 +13,10 @@ from rllib_mbmpo.data.counters import Comparison
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.model.learner import ModelLearner
-from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.model.rollouts import Act, LearnedModel
 from rllib_mbmpo.nets.actions import ActionHead
 from rllib_mbmpo.plant.baseline import Baseline
-from rllib_mbmpo.plant.evidence import Act, Misses, mean_interval, real_figures, replay_misses
+from rllib_mbmpo.plant.evidence import Misses, mean_interval, real_figures, real_gain, replay_misses
 from rllib_mbmpo.plant.limits import excess, move_sizes, violated
 
 STARTS, LONGEST = 16, 100
@@ -48,8 +48,13 @@ class Figures(NamedTuple):
     alive: np.ndarray
 
 
-def compare(learner: ModelLearner, model: LearnedModel, policy: Act, horizon: int) -> Comparison:
-    """Runs both controllers in every member, from the same real states and with the same noise."""
+def compare(
+    learner: ModelLearner, model: LearnedModel, policy: Act, in_service: Act, horizon: int
+) -> Comparison:
+    """Runs both controllers in every member, from the same real states and with the same noise.
+
+    `in_service` is the `policy` with its memory, at an episode's start.
+    """
     seed = derive_seed(learner.seed, Purpose.COMPARE, learner.counters.fits)
     buffer, window, device = learner.buffer, learner.window, learner.device
     model, length, size = replace(model, shaping=None), min(horizon, LONGEST), model.size
@@ -73,7 +78,7 @@ def compare(learner: ModelLearner, model: LearnedModel, policy: Act, horizon: in
     fresh = run_copies([Baseline.of(learner) for _ in starts])
     settled = run_copies(_settled(learner, model, starts))
     theirs = Figures._make(np.where(fresh.gain.mean(0) > settled.gain.mean(0), fresh, settled))
-    ours = run(policy)
+    ours = run(in_service)
     gains = ours.gain - theirs.gain
     intervals = [mean_interval(member) for member in gains]
     low, high = min(i[1] for i in intervals), max(i[2] for i in intervals)
@@ -88,7 +93,13 @@ def compare(learner: ModelLearner, model: LearnedModel, policy: Act, horizon: in
         for each in (ours, theirs)
     )
     return Comparison(
-        verdict, reason, [float(gains.mean()), low, high], next(shown), next(shown), length
+        verdict,
+        reason,
+        [float(gains.mean()), low, high],
+        next(shown),
+        next(shown),
+        length,
+        real_gain(learner),
     )
 
 

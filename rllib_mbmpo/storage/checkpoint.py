@@ -12,12 +12,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.config.choosing import left_open
-from rllib_mbmpo.config.options import continuing, parse
+from rllib_mbmpo.config.options import as_options, continuing, parse, with_labelled
 from rllib_mbmpo.config.privacy import masked
 from rllib_mbmpo.config.settings import Settings
+from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.data.counters import Comparison, Counters, Progress, Score
 from rllib_mbmpo.data.entries import with_indices
 from rllib_mbmpo.data.episodes import Transitions
@@ -29,7 +31,13 @@ from rllib_mbmpo.errors import InputError, warn
 from rllib_mbmpo.storage import archive
 from rllib_mbmpo.storage.migrations import digest
 from rllib_mbmpo.storage.run import Run
-from rllib_mbmpo.storage.stored_settings import from_stored, to_stored
+from rllib_mbmpo.storage.stored_settings import (
+    NETWORK_CODE,
+    POLICY_CODE,
+    from_stored,
+    refuse_missing,
+    to_stored,
+)
 
 # These shaped what the stored networks have learned, so they stay unless the user says otherwise.
 TRAITS = {
@@ -37,7 +45,7 @@ TRAITS = {
         f"dynamics_model[{k!r}]"
         for k in ("filter_noise", "leave_out_share", "separate_endings", "valid_block_length")
     ),
-    *("limits", "valid", "max_action_change", "action_change_cost", "exogenous"),
+    *("units", "limits", "valid", "max_action_change", "action_change_cost", "exogenous"),
 }
 
 PathLike = str | os.PathLike[str]
@@ -58,9 +66,10 @@ class Checkpoint:
     @classmethod
     def of(cls, run: Run) -> Checkpoint:
         """Captures a run."""
-        agent, data, progress = run.accepted, run.agent.buffer.data, run.progress
+        run.own.settle()
+        agent, progress = run.accepted, run.progress
         arrays = {f"agent/{k}": v.cpu().numpy().copy() for k, v in agent.state_dict().items()}
-        arrays |= _data_arrays(data)
+        arrays |= _data_arrays(agent.buffer, agent.counters)
         options, code = to_stored(agent.settings)
         env = agent.settings.environment.env
         env_name = (
@@ -80,10 +89,12 @@ class Checkpoint:
         }
         return cls(_identified(description), arrays)
 
-    def with_steps(self, ledger: Ledger, pending: PendingAction | None) -> Checkpoint:
+    def with_steps(self, ledger: Ledger, pending: Mapping[str, PendingAction]) -> Checkpoint:
         """Returns this checkpoint as it would be after more real steps."""
         description = self.description | _step_state(ledger.counters, ledger.progress, pending)
-        return Checkpoint(_identified(description), self.arrays | _data_arrays(ledger.buffer.data))
+        return Checkpoint(
+            _identified(description), self.arrays | _data_arrays(ledger.buffer, ledger.counters)
+        )
 
     @classmethod
     def read(cls, folder: PathLike, prefixes: tuple[str, ...] = ("agent/", "data/")) -> Checkpoint:
@@ -105,10 +116,10 @@ class Checkpoint:
         return all(ours.get(branch, -1) >= age for branch, age in theirs.items())
 
     @property
-    def pending(self) -> PendingAction | None:
-        """The action that awaited `observe`. Whoever loads the run may know no outcome."""
-        stored = self.description["pending_action"]
-        return PendingAction(**stored | {"may_lapse": True}) if stored else None
+    def pending(self) -> dict[str, PendingAction]:
+        """Each unit's action that awaited `observe`. Whoever loads the run may know no outcome."""
+        stored = self.description["pending_actions"]
+        return {unit: PendingAction(**each | {"may_lapse": True}) for unit, each in stored.items()}
 
     @property
     def options(self) -> dict[str, Any]:
@@ -186,21 +197,64 @@ class Checkpoint:
 
     def transitions(self) -> Transitions:
         """Returns the real data."""
-        return Transitions(**self.part("data/"))
+        return Transitions(**{k: v for k, v in self.part("data/").items() if k != "unit"})
 
-    def agent(self) -> Agent:
-        """Rebuilds the agent with its own settings, on the CPU."""
-        return self._filled(Agent(*self.spaces(), self.settings))
+    def transitions_of(self, unit: str | None) -> Transitions:
+        """Returns those of one unit of a fleet, whose steps make sense only apart."""
+        steps, counters = self.transitions(), self.counters
+        if not (name := self.settings.unit(unit)):
+            return steps
+        if name not in counters.units:
+            raise InputError(
+                f"The run has no steps of {name!r}, only of {', '.join(counters.units):.400}."
+            )
+        return steps[counters.steps_of(name, np.asarray(self.units()))]
+
+    def units(self) -> np.ndarray | int:
+        """Returns each step's place in `counters.units`."""
+        return self.arrays.get("data/unit", 0)
+
+    def agent(self, settings: Settings | None = None) -> Agent:
+        """Rebuilds the agent on the CPU, by default with its own settings."""
+        return self._filled(
+            Agent(*self.spaces(), settings or self.settings_with({}, "Trainer.load"))
+        )
+
+    def settings_with(
+        self, code: Mapping[str, Any], call: str, needed: Collection[str] = NETWORK_CODE
+    ) -> Settings:
+        """Returns `settings` with `code`, by label. A `needed` part that is missing is refused."""
+        if unused := [label for label in code if label not in self.code]:
+            raise InputError(f"This run was trained without {unused[0]}, so leave it out.")
+        refuse_missing(
+            {k: name for k, name in self.code.items() if k in needed and k not in code}, call
+        )
+        return parse(with_labelled(as_options(self.settings), code))
+
+    def without_policy(self) -> Checkpoint:
+        """Returns what opens without the policy's `custom_model`, and has an untrained policy."""
+        parts = tuple(
+            f"agent/{name}"
+            for name in ("policy", "critic", "meta_optimiser", "averaging", "adapted")
+        )
+        code = {key: name for key, name in self.code.items() if key != POLICY_CODE}
+        return Checkpoint(
+            self.description | {"code": code},
+            {k: v for k, v in self.arrays.items() if not k.startswith(parts)},
+        )
 
     def _filled(self, agent: Agent) -> Agent:
         tensors = {name: torch.from_numpy(array) for name, array in self.part("agent/").items()}
-        if tensors["adapted"].shape != agent.adapted.shape:  # The number of tasks has changed.
-            tensors["adapted"] = tensors["policy.weights"].expand_as(agent.adapted)
+        if (
+            tensors.get("adapted", agent.adapted).shape != agent.adapted.shape
+        ):  # The number of tasks has changed.
+            tensors["adapted"] = tensors["policy.weights"].expand(len(agent.adapted), -1)
         agent.logged_keys = tensors.get("logged_keys", agent.logged_keys).clone()
-        # Earlier formats lack some arrays, and have others that nothing reads.
-        agent.load_state_dict({k: tensors.get(k, own) for k, own in agent.state_dict().items()})
+        agent.take_codes(tensors.get("codes", agent.codes).clone())
+        fill(agent, tensors)
         agent.counters = self.counters
-        agent.buffer.add(self.transitions())
+        if "data/obs" in self.arrays:
+            agent.buffer.add(self.transitions(), self.units())
         return agent
 
     def restore(self, run: Run, wanted: Settings, given: Collection[str]) -> None:
@@ -212,8 +266,22 @@ class Checkpoint:
             given: Those that the user set. A shape among them must match.
         """
         stored, present = self.settings, run.agent
-        if "angles" in given:
-            wanted = with_indices(wanted, present.obs, present.action)
+        if {"angles", "track"} & set(given):
+            indexed = with_indices(wanted, present.obs, present.action).environment
+            wanted = replace(
+                wanted,
+                environment=replace(wanted.environment, angles=indexed.angles, track=indexed.track),
+            )
+        if differing := [
+            k for k in NETWORK_CODE if (k in self.code) != (k in to_stored(wanted)[1])
+        ]:
+            refuse_missing({k: self.code[k] for k in differing if k in self.code}, "Trainer.load")
+            raise InputError(f"The checkpoint's networks were built without {differing[0]}.")
+        if wanted.is_fleet != stored.is_fleet and ("units" in given or "units" in self.code):
+            raise InputError(
+                "A run cannot gain or lose `units`. To make a fleet, start a new run, with this "
+                "one's steps from `rllib export` as a unit's data."
+            )
         self.check_spaces(present.obs, present.action)
         is_open = left_open(wanted, given)
         settings = continuing(stored, wanted, given, [*is_open, *TRAITS.difference(given)])
@@ -244,20 +312,37 @@ class Checkpoint:
         run.branch_from(self.description["lineage"])
 
 
-def _data_arrays(data: Transitions) -> dict[str, np.ndarray]:
-    """Of the stored rows only the ends can change, so views of the rest are as good as copies."""
-    arrays = vars(data) | {"terminated": data.terminated.copy(), "truncated": data.truncated.copy()}
+def fill(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Loads `tensors`. Earlier formats lack some arrays, and have others that nothing reads."""
+    own = module.state_dict()
+    if misfits := [
+        name for name, value in own.items() if tensors.get(name, value).shape != value.shape
+    ]:
+        raise InputError(
+            f"The checkpoint's {misfits[0]} does not fit these networks. Give the same custom_model "
+            "that the run was trained with."
+        )
+    module.load_state_dict({name: tensors.get(name, value) for name, value in own.items()})
+
+
+def _data_arrays(buffer: RealBuffer, counters: Counters) -> dict[str, np.ndarray]:
+    """Views are as good as copies of the columns that cannot change."""
+    data = buffer.data
+    arrays = vars(data) | {
+        k: getattr(data, k).copy() for k in ("reward", "terminated", "truncated")
+    }
+    arrays |= {"unit": buffer.units.copy()} if counters.units else {}
     return {f"data/{name}": array for name, array in arrays.items()}
 
 
 def _step_state(
-    counters: Counters, progress: Progress, pending: PendingAction | None
+    counters: Counters, progress: Progress, pending: Mapping[str, PendingAction]
 ) -> dict[str, Any]:
     evaluation = progress.evaluation and numbers(progress.evaluation)
     return {
         "counters": asdict(counters),
         "progress": asdict(replace(progress, evaluation=evaluation)),
-        "pending_action": pending and asdict(pending),
+        "pending_actions": {unit: asdict(each) for unit, each in pending.items()},
     }
 
 

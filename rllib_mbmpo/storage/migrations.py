@@ -8,7 +8,6 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from rllib_mbmpo.config.choosing import CHOOSABLE
 from rllib_mbmpo.data.columns import num_features
 from rllib_mbmpo.data.spaces import FlatSpace, space_from_json
 
@@ -58,6 +57,10 @@ FORMAT_2_CHOICES = frozenset(
     """inner_rollouts_per_task lambda_ lr min_log_std noise_colour reset_start_share
     start_recency""".split()
 )
+FORMAT_3_CHOICES = """angles average_over entropy_coeff gamma learn_every max_log_std num_maml_steps
+    num_cpus_for_main_process optimism rollout_length rollouts_per_task model['fcnet_hiddens']
+    dynamics_model['batch_size'] dynamics_model['ensemble_size'] dynamics_model['fcnet_hiddens']
+    dynamics_model['lr'] dynamics_model['train_steps'] dynamics_model['weight_decay']""".split()
 FORMAT_2_COUNTERS = ("was_myopic", "breaks_down", "exact_fits", "idle_trials")
 
 RENAMED_ARRAYS = {
@@ -106,7 +109,9 @@ def _from_format_2(old: Description) -> Description:
     if (comparison := progress.get("comparison")) and comparison[0] == "better":
         reason = "the version that compared them did not check the models, so learn once more"
         progress["comparison"] = ["unclear", reason, *comparison[2:]]
-    counters = {key: value for key, value in counters.items() if key not in FORMAT_2_COUNTERS}
+    told = [key for key in counters if key.startswith("told_about_")]
+    advised = [key.removeprefix("told_about_") for key in told if counters[key]]
+    counters = {k: v for k, v in counters.items() if k not in (*FORMAT_2_COUNTERS, *told)}
     left_open = counters.get("left_open", [])
     dropped = {*FORMAT_2_RULES, *FORMAT_2_CHOICES.intersection(left_open)}
     settings = {key: value for key, value in old["settings"].items() if key not in dropped}
@@ -116,12 +121,13 @@ def _from_format_2(old: Description) -> Description:
     settings["dynamics_model"] = plain | settings["dynamics_model"]
     settings["model"] = {"layer_norm": False} | settings["model"]
     settings["dynamics_model"].pop("hard_share", None)
-    counters["left_open"] = [label for label in left_open if label in CHOOSABLE]
+    counters["left_open"] = [label for label in left_open if label in FORMAT_3_CHOICES]
     return old | {
         "format_version": 3,
         "settings": settings,
+        "pending_actions": {"": old["pending_action"]} if old["pending_action"] else {},
         "lineage": {old["id"]: 0},
-        "counters": counters | {"stale_rows": counters.get("drift_row", 0)},
+        "counters": counters | {"stale_rows": counters.get("drift_row", 0), "advised": advised},
         "progress": progress,
     }
 

@@ -220,35 +220,39 @@ def _with_steps(checkpoint: Checkpoint, segment: Segment) -> Checkpoint:
         return checkpoint
     obs, action = checkpoint.spaces()
     buffer = RealBuffer(len(obs.columns), len(action.columns))
-    buffer.add(checkpoint.transitions())
+    buffer.add(checkpoint.transitions(), checkpoint.units())
     ledger, pending = Ledger(buffer, checkpoint.counters, checkpoint.progress), checkpoint.pending
     for path in files:
         records = read_records(path)
         is_cut = not path.name.endswith(OPEN_SUFFIX) and not (records and "end" in records[-1])
         if is_cut and path != files[-1]:
             raise damaged(path, "its end is missing")
-        pending = _book(records, ledger, pending) if records else pending
+        if records:
+            _book(records, ledger, pending)
+    ledger.settle()
     return checkpoint.with_steps(ledger, pending)
 
 
-def _book(
-    records: list[Record], ledger: Ledger, pending: PendingAction | None
-) -> PendingAction | None:
-    """Books one file as it was booked when it was written. Returns the action that is then pending."""
+def _book(records: list[Record], ledger: Ledger, pending: dict[str, PendingAction]) -> None:
+    """Books one file as it was booked when it was written, and keeps `pending` up to date."""
     header, counters = records[0], ledger.counters
     if header["kind"] == CHARGE:
         setattr(counters, header["counter"], getattr(counters, header["counter"]) + header["end"])
     elif header["kind"] == OWN:
         for record in records[1:]:
-            pending = PendingAction(**record["act"]) if "act" in record else None
+            pending.pop(unit := record.get("unit", ""), None)
             counters.lost_steps += record.get("lost", 0)
+            if "act" in record:
+                pending[unit] = PendingAction(**record["act"])
             if "step" in record:
-                ledger.add_step(step_of(record, ledger.buffer.data.obs.shape[1]), "cut" in record)
+                ledger.add_step(
+                    step_of(record, ledger.buffer.data.obs.shape[1]), "cut" in record, unit
+                )
     else:
+        ledger.settle()
         episode, is_evaluation = (
             episode_of(records, ledger.buffer.data[:0]),
             header["kind"] == EVALUATION,
         )
-        ledger.add_episode(episode, is_evaluation)
+        ledger.add_episode(episode, is_evaluation, header.get("unit", ""))
         ledger.count_start(header["number"], is_evaluation)
-    return pending

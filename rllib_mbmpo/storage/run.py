@@ -12,7 +12,7 @@ from rllib_mbmpo.env.collection import Collector
 from rllib_mbmpo.env.ledger import Journal, Ledger, NoJournal
 from rllib_mbmpo.env.own_loop import OwnLoop, PendingAction
 from rllib_mbmpo.env.runners import Runners
-from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.storage.stored_settings import refuse_missing
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,9 @@ class Absent:
 
     def check(self, settings: Collection[str]) -> None:
         """Refuses to go on if one of `settings` is absent."""
-        if missing := {key: name for key, name in self.code.items() if key in settings}:
-            listed = " and ".join(f"{key} ({name})" for key, name in missing.items())
-            keywords = ", ".join(f"{key}=..." for key in missing)
-            raise InputError(
-                f"This run was trained with {listed}, which its checkpoint does not hold. Pass "
-                f"that again: Trainer.load(folder, {keywords})."
-            )
+        refuse_missing(
+            {key: name for key, name in self.code.items() if key in settings}, "Trainer.load"
+        )
 
 
 class Turns:
@@ -91,16 +87,17 @@ class Run:
     def keep_journal(self, journal: Journal) -> None:
         """Writes each real step to `journal` from now on."""
         self._journal = journal
+        self.own.settle()
         self.continue_from(self.agent, self.progress, self.own.pending)
 
     def continue_from(
-        self, agent: Agent, progress: Progress, pending: PendingAction | None = None
+        self, agent: Agent, progress: Progress, pending: Mapping[str, PendingAction] | None = None
     ) -> None:
         """Replaces all state. The runners hold none."""
         self.agent, self.progress = agent, progress
         ledger = Ledger(agent.buffer, agent.counters, progress)
         self.collector = Collector(agent, ledger, self._journal)
-        self.own = OwnLoop(agent, ledger, self._journal, pending)
+        self.own = OwnLoop(agent, ledger, self._journal, pending or {})
         self._restored_at = (progress.iteration, progress.time_total_s)
 
     def branch_from(self, lineage: Mapping[str, int]) -> None:

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from rllib_mbmpo.config.options import as_options
+from rllib_mbmpo.config.options import NESTED, as_options
 from rllib_mbmpo.config.privacy import masked, revealed
 from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.config.sources import anchored
 from rllib_mbmpo.env.making import name_of
+from rllib_mbmpo.errors import InputError
 
 # The spaces are stored by themselves. The others describe a machine, not the run.
 NOT_STORED = ("observation_space", "action_space", "num_gpus")
-FUNCTIONS = ("reward_fn", "termination_fn", "baseline")
+FUNCTIONS = ("reward_fn", "termination_fn", "baseline", "dynamics_fn")
+# Without these, the networks cannot be built.
+POLICY_CODE = "model['custom_model']"
+NETWORK_CODE = ("dynamics_fn", "dynamics_model['custom_model']", POLICY_CODE)
 # These hold any values, which JSON would change: tuples, or keys that are no text.
-LITERALS = ("angles", "limits", "valid", "env_config", "evaluation_config")
+LITERALS = ("angles", "limits", "valid", "track", "units", "env_config", "evaluation_config")
 # These may hold a secret or a local path.
-PRIVATE = ("env_config", "evaluation_config", "initial_data", "journal")
+PRIVATE = ("units", "env_config", "evaluation_config", "initial_data", "journal")
 
 
 def to_stored(settings: Settings) -> tuple[dict[str, Any], dict[str, str]]:
@@ -29,6 +34,10 @@ def to_stored(settings: Settings) -> tuple[dict[str, Any], dict[str, str]]:
     for key, value in as_options(settings).items():
         if key in NOT_STORED:
             continue
+        if key in NESTED and (custom := value.pop("custom_model")):
+            code[f"{key}['custom_model']"] = name_of(custom)
+        if key == "units" and (foreign := _foreign_parts(value)):  # It is still a fleet.
+            code[key], value = ", ".join(dict.fromkeys(foreign)), {name: {} for name in value}
         value = anchored(value) if key == "initial_data" else value
         value = masked(value) if key in PRIVATE else value
         if foreign := _foreign_parts(value):
@@ -42,8 +51,22 @@ def to_stored(settings: Settings) -> tuple[dict[str, Any], dict[str, str]]:
 def from_stored(options: Mapping[str, Any]) -> dict[str, Any]:
     """Undoes the first part of `to_stored`. A checkpoint cannot name a function to be imported."""
     plain = {key: value for key, value in options.items() if key not in FUNCTIONS}
+    plain |= {key: plain[key] | {"custom_model": None} for key in NESTED if key in plain}
     plain = {k: ast.literal_eval(v) if k in LITERALS else v for k, v in plain.items()}
     return {k: revealed(v) if k in PRIVATE else v for k, v in plain.items()}
+
+
+def refuse_missing(code: Mapping[str, str], call: str) -> None:
+    """Names the classes and functions in `code`, by their settings, which `call` must be given."""
+    if code:
+        listed = " and ".join(f"{key} ({name})" for key, name in code.items())
+        keywords = ", ".join(
+            re.sub(r"\[(.*)\]=\.\.\.", r"={\1: ...}", f"{key}=...") for key in code
+        )
+        raise InputError(
+            f"This run was trained with {listed}, which its checkpoint does not hold. Pass that "
+            f"again: {call}(folder, {keywords})."
+        )
 
 
 def _foreign_parts(value: Any) -> list[str]:

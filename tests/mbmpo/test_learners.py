@@ -1,14 +1,18 @@
 """Remote learners, on real Ray processes."""
 
-import socket
+import os
 import time
+from functools import partial
 
 import numpy as np
+import psutil
 import pytest
+import ray
 
 from rllib_mbmpo import Trainer
-from rllib_mbmpo.errors import MBMPOWarning, TrainingError
-from rllib_mbmpo.mbmpo import remote_learners
+from rllib_mbmpo.data.counters import Counters
+from rllib_mbmpo.errors import MBMPOWarning
+from rllib_mbmpo.mbmpo.remote_learners import start_learners
 from tests.helpers import arrays_of, assert_same_arrays, small, small_config
 from tests.toy_envs import Point
 
@@ -57,23 +61,15 @@ def test_two_learners_equal_none_and_a_lost_one_changes_nothing(build, ray_clust
             ray_cluster.get(actors[0].listen.remote())
 
 
-def test_a_learner_serves_only_the_holder_of_its_token(ray_cluster):
-    learner = remote_learners.RemoteLearner()
-    address, _ = ray_cluster.get(learner._listening)
-    with socket.create_connection(address, 30) as stranger:
-        stranger.sendall(bytes(remote_learners.TOKEN_BYTES))
-        learners = remote_learners.Learners([learner], are_remote=True)
-        assert learners.start([int])() == [0] and learners.traffic > 0
-        assert stranger.recv(1) == b""
-    with pytest.raises(ConnectionRefusedError):
-        socket.create_connection(address, 30)
-    learners.close()
+def test_a_learner_opens_no_port_beside_those_of_any_actor(ray_cluster):
+    def ports(actor):
+        process = psutil.Process(ray.get(actor.__ray_call__.remote(lambda _: os.getpid())))
+        return [c for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
 
-
-def test_a_closed_port_is_named_at_the_start(ray_cluster, monkeypatch):
-    def refuse(*_):
-        raise TimeoutError("timed out")
-
-    monkeypatch.setattr(socket, "create_connection", refuse)
-    with pytest.raises(TrainingError, match=r"Cannot reach the learner at .*timed out"):
-        remote_learners.start_learners(1)
+    learners, plain = start_learners(1), ray.remote(num_cpus=0)(Counters).remote()
+    try:
+        assert learners.start([partial(pow, 2, 5)])() == [32] and learners.traffic
+        assert len(ports(learners.others[0].actor)) == len(ports(plain))
+    finally:
+        learners.close()
+        ray.kill(plain)

@@ -7,8 +7,9 @@ from rllib_mbmpo.data.columns import Column
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model import descent
 from rllib_mbmpo.model.ensemble import ERROR_OFFSET, Ensemble, Examples
-from rllib_mbmpo.model.filtering import GAIN, STRETCH_STEPS, Stretches
+from rllib_mbmpo.model.filtering import GAIN
 from rllib_mbmpo.model.outcomes import BATCH_SIZE, Outcomes
+from rllib_mbmpo.model.stretches import STRETCH_STEPS, Stretches
 
 
 @pytest.mark.parametrize("with_ends", [False, True])

@@ -1,0 +1,86 @@
+"""Model-predictive control in the ensemble, started from the policy and ended by the critic."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rllib_mbmpo.algorithm.critic import Critic
+from rllib_mbmpo.algorithm.policy import Policy
+from rllib_mbmpo.data.seeds import torch_generator
+from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.nets.kernels import own_torch_modes
+from rllib_mbmpo.plant.limits import excess
+
+CANDIDATES, ROUNDS, ELITES = 40, 2, 5
+LEAST_STEPS, MOST_STEPS = 8, 12
+SIZES = (0.05, 1.0)  # Of an offset, where an action's bounds are -1 and 1.
+TIME_CONSTANTS = (1.0, 3.0, 10.0)
+
+
+class Planner:
+    """Searches offsets to the policy's outputs, by the cross-entropy method.
+
+    The policy stays in the loop, so each candidate keeps its feedback and the move limits. Each runs in
+    all members. One that breaks a limit in any of them loses to all that break it by less.
+    """
+
+    def __init__(self, policy: Policy, critic: Critic, model: LearnedModel, gamma: float) -> None:
+        self._policy, self._critic, self._model, self._gamma = policy, critic, model, gamma
+        length = min(max(LEAST_STEPS, policy.window.length), MOST_STEPS)
+        self._shapes = (-torch.arange(length)[:, None] / torch.tensor(TIME_CONSTANTS)).exp()
+        shape = (ROUNDS, CANDIDATES, len(TIME_CONSTANTS), policy.head.width)
+        sizes = torch.tensor(np.geomspace(*SIZES, CANDIDATES)).float()[:, None, None]
+        self._draws = torch.randn(shape, generator=torch_generator(0)) * sizes
+        self._draws[:, 0] = 0
+
+    @own_torch_modes()
+    @torch.no_grad()
+    def act(self, states: Tensor) -> Tensor:
+        """Maps states [N, S] to actions [N, A]."""
+        return torch.stack([self._plan(state) for state in states])
+
+    def _plan(self, state: Tensor) -> Tensor:
+        centre = torch.zeros_like(self._draws[0, 0])
+        for number, draws in enumerate(self._draws):
+            offsets = centre + draws / 2**number
+            offsets[-1] = 0  # The policy itself.
+            actions, returns, violations = self._outcomes(state, self._shapes @ offsets)
+            # A gain counts as far as the members agree on it.
+            std, gain = torch.std_mean(returns - returns[:, -1:], dim=0, correction=0)
+            scores = torch.where(violations > violations.min(), -torch.inf, gain - std)
+            best, order = scores.topk(ELITES)
+            centre = offsets[order[best > -torch.inf]].mean(0)
+        return actions[order[0]]
+
+    def _outcomes(self, state: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the candidates' first actions [C, A], returns [E, C] and worst violations [C]."""
+        policy, model, (count, length, _) = self._policy, self._model, offsets.shape
+        weights, window, ensemble = policy.unpack(policy.weights), policy.window, model.ensemble
+
+        def act(states: Tensor, step: int) -> Tensor:
+            features = policy.encoder.forward(states).flatten(0, 1)[None]
+            outputs = (
+                policy.outputs(weights, features).view(model.size, count, -1) + offsets[:, step]
+            )
+            return policy.head.to_env(
+                policy.head.sample(outputs, weights.log_std, None), window.last_action(states)
+            )
+
+        paths = model.roll_out(
+            torch.arange(model.size), state.expand(model.size, count, -1), act, length
+        )
+        gains = (
+            model.gains(paths.rewards, paths.terminated, self._gamma) + paths.bonus
+        ) * paths.valid
+        rest = self._critic(policy.encoder(paths.states[:, :, -1])) * ~paths.terminated.any(-1)
+        returns = gains @ self._gamma ** torch.arange(length) + self._gamma**length * rest
+        violations = torch.zeros(count)
+        if window.limited:
+            past = (
+                excess(ensemble, window.latest(paths.states[:, :, 1:]))
+                + ensemble.usual_errors[ensemble.limited]
+            )
+            violations = (past / ensemble.obs_stds()[ensemble.limited]).relu().sum((2, 3)).amax(0)
+        return paths.actions[0, :, 0], returns.nan_to_num(-1e30), violations

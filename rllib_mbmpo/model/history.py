@@ -1,0 +1,123 @@
+"""Finds how many past steps it takes to predict the plant: for hidden state, lags and dead time.
+
+Regression stands in for the members. It is fitted to one step and judged over several, on its own
+predictions. A history also helps it with a nonlinear plant that is fully observed, so a longer one
+must clearly beat the members themselves too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rllib_mbmpo.config.settings import DynamicsSettings
+from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.data.columns import num_features
+from rllib_mbmpo.data.episodes import as_float
+from rllib_mbmpo.data.window import Window
+from rllib_mbmpo.model.ensemble import Ensemble
+from rllib_mbmpo.model.filtering import estimates
+from rllib_mbmpo.model.regression import random_features, ridge
+from rllib_mbmpo.nets.encoder import Encoder
+
+LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 48)
+STEPS_AHEAD = 6
+MOST_ROWS, MOST_INPUTS, ROWS_PER_INPUT, LEAST_JUDGED_ROWS = 3_000, 200, 3, 12
+RANDOM_FEATURES = 48
+# Errors are relative to those of the forecast that nothing changes.
+NEGLIGIBLE_ERROR = 0.08
+GAIN_FOR_FIRST, GAIN_FOR_LONGER, AS_GOOD = 1.6, 1.25, 1.1
+
+Predictor = Callable[[Tensor, Tensor], Tensor]  # From states and actions to next observations.
+
+
+@torch.no_grad()
+def history_needed(
+    ensemble: Ensemble, buffer: RealBuffer, settings: DynamicsSettings, first_row: int = 0
+) -> int:
+    """Returns the length of history that the rows from `first_row` on call for, or the present one."""
+    window = ensemble.window
+    rows = buffer.sound(np.arange(max(first_row, len(buffer) - MOST_ROWS), len(buffer)))
+    earlier = rows - buffer.first_rows(rows)
+    room = min(MOST_INPUTS, len(rows) / ROWS_PER_INPUT) / num_features(window.frame)
+    longer = [n for n in LENGTHS if window.length < n <= min(room, np.median(earlier) + 1)]
+    if not longer or not _judged_entries(window):
+        return window.length
+    rows = rows[earlier >= longer[-1] - 1]
+    is_held_out = buffer.held_out(rows, settings.valid_split_ratio, settings.valid_block_length)
+    judged = rows[is_held_out & (buffer.last_rows(rows) >= rows + STEPS_AHEAD - 1)]
+    if len(judged) < LEAST_JUDGED_ROWS:
+        return window.length
+
+    def members(state: Tensor, action: Tensor) -> Tensor:
+        return ensemble.mean_obs(ensemble.next_obs(ensemble.outputs_of_all(state, action), state))
+
+    error_of = partial(_error, ensemble, buffer, judged)
+    present = error_of(window, estimates(ensemble, buffer, judged, ensemble.gain), members)
+    if present < NEGLIGIBLE_ERROR:
+        return window.length
+    errors = {}
+    for length in (window.length, *longer):
+        tried = replace(window, length=length)
+        predict = _regression(ensemble, tried, buffer, rows[~is_held_out])
+        errors[length] = error_of(tried, buffer.states(judged, tried), predict)
+    best, gain = min(errors.values()), GAIN_FOR_FIRST if window.length == 1 else GAIN_FOR_LONGER
+    if not gain * best < min(present, errors[window.length]):
+        return window.length
+    return next(length for length, error in errors.items() if error <= AS_GOOD * best)
+
+
+def _judged_entries(window: Window) -> list[int]:
+    return [i for i, column in enumerate(window.obs) if not (column.classes or column.exogenous)]
+
+
+def _regression(
+    ensemble: Ensemble, window: Window, buffer: RealBuffer, rows: np.ndarray
+) -> Predictor:
+    """Fits one that is linear in the past, and nonlinear in the present observation and action."""
+    device, steps = ensemble.weights.device, buffer.data[rows]
+    obs, action, next_obs = (
+        as_float(x).to(device) for x in (steps.obs, steps.action, steps.next_obs)
+    )
+    states = buffer.states(rows, window).to(device)
+    past = Encoder(window.columns, window.successors).to(device)
+    present = Encoder(window.obs + window.action, {}).to(device)
+    past.calibrate(states)
+    present.calibrate(torch.cat([obs, action], dim=-1))
+    count = min(RANDOM_FEATURES, len(rows) // 10)
+
+    def features(state: Tensor, action: Tensor) -> Tensor:
+        now = present(torch.cat([window.latest(state), action], dim=-1))
+        return torch.cat([past(state), random_features(now, count).float()], dim=-1)
+
+    weights = ridge(features(states, action), ensemble.difference(next_obs, obs))
+    return lambda state, action: window.latest(state) + features(state, action) @ weights
+
+
+def _error(
+    ensemble: Ensemble,
+    buffer: RealBuffer,
+    rows: np.ndarray,
+    window: Window,
+    state: Tensor,
+    predict: Predictor,
+) -> float:
+    """Replays the real actions from `rows`, and returns the mean over the entries of the error."""
+    steps, device = buffer.data[rows[:, None] + np.arange(STEPS_AHEAD)], ensemble.weights.device
+    obs, action, reward, real = (
+        as_float(x).to(device) for x in (steps.obs, steps.action, steps.reward, steps.next_obs)
+    )
+    entries, state, predicted = _judged_entries(window), state.to(device), real.clone()
+    for step in range(STEPS_AHEAD):
+        predicted[:, step, entries] = predict(state, action[:, step])[:, entries]
+        state = window.shift(state, action[:, step], reward[:, step], predicted[:, step])
+    ours, no_change = (
+        ensemble.difference(guess, real).abs().mean((0, 1))[entries]
+        for guess in (predicted, obs[:, :1])
+    )
+    return (ours / no_change)[no_change > 0].nan_to_num(1e3).clamp(max=2).mean().nan_to_num().item()

@@ -1,0 +1,66 @@
+"""What a least-squares fit already explains of a step. The members learn only the rest.
+
+It rests on the user's `dynamics_fn`, or on the history: a linear plant with lags and a dead time is
+then an ARX model, which gradient descent would find only slowly.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.model.regression import ridge
+
+LEAST_SCALE = 0.05
+
+
+class LinearPrior(nn.Module):
+    """Predicts standardised changes as `inputs @ weights + scale * network`.
+
+    Attributes:
+        weights: [I + 1, N], whose last row is the bias.
+        scale: The size of what is left for the network, [N].
+    """
+
+    weights: Tensor
+    scale: Tensor
+
+    def __init__(self, num_inputs: int, num_changes: int) -> None:
+        super().__init__()
+        self.register_buffer("weights", torch.zeros(num_inputs + 1, num_changes))
+        self.register_buffer("scale", torch.ones(num_changes))
+
+    def forward(self, outputs: Tensor, inputs: Tensor) -> Tensor:
+        """Completes the changes, which come first in a network's `outputs` [..., D]."""
+        changes, rest = outputs.tensor_split([len(self.scale)], dim=-1)
+        linear = F.linear(inputs, self.weights[:-1].T, self.weights[-1])
+        return torch.cat([linear.addcmul(changes, self.scale), rest], dim=-1)
+
+    def fit(self, inputs: Tensor, changes: Tensor) -> None:
+        """Solves for `changes` [N, n] from `inputs` [N, I]."""
+        features = F.pad(inputs, (0, 1), value=1.0)
+        self.weights.copy_(ridge(features, changes))
+        left = (changes - features @ self.weights).square().mean(0).sqrt()
+        self.scale.copy_(left.clamp(LEAST_SCALE, 1.0))
+
+
+def known_next_obs(function: Callable[..., Tensor], obs: Tensor, action: Tensor) -> Tensor:
+    """Calls a `dynamics_fn` on flat rows [..., O] and [..., A]. Where it gives NaN, nothing changes."""
+    rows = obs.reshape(-1, obs.shape[-1])
+    try:
+        reached = function(rows.clone(), action.reshape(-1, action.shape[-1]).clone())
+    except Exception as error:
+        error.add_note("dynamics_fn was given torch tensors of flat entries, with a row per step.")
+        raise
+    if not isinstance(reached, Tensor) or reached.shape != rows.shape:
+        found = tuple(reached.shape) if isinstance(reached, Tensor) else type(reached).__name__
+        raise InputError(
+            f"dynamics_fn must return the next observations as a torch tensor of shape "
+            f"{tuple(rows.shape)}, but returned {found}."
+        )
+    reached = reached.to(rows)
+    return torch.where(reached.abs() < 1e30, reached, rows).reshape(obs.shape)

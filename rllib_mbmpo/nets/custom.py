@@ -1,0 +1,102 @@
+"""Gives a user's `torch.nn.Module` the interface of our stacked networks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from rllib_mbmpo.data.seeds import seeded_globals
+from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.nets.networks import MLP, Layers
+
+
+class CustomNetwork:
+    """Evaluates `make(num_inputs, num_outputs)` with each row of a stack of flat weights.
+
+    A row holds the module's parameters, each transposed as in `MLP`, and then a bias for the inputs.
+    So `unpack` gives one layer, whose bias a context moves as it does the first one of an `MLP`.
+    """
+
+    def __init__(self, make: Callable[[int, int], nn.Module], inputs: int, outputs: int) -> None:
+        self._make, self.sizes = make, (inputs, outputs)
+        self._module = _checked(self._built(0), make, inputs, outputs)
+        self._shapes = {name: p.shape for name, p in _learned(self._module).items()}
+        self._pieces = [shape.numel() for shape in self._shapes.values()]
+        self.num_weights = sum(self._pieces) + inputs
+
+    def _built(self, seed: int) -> nn.Module:
+        try:
+            with seeded_globals(seed):
+                return self._make(*self.sizes)
+        except TypeError as error:
+            raise InputError(
+                f"custom_model is called with (num_inputs, num_outputs), which failed: {error}."
+            ) from error
+
+    def initial(self, count: int, generator: torch.Generator, last_gain: float = 1.0) -> Tensor:
+        """Builds the module `count` times, and keeps its own initial weights."""
+        seeds = torch.randint(2**31, (count,), generator=generator).tolist()
+        modules = [_learned(self._built(seed)).values() for seed in seeds]
+        rows = [torch.cat([_as_matrix(p).T.flatten() for p in module]) for module in modules]
+        return F.pad(torch.stack(rows).detach().float(), (0, self.sizes[0]))
+
+    def unpack(self, weights: Tensor) -> Layers:
+        """Views `weights` [K, P] as the module's, [K, 1, P - I], and the inputs' bias, [K, 1, I]."""
+        own, bias = weights.unsqueeze(1).split([sum(self._pieces), self.sizes[0]], dim=2)
+        return [(own, bias)]
+
+    def blocks(self, weights: Tensor) -> list[Tensor]:
+        """Views `weights` [K, P] as one matrix [K, I, O] per parameter."""
+        *pieces, bias = weights.split([*self._pieces, self.sizes[0]], dim=1)
+        widths = [shape[0] if shape else 1 for shape in self._shapes.values()]
+        matrices = [piece.unflatten(1, (-1, n)) for piece, n in zip(pieces, widths, strict=True)]
+        return [*matrices, bias.unsqueeze(1)]
+
+    def kernels(self, inputs: Tensor) -> AbstractContextManager[None]:
+        """Leaves the choice to torch."""
+        return nullcontext()
+
+    def __call__(self, layers: Layers, x: Tensor) -> Tensor:
+        """Maps `x` [K, N, I] to [K, N, O]. A stack of one network serves any leading axes."""
+        ((own, bias),) = layers
+        if len(own) == 1:
+            rows = (x + bias[0, 0]).reshape(-1, self.sizes[0])
+            return self._evaluate(own[0, 0], rows).reshape(*x.shape[:-1], self.sizes[1])
+        return torch.stack([self._evaluate(own[k, 0], x[k] + bias[k]) for k in range(len(own))])
+
+    def _evaluate(self, weights: Tensor, x: Tensor) -> Tensor:
+        pieces = zip(self._shapes.items(), weights.split(self._pieces), strict=True)
+        parameters = {
+            name: piece.view(-1, shape[0] if shape else 1).T.reshape(shape)
+            for (name, shape), piece in pieces
+        }
+        module = self._module if x.is_cpu else self._module.to(x.device)
+        outputs: Tensor = torch.func.functional_call(module, parameters, (x,))
+        return outputs
+
+
+Network = MLP | CustomNetwork
+
+
+def _learned(module: nn.Module) -> dict[str, Tensor]:
+    return {name: p for name, p in module.named_parameters() if p.requires_grad}
+
+
+def _as_matrix(parameter: Tensor) -> Tensor:
+    return parameter.reshape(len(parameter) if parameter.dim() else 1, -1)
+
+
+def _checked(module: object, make: object, inputs: int, outputs: int) -> nn.Module:
+    if not isinstance(module, nn.Module) or not _learned(module):
+        raise InputError(f"custom_model must build a torch.nn.Module with parameters: {make!r}.")
+    shape = getattr(module.eval()(torch.zeros(3, inputs)), "shape", None)
+    if shape != (3, outputs):
+        raise InputError(
+            f"custom_model must map a batch of shape (3, {inputs}) to one tensor of shape "
+            f"(3, {outputs}), but {type(module).__name__} gave {shape and tuple(shape)}."
+        )
+    return module
