@@ -13,7 +13,6 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-import psutil
 import ray
 from ray.cluster_utils import Cluster
 
@@ -40,16 +39,11 @@ def with_learners(task: str, count: int, seed: int) -> Any:
     """Builds an algorithm, and holds each learner to a core."""
     config = MBMPOConfig().environment(TASKS[task].make).learners(num_learners=count)
     algo = config.resources(num_cpus_for_main_process=1).debugging(seed=seed).build_algo()
-    links = algo.trainer._loop.learners.links
-    assert len(links) == count
-    for core, link in links.items():
-        psutil.Process(_peer_of(link)).cpu_affinity([core])
+    for core, learner in enumerate(algo.trainer._loop.learners.others):
+        ray.get(
+            learner.actor.__ray_call__.remote(lambda _, core=core: os.sched_setaffinity(0, {core}))
+        )
     return algo
-
-
-def _peer_of(link: Any) -> int | None:
-    address = link._socket.getpeername()
-    return next(c.pid for c in psutil.net_connections("tcp") if c.laddr == address and c.pid)
 
 
 def on_learners(task: str, count: int, seed: int) -> tuple[float, float]:

@@ -9,6 +9,7 @@ import pytest
 from rllib_mbmpo import MBMPO, MBMPOConfig, Trainer, load_policy
 from rllib_mbmpo.errors import InputError, MBMPOWarning
 from rllib_mbmpo.storage.checkpoint import Checkpoint
+from rllib_mbmpo.storage.migrations import RENAMED_ARRAYS
 from tests.helpers import DATA, arrays_of, assert_same_arrays
 
 # Each folder holds 2 iterations of 20 Pendulum steps. actions.json has what its writer did.
@@ -24,7 +25,9 @@ def assert_acts_as_it_did(folder, act):
 def assert_whole_and_trains_on(folder, trainer, train):
     with np.load(folder / "mbmpo_state.npz") as archive:
         stored = {
-            name: archive[name] for name in archive if "/" in name and "kl_coeffs" not in name
+            RENAMED_ARRAYS.get(name, name): archive[name]
+            for name in archive
+            if "/" in name and "kl_coeffs" not in name
         }
     arrays = arrays_of(trainer)
     assert_same_arrays({name: arrays[name] for name in stored}, stored)

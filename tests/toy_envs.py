@@ -187,3 +187,36 @@ class Follower(gym.Env):
 
 def sluggish(obs):
     return 0.3 * (obs[1:] - obs[:1])
+
+
+class Lag(gym.Env):
+    """A level that leaks away, and a pump whose effect comes `delay` steps late. The target holds."""
+
+    observation_space = spaces.Box(-9, 9, (2,))
+    action_space = spaces.Box(-1, 1, (1,))
+    _max_episode_steps = 40
+
+    def __init__(self, gain=1.0, load=0.0, delay=0):
+        self.gain, self.load, self.delay = gain, load, delay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.level, self.target = self.np_random.uniform(-1, 1, 2)
+        self.queue = [0.0] * self.delay
+        return np.float32([self.level, self.target]), {}
+
+    def step(self, action):
+        self.queue.append(action[0])
+        self.level = 0.8 * self.level + 0.4 * self.gain * self.queue.pop(0) - self.load
+        obs = np.float32([self.level, self.target])
+        return obs, -abs(self.level - self.target), False, False, {}
+
+
+def errors_of(policy, env, steps=40, seed=0):
+    """Returns how far a `Lag` is from its target after each step."""
+    policy.reset()
+    obs, errors = env.reset(seed=seed)[0], []
+    for _ in range(steps):
+        obs = env.step(policy(obs))[0]
+        errors.append(abs(obs[0] - obs[1]))
+    return np.array(errors)

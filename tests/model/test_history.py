@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+
+from rllib_mbmpo import load_model
+from tests.helpers import Run
+from tests.toy_envs import Lag
+
+QUICK = {"num_maml_steps": 1, "train_batch_size": 400}
+
+
+def test_a_dead_time_is_found_and_then_predicted(tmp_path):
+    run = Run(Lag, QUICK, {"delay": 4})
+    found = run.train()["dynamics"]
+    assert 4 < found["history_length"] <= 8 and found["delay"] == 4
+    past = np.zeros((8, 2)), np.zeros((8, 1))
+    level = load_model(run.saved(tmp_path)).predict([0, 0], np.ones((30, 1)) / 2, past=past).mean
+    wanted = np.maximum(0, 1 - 0.8 ** (np.arange(30) - 3.0))
+    np.testing.assert_allclose(level[:, 0], wanted, atol=0.05)
+
+
+@pytest.mark.parametrize("env", [Lag, "Pendulum-v1", "CartPole-v1"])
+def test_a_fully_observed_env_gets_none(env):
+    assert Run(env, QUICK).train()["dynamics"]["history_length"] == 1
+
+
+def test_a_given_length_stays():
+    run = Run(Lag, QUICK, {"delay": 4}, history_length=1)
+    with pytest.warns(Warning, match="history_length"):
+        assert run.train()["dynamics"]["history_length"] == 1

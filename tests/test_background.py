@@ -1,0 +1,51 @@
+import threading
+
+import numpy as np
+import pytest
+
+from rllib_mbmpo import Trainer
+from rllib_mbmpo.errors import InputError
+from tests.helpers import Run, arrays_of, small
+from tests.toy_envs import Lag
+
+SPACES = {"observation_space": Lag.observation_space, "action_space": Lag.action_space}
+
+
+def go_on(run, env, obs, steps, explore=True):
+    actions = []
+    for _ in range(steps):
+        actions.append(run.act(obs, explore))
+        obs, reward, *_ = env.step(actions[-1])
+        run.observe(obs, reward)
+    return obs, np.ravel(actions)
+
+
+def test_the_plant_runs_on_and_the_new_policy_takes_over_without_a_bump(tmp_path):
+    env = Lag()
+    with Run(None, SPACES) as run:
+        obs, _ = go_on(run, env, env.reset(seed=0)[0], 200)
+        future = run.learn(wait=False)
+        obs, before = go_on(run, env, obs, 30, explore=False)
+        assert not future.done() and run.learn(wait=False) is future
+        assert future.result()["training_iteration"] == 1
+        obs, after = go_on(run, env, obs, 40, explore=False)
+        assert abs(after[0] - before[-1]) <= 0.41 and abs(obs[0] - obs[1]) < 0.15
+        assert len(arrays_of(Trainer.load(run.save(tmp_path)))["data/obs"]) == 270
+
+
+def test_it_learns_what_waiting_would():
+    env, weights = Lag(), []
+    for wait in (True, False):
+        with Run(None, small(**SPACES)) as run:
+            go_on(run, env, env.reset(seed=0)[0], 50)
+            run.learn() if wait else run.learn(wait=False).result()
+            weights.append(run.agent.policy.weights.detach())
+    np.testing.assert_allclose(*weights, atol=1e-5)
+
+
+def test_a_function_that_cannot_be_sent_is_named():
+    env, lock = Lag(), threading.Lock()
+    with Run(None, small(**SPACES), reward_fn=lambda o, a, n: lock.locked() - n[:, 0]) as run:
+        go_on(run, env, env.reset(seed=0)[0], 20)
+        with pytest.raises(InputError, match="cannot be copied"):
+            run.learn(wait=False)
