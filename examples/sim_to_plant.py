@@ -24,7 +24,9 @@ class Pendulum(gym.Wrapper):
 
 if __name__ == "__main__":
     draws = np.random.default_rng(0).uniform(0.8, 1.2, (8, 2)).tolist()
-    units = {f"draw {i}": {"mass": mass, "length": length} for i, (mass, length) in enumerate(draws)}
+    units = {
+        f"draw {i}": {"mass": mass, "length": length} for i, (mass, length) in enumerate(draws)
+    }
     with Trainer(Pendulum, units=units, seed=0) as simulated:
         for _ in range(3):
             simulated.train()
