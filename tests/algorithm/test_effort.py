@@ -5,14 +5,14 @@ from collections import Counter
 import pytest
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rllib_mbmpo.algorithm import agent
+from rllib_mbmpo.model import learner
 from tests.helpers import Run, small
 
 
 @pytest.mark.parametrize(("effort", "expected"), [(1, 4), (2.5, 10), (0.01, 1)])
 def test_effort_multiplies_the_steps_of_the_fit_and_of_the_policy(monkeypatch, effort, expected):
-    fitted, fit = [], agent.fit
-    monkeypatch.setattr(agent, "fit", lambda *args: fitted.append(args[3]) or fit(*args))
+    fitted, fit = [], learner.fit
+    monkeypatch.setattr(learner, "fit", lambda *args: fitted.append(args[3]) or fit(*args))
     run = Run(settings=small(dynamics={"train_steps": 4}, num_maml_steps=4, effort=effort))
     assert run.trained().agent.counters.updates == expected
     assert [settings.train_steps for settings in fitted] == [expected]

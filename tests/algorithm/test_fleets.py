@@ -106,7 +106,7 @@ def test_a_unit_that_is_down_does_not_stop_the_others():
     run = Run(Breaking, small(units=UNITS, train_batch_size=160))
     with pytest.warns(MBMPOWarning, match="line is down"):
         units = run.train()["units"]
-    assert [unit["is_down"] for unit in units.values()] == [0, 1, 0, 1]
+    assert [units[name]["is_down"] for name in UNITS] == [0, 1, 0, 1]
     assert units["a"]["num_steps"] + units["c"]["num_steps"] >= 160
 
 

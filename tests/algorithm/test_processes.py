@@ -54,7 +54,7 @@ def test_a_seed_repeats_whether_the_helper_is_up_absent_or_killed(monkeypatch):
             assert helped.train()["fault_tolerance"]["num_learners_lost"] == 1
         up(learners)
         helped.train()
-        monkeypatch.setattr(processes.Helper, "connect", lambda _: None)
+        monkeypatch.setattr(processes.Helper, "is_up", lambda _: False)
         assert_same_arrays(arrays_of(absent.trained(4)), arrays_of(helped))
         assert absent._loop.learners.traffic == 0
 

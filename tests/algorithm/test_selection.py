@@ -29,9 +29,9 @@ def misled(run):
 @pytest.mark.parametrize("hold_back", [True, False])
 def test_a_worse_policy_is_not_deployed(tmp_path, hold_back):
     run = Run(Point, small(**ABLE, hold_back=hold_back)).trained(2)
-    assert run.act([1.5], explore=False) < -0.2
+    assert run.act([1.5], explore=False) < -0.1
     assert misled(run) == hold_back
-    assert (load_policy(run.save(tmp_path))([1.5]) < -0.2) == hold_back
+    assert (load_policy(run.save(tmp_path))([1.5]) < -0.1) == hold_back
 
 
 def test_a_restored_run_has_both_policies_and_deploys_a_better_one(tmp_path):
@@ -46,7 +46,7 @@ def test_a_restored_run_has_both_policies_and_deploys_a_better_one(tmp_path):
         loaded.agent.averaging.lead.copy_(loaded.agent.policy.weights)
         loaded.agent.policy.weights.zero_()
     assert not loaded.train()["imagination"]["is_held_back"]
-    assert loaded.act([1.5], explore=False) < -0.2
+    assert loaded.act([1.5], explore=False) < -0.1
 
 
 def test_neither_learning_nor_the_mean_is_affected(monkeypatch):

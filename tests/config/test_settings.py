@@ -48,7 +48,7 @@ except ValueError as error:
 def test_a_new_setting_takes_one_declaration(tmp_path):
     for folder in ("rllib_mbmpo", "ci"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
-    file, line = tmp_path / "rllib_mbmpo" / "core" / "settings.py", "    num_maml_steps: "
+    file, line = tmp_path / "rllib_mbmpo" / "config" / "settings.py", "    num_maml_steps: "
     new = '    patience: Count = setting(3, "how long to wait")\n'
     file.write_text(file.read_text().replace(line, new + line))
     printed = python(USES, cwd=tmp_path)

@@ -31,7 +31,7 @@ def test_a_fit_is_bounded_and_continues_from_the_last():
     first = np.mean(run.report.member_errors)
     assert run.agent.model_optimiser.steps == 20
     for _ in range(4):
-        _, report = run.agent.fit_models(run.simulator.known)
+        report = run.agent.fit_ensemble()
     assert np.mean(report.member_errors) < first / 3
 
 
@@ -82,9 +82,9 @@ def test_warns_once_about_a_reward_that_cannot_be_predicted(recwarn):
 
 
 @pytest.mark.parametrize("task", ["blind-pendulum", "blind-cartpole", "delayed-pendulum"])
-def test_suggests_a_history_once_where_state_is_hidden(task, recwarn):
+def test_takes_a_history_and_says_so_once_where_state_is_hidden(task, recwarn):
     messages = advice_for(TASKS[task].make, recwarn, fits=4)
-    assert sum("Set history_length=4" in message for message in messages) == 1
+    assert sum("The steps show hidden state" in message for message in messages) == 1
 
 
 @pytest.mark.parametrize("env_id", ["Pendulum-v1", "CartPole-v1", "Acrobot-v1"])

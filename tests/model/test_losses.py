@@ -13,7 +13,7 @@ from rllib_mbmpo.model.stretches import STRETCH_STEPS, Stretches
 
 
 @pytest.mark.parametrize("with_ends", [False, True])
-def test_the_slopes_are_the_gradient_of_the_loss_and_of_the_errors_likelihood(with_ends):
+def test_the_gradient_is_that_of_the_loss_and_of_the_errors_likelihood(with_ends):
     obs = (Column(), Column(0, 2, classes=3), Column(), Column(0, 1, classes=2))
     generator, window = torch.Generator().manual_seed(0), Window.of(obs, (Column(),), Settings())
     ensemble = Ensemble(window, DynamicsSettings(fcnet_hiddens=(4,)), generator)
@@ -29,7 +29,7 @@ def test_the_slopes_are_the_gradient_of_the_loss_and_of_the_errors_likelihood(wi
     miss = (outputs - F.pad(targets, (0, 2)))[:, :2].abs().minimum(descent.MOST_SURPRISE * size)
     likelihood = descent.ERROR_LOSS_WEIGHT * (miss.detach() / size + size.log()).sum()
     (descent.losses(ensemble, outputs, targets, with_ends).sum() + likelihood).backward()
-    found = descent.slopes(ensemble, outputs.detach(), targets, with_ends)
+    found = descent.loss_gradients(ensemble, outputs.detach(), targets, with_ends)
     torch.testing.assert_close(found, outputs.grad)
 
 
@@ -44,7 +44,8 @@ def test_the_gradient_of_a_stretch_flows_back_through_its_estimates():
     ensemble.calibrate(steps)
     ensemble.gain.fill_(GAIN)
     places = torch.arange(STRETCH_STEPS)[None]
-    stretch = Stretches(steps, places, torch.ones_like(places).double(), with_ends=False)
+    counts, units = torch.ones_like(places).double(), 0 * places[0]
+    stretch = Stretches(steps, places, counts, ensemble.gain, units, codes=None)
 
     def at(weights):
         return stretch.differentiator(ensemble, weights)(torch.zeros(1, 1, dtype=torch.long))

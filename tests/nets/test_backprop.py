@@ -9,7 +9,7 @@ from rllib_mbmpo.nets.networks import ACTIVATIONS, MLP
 @pytest.mark.parametrize("sizes", [(3, 2), (3, 20, 1), (3, 5, 5, 5, 20, 20, 18)])
 @pytest.mark.parametrize(
     "extras",
-    [{}, {"skip": True}, {"layer_norm": True}, {"skip": True, "residual": True, "waves": 2}],
+    [{}, {"skip": True}, {"layer_norm": True}, {"skip": True, "residual": True, "fourier_inputs": 2}],
 )
 def test_it_equals_autograd_while_the_weights_change(activation, sizes, extras):
     generator, network = torch.Generator().manual_seed(0), MLP(sizes, activation, **extras)
@@ -34,7 +34,7 @@ def test_a_stack_of_one_network_serves_every_task():
 
 def test_a_residual_layer_that_is_silent_passes_its_input_on():
     generator = torch.Generator().manual_seed(0)
-    deep, shallow = (MLP((3, *[8] * depth, 2), residual=True, waves=2) for depth in (2, 1))
+    deep, shallow = (MLP((3, *[8] * depth, 2), residual=True, fourier_inputs=2) for depth in (2, 1))
     first, middle, last = deep.unpack(deep.initial(1, generator))
     silent, inputs = tuple(0 * part for part in middle), torch.randn(1, 5, 3, generator=generator)
     torch.testing.assert_close(deep([first, silent, last], inputs), shallow([first, last], inputs))
