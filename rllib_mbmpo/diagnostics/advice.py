@@ -139,7 +139,7 @@ def _on_memory(agent: Agent) -> str | None:
 def _on_history(agent: Agent) -> str | None:
     if "history_length" in agent.counters.left_open:
         return None
-    length = history_needed(agent.ensemble, agent.buffer, agent.settings.dynamics)
+    length = history_needed(agent.ensemble, agent.buffer)
     if length == agent.window.length:
         return None
     return (

@@ -1,21 +1,19 @@
 """Finds how many past steps it takes to predict the plant: for hidden state, lags and dead time.
 
 Regression stands in for the members. It is fitted to one step and judged over several, on its own
-predictions. A history also helps it with a nonlinear plant that is fully observed, so a longer one
-must clearly beat the members themselves too.
+predictions, by cross-validation. A history also helps it with a nonlinear plant that is fully observed.
+There it stays far behind the members, which tells the two cases apart.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_mbmpo.config.settings import DynamicsSettings
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.data.columns import num_features
 from rllib_mbmpo.data.episodes import as_float
@@ -27,19 +25,17 @@ from rllib_mbmpo.nets.encoder import Encoder
 
 LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 48)
 STEPS_AHEAD = 6
-MOST_ROWS, MOST_INPUTS, ROWS_PER_INPUT, LEAST_JUDGED_ROWS = 3_000, 200, 3, 12
-RANDOM_FEATURES = 48
+MOST_ROWS, MOST_INPUTS, ROWS_PER_INPUT, LEAST_JUDGED_ROWS = 3_000, 200, 3, 60
+RANDOM_FEATURES, FOLDS, FOLD_BLOCK = 48, 4, 20
 # Errors are relative to those of the forecast that nothing changes.
-NEGLIGIBLE_ERROR = 0.08
-GAIN_FOR_FIRST, GAIN_FOR_LONGER, AS_GOOD = 1.6, 1.25, 1.1
+NEGLIGIBLE_ERROR = 0.04
+GAIN_FOR_FIRST, GAIN_FOR_LONGER, AS_GOOD, NEAR_THE_MEMBERS = 1.4, 1.2, 1.05, 1.5
 
 Predictor = Callable[[Tensor, Tensor], Tensor]  # From states and actions to next observations.
 
 
 @torch.no_grad()
-def history_needed(
-    ensemble: Ensemble, buffer: RealBuffer, settings: DynamicsSettings, first_row: int = 0
-) -> int:
+def history_needed(ensemble: Ensemble, buffer: RealBuffer, first_row: int = 0) -> int:
     """Returns the length of history that the rows from `first_row` on call for, or the present one."""
     window = ensemble.window
     rows = buffer.sound(np.arange(max(first_row, len(buffer) - MOST_ROWS), len(buffer)))
@@ -49,27 +45,37 @@ def history_needed(
     if not longer or not _judged_entries(window):
         return window.length
     rows = rows[earlier >= longer[-1] - 1]
-    is_held_out = buffer.held_out(rows, settings.valid_split_ratio, settings.valid_block_length)
-    judged = rows[is_held_out & (buffer.last_rows(rows) >= rows + STEPS_AHEAD - 1)]
-    if len(judged) < LEAST_JUDGED_ROWS:
+    is_judged = buffer.last_rows(rows) >= rows + STEPS_AHEAD - 1
+    if is_judged.sum() < LEAST_JUDGED_ROWS:
         return window.length
 
     def members(state: Tensor, action: Tensor) -> Tensor:
         return ensemble.mean_obs(ensemble.next_obs(ensemble.outputs_of_all(state, action), state))
 
-    error_of = partial(_error, ensemble, buffer, judged)
-    present = error_of(window, estimates(ensemble, buffer, judged, ensemble.gain), members)
+    states = estimates(ensemble, buffer, rows[is_judged], ensemble.gain)
+    present = _error(ensemble, buffer, rows[is_judged], window, states, members)
     if present < NEGLIGIBLE_ERROR:
         return window.length
-    errors = {}
-    for length in (window.length, *longer):
-        tried = replace(window, length=length)
-        predict = _regression(ensemble, tried, buffer, rows[~is_held_out])
-        errors[length] = error_of(tried, buffer.states(judged, tried), predict)
+    errors = {
+        length: _cross_validated(ensemble, buffer, replace(window, length=length), rows, is_judged)
+        + NEGLIGIBLE_ERROR / 4
+        for length in (window.length, *longer)
+    }
     best, gain = min(errors.values()), GAIN_FOR_FIRST if window.length == 1 else GAIN_FOR_LONGER
-    if not gain * best < min(present, errors[window.length]):
+    if gain * best >= errors[window.length] or best >= NEAR_THE_MEMBERS * present:
         return window.length
     return next(length for length, error in errors.items() if error <= AS_GOOD * best)
+
+
+def _cross_validated(
+    ensemble: Ensemble, buffer: RealBuffer, window: Window, rows: np.ndarray, is_judged: np.ndarray
+) -> float:
+    folds, errors = np.arange(len(rows)) // FOLD_BLOCK % FOLDS, []
+    for fold in np.unique(folds[is_judged]):
+        predict = _regression(ensemble, window, buffer, rows[folds != fold])
+        tried = rows[is_judged & (folds == fold)]
+        errors.append(_error(ensemble, buffer, tried, window, buffer.states(tried, window), predict))
+    return float(np.mean(errors))
 
 
 def _judged_entries(window: Window) -> list[int]:

@@ -136,7 +136,7 @@ class ModelLearner(nn.Module):
             return False
         counters.searched_rows = size
         length = history_needed(
-            self.ensemble, self.buffer, self.settings.dynamics, counters.stale_rows
+            self.ensemble, self.buffer, counters.stale_rows
         )
         if length == self.window.length:
             return False
