@@ -1,5 +1,6 @@
 """What a run has counted and reported so far. A checkpoint holds both."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -142,3 +143,8 @@ class Progress:
     new_episodes: list[Score] = field(default_factory=list)
     evaluation: dict[str, Any] | None = None
     comparison: Comparison | None = None
+
+
+def numbers(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Keeps what a checkpoint can hold of a result."""
+    return {key: value for key, value in flat.items() if isinstance(value, int | float)}

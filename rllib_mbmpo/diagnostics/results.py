@@ -20,7 +20,7 @@ from typing import Any
 from rllib_mbmpo.algorithm.meta_steps import MetaSteps
 from rllib_mbmpo.config.choosing import described
 from rllib_mbmpo.config.settings import Settings
-from rllib_mbmpo.data.counters import Counters, Progress, Score
+from rllib_mbmpo.data.counters import Counters, Progress, Score, numbers
 from rllib_mbmpo.legacy import RENAMED_RESULTS
 from rllib_mbmpo.model.assessment import Assessment
 from rllib_mbmpo.model.fitting import FitReport
@@ -266,8 +266,3 @@ def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
         *groups, name = key.split("/")
         reduce(lambda part, group: part.setdefault(group, {}), groups, result)[name] = value
     return result
-
-
-def numbers(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """Keeps what a checkpoint can hold of a result."""
-    return {key: value for key, value in flat.items() if isinstance(value, int | float)}

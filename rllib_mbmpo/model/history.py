@@ -74,7 +74,9 @@ def _cross_validated(
     for fold in np.unique(folds[is_judged]):
         predict = _regression(ensemble, window, buffer, rows[folds != fold])
         tried = rows[is_judged & (folds == fold)]
-        errors.append(_error(ensemble, buffer, tried, window, buffer.states(tried, window), predict))
+        errors.append(
+            _error(ensemble, buffer, tried, window, buffer.states(tried, window), predict)
+        )
     return float(np.mean(errors))
 
 

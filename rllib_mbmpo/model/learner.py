@@ -135,9 +135,7 @@ class ModelLearner(nn.Module):
         ):
             return False
         counters.searched_rows = size
-        length = history_needed(
-            self.ensemble, self.buffer, counters.stale_rows
-        )
+        length = history_needed(self.ensemble, self.buffer, counters.stale_rows)
         if length == self.window.length:
             return False
         found = responses(self.buffer.data, self.obs.columns, self.action.columns) or []

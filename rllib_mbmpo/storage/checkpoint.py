@@ -20,11 +20,10 @@ from rllib_mbmpo.config.options import as_options, continuing, parse, with_label
 from rllib_mbmpo.config.privacy import masked
 from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.data.buffer import RealBuffer
-from rllib_mbmpo.data.counters import Comparison, Counters, Progress, Score
+from rllib_mbmpo.data.counters import Comparison, Counters, Progress, Score, numbers
 from rllib_mbmpo.data.entries import with_indices
 from rllib_mbmpo.data.episodes import Transitions
 from rllib_mbmpo.data.spaces import FlatSpace, space_from_json, space_to_json
-from rllib_mbmpo.diagnostics.results import numbers
 from rllib_mbmpo.env.ledger import Ledger
 from rllib_mbmpo.env.own_loop import PendingAction
 from rllib_mbmpo.errors import InputError, warn

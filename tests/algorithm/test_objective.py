@@ -25,7 +25,14 @@ SETTINGS = MetaSettings(inner_lr=0.3, clip_param=0.2, entropy_coeff=0.0)
 
 def make_policy(action, lstm=False):
     torch.manual_seed(0)
-    network = NetworkSettings(fcnet_hiddens=(5,), fcnet_activation="tanh", use_lstm=lstm, lstm_cell_size=3, lstm_use_prev_action=True, layer_norm=False)
+    network = NetworkSettings(
+        fcnet_hiddens=(5,),
+        fcnet_activation="tanh",
+        use_lstm=lstm,
+        lstm_cell_size=3,
+        lstm_use_prev_action=True,
+        layer_norm=False,
+    )
     window = Window((Column(),) * 3, ACTIONS[action], length=3 if lstm else 1)
     policy = Policy(window, network, torch.Generator()).double()
     policy.weights.data = 0.4 * torch.randn_like(policy.weights)

@@ -9,7 +9,12 @@ from rllib_mbmpo.nets.networks import ACTIVATIONS, MLP
 @pytest.mark.parametrize("sizes", [(3, 2), (3, 20, 1), (3, 5, 5, 5, 20, 20, 18)])
 @pytest.mark.parametrize(
     "extras",
-    [{}, {"skip": True}, {"layer_norm": True}, {"skip": True, "residual": True, "fourier_inputs": 2}],
+    [
+        {},
+        {"skip": True},
+        {"layer_norm": True},
+        {"skip": True, "residual": True, "fourier_inputs": 2},
+    ],
 )
 def test_it_equals_autograd_while_the_weights_change(activation, sizes, extras):
     generator, network = torch.Generator().manual_seed(0), MLP(sizes, activation, **extras)

@@ -113,7 +113,7 @@ def test_exogenous_entries_are_replayed_and_no_action_moves_them(tmp_path):
 
 
 def report(run):
-    return render(Checkpoint.of(run.loop), "here")
+    return render(Checkpoint.of(run.loop), {}, "here")
 
 
 def test_the_baseline_acts_first_and_a_better_policy_takes_over(tmp_path):

@@ -148,7 +148,9 @@ def test_exploration_is_checked_against_a_limit_without_a_baseline_too():
 
 def fitted(delay):
     settings = small(train_batch_size=800, dynamics={"train_steps": 200})
-    return Run(Basin, settings, {"delay": delay}, baseline=Integrating, **PLANT).trained()
+    return Run(
+        Basin, settings, {"delay": delay}, history_length=1, baseline=Integrating, **PLANT
+    ).trained()
 
 
 def test_the_baseline_is_compared_with_its_integral_filled():
@@ -159,7 +161,7 @@ def test_the_baseline_is_compared_with_its_integral_filled():
 
 def test_a_gain_counts_only_beyond_what_the_models_miss_over_the_span():
     good, bad = (fitted(delay) for delay in (0, 12))
-    misses = [replay_misses(run.agent, run.model, 100) for run in (good, bad)]
+    misses = [replay_misses(run.agent, run.model, run.agent.policy, 100) for run in (good, bad)]
     assert misses[0].reward < 0.05 < 0.2 < misses[1].reward
     level = verdict.Figures(*np.zeros((6, 3, 16)), np.ones((3, 16)))
     assert verdict._doubt(good.agent, level, level, 0.1, misses[0], 100) is None
