@@ -23,4 +23,4 @@ def reward(obs, action, next_obs):
 if __name__ == "__main__":
     with Trainer("Pendulum-v1", dynamics_fn=physics, reward_fn=reward, seed=0) as trainer:
         trainer.train()
-        print("Return:", trainer.evaluate()["episode_reward_mean"])
+        print("Return:", trainer.evaluate()["env_runners"]["episode_return_mean"])

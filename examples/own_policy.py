@@ -15,6 +15,6 @@ class Small(nn.Sequential):
 if __name__ == "__main__":
     with Trainer("CartPole-v1", model={"custom_model": Small}, seed=0) as trainer:
         trainer.train()
-        print("Return:", trainer.evaluate()["episode_reward_mean"])
+        print("Return:", trainer.evaluate()["env_runners"]["episode_return_mean"])
         folder = trainer.save(tempfile.mkdtemp())
     print("Action:", load_policy(folder, custom_model=Small)([0.0, 0.0, 0.1, 1.0]))

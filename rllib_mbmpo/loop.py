@@ -16,6 +16,7 @@ from rllib_mbmpo.algorithm.learners import Learners
 from rllib_mbmpo.algorithm.meta_steps import MetaSteps
 from rllib_mbmpo.algorithm.observer import Observer, in_service
 from rllib_mbmpo.algorithm.processes import using_cores
+from rllib_mbmpo.algorithm.refining import refine
 from rllib_mbmpo.algorithm.selection import forecast, go_back, trial
 from rllib_mbmpo.diagnostics import results
 from rllib_mbmpo.diagnostics.advice import advise, check_functions
@@ -175,11 +176,12 @@ class Loop(Run):
             if not can_wait:
                 self.log.is_held_back, self.log.has_gone_back = trial(agent, model, horizon)
             if self.log.is_held_back:
-                agent.averaging.hold_back(agent.policy)
+                agent.averaging.deploy(agent.policy, agent.averaging.former)
             if self.log.has_gone_back:
                 go_back(agent)
         policy = agent.policy
         if agent.window.targets:
+            refine(agent, model, steps / meta.num_maml_steps)
             policy.tracker.tune(model, policy, agent.buffer)
         if agent.has_baseline:
             acting = in_service(policy, Observer(policy.tracker))

@@ -39,7 +39,7 @@ from rllib_mbmpo.nets.kernels import own_torch_modes
 from rllib_mbmpo.nets.networks import MLP
 from rllib_mbmpo.plant.baseline import Baseline
 from rllib_mbmpo.plant.limits import with_costs
-from rllib_mbmpo.plant.tracking import with_tracking_reward
+from rllib_mbmpo.plant.tracking import tracking_reward
 
 MOST_RESCALING = 4.0
 MAX_WORKING_BYTES = 8 * 2**30
@@ -205,7 +205,8 @@ class Agent(ModelLearner):
         counters = self.counters
         rescale_inputs(self.policy, self.averaging.buffers(), self.critic, self.ensemble.encoder)
         meaning = (counters.is_shaped, counters.reward_offset)
-        model = self.learned_model(with_tracking_reward(known, self), report)
+        known = known._replace(reward=known.reward or tracking_reward(self))
+        model = self.learned_model(known, report)
         if meaning != (counters.is_shaped, counters.reward_offset):
             counters.weights_draws += 1
             seed = derive_seed(self.seed, Purpose.WEIGHTS, counters.weights_draws)

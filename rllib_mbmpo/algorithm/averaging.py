@@ -54,8 +54,8 @@ class Averaging(nn.Module):
             policy.weights.sub_(self.lead)
 
     @torch.no_grad()
-    def hold_back(self, policy: Policy) -> None:
-        """After `settle`, deploys the `former` weights again."""
-        self.mean_lead.copy_(policy.weights - self.former)
-        self.lead.add_(self.mean_lead)
-        policy.weights.copy_(self.former)
+    def deploy(self, policy: Policy, weights: Tensor) -> None:
+        """After `settle`, deploys other `weights`. Learning and its mean go on from their own."""
+        for lead in (self.lead, self.mean_lead):
+            lead.add_(policy.weights - weights)
+        policy.weights.copy_(weights)

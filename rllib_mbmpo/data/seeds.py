@@ -29,6 +29,7 @@ class Purpose(IntEnum):
     CLONE = 10
     COMPARE = 11
     TRIAL = 12
+    REFINE = 13
 
 
 def derive_seed(seed: int, purpose: Purpose, counter: int = 0) -> int:

@@ -27,7 +27,7 @@ from rllib_mbmpo.model.rollouts import KnownFunctions, LearnedModel
 from rllib_mbmpo.model.scoring import held_out_rows, known_misses
 from rllib_mbmpo.nets.kernels import own_torch_modes
 from rllib_mbmpo.plant.limits import with_costs
-from rllib_mbmpo.plant.tracking import with_tracking_reward
+from rllib_mbmpo.plant.tracking import tracking_reward
 from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike, fill
 from rllib_mbmpo.storage.locations import checkpoint_at
 from rllib_mbmpo.storage.stored_settings import NETWORK_CODE, POLICY_CODE
@@ -160,7 +160,7 @@ def _actor(agent: Agent, unit: str | None, plan: bool) -> Actor:
     actor = Actor(agent.policy, agent.obs, agent.action, own or agent.observer())
     if plan:
         known, recent = (
-            with_tracking_reward(KnownFunctions(), agent),
+            KnownFunctions(tracking_reward(agent)),
             agent.buffer.data[-MAX_WORKING_ROWS:],
         )
         model = LearnedModel(

@@ -13,7 +13,7 @@ from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS
 from rllib_mbmpo.model.learner import ModelLearner
-from rllib_mbmpo.model.rollouts import Act, KnownFunctions, LearnedModel, Walk
+from rllib_mbmpo.model.rollouts import Act, LearnedModel, Walk
 from rllib_mbmpo.model.scoring import evenly
 from rllib_mbmpo.nets.actions import UNLIMITED
 from rllib_mbmpo.plant.limits import margins
@@ -177,17 +177,15 @@ def fill_rewards(learner: ModelLearner) -> None:
         steps.reward[:] = tracking_rewards(learner.window, steps.obs, steps.action, steps.next_obs)
 
 
-def with_tracking_reward(known: KnownFunctions, learner: ModelLearner) -> KnownFunctions:
-    """Spares the members a reward that the real steps show to be a multiple of the tracking error."""
+def tracking_reward(learner: ModelLearner) -> TrackingReward | None:
+    """Returns the reward, if the real steps show it to be a multiple of the tracking error."""
     window, steps = learner.window, learner.buffer.data[-MAX_WORKING_ROWS:]
-    if known.reward or not window.targets or not steps.reward.std():
-        return known
+    if not window.targets or not steps.reward.std():
+        return None
     ours = tracking_rewards(window, steps.obs, steps.action, steps.next_obs)
     if not (ours.std() and np.corrcoef(ours, steps.reward)[0, 1] > SAME_REWARD):
-        return known
-    return KnownFunctions(
-        TrackingReward(window, *np.polyfit(ours, steps.reward, 1).tolist()), known.termination
-    )
+        return None
+    return TrackingReward(window, *np.polyfit(ours, steps.reward, 1).tolist())
 
 
 @dataclass(frozen=True)

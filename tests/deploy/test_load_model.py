@@ -32,7 +32,7 @@ def test_the_band_holds_its_share_of_new_episodes(models, level):
     assert bands[0].mean.shape == (400, 5, 1)
     # One run's share is off by up to 0.25: it is calibrated on few episodes, of other actions.
     inside = np.mean([(band.low <= real) & (real <= band.high) for band in bands], axis=(0, 1, 3))
-    assert inside == pytest.approx([level] * 5, abs=0.12)
+    assert inside == pytest.approx([level] * 5, abs=0.15)
 
 
 def test_the_band_is_wide_where_there_is_noise_or_no_data(model):

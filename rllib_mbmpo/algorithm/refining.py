@@ -1,0 +1,125 @@
+"""Sharpens a policy that follows set points, by the gradient of its error through the members.
+
+The meta-steps' sampled gradient finds a good policy, but is too noisy to find a precise one. Where the
+reward is the tracking error and episodes do not terminate, the exact gradient can be had instead.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from rllib_mbmpo.algorithm.agent import Agent
+from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
+from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.model.scoring import evenly
+from rllib_mbmpo.model.units import mixed_codes
+from rllib_mbmpo.nets.optimisers import Adam, rate_share
+from rllib_mbmpo.plant.limits import limit_penalty, move_sizes
+from rllib_mbmpo.plant.tracking import errors, tracking_reward
+
+STEPS, LR, STARTS = 60, 3e-3, 32
+LEAST_LENGTH, STEPS_PER_FRAME, MOST_LENGTH = 25, 2, 70
+NEW_SET_POINT_SHARE = 0.5
+# The plant is not quite the models: its actuators are off by these stds of a gain and of a load.
+GAIN_STD, LOAD_STD = 0.1, 0.1
+OVERSHOOT_COST = 0.1
+
+
+class Scenarios(NamedTuple):
+    """Each member's starts [E, N, S], exogenous entries and noise [E, N, H, ...], and actuators."""
+
+    starts: Tensor
+    outside: Tensor
+    noise: Tensor
+    gains: Tensor
+    loads: Tensor
+
+
+def refine(agent: Agent, model: LearnedModel, effort: float) -> None:
+    """Goes on from the deployed weights or the former ones, whichever do better. It deploys the best."""
+    policy, head = agent.policy, agent.policy.head
+    reward = tracking_reward(agent)
+    if reward is None or model.ensemble.can_terminate or head.num_categories or head.has_integers:
+        return
+    rng = np.random.default_rng(derive_seed(agent.seed, Purpose.REFINE, agent.counters.fits))
+    test, count = _scenarios(agent, model, 4 * STARTS, rng), math.ceil(effort * STEPS)
+
+    @torch.no_grad()
+    def tested(weights: Tensor) -> float:
+        return _cost(agent, model, weights, test, reward.scale).nan_to_num(math.inf).item()
+
+    start = min(policy.weights.detach(), agent.averaging.former, key=tested)
+    weights = start.clone().requires_grad_()
+    optimiser = Adam(weights)
+    for step in range(count):
+        cost = _cost(agent, model, weights, _scenarios(agent, model, STARTS, rng), reward.scale)
+        gradient = torch.autograd.grad(cost, weights)[0].nan_to_num(0, 0, 0)
+        optimiser.step(weights, F.normalize(gradient), LR * rate_share(step, count))
+    agent.averaging.deploy(policy, min(start, weights.detach(), key=tested).clone())
+
+
+def _scenarios(
+    agent: Agent, model: LearnedModel, count: int, rng: np.random.Generator
+) -> Scenarios:
+    """Draws real states. In some the set points have just moved, to where they were in another."""
+    buffer, window, shape = agent.buffer, agent.window, (model.size, count)
+    length = min(LEAST_LENGTH + STEPS_PER_FRAME * window.length, MOST_LENGTH)
+    rows, others = (buffer.draw_starts(math.prod(shape), 1.0, 0.1, rng) for _ in range(2))
+    starts, outside = buffer.states(rows, window), buffer.outside(rows, length, window)
+    is_moved = torch.from_numpy(rng.random(len(rows)) < NEW_SET_POINT_SHARE)
+    for entry in {int(to) for _, to in window.targets if isinstance(to, str)}:
+        values = starts.new_tensor(buffer.data.obs[others, entry])
+        moved = values.lerp(values.roll(1), values.new_tensor(rng.random(len(rows)) ** 4))[is_moved]
+        starts[is_moved, entry] = moved
+        outside[is_moved, :, window.exogenous.index(entry)] = moved[:, None]
+    if window.code_size:
+        starts = window.with_code(starts, mixed_codes(window.code(starts), buffer.codes, rng))
+    generator = torch_generator(int(rng.integers(2**31)))
+    gains, loads = torch.randn(2, *shape, len(window.action), generator=generator)
+    spread = starts.new_tensor(buffer.data.action[evenly(np.arange(len(buffer)), 1_000)].std(0))
+    parts = (
+        starts.unflatten(0, shape),
+        outside.unflatten(0, shape),
+        model.noise((*shape, length), generator),
+        1 + GAIN_STD * gains,
+        LOAD_STD * spread * loads,
+    )
+    return Scenarios._make(part.to(agent.device) for part in parts)
+
+
+def _cost(
+    agent: Agent, model: LearnedModel, weights: Tensor, given: Scenarios, scale: float
+) -> Tensor:
+    """Returns the mean cost of a step, in stds of the reward. `scale` is the reward per unit of error."""
+    policy, ensemble, window = agent.policy, model.ensemble, agent.window
+    layers, members = policy.unpack(weights), ensemble.network.unpack(ensemble.weights.detach())
+    seen = state = given.starts  # The members get the actions that the actuators make of them.
+    no_reward, steps, first = torch.zeros_like(state[..., 0]), [], None
+    for outside, noise in zip(given.outside.unbind(2), given.noise.unbind(2), strict=True):
+        outputs = policy.outputs(layers, policy.encoder(seen).flatten(0, 1)[None])
+        outputs = outputs[0].unflatten(0, seen.shape[:2])
+        action = policy.head.to_env(outputs, window.last_action(seen))
+        first = action.detach() if first is None else first
+        acting = first.lerp(action, given.gains) + given.loads
+        reached = ensemble.next_obs(ensemble(members, state, acting), state, noise)
+        if window.exogenous:
+            reached = reached.index_copy(
+                -1, torch.tensor(window.exogenous).to(agent.device), outside
+            )
+        steps.append((seen, outputs, action, reached))
+        seen = window.shift(seen, action, no_reward, reached)
+        state = window.shift(state, acting, no_reward, reached)
+    states, outputs, actions, reached = map(torch.stack, zip(*steps, strict=True))
+    costs = scale * errors(window, window.latest(states), reached).abs().sum(-1)
+    if move_cost := agent.settings.action_change_cost:
+        costs = costs + move_cost * move_sizes(window, states, actions)
+    costs = costs / ensemble.target_std[-1] + OVERSHOOT_COST * policy.head.overshoot(outputs)
+    if window.limited:
+        costs = costs + 3 * limit_penalty(ensemble, reached, torch.zeros_like(reached))
+    return costs.mean()
