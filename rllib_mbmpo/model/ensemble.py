@@ -16,7 +16,7 @@ from rllib_mbmpo.data.episodes import Transitions
 from rllib_mbmpo.data.seeds import gumbel_noise
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.outcomes import Outcomes
-from rllib_mbmpo.model.prior import LinearPrior, known_next_obs
+from rllib_mbmpo.model.prior import LinearPrior, inputs_that_matter, known_next_obs
 from rllib_mbmpo.model.rewards import tamed
 from rllib_mbmpo.model.terminations import SHARPEST
 from rllib_mbmpo.nets.custom import CustomNetwork, Network
@@ -56,6 +56,8 @@ class Ensemble(nn.Module):
     can_terminate: Tensor
     termination_scale: Tensor
     gain: Tensor
+    is_seen: Tensor
+    is_plants: Tensor
     periods: Tensor
     turn_starts: Tensor
     obs_std: Tensor
@@ -128,6 +130,14 @@ class Ensemble(nn.Module):
         self.register_buffer("flag_values", torch.zeros(2, len(window.obs)))
         self.register_buffer("gain", torch.ones(len(window.obs)))
 
+        wishes = [int(to) for _, to in window.targets if isinstance(to, str) and self.outcomes]
+        places = [
+            num_features(window.columns[: first + i]) for first in window.obs_starts for i in wishes
+        ]
+        self.has_set_points, is_plants = bool(places), torch.ones(self.encoder.width)
+        is_plants[places] = 0
+        self.register_buffer("is_seen", is_plants.clone(), persistent=self.has_set_points)
+
         classes = torch.tensor([window.obs[i].classes for i in categories], dtype=torch.long)
         self.max_classes = int(classes.max()) if categories else 0
         ranks = torch.arange(self.max_classes)
@@ -136,6 +146,7 @@ class Ensemble(nn.Module):
         bounds = [(window.obs[i].low, window.obs[i].high) for i in quantities]
         space = torch.tensor([*bounds, (-FLOAT_MAX, FLOAT_MAX)], dtype=torch.float64)
         layout = {
+            "is_plants": is_plants,
             "space_low": space[:, 0].clamp(min=-FLOAT_MAX).float(),
             "space_high": space[:, 1].clamp(max=FLOAT_MAX).float(),
             "quantities": torch.tensor(quantities, dtype=torch.long),
@@ -185,13 +196,18 @@ class Ensemble(nn.Module):
     def calibrate(self, examples: Examples) -> None:
         """Takes the scaling, and the range that predictions may not leave, from training data."""
         self.encoder.calibrate(self._joined(examples.state, examples.action))
-        inputs = self.inputs(examples.state, examples.action)
-        self.input_range.copy_(torch.stack(inputs.aminmax(dim=0)))
         mean, std = mean_and_std(self._regressed(examples))
         self.target_mean.copy_(mean)
         self.target_std.copy_(std)
+        inputs = self.encoder(self._joined(examples.state, examples.action))
+        changes = self.targets(examples)[:, : self.num_quantities]
+        if self.has_set_points:
+            learned = changes[:, self.is_learned[: self.num_quantities]]
+            self.is_seen.copy_(inputs_that_matter(inputs, learned, self.is_plants))
+            inputs = inputs * self.is_seen
+        self.input_range.copy_(torch.stack(inputs.aminmax(dim=0)))
         if self.prior:
-            self.prior.fit(inputs, self.targets(examples)[:, : self.num_quantities])
+            self.prior.fit(inputs, changes)
         self.can_terminate.copy_(examples.terminated.any())
         self.flag_values.copy_(flag_values(self.window.latest(examples.state), examples.next_obs))
 
@@ -212,7 +228,8 @@ class Ensemble(nn.Module):
 
     def inputs(self, state: Tensor, action: Tensor) -> Tensor:
         """Encodes `state` [..., S] and `action` [..., A]."""
-        return self.encoder.forward(self._joined(state, action))
+        inputs = self.encoder.forward(self._joined(state, action))
+        return inputs * self.is_seen if self.has_set_points else inputs
 
     def _joined(self, state: Tensor, action: Tensor) -> Tensor:
         """Leaves out the last action, which in a closed loop would take the credit of this one.

@@ -16,6 +16,7 @@ from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.model.regression import ridge
 
 LEAST_SCALE = 0.05
+CLEAR_EFFECT = 1.5  # A ratio of errors.
 
 
 class LinearPrior(nn.Module):
@@ -46,6 +47,19 @@ class LinearPrior(nn.Module):
         self.weights.copy_(ridge(features, changes))
         left = (changes - features @ self.weights).square().mean(0).sqrt()
         self.scale.copy_(left.clamp(LEAST_SCALE, 1.0))
+
+
+def inputs_that_matter(inputs: Tensor, changes: Tensor, is_plants: Tensor) -> Tensor:
+    """Returns the mask `is_plants` [I], or ones if the other `inputs` clearly help predict `changes`.
+
+    Those are set points. Under feedback they move with the actions, and would take their credit.
+    """
+    errors = []
+    for seen in (inputs, inputs * is_plants):
+        features = F.pad(seen, (0, 1), value=1.0)
+        left = changes - features @ ridge(features, changes)
+        errors.append(left.square().mean(0).sqrt() + LEAST_SCALE)
+    return is_plants.maximum((errors[1] > CLEAR_EFFECT * errors[0]).any())
 
 
 def known_next_obs(function: Callable[..., Tensor], obs: Tensor, action: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ def test_evaluate_records_a_video_and_keeps_to_its_steps(tmp_path, name):
         (["evaluate", CHECKPOINT, "--video", "clip.txt"], "must end in .mp4"),
         (["evaluate", CHECKPOINT, "--save-info"], "need --out"),
         (["export", CHECKPOINT, "-o", "policy.pt"], "must end in .onnx"),
-        (["report", DATA.parent / "maml"], "holds no MB-MPO checkpoint"),
+        (["report", DATA.parent / "model"], "holds no MB-MPO checkpoint"),
     ],
 )
 def test_bad_requests_are_explained(arguments, message):

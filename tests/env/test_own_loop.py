@@ -16,10 +16,10 @@ def own(obs=Point.observation_space, action=Point.action_space, **settings):
     return Run(None, small(**settings), observation_space=obs, action_space=action)
 
 
-def play(trainer, env, obs, steps):
-    for _ in range(steps):
+def play(trainer, env, obs, steps, ends=False):
+    for step in range(1, steps + 1):
         obs, reward, *_ = env.step(trainer.act(obs))
-        trainer.observe(obs, reward)
+        trainer.observe(obs, reward, truncated=ends and step == steps)
     return obs
 
 
@@ -27,7 +27,7 @@ def play(trainer, env, obs, steps):
 def test_it_learns_exactly_what_train_would(settings):
     trainer, env = own(horizon=10, **settings), Point()
     for episode in range(6):
-        play(trainer, env, env.reset(seed=derive_seed(0, Purpose.EPISODE, episode))[0], 10)
+        play(trainer, env, env.reset(seed=derive_seed(0, Purpose.EPISODE, episode))[0], 10, True)
         if episode % 3 == 2:
             result = trainer.learn()
     reference = Run(settings=small(**settings)).trained()
