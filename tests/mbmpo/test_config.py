@@ -9,6 +9,7 @@ from rllib_mbmpo import MBMPO, MBMPOConfig
 from rllib_mbmpo.algorithm.agent import check_memory
 from rllib_mbmpo.config.settings import DynamicsSettings, Settings
 from rllib_mbmpo.data.columns import Column
+from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.mbmpo.resources import shrunk
 from rllib_mbmpo.mbmpo.validation import settings_of, without_effect
@@ -56,11 +57,11 @@ def test_settings_reach_the_core_through_every_kind_of_copy():
             {"dynamics_model": {"ensemble_size": 0}},
             r"\['ensemble_size'\] must be a whole number.*is 0",
         ),
-        ({"dynamics_model": {"custom_model": dict}}, "only the built-in ensemble"),
+        ({"dynamics_model": {"custom_model": dict}}, "custom_model is called with"),
         ({"dynamics_model": 5}, "must be a dict"),
         ({"model": {"fcnet_hiddens": 64}}, "list of layer widths"),
         ({"model": {"use_lstm": "yes"}}, "True or False"),
-        ({"model": {"custom_model": "mine"}}, "custom model"),
+        ({"model": {"custom_model": "mine"}}, "must be a torch.nn.Module class"),
         ({"lr": "1e-3"}, "lr must be a number above 0, but is '1e-3'"),
         ({"entropy_coeff_schedule": [0, 0.1]}, r"list of \[steps, value\] pairs"),
         ({"gamma_schedule": [[0, 1.5]]}, "gamma_schedule must be .* from 0 to 1"),
@@ -116,12 +117,13 @@ def test_search_spaces_pass_through_the_fluent_calls():
 
 def test_imagination_that_would_not_fit_in_memory_is_refused():
     columns = (Column(),) * 400
-    check_memory(columns, columns[:20], Settings(num_tasks=100))
+    check_memory(Window(columns, columns[:20]), Settings(num_tasks=100))
     with pytest.raises(InputError, match=r"100,000 tasks.*limit is 8 GiB"):
-        check_memory(columns, columns[:20], Settings(num_tasks=100_000))
+        check_memory(Window(columns, columns[:20]), Settings(num_tasks=100_000))
     with pytest.raises(InputError, match="The networks"):
         check_memory(
-            columns, columns, Settings(num_tasks=1, dynamics=DynamicsSettings(64, (8192, 8192)))
+            Window(columns, columns),
+            Settings(num_tasks=1, dynamics=DynamicsSettings(64, (8192, 8192))),
         )
 
 
@@ -130,9 +132,9 @@ def test_the_memory_limit_counts_the_preconditioner():
     plain, preconditioned = (
         DynamicsSettings(10, (4096, 4096), precondition=p) for p in (False, True)
     )
-    check_memory(columns, columns, Settings(dynamics=plain))
+    check_memory(Window(columns, columns), Settings(dynamics=plain))
     with pytest.raises(InputError, match="The networks"):
-        check_memory(columns, columns, Settings(dynamics=preconditioned))
+        check_memory(Window(columns, columns), Settings(dynamics=preconditioned))
 
 
 def test_a_request_shrinks_to_what_fits_on_each_node():
