@@ -23,6 +23,7 @@ TEST_STEP, REACH = 0.3, 3.0  # In standard deviations of the entry.
 LOOP_GAIN = 0.35  # Integral gain times response time. That leaves a phase margin of 70 degrees.
 LEAST_GAIN, LEAST_TIME = 0.5, 2.0
 TRANSIENT = 2.0  # An error is excused up to this many times that of the reference.
+PATIENCE = 3.0  # A large step takes longer than the small one of the test: moves are limited.
 AT_BOUND = 1e-3  # Of an action's range.
 SAME_REWARD = 0.99  # A correlation.
 
@@ -30,7 +31,7 @@ SAME_REWARD = 0.99  # A correlation.
 class Tracker(nn.Module):
     """Integral action around the policy: the policy is shown each set point plus a trim.
 
-    A reference follows each set point as fast as the policy does in the models. Only the error beyond
+    A reference follows each set point, slower than the policy does in the models. Only the error beyond
     that one's is integrated, so a change of set point winds nothing up. A memory row holds the K
     trims, how far each reference lags behind its set point, and those set points.
 
@@ -128,7 +129,7 @@ class Tracker(nn.Module):
             gain = response[RESPONSE_STEPS // 2 :].mean().clamp(min=LEAST_GAIN)
             time = (1 - response / gain).abs().sum().clamp(LEAST_TIME, RESPONSE_STEPS) + 1
             self.rate[k], self.gain[k], self.reach[k] = (
-                1 / time,
+                1 / (PATIENCE * time),
                 LOOP_GAIN / (gain * time),
                 REACH * stds[entry],
             )

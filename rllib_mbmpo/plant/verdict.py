@@ -19,7 +19,7 @@ from rllib_mbmpo.plant.baseline import Baseline
 from rllib_mbmpo.plant.evidence import Misses, mean_interval, real_figures, real_gain, replay_misses
 from rllib_mbmpo.plant.limits import excess, move_sizes, violated
 
-STARTS, LONGEST = 16, 100
+STARTS, LONGEST = 32, 100
 SETTLING_STEPS = 200
 LEAST_VARIATION = 0.02  # Of an action's range.
 NOVEL, MOST_NOVEL_SHARE = 1.0, 0.2
@@ -75,7 +75,7 @@ def compare(
         return run(_acting(learner, [one.copy() for _ in range(size) for one in baselines]))
 
     # It may be reset with each episode, or have run for months. The policy must beat either.
-    fresh = run_copies([Baseline.of(learner) for _ in starts])
+    fresh = run_copies([_replayed(learner, row) for row in rows])
     settled = run_copies(_settled(learner, model, starts))
     theirs = Figures._make(np.where(fresh.gain.mean(0) > settled.gain.mean(0), fresh, settled))
     ours = run(in_service)
@@ -112,6 +112,14 @@ def _acting(learner: ModelLearner, baselines: list[Baseline]) -> Act:
         return head.limited(as_float(wanted).to(state.device), window.last_action(state))
 
     return act
+
+
+def _replayed(learner: ModelLearner, row: int) -> Baseline:
+    """Returns a baseline that has seen the real steps of the episode before `row`."""
+    baseline, first = Baseline.of(learner), learner.buffer.first_rows(np.array([row]))[0]
+    for obs in learner.buffer.data.obs[max(first, row - SETTLING_STEPS) : row]:
+        baseline(obs)
+    return baseline
 
 
 def _settled(learner: ModelLearner, model: LearnedModel, starts: Tensor) -> list[Baseline]:
