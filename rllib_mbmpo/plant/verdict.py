@@ -22,6 +22,7 @@ from rllib_mbmpo.plant.limits import excess, move_sizes, violated
 STARTS, LONGEST = 32, 100
 SETTLING_STEPS = 200
 LEAST_VARIATION = 0.02  # Of an action's range.
+LEAST_SETTINGS = 5  # Of an exogenous entry, one after the other.
 NOVEL, MOST_NOVEL_SHARE = 1.0, 0.2
 BETTER, WORSE, UNCLEAR = "better", "worse", "unclear"
 
@@ -178,8 +179,8 @@ def _verdict(
         if values.std() <= LEAST_VARIATION * (column.high - column.low) * column.bounded:
             return UNCLEAR, f"{name} hardly moves in the data, so its effect is not known"
     for index in learner.window.exogenous:
-        if np.ptp(data.obs[:, index]) == 0:
-            return UNCLEAR, f"{learner.obs.names[index]} has only one value in the data"
+        if (count := 1 + np.count_nonzero(np.diff(data.obs[:, index]))) < LEAST_SETTINGS:
+            return UNCLEAR, f"{learner.obs.names[index]} takes only {count} value(s) in the data"
     if (ours.violations.mean(1) > theirs.violations.mean(1)).any():
         return WORSE, "in some member it breaks a limit more often"
     if high < 0:

@@ -158,7 +158,10 @@ def test_the_outer_step_reads_the_post_adaptation_rollouts():
 
 def test_adaptation_wins_on_tasks_whose_best_actions_conflict():
     generator, goals = torch.Generator().manual_seed(0), torch.tensor([[-0.7], [0.7]])
-    settings, network = MetaSettings(lr=1e-2), NetworkSettings((8,), "tanh")
+    settings, network = (
+        MetaSettings(lr=1e-2),
+        NetworkSettings(fcnet_hiddens=(8,), fcnet_activation="tanh"),
+    )
     policy = Policy(Window((Column(),), (Column(-1, 1),)), network, generator)
     critic = Critic(1, network, generator)
     optimiser = MetaOptimiser(policy, critic)
