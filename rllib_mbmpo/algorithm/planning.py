@@ -8,10 +8,11 @@ from torch import Tensor
 
 from rllib_mbmpo.algorithm.critic import Critic
 from rllib_mbmpo.algorithm.policy import Policy
+from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.model.rollouts import LearnedModel
 from rllib_mbmpo.nets.kernels import own_torch_modes
-from rllib_mbmpo.plant.limits import excess
+from rllib_mbmpo.plant.limits import excess, move_sizes, tight_margins
 
 CANDIDATES, ROUNDS, ELITES = 40, 2, 5
 LEAST_STEPS, MOST_STEPS = 8, 12
@@ -26,8 +27,11 @@ class Planner:
     all members. One that breaks a limit in any of them loses to all that break it by less.
     """
 
-    def __init__(self, policy: Policy, critic: Critic, model: LearnedModel, gamma: float) -> None:
-        self._policy, self._critic, self._model, self._gamma = policy, critic, model, gamma
+    def __init__(
+        self, policy: Policy, critic: Critic, model: LearnedModel, settings: Settings
+    ) -> None:
+        self._policy, self._critic, self._model = policy, critic, model
+        self._gamma, self._move_cost = settings.meta.gamma, settings.action_change_cost
         length = min(max(LEAST_STEPS, policy.window.length), MOST_STEPS)
         self._shapes = (-torch.arange(length)[:, None] / torch.tensor(TIME_CONSTANTS)).exp()
         shape = (ROUNDS, CANDIDATES, len(TIME_CONSTANTS), policy.head.width)
@@ -71,16 +75,14 @@ class Planner:
         paths = model.roll_out(
             torch.arange(model.size), state.expand(model.size, count, -1), act, length
         )
-        gains = (
-            model.gains(paths.rewards, paths.terminated, self._gamma) + paths.bonus
-        ) * paths.valid
+        gains = model.gains(paths.rewards, paths.terminated, self._gamma)
+        if self._move_cost:
+            gains -= self._move_cost * move_sizes(window, paths.states[:, :, :-1], paths.actions)
+        gains *= paths.valid
         rest = self._critic(policy.encoder(paths.states[:, :, -1])) * ~paths.terminated.any(-1)
         returns = gains @ self._gamma ** torch.arange(length) + self._gamma**length * rest
         violations = torch.zeros(count)
         if window.limited:
-            past = (
-                excess(ensemble, window.latest(paths.states[:, :, 1:]))
-                + ensemble.usual_errors[ensemble.limited]
-            )
+            past = excess(ensemble, window.latest(paths.states[:, :, 1:])) + tight_margins(ensemble)
             violations = (past / ensemble.obs_stds()[ensemble.limited]).relu().sum((2, 3)).amax(0)
         return paths.actions[0, :, 0], returns.nan_to_num(-1e30), violations

@@ -20,7 +20,7 @@ from rllib_mbmpo.model.rollouts import LearnedModel
 from rllib_mbmpo.model.scoring import evenly
 from rllib_mbmpo.model.units import mixed_codes
 from rllib_mbmpo.nets.optimisers import Adam, rate_share
-from rllib_mbmpo.plant.limits import excess, margins, move_sizes
+from rllib_mbmpo.plant.limits import excess, move_sizes, tight_margins
 from rllib_mbmpo.plant.tracking import errors, tracking_reward
 
 STEPS, LR, STARTS = 60, 5e-3, 32
@@ -29,7 +29,6 @@ NEW_SET_POINT_SHARE = 0.5
 # The plant is not quite the models: its actuators are off by these stds of a gain and of a load.
 GAIN_STD, LOAD_STD = 0.1, 0.1
 OVERSHOOT_COST, LIMIT_COST = 0.1, 6.0
-ZONE = 0.6  # In margins before a limit, where it begins to cost. Noise and loads are imagined too.
 
 
 class Scenarios(NamedTuple):
@@ -122,6 +121,6 @@ def _cost(
         costs = costs + move_cost * move_sizes(window, states, actions)
     costs = costs / ensemble.target_std[-1] + OVERSHOOT_COST * policy.head.overshoot(outputs)
     if window.limited:
-        depth = (excess(ensemble, reached) / (ZONE * margins(ensemble)) + 1).relu()
+        depth = (excess(ensemble, reached) / tight_margins(ensemble) + 1).relu()
         costs = costs + LIMIT_COST * F.smooth_l1_loss(depth, 0 * depth, reduction="none").sum(-1)
     return costs.mean()

@@ -17,6 +17,7 @@ from rllib_mbmpo.plant.limits import about_to_cross
 
 STATUSES = ("ok", "nan", "out_of_range", "limit")
 DEAD, FAR, NEAR_LIMIT = 1, 2, 3
+BIAS_RATE = 0.2
 FIRST_HOLD, BACK_OFF, LONGEST_HOLD = 20, 4, 5_000  # In steps.
 SLACK = 0.25  # Of the range seen, on either side of it.
 SPIKE = 2 * SLACK  # A lone reading this far from all others is no part of that range.
@@ -36,7 +37,8 @@ class Guard(nn.Module):
     """The actor, together with the range of the real data and the models.
 
     Near a limit the fallback stays in charge for a while, and for longer each time that this recurs. So
-    a memory row begins with the steps that are left, the length of the last hold, and its entries.
+    a memory row begins with the steps that are left, the length of the last hold, and its entries. Then
+    comes by how much the models have lately missed each entry: the plant may no longer be theirs.
     """
 
     low: Tensor
@@ -47,7 +49,7 @@ class Guard(nn.Module):
     def __init__(self, actor: Actor, model: LearnedModel, data: Transitions) -> None:
         super().__init__()
         self.actor, self._model, columns = actor, model, model.window.obs
-        self.hold_width = (2 + len(columns)) * bool(model.window.limited)
+        self.hold_width = (2 + 2 * len(columns)) * bool(model.window.limited)
         self.add_module("members", model.ensemble)  # So that an export finds their weights.
         is_sound = ~dead_entries(data, columns, SPIKE)
         is_sound |= ~is_sound.any(0)
@@ -85,16 +87,26 @@ class Guard(nn.Module):
                 (faults > 0).any(-1, keepdim=True), actor.parts(memory)[0], observed
             )
         if self.hold_width:
-            size = self._model.size
-            offset = actor.observer.offset(observed.repeat(size, 1))
+            is_sound, ensemble = (faults == 0).all(-1, keepdim=True), self._model.ensemble
+            hold, bias = _usable_or(hold, 0 * self.usual[0]).tensor_split([-obs.shape[-1]], dim=-1)
+            if actor.memory_width:
+                _, before, asked, chooser = actor.parts(memory)
+                outputs = ensemble.outputs_of_all(
+                    before, asked if prev_action is None else prev_action
+                )
+                miss = ensemble.difference(
+                    obs, ensemble.mean_obs(ensemble.next_obs(outputs, before))
+                )
+                miss = _usable_or(miss, bias) * ~ensemble.is_exogenous
+                bias = torch.where(is_sound & (chooser > 0), bias.lerp(miss, BIAS_RATE), 0.0)
+            offset = actor.observer.offset(observed.repeat(ensemble.size, 1))
             is_near = about_to_cross(
-                self._model.ensemble, state, action, lambda later: actor.policy(later + offset)
+                ensemble, state, action, lambda later: actor.policy(later + offset), bias
             )
-            hold = _held(
-                _usable_or(hold, 0 * self.usual[0]), is_near & (faults == 0).all(-1, keepdim=True)
-            )
+            hold = _held(hold, is_near & is_sound)
             is_held = (hold[:, :1] > 0) & (hold[:, 2:] > 0)
             faults = torch.where((is_near | is_held) & (faults == 0), NEAR_LIMIT, faults)
+            hold = torch.cat([hold, bias], dim=-1)
         return Proposal(action, faults, state, observed, hold)
 
     def _mended(self, memory: Tensor, obs: Tensor) -> Tensor:

@@ -26,7 +26,6 @@ from rllib_mbmpo.model.rewards import failure_cost
 from rllib_mbmpo.model.rollouts import KnownFunctions, LearnedModel
 from rllib_mbmpo.model.scoring import held_out_rows, known_misses
 from rllib_mbmpo.nets.kernels import own_torch_modes
-from rllib_mbmpo.plant.limits import with_costs
 from rllib_mbmpo.plant.tracking import tracking_reward
 from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike, fill
 from rllib_mbmpo.storage.locations import checkpoint_at
@@ -171,7 +170,5 @@ def _actor(agent: Agent, unit: str | None, plan: bool) -> Actor:
             failure_cost(recent),
             agent.terminal_rewards(),
         )
-        actor.planner = Planner(
-            agent.policy, agent.critic, with_costs(model, agent.settings), agent.settings.meta.gamma
-        )
+        actor.planner = Planner(agent.policy, agent.critic, model, agent.settings)
     return actor

@@ -246,7 +246,11 @@ class Ensemble(nn.Module):
 
     def raw_outputs(self, members: Layers, inputs: Tensor) -> Tensor:
         """Evaluates the networks. An exogenous quantity's output is none of theirs."""
-        return self.completed(self.network(members, inputs), inputs)
+        return self.completed(self.network(members, self.for_networks(inputs)), inputs)
+
+    def for_networks(self, inputs: Tensor) -> Tensor:
+        """Leaves what lies beyond the data to the prior, if there is one: it extrapolates better."""
+        return inputs.clamp(*self.input_range) if self.prior else inputs
 
     def completed(self, outputs: Tensor, inputs: Tensor) -> Tensor:
         """Turns the networks' own outputs into raw ones."""

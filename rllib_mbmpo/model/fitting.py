@@ -29,7 +29,6 @@ CALIBRATED_ROWS = 3_000
 RARE_REWARD_SHARE, MOST_REPEATS = 0.05, 10
 SCORED_ROWS, MOST_HARDNESS = 10_000, 20.0  # The latter in mean errors.
 HARD_ROWS = 0.5  # For each training row, at most.
-MULTI = 1
 NOISE_DECAY = 10.0
 EXAMPLES_PER_STRETCH = 4
 
@@ -176,7 +175,7 @@ def fit(
     batch_size = min(settings.batch_size, len(train_rows))
     steps_per_epoch = math.ceil(len(train_rows) / batch_size)
     steps = min(settings.train_steps, settings.train_epochs * steps_per_epoch)
-    length = STRETCH_STEPS if noisy_share or (MULTI and ensemble.window.length > 1) else 1
+    length = STRETCH_STEPS if noisy_share or ensemble.window.length > 1 else 1
     if length > 1 or codes is not None:
         batch_size = math.ceil(batch_size / min(length, EXAMPLES_PER_STRETCH))
         data: TrainingSet = Stretches.of(buffer, train_rows, settings, ensemble, length, codes)

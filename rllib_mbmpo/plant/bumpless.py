@@ -8,19 +8,28 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rllib_mbmpo.data.spaces import FlatSpace
 
 WINDING_CALLS = 16
-SETTLING_CALLS = 20  # With the true reading, so that filters and rate limits forget the false one.
+# With the true reading, so that filters and rate limits forget the false one. In a transient many such
+# calls wind too much by themselves, and the smaller count is tried.
+SETTLING_CALLS = (20, 6)
 FALSE_ERROR = 0.1  # Of an entry's size.
 DOUBLINGS, HALVINGS = 6, 12
 CLOSE = 0.002  # Of the action's range.
 
-Wound = tuple[Any, np.ndarray]  # A controller, and by how much its action misses the applied one.
+
+class Wound(NamedTuple):
+    """A controller, by how much its action misses the applied one, and what it was before settling."""
+
+    controller: Any
+    miss: np.ndarray
+    unsettled: Any
 
 
 def in_step(
@@ -33,13 +42,19 @@ def in_step(
     try:
         if deepcopy(controller) is controller:
             return None
-        return _Rehearsal(obs, applied, *spaces).best_copy(controller)
+        copies = (
+            _Rehearsal(obs, applied, *spaces, n).best_copy(controller) for n in SETTLING_CALLS
+        )
+        return next((copy for copy in copies if copy is not None), None)
     except Exception:  # It cannot be copied, or refuses a false reading.
         return None
 
 
 class _Rehearsal:
-    def __init__(self, obs: np.ndarray, applied: np.ndarray, seen: FlatSpace, done: FlatSpace):
+    def __init__(
+        self, obs: np.ndarray, applied: np.ndarray, seen: FlatSpace, done: FlatSpace, settling: int
+    ):
+        self._settling = settling
         self._obs, self._applied, self._seen, self._done = obs, applied, seen, done
         sizes = FALSE_ERROR * np.maximum(np.abs(obs), 1.0)
         errors = np.diag(sizes)[[not column.classes for column in seen.columns]]
@@ -51,29 +66,33 @@ class _Rehearsal:
         unwound = self._wound(controller, 0 * self._obs, 0)
         best, entries = unwound, [i for i, c in enumerate(self._done.columns) if not c.classes]
         for entry in entries * min(2, len(entries)):
-            if abs(best[1][entry]) > CLOSE:
+            if abs(best.miss[entry]) > CLOSE:
                 best = self._wind_for(entry, best)
-        is_closer = np.abs(best[1][entries]).sum() < np.abs(unwound[1][entries]).sum() / 2
-        return best[0] if is_closer else None
+        left, at_first = (np.abs(wound.miss[entries]).sum() for wound in (best, unwound))
+        return best.controller if left < at_first / 2 else None
 
     def _wound(self, controller: Any, error: np.ndarray, amount: float) -> Wound:
-        copy, false = deepcopy(controller), self._obs + min(amount, 1) * error
-        for _ in range(round(WINDING_CALLS * max(amount, 1))):
-            copy(self._seen.unflatten(false))
-        for _ in range(SETTLING_CALLS):
+        unsettled, false = deepcopy(controller), self._obs + min(amount, 1) * error
+        for _ in range(round(WINDING_CALLS * max(amount, 1)) if amount else 0):
+            unsettled(self._seen.unflatten(false))
+        copy = deepcopy(unsettled)
+        for _ in range(self._settling):
             action = copy(self._seen.unflatten(self._obs))
-        return copy, (self._done.flatten(action) - self._applied) / np.maximum(self._ranges, 1e-30)
+        miss = (self._done.flatten(action) - self._applied) / np.maximum(self._ranges, 1e-30)
+        return Wound(copy, miss, unsettled)
 
     def _wind_for(self, entry: int, start: Wound) -> Wound:
         def shortfall(wound: Wound) -> float:
-            return float(wound[1][entry] * np.sign(start[1][entry]))
+            return float(wound.miss[entry] * np.sign(start.miss[entry]))
 
-        tried = [shortfall(self._wound(start[0], error, 1)) for error in self._errors]
-        if not tried or min(tried) == max(tried):
-            return start
-        error = self._errors[int(np.argmin(tried))]
-        found = _bisection(lambda amount: self._wound(start[0], error, amount), shortfall)
-        return min(start, *found, key=lambda wound: abs(shortfall(wound)))
+        # A controller that is held at a bound shows no effect of a short winding.
+        for amount in (1, 8):
+            tried = [shortfall(self._wound(start.unsettled, e, amount)) for e in self._errors]
+            if tried and min(tried) < shortfall(start):
+                error = self._errors[int(np.argmin(tried))]
+                found = _bisection(partial(self._wound, start.unsettled, error), shortfall)
+                return min(start, *found, key=lambda wound: abs(shortfall(wound)))
+        return start
 
 
 def _bisection(wind: Callable[[float], Wound], shortfall: Callable[[Wound], float]) -> list[Wound]:

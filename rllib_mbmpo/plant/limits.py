@@ -16,7 +16,9 @@ from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.rollouts import Act, LearnedModel, Walk
 
 ERRORS_OF_MARGIN, STDS_OF_MARGIN = 2.0, 0.05
+TIGHT_SHARE = 0.6
 STEPS_PAST_HISTORY = 3
+NOISY_BIAS = 0.5  # In usual errors.
 MOST_PENALTY = 4.0  # At the limit itself it is 2.
 
 
@@ -36,6 +38,11 @@ def margins(ensemble: Ensemble) -> Tensor:
     """Returns how far to keep from each limit, given the models' usual error, [L]."""
     margin = ERRORS_OF_MARGIN * ensemble.usual_errors + STDS_OF_MARGIN * ensemble.obs_stds()
     return margin.index_select(-1, ensemble.limited)
+
+
+def tight_margins(ensemble: Ensemble) -> Tensor:
+    """Returns those of a controller that does not explore, [L]."""
+    return TIGHT_SHARE * margins(ensemble)
 
 
 def limit_penalty(ensemble: Ensemble, reached: Tensor, doubt: Tensor) -> Tensor:
@@ -76,27 +83,42 @@ def _penalty_unit(model: LearnedModel) -> Tensor:
 
 
 def about_to_cross(
-    ensemble: Ensemble, state: Tensor, action: Tensor, policy: Act | None = None
+    ensemble: Ensemble,
+    state: Tensor,
+    action: Tensor,
+    policy: Act | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """Says for each entry, [N, O], whether any member nears its limit to within its usual error.
 
     A model with a history has a lag or a dead time, so one step shows too little. Within a standard
     deviation of a limit, the members then run on under `policy`, or by default with `action` held.
+    Their `bias` [N, O] is added to each step, as far as it exceeds noise and leads towards a limit.
     """
     window, members, size = ensemble.window, ensemble.members(), ensemble.size
+    drift: Tensor | float = 0.0
+    if bias is not None:
+        obs, noise = window.latest(state), NOISY_BIAS * ensemble.usual_errors
+        drift = bias - bias.maximum(-noise).minimum(noise)
+        is_away = excess(ensemble, obs + drift) < excess(ensemble, obs)
+        drift = drift * ~_by_entry(ensemble, is_away)
     state, action = (x.expand(size, -1, -1) for x in (state, action))
-    reached = ensemble.next_obs(ensemble(members, state, action), state)
+    reached = ensemble.next_obs(ensemble(members, state, action), state) + drift
     worst = excess(ensemble, reached).amax(0)
     is_close = worst > -ensemble.obs_stds()[ensemble.limited]
     if window.length > 1 and (torch.compiler.is_exporting() or is_close.any()):
         for _ in range(window.length + STEPS_PAST_HISTORY):
             state = window.shift(state, action, torch.zeros_like(reached[..., 0]), reached)
             action = policy(state.flatten(0, 1)).unflatten(0, (size, -1)) if policy else action
-            reached = ensemble.next_obs(ensemble(members, state, action), state)
+            reached = ensemble.next_obs(ensemble(members, state, action), state) + drift
             worst = torch.where(is_close, worst.maximum(excess(ensemble, reached).amax(0)), worst)
-    is_near = worst > -ensemble.usual_errors[ensemble.limited]
-    places = torch.eye(len(window.obs), device=reached.device, dtype=reached.dtype)
-    return is_near.to(places) @ places[ensemble.limited] > 0
+    return _by_entry(ensemble, worst > -ensemble.usual_errors[ensemble.limited])
+
+
+def _by_entry(ensemble: Ensemble, flags: Tensor) -> Tensor:
+    """Spreads the limited entries' `flags` [N, L] over all, [N, O]."""
+    places = torch.eye(len(ensemble.window.obs), device=flags.device)
+    return flags.to(places) @ places[ensemble.limited] > 0
 
 
 def move_sizes(window: Window, states: Tensor, actions: Tensor) -> Tensor:
