@@ -22,7 +22,7 @@ def go_on(run, env, obs, steps, explore=True):
 
 def test_the_plant_runs_on_and_the_new_policy_takes_over_without_a_bump(tmp_path):
     env = Lag()
-    with Run(None, SPACES) as run:
+    with Run(None, SPACES, track={0: "obs[1]"}) as run:
         obs, _ = go_on(run, env, env.reset(seed=0)[0], 200)
         future = run.learn(wait=False)
         obs, before = go_on(run, env, obs, 30, explore=False)

@@ -87,7 +87,7 @@ class Tracker(nn.Module):
         error, wanted = errors(self.window, obs, obs), set_points(self.window, obs)
         lag = (1 - self.rate) * (lag + wanted - before)
         is_blocked = self._is_blocked(error.sign(), obs, action) | ~is_free
-        change = error.sign() * (error.abs() - TRANSIENT * lag.abs()).relu()
+        change = error.sign() * (error.abs() - TRANSIENT * (lag * error.sign()).relu()).relu()
         trim = trim + torch.where(is_blocked, 0.0, self.gain * change)
         trim = trim.minimum(self.reach).maximum(-self.reach)
         return torch.cat([trim, torch.where(is_blocked, error, lag), wanted], dim=-1)
