@@ -21,12 +21,12 @@ pytestmark = pytest.mark.slow
     ],
 )
 def test_solves(task, history, steps):
-    trainer = Trainer(TASKS[task].make, seed=7, history_length=history, **JUDGED)
+    trainer = Trainer(TASKS[task].make, seed=0, history_length=history, **JUDGED)
     assert steps_to(trainer, TASKS[task].target, steps) <= steps
 
 
 def test_a_solved_task_stays_solved():
-    trainer = Trainer("Pendulum-v1", seed=7, **JUDGED)
+    trainer = Trainer("Pendulum-v1", seed=0, **JUDGED)
     assert steps_to(trainer, -200, 2_000) <= 2_000
     assert min(trainer.train()["evaluation"]["episode_reward_mean"] for _ in range(2)) > -230
 
@@ -34,15 +34,15 @@ def test_a_solved_task_stays_solved():
 @pytest.mark.thorough
 def test_the_lstm_balances_a_pole_whose_speed_it_cannot_see():
     model = {"use_lstm": True, "max_seq_len": 3}
-    trainer = Trainer(TASKS["blind-cartpole"].make, seed=7, model=model, **JUDGED)
+    trainer = Trainer(TASKS["blind-cartpole"].make, seed=0, model=model, **JUDGED)
     assert steps_to(trainer, 200, 3_000) <= 3_000
 
 
 @pytest.mark.thorough
 def test_learns_from_a_log_alone(tmp_path):
-    logger = Run("Pendulum-v1", seed=7, train_batch_size=2_000).fit()
+    logger = Run("Pendulum-v1", seed=0, train_batch_size=2_000).fit()
     write_log(tmp_path / "log.npz", logger.agent.buffer.data)
-    trainer = Trainer("Pendulum-v1", seed=7, max_real_steps=0, initial_data=tmp_path / "log.npz")
+    trainer = Trainer("Pendulum-v1", seed=0, max_real_steps=0, initial_data=tmp_path / "log.npz")
     assert [trainer.train()["num_real_steps_lifetime"] for _ in range(3)] == [0] * 3
     judge = Trainer.load(trainer.save(tmp_path), max_real_steps=None, **JUDGED)
     assert judge.evaluate()["env_runners"]["episode_return_mean"] > -250
@@ -55,7 +55,7 @@ from benchmarks.tasks import judge
 from rllib_mbmpo import Trainer, load_policy
 
 env, folder = gym.make("Pendulum-v1"), sys.argv[1]
-Trainer(observation_space=env.observation_space, action_space=env.action_space, seed=7).save(folder)
+Trainer(observation_space=env.observation_space, action_space=env.action_space, seed=0).save(folder)
 for episode in range(6):
     trainer, obs, truncated = Trainer.load(folder), env.reset(seed=episode)[0], False
     while not truncated:

@@ -48,10 +48,11 @@ class ProgressTable(Callback):
         if done := sum(self._shares.values()):
             self._bar.show(done / len(trials))
         flat = flattened({key: value for key, value in result.items() if key != "config"})
-        chosen = re.split(r", (?=[a-z])", flat.get("chosen_settings", ""))
-        if new := [choice for choice in chosen if choice and choice not in self._announced]:
+        choices = re.split(r", (?=[a-z])", flat.get("chosen_settings", ""))
+        chosen = {choice.partition("=")[0]: choice for choice in choices if choice}
+        if new := [choice for name, choice in chosen.items() if name not in self._announced]:
             print(f"Chosen for this env: {', '.join(new)}")
-            self._announced.update(new)
+            self._announced.update(chosen)
         if not self._has_header:
             print("".join(f"{title:>13}" for title, _, _ in COLUMNS))
             self._has_header = True

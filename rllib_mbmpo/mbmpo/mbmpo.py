@@ -36,7 +36,7 @@ from rllib_mbmpo.mbmpo.remote_learners import start_learners
 from rllib_mbmpo.mbmpo.runner_pool import RunnerPool
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 from rllib_mbmpo.storage.locations import location_of
-from rllib_mbmpo.storage.resuming import Resumption, journal_to_go_on_in
+from rllib_mbmpo.storage.resuming import STORED, Resumption, journal_to_go_on_in
 from rllib_mbmpo.trainer import Trainer
 
 __all__ = ["MBMPO", "MBMPOConfig"]
@@ -402,7 +402,8 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
             filesystem: The pyarrow filesystem that `path` is on, if not the local one.
             config: Replaces the saved config; or, as a dict, changes some of its settings.
         """
-        with rllib_files.opened(path, filesystem) as (folder, resumed):
+        is_off = isinstance(config, dict) and config.get("journal") is False
+        with rllib_files.opened(path, filesystem, not is_off and STORED) as (folder, resumed):
             opening = Checkpoint.read(folder, prefixes=())
             kind, has_log = cls, isinstance(config, dict) and config.get("initial_data") is not None
             if config is None or isinstance(config, dict):

@@ -26,7 +26,7 @@ from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.mbmpo.config import MBMPOConfig
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 from rllib_mbmpo.storage.locations import checkpoint_at, is_remote
-from rllib_mbmpo.storage.resuming import Resumption, state_to_load
+from rllib_mbmpo.storage.resuming import STORED, Resumption, state_to_load
 
 MODULE_FOLDER = "learner_group/learner/rl_module/default_policy"  # For `RLModule.from_checkpoint`.
 STATE_FILE = f"{Algorithm.STATE_FILE_NAME}.pkl"
@@ -41,10 +41,12 @@ def place_of(source: Any, filesystem: Any = None) -> tuple[str, Any]:
 
 
 @contextmanager
-def opened(source: Any, filesystem: Any) -> Iterator[tuple[Path, Resumption | None]]:
+def opened(
+    source: Any, filesystem: Any, journal: Any = STORED
+) -> Iterator[tuple[Path, Resumption | None]]:
     """Yields a checkpoint's local folder; and for a run's folder, how its journal continues it."""
     path, filesystem = place_of(source, filesystem)
-    resumed = None if is_remote(path, filesystem) else state_to_load(path)[1]
+    resumed = None if is_remote(path, filesystem) else state_to_load(path, journal)[1]
     with checkpoint_at(resumed.location if resumed else path, filesystem) as folder:
         yield folder, resumed
 

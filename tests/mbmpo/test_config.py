@@ -123,14 +123,14 @@ def test_imagination_that_would_not_fit_in_memory_is_refused():
     with pytest.raises(InputError, match="The networks"):
         check_memory(
             Window(columns, columns),
-            Settings(num_tasks=1, dynamics=DynamicsSettings(64, (8192, 8192))),
+            Settings(num_tasks=1, dynamics=DynamicsSettings(64, fcnet_hiddens=(8192, 8192))),
         )
 
 
 def test_the_memory_limit_counts_the_preconditioner():
     columns = (Column(),) * 4
     plain, preconditioned = (
-        DynamicsSettings(10, (4096, 4096), precondition=p) for p in (False, True)
+        DynamicsSettings(10, fcnet_hiddens=(4096, 4096), precondition=p) for p in (False, True)
     )
     check_memory(Window(columns, columns), Settings(dynamics=plain))
     with pytest.raises(InputError, match="The networks"):

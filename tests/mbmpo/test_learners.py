@@ -39,8 +39,8 @@ def test_two_learners_equal_none_and_a_lost_one_changes_nothing(build, ray_clust
 
     def kill_and_update(rollouts, step):
         if step == 0:
-            ray_cluster.kill(actors[1], no_restart=False)
-            ray_cluster.wait([learners.others[1]._serving])
+            with pytest.raises(ray_cluster.exceptions.RayActorError):
+                ray_cluster.get(actors[1].__ray_call__.remote(lambda _: os._exit(1)))
         update(rollouts, step)
 
     algo.trainer._loop.update_meta_policy = kill_and_update

@@ -126,3 +126,14 @@ def test_damage_to_rllibs_part_is_reported(tmp_path):
     (tmp_path / "class_and_ctor_args.pkl").write_bytes(b"\x80\x05")
     with pytest.raises(InputError, match="damaged"):
         MBMPO.from_checkpoint(tmp_path)
+
+
+def test_a_load_without_a_journal_leaves_another_runs_steps_alone(build, tmp_path):
+    first = build(small_config())
+    first.train()
+    saved = first.save_to_path(tmp_path / "saved")
+    first.train()
+    first.stop()
+    loaded = MBMPO.from_checkpoint(saved, config={"journal": False})
+    assert len(arrays_of(loaded.trainer)["data/obs"]) == 30
+    loaded.stop()
