@@ -58,7 +58,7 @@ def test_two_learners_equal_none_and_a_lost_one_changes_nothing(build, ray_clust
     algo.stop()
     with pytest.raises(ray_cluster.exceptions.RayActorError):
         while time.monotonic() < deadline:
-            ray_cluster.get(actors[0].listen.remote())
+            ray_cluster.get(actors[0].__ray_ready__.remote())
 
 
 def test_a_learner_opens_no_port_beside_those_of_any_actor(ray_cluster):

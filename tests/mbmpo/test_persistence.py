@@ -135,5 +135,5 @@ def test_a_load_without_a_journal_leaves_another_runs_steps_alone(build, tmp_pat
     first.train()
     first.stop()
     loaded = MBMPO.from_checkpoint(saved, config={"journal": False})
-    assert len(arrays_of(loaded.trainer)["data/obs"]) == 30
+    assert loaded.train()["num_real_steps_lifetime"] == 60
     loaded.stop()
