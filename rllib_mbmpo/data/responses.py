@@ -19,6 +19,7 @@ LEAST_FREEDOM = 0.003  # The share of an action's variance that the observation 
 DOUBT = 1.3  # What a score must exceed the largest of chance by, in standard deviations.
 EXPLAINS_MUCH, EXPLAINS_LITTLE = 0.3, 0.85  # The shares of a residual that are left.
 PAST_STEPS = 4
+ORDER, TERMS, CLEAR_DELAY = 8, 3, 25.0  # Past observations, past actions, and a gain in the score.
 
 
 class Response(NamedTuple):
@@ -27,7 +28,7 @@ class Response(NamedTuple):
     Attributes:
         varies: Whether it moves at all, apart from the observation. If not, nothing more is known.
         has_effect: Whether anything observed, or the reward, depends on it.
-        delay: The steps that pass before the strongest response; None if only the reward responds.
+        delay: The steps that pass before a response; None if only the reward responds.
     """
 
     varies: bool
@@ -44,6 +45,15 @@ def responses(steps: Transitions, obs: Columns, action: Columns) -> list[Respons
     change = _features(steps.next_obs, obs) - state
     outcomes = _unit(_left(np.column_stack([change, steps.reward]), state))
     centred, found = state - state.mean(0), []
+    is_plants = np.repeat(
+        [not (c.exogenous or c.classes) for c in obs], [c.classes or 1 for c in obs]
+    )
+    starts, stops = steps.episode_bounds()
+    earlier = np.arange(len(steps)) - starts.repeat(stops - starts)
+    reach = min(LONGEST_DELAY, max(TERMS + 1, int(np.quantile(earlier, 0.25))))
+    rows = earlier >= reach  # What came before an episode is not known.
+    order = max(1, min(ORDER, reach, rows.sum() // (4 * state.shape[1])))
+    past = np.hstack([_earlier(state[:, is_plants], steps, lag)[rows] for lag in range(order)])
     for index, column in enumerate(action):
         own = _features(steps.action[:, [index]], (column,))
         own = own - own.mean(0)
@@ -56,8 +66,12 @@ def responses(steps: Transitions, obs: Columns, action: Columns) -> list[Respons
         scores = np.abs(_unit(_left(np.hstack([*lagged, others]), state)).T @ outcomes)
         chance = (np.sqrt(2 * np.log(scores.size)) + DOUBT) / np.sqrt(len(steps))
         by_delay = scores[: -others.shape[1], :-1].reshape(len(lagged), -1).max(1)
-        delay = _delay(by_delay, own, steps, state, change) if by_delay.max() > chance else None
-        found.append(Response(True, bool(scores.max() > chance), delay))
+        can_tell = is_plants.any() and rows.sum() >= LEAST_ROWS // 2
+        inputs = [each[rows] for each in lagged[: reach + 1]]
+        delay = _delay(inputs, past, change[rows][:, is_plants]) if can_tell else 0
+        is_observed = bool(delay) or by_delay.max() > chance
+        has_effect = is_observed or bool(scores.max() > chance)
+        found.append(Response(True, has_effect, delay if is_observed else None))
     return found
 
 
@@ -76,19 +90,21 @@ def without_effect(steps: Transitions, obs: FlatSpace, action: FlatSpace) -> str
     )
 
 
-def _delay(
-    scores: np.ndarray, own: np.ndarray, steps: Transitions, state: np.ndarray, change: np.ndarray
-) -> int:
-    """Returns the first lag that carries much weight, when all are fitted at once."""
-    lagged = np.hstack([_earlier(own, steps, lag) for lag in range(len(scores))])
-    if len(steps) < 4 * lagged.shape[1]:
-        return int(scores.argmax())
-    left, targets = _left(lagged, state), _unit(_left(change, state))
-    weights = np.abs(np.linalg.lstsq(left, targets, rcond=1e-6)[0])
-    strongest = (
-        weights[:, np.square(left.T @ targets).max(0).argmax()].reshape(len(scores), -1).max(1)
-    )
-    return int((strongest > strongest.max() / 2).argmax())
+def _delay(lagged: list[np.ndarray], past: np.ndarray, change: np.ndarray) -> int:
+    """Returns the dead time with which a small ARX model fits best, or 0 if none is clearly better.
+
+    Fitting all lags at once would take far more steps, above all under feedback.
+    """
+    targets = _unit(_left(change, past))
+    left = np.split(_left(np.hstack(lagged), past), len(lagged), axis=1)
+    errors = [
+        np.square(_left(targets, np.hstack(left[first : first + TERMS]))).sum(0)
+        for first in range(len(left) - TERMS + 1)
+    ]
+    scores = len(past) * np.log(np.add(errors, 1e-6)).sum(1)  # Twice the negative log likelihood.
+    best = int(np.flatnonzero(scores <= scores.min() + 1)[-1])
+    is_exact = scores[best] < len(past) * np.log(1e-3)
+    return best if is_exact or scores[0] - scores[best] > CLEAR_DELAY else 0
 
 
 def is_logged_late(steps: Transitions, obs: Columns, action: Columns) -> bool:

@@ -17,6 +17,7 @@ from torch import Tensor
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.data.columns import num_features
 from rllib_mbmpo.data.episodes import as_float
+from rllib_mbmpo.data.responses import responses
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.filtering import estimates
@@ -30,6 +31,8 @@ RANDOM_FEATURES, FOLDS, FOLD_BLOCK = 48, 4, 20
 # Errors are relative to those of the forecast that nothing changes.
 NEGLIGIBLE_ERROR = 0.04
 GAIN_FOR_FIRST, GAIN_FOR_LONGER, AS_GOOD, NEAR_THE_MEMBERS = 1.4, 1.2, 1.05, 1.5
+
+LEAST_DELAY, PAST_THE_DELAY = 3, 4
 
 Predictor = Callable[[Tensor, Tensor], Tensor]  # From states and actions to next observations.
 
@@ -56,6 +59,9 @@ def history_needed(ensemble: Ensemble, buffer: RealBuffer, first_row: int = 0) -
     present = _error(ensemble, buffer, rows[is_judged], window, states, members)
     if present < NEGLIGIBLE_ERROR:
         return window.length
+    delay = dead_time(window, buffer, first_row) or 0
+    if delay >= max(LEAST_DELAY, window.length - PAST_THE_DELAY + 1):
+        return next((n for n in longer if n >= delay + PAST_THE_DELAY), longer[-1])
     errors = {
         length: _cross_validated(ensemble, buffer, replace(window, length=length), rows, is_judged)
         + NEGLIGIBLE_ERROR / 4
@@ -65,6 +71,12 @@ def history_needed(ensemble: Ensemble, buffer: RealBuffer, first_row: int = 0) -
     if gain * best >= errors[window.length] or best >= NEAR_THE_MEMBERS * present:
         return window.length
     return next(length for length, error in errors.items() if error <= AS_GOOD * best)
+
+
+def dead_time(window: Window, buffer: RealBuffer, first_row: int) -> int | None:
+    """Returns the longest of any action, in steps, if the rows from `first_row` on can tell."""
+    found = responses(buffer.data[first_row:], window.obs, window.action) or []
+    return max((each.delay for each in found if each.delay is not None), default=None)
 
 
 def _cross_validated(

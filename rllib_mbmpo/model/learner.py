@@ -19,7 +19,6 @@ from rllib_mbmpo.data.counters import Counters
 from rllib_mbmpo.data.entries import with_indices
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.outliers import dead_entries
-from rllib_mbmpo.data.responses import responses
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.data.spaces import FlatSpace
 from rllib_mbmpo.data.window import CODE_SIZE, Window
@@ -29,7 +28,7 @@ from rllib_mbmpo.model.bands import Calibration
 from rllib_mbmpo.model.bonuses import choose_optimism, choose_shaping
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS, FitReport, fit, gather
-from rllib_mbmpo.model.history import history_needed
+from rllib_mbmpo.model.history import dead_time, history_needed
 from rllib_mbmpo.model.rewards import failure_cost, reward_offset, sparsity
 from rllib_mbmpo.model.rollouts import KnownFunctions, LearnedModel
 from rllib_mbmpo.model.terminations import TerminalRewards
@@ -136,10 +135,10 @@ class ModelLearner(nn.Module):
             return False
         counters.searched_rows = size
         length = history_needed(self.ensemble, self.buffer, counters.stale_rows)
+        if length > 1:
+            counters.delay = dead_time(self.window, self.buffer, counters.stale_rows)
         if length == self.window.length:
             return False
-        found = responses(self.buffer.data, self.obs.columns, self.action.columns) or []
-        counters.delay = max((r.delay for r in found if r.delay is not None), default=None)
         self._rebuild(replace(self.settings, history_length=length))
         return True
 
