@@ -30,6 +30,9 @@ ERROR_OFFSET = 2.0
 NEVER_WRAPPED = -(2.0**100)
 
 
+ALL = slice(None)
+
+
 class Examples(NamedTuple):
     """Real steps as tensors: [N, S], [N, A], [N], [N, O] and [N]."""
 
@@ -193,8 +196,11 @@ class Ensemble(nn.Module):
         period, first = torch.where(wraps, self.periods, 1.0), torch.where(wraps, starts, 0.0)
         return torch.where(wraps, (quantities - first).remainder(period) + first, quantities)
 
-    def calibrate(self, examples: Examples) -> None:
-        """Takes the scaling, and the range that predictions may not leave, from training data."""
+    def calibrate(self, examples: Examples, is_whole: Tensor | slice = ALL) -> None:
+        """Takes the scaling, and the range that predictions may not leave, from training data.
+
+        The prior rests on the examples whose history `is_whole`, and not filled in.
+        """
         self.encoder.calibrate(self._joined(examples.state, examples.action))
         mean, std = mean_and_std(self._regressed(examples))
         self.target_mean.copy_(mean)
@@ -202,12 +208,12 @@ class Ensemble(nn.Module):
         inputs = self.encoder(self._joined(examples.state, examples.action))
         changes = self.targets(examples)[:, : self.num_quantities]
         if self.has_set_points:
-            learned = changes[:, self.is_learned[: self.num_quantities]]
-            self.is_seen.copy_(inputs_that_matter(inputs, learned, self.is_plants))
+            learned = changes[is_whole][:, self.is_learned[: self.num_quantities]]
+            self.is_seen.copy_(inputs_that_matter(inputs[is_whole], learned, self.is_plants))
             inputs = inputs * self.is_seen
         self.input_range.copy_(torch.stack(inputs.aminmax(dim=0)))
         if self.prior:
-            self.prior.fit(inputs, changes)
+            self.prior.fit(inputs, changes, is_whole)
         self.can_terminate.copy_(examples.terminated.any())
         self.flag_values.copy_(flag_values(self.window.latest(examples.state), examples.next_obs))
 

@@ -169,7 +169,8 @@ def fit(
     if settings.filter_noise:
         ensemble.gain.copy_(sensor_gain(ensemble.window, buffer))
     noisy_share = ensemble.gain.lt(1).float().mean().item()
-    ensemble.calibrate(train)
+    is_whole = train_rows - buffer.first_rows(train_rows) >= ensemble.window.length - 1
+    ensemble.calibrate(train, torch.from_numpy(is_whole | (is_whole.mean() < 0.5)).to(device))
     inputs, targets = ensemble.inputs(train.state, train.action), ensemble.targets(train)
 
     batch_size = min(settings.batch_size, len(train_rows))

@@ -15,38 +15,51 @@ from torch.nn import functional as F
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.model.regression import ridge
 
-LEAST_SCALE = 0.05
+LEAST_SCALE, LEAST_VARIANCE = 0.05, 1e-3
+INSIDE = 0.95  # The share of the data where the networks count in full.
 CLEAR_EFFECT = 1.5  # A ratio of errors.
 
 
 class LinearPrior(nn.Module):
     """Predicts standardised changes as `inputs @ weights + scale * network`.
 
+    Away from the data a network's answer is arbitrary. So it fades there, as a Gaussian process
+    returns to its mean.
+
     Attributes:
         weights: [I + 1, N], whose last row is the bias.
         scale: The size of what is left for the network, [N].
+        whitening: Maps the data's inputs into the unit ball, [I, I].
     """
 
     weights: Tensor
     scale: Tensor
+    whitening: Tensor
 
     def __init__(self, num_inputs: int, num_changes: int) -> None:
         super().__init__()
         self.register_buffer("weights", torch.zeros(num_inputs + 1, num_changes))
         self.register_buffer("scale", torch.ones(num_changes))
+        self.register_buffer("whitening", torch.zeros(num_inputs, num_inputs))
 
     def forward(self, outputs: Tensor, inputs: Tensor) -> Tensor:
         """Completes the changes, which come first in a network's `outputs` [..., D]."""
         changes, rest = outputs.tensor_split([len(self.scale)], dim=-1)
         linear = F.linear(inputs, self.weights[:-1].T, self.weights[-1])
-        return torch.cat([linear.addcmul(changes, self.scale), rest], dim=-1)
+        distance = (inputs.detach() @ self.whitening).square().sum(-1, keepdim=True)
+        fading = (1 - distance).clamp(max=0).exp()
+        return torch.cat([linear.addcmul(changes, self.scale * fading), rest], dim=-1)
 
-    def fit(self, inputs: Tensor, changes: Tensor) -> None:
-        """Solves for `changes` [N, n] from `inputs` [N, I]."""
-        features = F.pad(inputs, (0, 1), value=1.0)
+    def fit(self, inputs: Tensor, changes: Tensor, is_whole: Tensor | slice) -> None:
+        """Solves for `changes` [N, n] from `inputs` [N, I], on the rows that `is_whole` picks."""
+        features, changes = F.pad(inputs[is_whole], (0, 1), value=1.0), changes[is_whole]
         self.weights.copy_(ridge(features, changes))
         left = (changes - features @ self.weights).square().mean(0).sqrt()
         self.scale.copy_(left.clamp(LEAST_SCALE, 1.0))
+        variances, axes = torch.linalg.eigh((inputs.T @ inputs).double() / len(inputs))
+        whitening = (axes / (variances.clamp(min=0) + LEAST_VARIANCE).sqrt()).to(inputs)
+        radius = (inputs @ whitening).norm(dim=-1).quantile(INSIDE)
+        self.whitening.copy_(whitening / radius.clamp(min=1.0))
 
 
 def inputs_that_matter(inputs: Tensor, changes: Tensor, is_plants: Tensor) -> Tensor:
