@@ -31,6 +31,7 @@ from rllib_mbmpo.plant.tracking import fill_rewards
 from rllib_mbmpo.storage.run import Run
 
 REBUILT_EFFORT = 2.0  # Networks that start afresh have the earlier rounds to make up for.
+PHYSICS_EFFORT = 6.0  # Of the first round, when the models know much more than the first steps.
 MOST_WAIT = 1_000  # Steps into an episode. A longer one may well be stopped before its end.
 
 
@@ -126,6 +127,8 @@ class Loop(Run):
                 if agent.counters.updates and not agent.has_baseline:
                     blending.start_from(agent, policy)
                 effort, log.is_rebuilt = REBUILT_EFFORT * agent.settings.effort, True
+            if agent.ensemble.dynamics_fn and not agent.counters.updates:
+                effort = PHYSICS_EFFORT * agent.settings.effort
             agent.averaging.resume(agent.policy)
             log.meta_steps = MetaSteps(agent, log.model, simulator.horizon, effort)
             agent.counters.episode_limit = self._episode_length()

@@ -13,7 +13,7 @@ from rllib_mbmpo.data.counters import Comparison
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.plant.baseline import Baseline
-from rllib_mbmpo.plant.verdict import BETTER, WORSE
+from rllib_mbmpo.plant.verdict import BETTER, UNTRIED, WORSE
 
 CLONED_ROWS = 5_000
 SHARE_STEP = 0.5
@@ -55,4 +55,5 @@ def next_share(share: float, comparison: Comparison) -> float:
     """Returns how much of the next real actions is the policy's."""
     if comparison.verdict == WORSE:
         return 0.0
-    return min(1.0, max(0.0, share + (SHARE_STEP if comparison.verdict == BETTER else -SHARE_STEP)))
+    is_favoured = comparison.verdict == BETTER or comparison.reason == UNTRIED
+    return min(1.0, max(0.0, share + (SHARE_STEP if is_favoured else -SHARE_STEP)))

@@ -20,7 +20,7 @@ from rllib_mbmpo.plant.limits import margins
 
 STARTS, SETTLING_STEPS, RESPONSE_STEPS = 8, 60, 80
 TEST_STEP, REACH = 0.3, 3.0  # In standard deviations of the entry.
-LOOP_GAIN = 0.35  # Integral gain times response time. That leaves a phase margin of 70 degrees.
+LOOP_GAIN = 0.5  # Integral gain times response time. That leaves a phase margin of 60 degrees.
 LEAST_GAIN, LEAST_TIME = 0.5, 2.0
 TRANSIENT = 2.0  # An error is excused up to this many times that of the reference.
 PATIENCE = 3.0  # A large step takes longer than the small one of the test: moves are limited.
@@ -86,8 +86,9 @@ class Tracker(nn.Module):
         trim, lag, before = memory.chunk(3, dim=-1)
         error, wanted = errors(self.window, obs, obs), set_points(self.window, obs)
         lag = (1 - self.rate) * (lag + wanted - before)
+        lag = lag.minimum(error.relu()).maximum(-(-error).relu())  # It keeps up with the plant.
         is_blocked = self._is_blocked(error.sign(), obs, action) | ~is_free
-        change = error.sign() * (error.abs() - TRANSIENT * (lag * error.sign()).relu()).relu()
+        change = error.sign() * (error.abs() - TRANSIENT * lag.abs()).relu()
         trim = trim + torch.where(is_blocked, 0.0, self.gain * change)
         trim = trim.minimum(self.reach).maximum(-self.reach)
         return torch.cat([trim, torch.where(is_blocked, error, lag), wanted], dim=-1)

@@ -24,6 +24,7 @@ SETTLING_STEPS = 200
 LEAST_VARIATION = 0.02  # Of an action's range.
 LEAST_SETTINGS = 5  # Of an exogenous entry, one after the other.
 NOVEL, MOST_NOVEL_SHARE = 1.0, 0.2
+LEAST_TRIED, UNTRIED = 200, "the models favour the policy, but it has hardly acted on the plant yet"
 BETTER, WORSE, UNCLEAR = "better", "worse", "unclear"
 
 
@@ -218,4 +219,7 @@ def _doubt(
         return "in the models, the baseline does not behave as it does on the plant"
     if ours.risk.mean() > (max(0.0, usual["violations"][1]) if usual else 0.0):
         return "it comes nearer to a limit than the models can predict"
+    if learner.window.length > 1 and learner.counters.sampled_steps:
+        tried = sum(real_figures(learner, share)[1] for share in (0.5, 1.0))
+        return UNTRIED if tried < LEAST_TRIED else None
     return None
