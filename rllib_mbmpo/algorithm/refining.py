@@ -25,7 +25,7 @@ from rllib_mbmpo.plant.tracking import errors, tracking_reward
 
 STEPS, LR, STARTS = 60, 5e-3, 32
 LEAST_LENGTH, STEPS_PER_FRAME, MOST_LENGTH = 25, 2, 70
-NEW_SET_POINT_SHARE = 0.5
+NEW_SET_POINT_SHARE, ONWARD_SHARE = 0.5, 0.4
 # The plant is not quite the models: its actuators are off by these stds of a gain and of a load.
 GAIN_STD, LOAD_STD = 0.1, 0.1
 OVERSHOOT_COST, LIMIT_COST = 0.1, 6.0
@@ -52,13 +52,17 @@ def refine(agent: Agent, model: LearnedModel, effort: float) -> None:
 
     @torch.no_grad()
     def tested(weights: Tensor) -> float:
-        return _cost(agent, model, weights, test, reward.scale).nan_to_num(math.inf).item()
+        first, ends = _cost(agent, model, weights, test, reward.scale)
+        second, _ = _cost(agent, model, weights, _onward(agent, test, ends, 1.0, rng), reward.scale)
+        return (first + second).nan_to_num(math.inf).item()
 
     start = min(policy.weights.detach(), agent.averaging.former, key=tested)
     weights = start.clone().requires_grad_()
-    optimiser = Adam(weights)
+    optimiser, ends = Adam(weights), None
     for step in range(count):
-        cost = _cost(agent, model, weights, _scenarios(agent, model, STARTS, rng), reward.scale)
+        given = _scenarios(agent, model, STARTS, rng)
+        given = given if ends is None else _onward(agent, given, ends, ONWARD_SHARE, rng)
+        cost, ends = _cost(agent, model, weights, given, reward.scale)
         gradient = torch.autograd.grad(cost, weights)[0].nan_to_num(0, 0, 0)
         optimiser.step(weights, F.normalize(gradient), LR * rate_share(step, count))
     agent.averaging.deploy(policy, min(start, weights.detach(), key=tested).clone())
@@ -93,10 +97,25 @@ def _scenarios(
     return Scenarios._make(part.to(agent.device) for part in parts)
 
 
+def _onward(
+    agent: Agent, given: Scenarios, ends: Tensor, share: float, rng: np.random.Generator
+) -> Scenarios:
+    """Lets a `share` go on from where other rollouts ended, so that a slow oscillation shows."""
+    goes_on = torch.from_numpy(rng.random((*ends.shape[:2], 1)) < share).to(ends.device)
+    held = ends[:, :, None, agent.window.exogenous]
+    return given._replace(
+        starts=torch.where(goes_on, ends, given.starts),
+        outside=torch.where(goes_on[..., None], held, given.outside),
+    )
+
+
 def _cost(
     agent: Agent, model: LearnedModel, weights: Tensor, given: Scenarios, scale: float
-) -> Tensor:
-    """Returns the mean cost of a step, in stds of the reward. `scale` is the reward per unit of error."""
+) -> tuple[Tensor, Tensor]:
+    """Returns the mean cost of a step in stds of the reward, and the last states.
+
+    `scale` is the reward per unit of error.
+    """
     policy, ensemble, window = agent.policy, model.ensemble, agent.window
     layers, members = policy.unpack(weights), ensemble.network.unpack(ensemble.weights.detach())
     seen = state = given.starts  # The members get the actions that the actuators make of them.
@@ -123,4 +142,4 @@ def _cost(
     if window.limited:
         depth = (excess(ensemble, reached) / tight_margins(ensemble) + 1).relu()
         costs = costs + LIMIT_COST * F.smooth_l1_loss(depth, 0 * depth, reduction="none").sum(-1)
-    return costs.mean()
+    return costs.mean(), seen.detach()
