@@ -16,6 +16,7 @@ from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.model.regression import ridge
 
 LEAST_SCALE, LEAST_VARIANCE = 0.05, 1e-3
+REWEIGHTINGS = 15
 INSIDE = 0.95  # The share of the data where the networks count in full.
 CLEAR_EFFECT = 1.5  # A ratio of errors.
 
@@ -36,8 +37,10 @@ class LinearPrior(nn.Module):
     scale: Tensor
     whitening: Tensor
 
-    def __init__(self, num_inputs: int, num_changes: int) -> None:
+    def __init__(self, num_inputs: int, num_changes: int, is_robust: bool) -> None:
+        """With `is_robust` it fits most steps well, and leaves such as contacts to the networks."""
         super().__init__()
+        self._rounds = REWEIGHTINGS * is_robust
         self.register_buffer("weights", torch.zeros(num_inputs + 1, num_changes))
         self.register_buffer("scale", torch.ones(num_changes))
         self.register_buffer("whitening", torch.zeros(num_inputs, num_inputs))
@@ -54,6 +57,10 @@ class LinearPrior(nn.Module):
         """Solves for `changes` [N, n] from `inputs` [N, I], on the rows that `is_whole` picks."""
         features, changes = F.pad(inputs[is_whole], (0, 1), value=1.0), changes[is_whole]
         self.weights.copy_(ridge(features, changes))
+        for _ in range(self._rounds):
+            misses = (changes - features @ self.weights).norm(dim=-1, keepdim=True)
+            shares = 1 / (1 + misses / (misses.median() + 1e-6))
+            self.weights.copy_(ridge(shares * features, shares * changes))
         left = (changes - features @ self.weights).square().mean(0).sqrt()
         self.scale.copy_(left.clamp(LEAST_SCALE, 1.0))
         variances, axes = torch.linalg.eigh((inputs.T @ inputs).double() / len(inputs))
