@@ -30,6 +30,7 @@ ERROR_OFFSET = 2.0
 NEVER_WRAPPED = -(2.0**100)
 
 
+MOST_NOISE = 2.0  # In errors of the prior alone.
 ALL = slice(None)
 
 
@@ -348,9 +349,10 @@ class Ensemble(nn.Module):
         n = self.num_quantities
         change = outputs[..., :n]
         if noise is not None and self.num_noisy:
-            change = change.addcmul(
-                self._expected_error(outputs), noise[..., :n], value=GAUSSIAN_STD
-            )
+            size = self._expected_error(outputs)
+            if self.prior:  # Away from the data it is arbitrary too.
+                size = size.minimum(MOST_NOISE * self.prior.scale)
+            change = change.addcmul(size, noise[..., :n], value=GAUSSIAN_STD)
         change = torch.addcmul(self.target_mean[:n], change, self.target_std[:n])
         quantities = self._wrapped(self._quantities(state) + change, self.turn_starts).clamp(
             self.low[:n], self.high[:n]
