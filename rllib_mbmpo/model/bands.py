@@ -14,7 +14,7 @@ from rllib_mbmpo.model.rollouts import LearnedModel
 LEVEL = 0.9
 STEPS_AHEAD = (1, 3, 10, 30)
 KEPT_STARTS = 600
-MIN_MISSES = 8
+MIN_MISSES, MOST_OVERLAP = 8, 6
 NOISY_PATHS = 6  # Per member.
 MAX_PATH_STEPS = 400_000  # Rolled out at once.
 NOVEL_ERROR = 0.02  # In stds of one step's change, for each std beyond the data.
@@ -111,9 +111,11 @@ def _widths(misses: np.ndarray, level: float, length: int) -> np.ndarray:
     """Returns the half-widths in stds, [H, O]: the misses' quantile, as in conformal prediction."""
     normal = torch.special.ndtri(torch.tensor([(1 + level) / 2], dtype=torch.float64)).item()
     width, table = np.full(misses.shape[-1], 2 * normal), []
-    for column in misses.transpose(1, 0, 2):
+    for ahead, column in zip(STEPS_AHEAD, misses.transpose(1, 0, 2), strict=True):
         known = column[column[:, 0] != UNKNOWN]
-        if (count := len(known)) >= MIN_MISSES:
+        if len(known) >= MIN_MISSES:
+            # Forecasts from neighbouring starts share most of their steps, and count as one.
+            count = max(len(known) / min(ahead, MOST_OVERLAP), MIN_MISSES)
             # Past the highest level that so many misses can show, the width grows as a normal's does.
             shown = min(level, count / (count + 1))
             growth = normal / torch.special.ndtri(torch.tensor((1 + shown) / 2)).item()
