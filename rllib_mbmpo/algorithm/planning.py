@@ -12,7 +12,7 @@ from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.model.rollouts import LearnedModel
 from rllib_mbmpo.nets.kernels import own_torch_modes
-from rllib_mbmpo.plant.limits import excess, move_sizes, tight_margins
+from rllib_mbmpo.plant.limits import excess, margins, move_sizes
 
 CANDIDATES, ROUNDS, ELITES = 40, 2, 5
 LEAST_STEPS, MOST_STEPS = 8, 12
@@ -83,6 +83,6 @@ class Planner:
         returns = gains @ self._gamma ** torch.arange(length) + self._gamma**length * rest
         violations = torch.zeros(count)
         if window.limited:
-            past = excess(ensemble, window.latest(paths.states[:, :, 1:])) + tight_margins(ensemble)
+            past = excess(ensemble, window.latest(paths.states[:, :, 1:])) + margins(ensemble)
             violations = (past / ensemble.obs_stds()[ensemble.limited]).relu().sum((2, 3)).amax(0)
         return paths.actions[0, :, 0], returns.nan_to_num(-1e30), violations

@@ -20,7 +20,7 @@ from rllib_mbmpo.model.rollouts import LearnedModel
 from rllib_mbmpo.model.scoring import evenly
 from rllib_mbmpo.model.units import mixed_codes
 from rllib_mbmpo.nets.optimisers import Adam, rate_share
-from rllib_mbmpo.plant.limits import excess, move_sizes, tight_margins
+from rllib_mbmpo.plant.limits import excess, margins, move_sizes
 from rllib_mbmpo.plant.tracking import errors, tracking_reward
 
 STEPS, LR, STARTS = 60, 5e-3, 32
@@ -140,6 +140,6 @@ def _cost(
         costs = costs + move_cost * move_sizes(window, states, actions)
     costs = costs / ensemble.target_std[-1] + OVERSHOOT_COST * policy.head.overshoot(outputs)
     if window.limited:
-        depth = (excess(ensemble, reached) / tight_margins(ensemble) + 1).relu()
+        depth = (excess(ensemble, reached) / margins(ensemble) + 1).relu()
         costs = costs + LIMIT_COST * F.smooth_l1_loss(depth, 0 * depth, reduction="none").sum(-1)
     return costs.mean(), seen.detach()

@@ -16,7 +16,6 @@ from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.rollouts import Act, LearnedModel, Walk
 
 ERRORS_OF_MARGIN, STDS_OF_MARGIN = 2.0, 0.05
-TIGHT_SHARE = 0.6
 STEPS_PAST_HISTORY = 3
 NOISY_BIAS = 0.5  # In usual errors.
 MOST_PENALTY = 4.0  # At the limit itself it is 2.
@@ -38,11 +37,6 @@ def margins(ensemble: Ensemble) -> Tensor:
     """Returns how far to keep from each limit, given the models' usual error, [L]."""
     margin = ERRORS_OF_MARGIN * ensemble.usual_errors + STDS_OF_MARGIN * ensemble.obs_stds()
     return margin.index_select(-1, ensemble.limited)
-
-
-def tight_margins(ensemble: Ensemble) -> Tensor:
-    """Returns those of a controller that does not explore, [L]."""
-    return TIGHT_SHARE * margins(ensemble)
 
 
 def limit_penalty(ensemble: Ensemble, reached: Tensor, doubt: Tensor) -> Tensor:
