@@ -17,6 +17,7 @@ from rllib_mbmpo.plant.limits import excess, margins, move_sizes
 CANDIDATES, ROUNDS, ELITES = 40, 2, 5
 LEAST_STEPS, MOST_STEPS = 8, 12
 SIZES = (0.05, 1.0)  # Of an offset, where an action's bounds are -1 and 1.
+TAIL_STEPS, LATER_SHARE = 3.0, 0.2
 TIME_CONSTANTS = (1.0, 3.0, 10.0)
 
 
@@ -24,7 +25,8 @@ class Planner:
     """Searches offsets to the policy's outputs, by the cross-entropy method.
 
     The policy stays in the loop, so each candidate keeps its feedback and the move limits. Each runs in
-    all members. One that breaks a limit in any of them loses to all that break it by less.
+    all members. One that breaks a limit in any of them loses to all that break it by less. None goes
+    deeper into a limit's margin than the policy would.
     """
 
     def __init__(
@@ -53,13 +55,19 @@ class Planner:
             actions, returns, violations = self._outcomes(state, self._shapes @ offsets)
             # A gain counts as far as the members agree on it.
             std, gain = torch.std_mean(returns - returns[:, -1:], dim=0, correction=0)
-            scores = torch.where(violations > violations.min(), -torch.inf, gain - std)
+            crossing, nearing = violations
+            nearing = torch.where(crossing > crossing.min(), torch.inf, nearing)
+            allowed = nearing.min().maximum(violations[1, -1])
+            scores = torch.where(nearing > allowed, -torch.inf, gain - std)
             best, order = scores.topk(ELITES)
             centre = offsets[order[best > -torch.inf]].mean(0)
         return actions[order[0]]
 
     def _outcomes(self, state: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the candidates' first actions [C, A], returns [E, C] and worst violations [C]."""
+        """Returns the candidates' first actions [C, A], returns [E, C] and worst violations [2, C].
+
+        Those are of the limits less the usual error, and of the limits less their margins.
+        """
         policy, model, (count, length, _) = self._policy, self._model, offsets.shape
         weights, window, ensemble = policy.unpack(policy.weights), policy.window, model.ensemble
 
@@ -80,9 +88,19 @@ class Planner:
             gains -= self._move_cost * move_sizes(window, paths.states[:, :, :-1], paths.actions)
         gains *= paths.valid
         rest = self._critic(policy.encoder(paths.states[:, :, -1])) * ~paths.terminated.any(-1)
+        if (
+            model.known.reward
+        ):  # That of `track`. The critic knows the policy before it was refined.
+            rest = gains[..., -1] * TAIL_STEPS
         returns = gains @ self._gamma ** torch.arange(length) + self._gamma**length * rest
-        violations = torch.zeros(count)
+        violations = torch.zeros(2, count)
         if window.limited:
-            past = excess(ensemble, window.latest(paths.states[:, :, 1:])) + margins(ensemble)
-            violations = (past / ensemble.obs_stds()[ensemble.limited]).relu().sum((2, 3)).amax(0)
+            past = excess(ensemble, window.latest(paths.states[:, :, 1:]))
+            each = torch.stack(
+                [past + ensemble.usual_errors[ensemble.limited], past + margins(ensemble)]
+            )
+            depths = (each / ensemble.obs_stds()[ensemble.limited]).relu().sum(-1)
+            # Only the first action is taken, so a plan may not make up later for going near now.
+            depths[1] *= LATER_SHARE ** torch.arange(length)
+            violations = depths.sum(-1).amax(1)
         return paths.actions[0, :, 0], returns.nan_to_num(-1e30), violations
