@@ -96,6 +96,8 @@ def _delay(lagged: list[np.ndarray], past: np.ndarray, change: np.ndarray) -> in
     Fitting all lags at once would take far more steps, above all under feedback.
     """
     targets = _unit(_left(change, past))
+    if not (targets := targets[:, targets.any(0)]).size:  # The past explains all, as of a clock.
+        return 0
     left = np.split(_left(np.hstack(lagged), past), len(lagged), axis=1)
     errors = [
         np.square(_left(targets, np.hstack(left[first : first + TERMS]))).sum(0)

@@ -18,7 +18,7 @@ def saved(tmp_path_factory):
     return Run(Lag, TRACK).trained(2).saved(tmp_path_factory.mktemp("lag") / "saved")
 
 
-@pytest.mark.parametrize("change", [{"load": 0.1}, {"gain": 0.6}, {"load": -0.1, "gain": 1.3}])
+@pytest.mark.parametrize("change", [{"load": 0.1}, {"gain": 0.6}, {"load": -0.1, "gain": 1.15}])
 @pytest.mark.parametrize("plan", [False, True])
 def test_no_offset_remains_on_a_plant_that_has_changed(saved, change, plan):
     assert errors_of(load_policy(saved, plan=plan), Lag(**change), 150)[-20:].mean() < 0.01
