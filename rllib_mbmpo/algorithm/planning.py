@@ -87,11 +87,11 @@ class Planner:
         if self._move_cost:
             gains -= self._move_cost * move_sizes(window, paths.states[:, :, :-1], paths.actions)
         gains *= paths.valid
-        rest = self._critic(policy.encoder(paths.states[:, :, -1])) * ~paths.terminated.any(-1)
-        if (
-            model.known.reward
-        ):  # That of `track`. The critic knows the policy before it was refined.
+        # A known reward is that of `track`, and the critic knows the policy before it was refined.
+        if model.known.reward:
             rest = gains[..., -1] * TAIL_STEPS
+        else:
+            rest = self._critic(policy.encoder(paths.states[:, :, -1])) * ~paths.terminated.any(-1)
         returns = gains @ self._gamma ** torch.arange(length) + self._gamma**length * rest
         violations = torch.zeros(2, count)
         if window.limited:

@@ -91,12 +91,8 @@ class Guard(nn.Module):
             hold, bias = _usable_or(hold, 0 * self.usual[0]).tensor_split([-obs.shape[-1]], dim=-1)
             if actor.memory_width:
                 _, before, asked, chooser = actor.parts(memory)
-                outputs = ensemble.outputs_of_all(
-                    before, asked if prev_action is None else prev_action
-                )
-                miss = ensemble.difference(
-                    obs, ensemble.mean_obs(ensemble.next_obs(outputs, before))
-                )
+                applied = asked if prev_action is None else prev_action
+                miss = ensemble.difference(obs, ensemble.mean_next_obs(before, applied))
                 miss = _usable_or(miss, bias) * ~ensemble.is_exogenous
                 bias = torch.where(is_sound & (chooser > 0), bias.lerp(miss, BIAS_RATE), 0.0)
             offset = actor.observer.offset(observed.repeat(ensemble.size, 1))

@@ -307,6 +307,10 @@ class Ensemble(nn.Module):
             self.members(), self.inputs(state, action).expand(self.size, -1, -1)
         )
 
+    def mean_next_obs(self, state: Tensor, action: Tensor) -> Tensor:
+        """Returns the members' mean prediction [N, O] for `state` [N, S] and `action` [N, A]."""
+        return self.mean_obs(self.next_obs(self.outputs_of_all(state, action), state))
+
     def _class_logits(self, outputs: Tensor) -> Tensor:
         return outputs[..., self.class_slots].masked_fill(self.class_padding, -1e4)
 

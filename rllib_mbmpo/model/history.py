@@ -52,11 +52,8 @@ def history_needed(ensemble: Ensemble, buffer: RealBuffer, first_row: int = 0) -
     if is_judged.sum() < LEAST_JUDGED_ROWS:
         return window.length
 
-    def members(state: Tensor, action: Tensor) -> Tensor:
-        return ensemble.mean_obs(ensemble.next_obs(ensemble.outputs_of_all(state, action), state))
-
     states = estimates(ensemble, buffer, rows[is_judged], ensemble.gain)
-    present = _error(ensemble, buffer, rows[is_judged], window, states, members)
+    present = _error(ensemble, buffer, rows[is_judged], window, states, ensemble.mean_next_obs)
     if present < NEGLIGIBLE_ERROR:
         return window.length
     delay = dead_time(window, buffer, first_row) or 0

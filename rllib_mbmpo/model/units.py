@@ -47,8 +47,8 @@ class Identifier(nn.Module):
         ensemble, count = self.ensemble, len(self.candidates)
         each = state[:, None].expand(-1, count, -1)
         each = ensemble.window.with_code(each, self.candidates).flatten(0, 1)
-        outputs = ensemble.outputs_of_all(each, action[:, None].expand(-1, count, -1).flatten(0, 1))
-        reached = ensemble.mean_obs(ensemble.next_obs(outputs, each)).unflatten(0, (-1, count))
+        actions = action[:, None].expand(-1, count, -1).flatten(0, 1)
+        reached = ensemble.mean_next_obs(each, actions).unflatten(0, (-1, count))
         misses = ensemble.difference(reached, next_obs[:, None]).abs() * self.weights
         return misses.clamp(max=MOST_MISS)
 
