@@ -17,16 +17,27 @@ Env = gym.Env[Any, Any]
 Act = Callable[[Any, float], Any]
 # BRO's returns at 50,000 simulator steps: means of the result files in the SimbaV2 repository.
 BRO = {
-    "cartpole-swingup": 867,
-    "pendulum-swingup": 832,
+    "acrobot-swingup": 42,
     "ball_in_cup-catch": 967,
-    "reacher-easy": 867,
-    "finger-spin": 937,
+    "cartpole-balance": 999,
+    "cartpole-balance_sparse": 864,
+    "cartpole-swingup": 867,
+    "cartpole-swingup_sparse": 617,
     "cheetah-run": 373,
-    "walker-walk": 934,
-    "walker-run": 566,
+    "finger-spin": 937,
+    "finger-turn_easy": 493,
+    "finger-turn_hard": 352,
+    "fish-swim": 122,
+    "hopper-hop": 54,
+    "hopper-stand": 254,
+    "pendulum-swingup": 832,
+    "quadruped-run": 561,
     "quadruped-walk": 533,
+    "reacher-easy": 867,
     "reacher-hard": 713,
+    "walker-run": 566,
+    "walker-stand": 942,
+    "walker-walk": 934,
 }
 EVALUATION_SEEDS = range(1000, 1010)
 
@@ -188,7 +199,9 @@ TASKS = {
     "reacher": _gym("Reacher-v5", -6, 10_000, 10_000, 1_000, 1_000),
     "halfcheetah": _gym("HalfCheetah-v5", 6_000, 50_000, 50_000, 5_000),
     "hopper": _gym("Hopper-v5", 2_500, 30_000, 100_000, 5_000, tuned_steps=100_000),
-    "walker2d": _gym("Walker2d-v5", 2_000, 100_000, 100_000, 5_000),
+    "walker2d": _gym("Walker2d-v5", 2_000, 50_000, 100_000, 5_000),
+    "ant": Task(partial(gym.make, "Ant-v5", include_cfrc_ext_in_observation=False), 3_000, 50_000),
+    "humanoid": _gym("Humanoid-v5", math.inf, 50_000),
     "padded-pendulum": Task(partial(padded, "Pendulum-v1"), -200, 3_000),
     "padded-cartpole": Task(partial(padded, "CartPole-v1"), 475, 6_000),
     "dc-motor": Task(dc_motor, -10, 5_000, judging_interval=1_000),
@@ -203,7 +216,7 @@ TASKS = {
     # No setting was tuned on these. They have no target: each takes all of its steps.
     "parking": Task(partial(gym.make, "highway_env:parking-v0", 100), math.inf, 10_000),
     "point-maze": _gym("gymnasium_robotics:PointMaze_UMazeDense-v3", math.inf, 10_000),
-    "bipedal-walker": _gym("BipedalWalker-v3", math.inf, 25_000),
+    "bipedal-walker": _gym("BipedalWalker-v3", math.inf, 50_000),
     "raw-angle-pendulum": Task(partial(raw_angle_pendulum, wrapped=False), -200, 3_000),
     "wrapped-angle-pendulum": Task(partial(raw_angle_pendulum, wrapped=True), -200, 3_000),
     "offset-pendulum": Task(partial(OddRewards, offset=10_000), -200, 3_000, judged_in="pendulum"),

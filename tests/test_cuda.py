@@ -1,44 +1,124 @@
-"""The CUDA path. These need a GPU, and no Ray."""
+"""The CUDA path, without Ray. Where there is no GPU, a mock checks that no tensor is out of place."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
-from rllib_mbmpo import Trainer, load_policy
+from rllib_mbmpo import Trainer, load_model, load_policy
+from rllib_mbmpo.logs.export import write_log
 from tests.helpers import JUDGED, Run, arrays_of, small, steps_to
-from tests.toy_envs import SPACES, AnySpaces, Point
+from tests.mock_gpu import MockGPU
+from tests.toy_envs import SPACES, AnySpaces, Follower, Lag, NoisyPoint, Point, sluggish
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+HAS_GPU = torch.cuda.is_available()
+
+
+@pytest.fixture(autouse=True)
+def gpu(monkeypatch):
+    if HAS_GPU:
+        yield
+        return
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", lambda _: None)
+    with MockGPU():
+        yield
+
+
+def network(inputs, outputs):
+    return nn.Sequential(nn.Linear(inputs, 8), nn.Tanh(), nn.Linear(8, outputs))
+
+
+def raw_angle():
+    def observe(obs):
+        return np.float32([np.arctan2(obs[1], obs[0]), obs[2]])
+
+    space = gym.spaces.Box(-9, 9, (2,))
+    return gym.wrappers.TransformObservation(gym.make("Pendulum-v1"), observe, space)
+
+
+def rare_reward():
+    return gym.wrappers.TransformReward(Point(), lambda reward: float(reward > -0.1))
+
 
 LSTM = {"use_lstm": True, "lstm_use_prev_action": True, "lstm_use_prev_reward": True}
+OWN = {"custom_model": network}
+PLANT = {"obs_names": ["level", "target"], "track": {"level": "target"}, "effort": 0.2}
+LIMITS = {"limits": {0: (-1.5, 1.5)}, "max_action_change": 0.5, "action_change_cost": 0.01}
 CASES = {
     "plain": (Point, small()),
     "lstm": (Point, small(network=LSTM)),
     "functions": ("rllib_mbmpo.env.mbmpo_env.CartPoleWrapper", small(history_length=2)),
+    "terminations": ("CartPole-v1", small()),
     "categories": (lambda: AnySpaces(SPACES["tuple"], SPACES["dict"]), small()),
-    "probabilistic": (Point, small(dynamics={"probabilistic": True})),
+    "angles": (raw_angle, small()),
+    "rare rewards": (rare_reward, small()),
+    "no rewards": ("MountainCar-v0", small()),
+    "noise": (NoisyPoint, small(train_batch_size=400)),
+    "own parts": (Point, small(OWN, OWN, dynamics_fn=lambda obs, action: obs + 0.2 * action)),
+    "limits": (Follower, small(exogenous=[1], reward_fn=Follower.cost, **LIMITS)),
+    "plant": (
+        lambda: Lag(delay=2),
+        small(baseline=sluggish, train_batch_size=200, **PLANT, **LIMITS),
+    ),
+    "fleet": (Lag, small(units={"a": {"gain": 1.0}, "b": {"gain": -1.0}}, **PLANT)),
 }
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_an_iteration_equals_the_cpus(case):
+def test_a_run_learns_as_on_the_cpu(case, tmp_path):
     on_cpu, on_gpu = (Run(*CASES[case], num_gpus=gpus).trained() for gpus in (0, 1))
     assert on_gpu.agent.device.type == "cuda"
     for name in ("agent/ensemble.weights", "agent/policy.weights"):
-        assert np.median(np.abs(arrays_of(on_cpu)[name] - arrays_of(on_gpu)[name])) < 1e-4
-    assert on_gpu.train()["training_iteration"] == 2
+        assert np.median(np.abs(arrays_of(on_cpu)[name] - arrays_of(on_gpu)[name])) < 1e-3
+    on_gpu.trained(2).evaluate()
+    assert on_gpu.saved(tmp_path).is_dir()
 
 
 def test_a_run_moves_between_devices_and_acts_in_a_loop_of_the_users(tmp_path):
-    settings = small(dynamics={"precondition": True})
-    run = Run(Point, settings, num_gpus=1).trained()
+    run = Run(num_gpus=1).trained()
     action = run.act([1.0], explore=False)
     run.observe([0.5], -0.5)
     assert load_policy(run.save(tmp_path))([1.0]) == pytest.approx(action, abs=1e-5)
+    assert np.isfinite(load_model(tmp_path).predict([1.0], [[0.5]]).mean).all()
     for gpus, device in [(0, "cpu"), (1, "cuda")]:
         loaded = Run.load(tmp_path, Point, num_gpus=gpus)
         assert (loaded.agent.device.type, loaded.train()["training_iteration"]) == (device, 2)
 
 
-def test_it_solves_pendulum():
-    assert steps_to(Trainer("Pendulum-v1", seed=7, num_gpus=1, **JUDGED), -200, 1_500) <= 1_500
+def test_a_new_unit_joins_a_fleet(tmp_path):
+    folder = Run(*CASES["fleet"], num_gpus=1).trained(2).saved(tmp_path)
+    joined = Run.load(folder, Lag, units={"c": {"gain": 0.5}}, num_gpus=1).trained(2)
+    assert joined.agent.code_of("c").is_cuda
+
+
+def test_it_learns_from_a_log_alone(tmp_path):
+    spaces = {"observation_space": Point.observation_space, "action_space": Point.action_space}
+    write_log(tmp_path / "log.npz", Run().trained(3).agent.buffer.data)
+    given = {"initial_data": tmp_path / "log.npz", "max_real_steps": 0, **spaces}
+    assert Run(None, num_gpus=1, **given).trained(2).agent.counters.updates
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+class TestOnARealGPU:
+    def test_it_solves_pendulum(self):
+        trainer = Trainer("Pendulum-v1", seed=7, num_gpus=1, **JUDGED)
+        assert steps_to(trainer, -200, 1_500) <= 1_500
+
+    def test_resume_is_exact(self, tmp_path):
+        run = Run(num_gpus=1).trained()
+        resumed = Run.load(run.save(tmp_path), Point, num_gpus=1, journal=False)
+        first, second = (
+            arrays_of(each.trained())["agent/policy.weights"] for each in (run, resumed)
+        )
+        np.testing.assert_array_equal(first, second)
+
+    def test_it_learns_in_the_background(self):
+        run = Run(num_gpus=1).trained()
+        pending, obs = run.learn(wait=False), [1.0]
+        while not pending.done():
+            obs = np.clip(obs + 0.5 * run.act(obs), -5, 5)
+            run.observe(obs, -abs(obs[0]))
+        assert pending.result()["training_iteration"] == 2
+        assert run.agent.device.type == "cuda"

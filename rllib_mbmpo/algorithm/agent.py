@@ -136,9 +136,7 @@ class Agent(ModelLearner):
             weights = self.adapted[[tasks[episode % len(tasks)]]] if tasks else self.policy.weights
             chosen = PolicyController(policy, weights.detach().cpu(), seed, colour)
             if shield:
-                chosen = Shielded(
-                    chosen, PolicyController(policy, policy.weights.detach(), None), shield
-                )
+                chosen = Shielded(chosen, policy, shield)
         return self._observed(chosen, unit, previous, trims=share == 1)
 
     def meta_policy(

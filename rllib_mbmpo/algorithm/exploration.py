@@ -19,7 +19,7 @@ from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.nets.actions import ActionHead
 from rllib_mbmpo.nets.kernels import own_torch_modes
 from rllib_mbmpo.plant.baseline import Baseline
-from rllib_mbmpo.plant.limits import about_to_cross
+from rllib_mbmpo.plant.shield import safest, worst_excess
 
 NOISE_BLOCK = 256
 PERTURBATION = 0.08  # Of half the action's range.
@@ -75,23 +75,24 @@ class PolicyController:
 
 
 class Shielded:
-    """Explores, except where the models see that cross a limit: there `careful` acts, with no noise."""
+    """Explores, except where the models see that near a limit: there `policy` acts, or retreats."""
 
-    def __init__(self, exploring: Controller, careful: Controller, model: Ensemble) -> None:
-        self.window, self._exploring, self._careful, self._model = (
-            careful.window,
-            exploring,
-            careful,
-            model,
-        )
+    def __init__(self, exploring: Controller, policy: Policy, model: Ensemble) -> None:
+        self.window, self._exploring = policy.window, exploring
+        self._policy, self._model = policy, model
 
     @torch.no_grad()
     def act(self, state: Tensor, step: int, offset: Tensor | float = 0.0) -> Tensor:
         """Checks each action before it leaves."""
         action = self._exploring.act(state, step, offset)
-        careful = partial(self._careful.act, step=step, offset=offset)
-        is_near = about_to_cross(self._model, state, action, careful).any()
-        return careful(state) if is_near else action
+        careful = partial(_without_noise, self._policy, offset)
+        if worst_excess(self._model, state, action, careful).max() <= 0:
+            return action
+        return safest(self._model, self._policy.head, state, careful(state), careful)
+
+
+def _without_noise(policy: Policy, offset: Tensor | float, state: Tensor) -> Tensor:
+    return policy.forward(state + offset)
 
 
 class Draws:
@@ -132,7 +133,8 @@ def real_action(controller: Controller, state: Tensor, step: int, space: FlatSpa
 class BlendingController:
     """Moves `share` of the way from the baseline's action to the policy's, and perturbs that gently.
 
-    Where `model` sees a limit about to be crossed, the baseline acts alone.
+    Where `model` sees that near a limit, the baseline acts alone. If the policy has a share, it may
+    have led to where the baseline is too slow, so that action is checked too.
     """
 
     @own_torch_modes()
@@ -175,11 +177,12 @@ class BlendingController:
         nudged = action + self._stds * nudge.clamp(-2, 2)
         action = torch.where(self._is_category, chance if is_random else action, nudged)
         action = head.limited(action, last)
-        policy = (lambda later: self._policy(later + offset)) if self._share else None
-        if self._model is not None and about_to_cross(self._model, state, action, policy).any():
-            return head.limited(
+        policy = partial(_without_noise, self._policy, offset) if self._share else None
+        if self._model and worst_excess(self._model, state, action, policy).max() > 0:
+            action = head.limited(
                 as_float(self.baseline(obs))[None] if usual is None else usual, last
             )
+            return safest(self._model, head, state, action, policy) if policy else action
         if usual is None:
             self.baseline.stand_by(obs, action[0].numpy())
         return action

@@ -13,7 +13,7 @@ from rllib_mbmpo.data.outliers import dead_entries
 from rllib_mbmpo.data.spaces import LARGEST_VALUE
 from rllib_mbmpo.deploy.actor import Actor
 from rllib_mbmpo.model.rollouts import LearnedModel
-from rllib_mbmpo.plant.limits import about_to_cross
+from rllib_mbmpo.plant.shield import by_entry, worst_excess
 
 STATUSES = ("ok", "nan", "out_of_range", "limit")
 DEAD, FAR, NEAR_LIMIT = 1, 2, 3
@@ -96,9 +96,10 @@ class Guard(nn.Module):
                 miss = _usable_or(miss, bias) * ~ensemble.is_exogenous
                 bias = torch.where(is_sound & (chooser > 0), bias.lerp(miss, BIAS_RATE), 0.0)
             offset = actor.observer.offset(observed.repeat(ensemble.size, 1))
-            is_near = about_to_cross(
+            excess = worst_excess(
                 ensemble, state, action, lambda later: actor.policy(later + offset), bias
             )
+            is_near = by_entry(ensemble, excess > 0)
             hold = _held(hold, is_near & is_sound)
             is_held = (hold[:, :1] > 0) & (hold[:, 2:] > 0)
             faults = torch.where((is_near | is_held) & (faults == 0), NEAR_LIMIT, faults)

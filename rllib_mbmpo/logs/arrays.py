@@ -65,6 +65,8 @@ def read_npz(path: Path, label: str, request: Request) -> Table:
         with np.load(path, allow_pickle=False) as archive:
             check_size(label, sum(member.file_size for member in archive.zip.infolist()))
             arrays = {name: archive[name] for name in archive if not _is_aside(name)}
+        if others := [name for name, array in arrays.items() if isinstance(array, bytes)]:
+            raise ValueError(f"it holds {others[0]}. If it is a checkpoint, load or export it.")
     except InputError:
         raise
     except (zipfile.BadZipFile, EOFError, MemoryError, OSError, TypeError, ValueError) as error:

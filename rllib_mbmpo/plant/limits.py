@@ -13,11 +13,9 @@ from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.data.columns import Columns
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.ensemble import Ensemble
-from rllib_mbmpo.model.rollouts import Act, LearnedModel, Walk
+from rllib_mbmpo.model.rollouts import LearnedModel, Walk
 
 ERRORS_OF_MARGIN, STDS_OF_MARGIN = 2.0, 0.05
-STEPS_PAST_HISTORY = 3
-NOISY_BIAS = 0.5  # In usual errors.
 MOST_PENALTY = 4.0  # At the limit itself it is 2.
 
 
@@ -74,45 +72,6 @@ def _penalty_unit(model: LearnedModel) -> Tensor:
     std, mean = model.ensemble.target_std[-1], model.ensemble.target_mean[-1]
     size = torch.where(std > 0, 3 * std, mean.abs())
     return torch.where(size > 0, size, 1.0) + abs(model.shaping.weight if model.shaping else 0)
-
-
-def about_to_cross(
-    ensemble: Ensemble,
-    state: Tensor,
-    action: Tensor,
-    policy: Act | None = None,
-    bias: Tensor | None = None,
-) -> Tensor:
-    """Says for each entry, [N, O], whether any member nears its limit to within its usual error.
-
-    A model with a history has a lag or a dead time, so one step shows too little. Within a standard
-    deviation of a limit, the members then run on under `policy`, or by default with `action` held.
-    Their `bias` [N, O] is added to each step, as far as it exceeds noise and leads towards a limit.
-    """
-    window, members, size = ensemble.window, ensemble.members(), ensemble.size
-    drift: Tensor | float = 0.0
-    if bias is not None:
-        obs, noise = window.latest(state), NOISY_BIAS * ensemble.usual_errors
-        drift = bias - bias.maximum(-noise).minimum(noise)
-        is_away = excess(ensemble, obs + drift) < excess(ensemble, obs)
-        drift = drift * ~_by_entry(ensemble, is_away)
-    state, action = (x.expand(size, -1, -1) for x in (state, action))
-    reached = ensemble.next_obs(ensemble(members, state, action), state) + drift
-    worst = excess(ensemble, reached).amax(0)
-    is_close = worst > -ensemble.obs_stds()[ensemble.limited]
-    if window.length > 1 and (torch.compiler.is_exporting() or is_close.any()):
-        for _ in range(window.length + STEPS_PAST_HISTORY):
-            state = window.shift(state, action, torch.zeros_like(reached[..., 0]), reached)
-            action = policy(state.flatten(0, 1)).unflatten(0, (size, -1)) if policy else action
-            reached = ensemble.next_obs(ensemble(members, state, action), state) + drift
-            worst = torch.where(is_close, worst.maximum(excess(ensemble, reached).amax(0)), worst)
-    return _by_entry(ensemble, worst > -ensemble.usual_errors[ensemble.limited])
-
-
-def _by_entry(ensemble: Ensemble, flags: Tensor) -> Tensor:
-    """Spreads the limited entries' `flags` [N, L] over all, [N, O]."""
-    places = torch.eye(len(ensemble.window.obs), device=flags.device)
-    return flags.to(places) @ places[ensemble.limited] > 0
 
 
 def move_sizes(window: Window, states: Tensor, actions: Tensor) -> Tensor:

@@ -119,6 +119,11 @@ def test_a_file_of_another_kind_is_refused(tmp_path, name):
         read(tmp_path, CLEAN, name)
 
 
+def test_a_checkpoint_is_not_taken_for_a_log(tmp_path):
+    with pytest.raises(InputError, match="checkpoint"):
+        Run(initial_data=Run().trained().saved(tmp_path))
+
+
 def test_arrays_and_lists_count_as_numbered_columns(tmp_path):
     obs, rest = (
         np.arange(8.0).reshape(2, 4) / 100,

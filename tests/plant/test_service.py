@@ -7,7 +7,6 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
-import torch
 
 from rllib_mbmpo import load_model, load_policy
 from rllib_mbmpo.cli.export import export
@@ -134,16 +133,6 @@ def test_valid_holds_in_the_loop_the_guard_and_onnx_and_no_action_is_nan(saved, 
         assert (action[0, 0], status[0]) == (pytest.approx(policy(obs)[0], abs=1e-3), code)
     state[:, -2] = np.nan
     assert all(np.isfinite(x).all() for x in session.run(None, inputs | {"state": state}))
-
-
-def test_exploration_is_checked_against_a_limit_without_a_baseline_too():
-    run = Run(
-        Basin, small(train_batch_size=400, dynamics={"train_steps": 150}), limits={0: (None, 6)}
-    )
-    explorer, careful = run.trained().agent.explorer(0), run.agent.meta_policy()
-    for level, is_careful in [(7.0, True), (4.0, False)]:
-        state = torch.tensor([[level, 5.0]])
-        assert (explorer.act(state, 0) == careful.act(state, 0)) == is_careful
 
 
 def fitted(delay):

@@ -43,6 +43,15 @@ def test_onnx_has_the_integral_action(saved, tmp_path):
     assert abs(obs[0] - obs[1]) < 0.01
 
 
+def test_refining_makes_the_policy_more_precise(saved, monkeypatch, tmp_path):
+    monkeypatch.setattr("rllib_mbmpo.loop.refine", lambda *_: None)
+    refined, plain = (
+        np.mean([errors_of(load_policy(folder), Lag(), 12, seed)[4:] for seed in range(10)])
+        for folder in (saved, Run(Lag, TRACK).trained(2).saved(tmp_path))
+    )
+    assert refined < 0.7 * plain
+
+
 def test_planning_is_no_worse_than_the_policy(saved):
     plain, planned = (
         np.mean([errors_of(load_policy(saved, plan=plan), Lag(), 20, seed) for seed in range(5)])

@@ -1,0 +1,74 @@
+"""Checks a real action against the limits, in the models, before it leaves."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from rllib_mbmpo.model.ensemble import Ensemble
+from rllib_mbmpo.model.rollouts import Act
+from rllib_mbmpo.nets.actions import ActionHead
+from rllib_mbmpo.plant.limits import excess
+
+STEPS_PAST_HISTORY = 3
+NOISY_BIAS = 0.5  # In usual errors.
+RETREATS = (0.1, -0.1, 0.3, -0.3, 1.0, -1.0)  # Of half an action's range.
+
+
+def worst_excess(
+    ensemble: Ensemble,
+    state: Tensor,
+    action: Tensor,
+    policy: Act | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """Returns how far any member sees each limit passed, in the models' usual errors, [N, L].
+
+    It is 0 at one such error before the limit. A model with a history has a lag or a dead time, so one
+    step shows too little: the members then run on under `policy`, or by default with `action` held.
+    Their `bias` [N, O] is added to each step, as far as it exceeds noise and leads towards a limit.
+    """
+    window, members, size = ensemble.window, ensemble.members(), ensemble.size
+    drift: Tensor | float = 0.0
+    if bias is not None:
+        obs, noise = window.latest(state), NOISY_BIAS * ensemble.usual_errors
+        drift = bias - bias.maximum(-noise).minimum(noise)
+        is_away = excess(ensemble, obs + drift) < excess(ensemble, obs)
+        drift = drift * ~by_entry(ensemble, is_away)
+    state, action = (x.expand(size, -1, -1) for x in (state, action))
+    path = [ensemble.next_obs(ensemble(members, state, action), state) + drift]
+    for _ in range(window.length + STEPS_PAST_HISTORY if window.length > 1 else 0):
+        state = window.shift(state, action, torch.zeros_like(state[..., 0]), path[-1])
+        action = policy(state.flatten(0, 1)).unflatten(0, (size, -1)) if policy else action
+        path.append(ensemble.next_obs(ensemble(members, state, action), state) + drift)
+    usual = ensemble.usual_errors[ensemble.limited].clamp(min=1e-12)
+    return excess(ensemble, torch.cat(path)).amax(0) / usual + 1
+
+
+def by_entry(ensemble: Ensemble, flags: Tensor) -> Tensor:
+    """Spreads the limited entries' `flags` [N, L] over all, [N, O]."""
+    places = torch.eye(len(ensemble.window.obs), device=flags.device)
+    return flags.to(places) @ places[ensemble.limited] > 0
+
+
+def safest(
+    ensemble: Ensemble, head: ActionHead, state: Tensor, action: Tensor, policy: Act
+) -> Tensor:
+    """Returns `action` [1, A], or if that nears a limit, the least retreat from it that does not.
+
+    A retreat offsets one actuator, now and in what `policy` does afterwards. Where none is enough the
+    best is taken, if it gains more than the models' usual error.
+    """
+    window, steps = ensemble.window, head.in_column_order(head.radius).diag()
+    steps = steps[[not column.classes for column in window.action]]
+    offsets = torch.cat([torch.zeros_like(action), *(size * steps for size in RETREATS)])
+    states = state.expand(len(offsets), -1)
+    actions = head.limited(action + offsets, window.last_action(states))
+
+    def retreating(later: Tensor) -> Tensor:
+        wanted = policy(later) + offsets.repeat(ensemble.size, 1)
+        return head.limited(wanted, window.last_action(later))
+
+    excesses = worst_excess(ensemble, states, actions, retreating).relu().sum(-1)
+    best = excesses.argmin()
+    return actions[best if excesses[best] <= (excesses[0] - 1).relu() else 0][None]

@@ -1,0 +1,31 @@
+import pytest
+import torch
+
+from rllib_mbmpo.model.prior import LinearPrior, inputs_that_matter
+
+INPUTS = torch.randn(400, 2, generator=torch.Generator().manual_seed(0))
+
+
+def fitted(changes, is_robust=False):
+    prior = LinearPrior(2, 1, is_robust)
+    prior.fit(INPUTS, changes, slice(None))
+    return prior
+
+
+def test_the_network_counts_within_the_data_and_the_line_alone_beyond_it():
+    prior = fitted(2 * INPUTS[:, :1])
+    inputs = torch.tensor([[0.5, 0.0], [9.0, 0.0]])
+    added = prior(torch.ones(2, 1), inputs)[:, 0] - 2 * inputs[:, 0]
+    assert added.tolist() == pytest.approx([prior.scale.item(), 0.0], abs=2e-3)
+
+
+def test_a_robust_fit_leaves_rare_jumps_to_the_networks():
+    changes = INPUTS[:, :1] - 6 * (INPUTS[:, :1] > 1.5)
+    plain, robust = (fitted(changes, flag).weights[0, 0].item() for flag in (False, True))
+    assert plain < 0.5 and robust == pytest.approx(1.0, abs=0.02)
+
+
+@pytest.mark.parametrize(("effect", "seen"), [(0.0, [1, 0]), (1.0, [1, 1])])
+def test_a_set_point_is_an_input_only_if_it_moves_the_plant(effect, seen):
+    changes = INPUTS @ torch.tensor([[1.0], [effect]])
+    assert inputs_that_matter(INPUTS, changes, torch.tensor([1.0, 0.0])).tolist() == seen

@@ -1,0 +1,64 @@
+"""What keeps real steps within the limits while a run learns."""
+
+import pytest
+import torch
+
+from rllib_mbmpo.algorithm.exploration import BlendingController
+from rllib_mbmpo.plant.baseline import Baseline
+from rllib_mbmpo.plant.shield import safest, worst_excess
+from tests.helpers import Run, small
+from tests.toy_envs import Lag
+
+LIMIT, DELAY = 1.0, 4
+
+
+@pytest.fixture(scope="module")
+def agent():
+    settings = small(train_batch_size=600, dynamics={"train_steps": 200}, history_length=6)
+    return Run(Lag, settings, {"delay": DELAY}, limits={0: (None, LIMIT)}).trained().agent
+
+
+def flat_out(state):
+    return torch.ones(len(state), 1)
+
+
+def peak(agent, act):
+    """Returns the highest level of an episode in which `act` maps states to actions."""
+    env, window = Lag(delay=DELAY), agent.window
+    state, levels = window.start(torch.tensor(env.reset(seed=3)[0])[None]), []
+    for step in range(40):
+        with torch.no_grad():
+            action = act(state, step)
+        obs = torch.tensor(env.step(action[0].numpy())[0])[None]
+        state = window.shift(state, action, torch.zeros(1), obs)
+        levels.append(env.level)
+    return max(levels)
+
+
+@torch.no_grad()
+def test_a_limit_shows_from_afar_through_a_dead_time(agent):
+    state = agent.window.start(torch.tensor([[-0.5, 0.0]]))
+    held = [worst_excess(agent.ensemble, state, torch.tensor([[pump]])) for pump in (1.0, 0.2)]
+    assert held[0] > 0 > held[1]
+
+
+def test_a_reckless_policy_retreats_in_time_and_no_further_than_it_must(agent):
+    def shielded(state, _):
+        return safest(agent.ensemble, agent.policy.head, state, flat_out(state), flat_out)
+
+    assert 0 < peak(agent, shielded) < LIMIT < 1.9 < peak(agent, lambda state, _: flat_out(state))
+
+
+@pytest.mark.parametrize("share", [0.0, 1.0])
+def test_only_a_policy_that_shares_control_overrules_the_baseline(agent, share, monkeypatch):
+    monkeypatch.setattr(agent.policy, "forward", flat_out)
+    baseline = Baseline(lambda obs: [1.0], agent.obs, agent.action)
+    controller = BlendingController(baseline, agent.policy, share, agent.ensemble, seed=0)
+    assert (peak(agent, controller.act) < LIMIT) == bool(share)
+
+
+def test_exploration_is_checked_without_a_baseline_too(agent):
+    explorers = [agent.explorer(episode) for episode in range(3)]
+    for level, is_careful in [(2.0, True), (-2.0, False)]:
+        state = agent.window.start(torch.tensor([[level, 0.0]]))
+        assert (len({each.act(state, 0).item() for each in explorers}) == 1) == is_careful
