@@ -10,6 +10,7 @@ from scipy.special import stdtrit
 from torch import Tensor
 
 from rllib_mbmpo.data.episodes import as_float
+from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.model.learner import ModelLearner
 from rllib_mbmpo.model.rollouts import Act, LearnedModel
 from rllib_mbmpo.model.scoring import evenly, stretches_from
@@ -83,8 +84,11 @@ def _blocks(values: np.ndarray) -> np.ndarray:
 class Misses(NamedTuple):
     """How far replays of real actions stray from what really followed.
 
+    The members imagine noise of their own, such as a disturbance that no sensor shows. As far as that
+    takes them is chance, and no miss.
+
     Attributes:
-        reward: The mean error of a step's reward, less the noise that the first step has too.
+        reward: The mean error of a step's reward.
         obs: What nine in ten errors of each entry stay within, under the policy's feedback, [O].
         span: The steps of the longest replay.
     """
@@ -121,16 +125,23 @@ def replay_misses(learner: ModelLearner, model: LearnedModel, policy: Act, lengt
         wanted = torch.where(is_category & (change != 0), own, taken[:, step] + change)
         return head.limited(wanted, None)
 
-    errors = []
+    members, starts = torch.arange(size, device=device), states[:, 0].expand(size, -1, -1)
+    seed = derive_seed(learner.seed, Purpose.COMPARE, learner.counters.fits)
+    noise, errors = model.noise((size, len(rows), length), torch_generator(seed)).to(device), []
     for act in (as_it_was, corrected):
-        members, starts = torch.arange(size, device=device), states[:, 0].expand(size, -1, -1)
-        paths = model.roll_out(members, starts, act, length, outside=outside)
+        paths, noisy = (
+            model.roll_out(members, starts, act, length, each, outside=outside)
+            for each in (None, noise)
+        )
         counts = paths.valid & torch.from_numpy(is_real).to(device)
-        misses = (paths.rewards - earned).abs().nan_to_num()
-        errors.append(float(misses[counts].mean() - misses[..., 0].median()))
-    strays = model.ensemble.difference(window.latest(paths.states[:, :, 1:]), reached).abs()
-    return Misses(
-        max(0.0, min(errors[0], HIDDEN_BY_FEEDBACK * errors[1])),
-        np.quantile(strays[counts].cpu().numpy(), 0.9, axis=0) if counts.any() else window.valid[1],
-        int(is_real.sum(1).max()),
-    )
+        misses, spread = ((paths.rewards - x).abs().nan_to_num() for x in (earned, noisy.rewards))
+        chance = misses[..., 0].median().maximum(spread[counts].mean())
+        errors.append(float(misses[counts].mean() - chance))
+    seen, by_chance = (window.latest(each.states[:, :, 1:]) for each in (paths, noisy))
+    strays = torch.stack([model.ensemble.difference(seen, x).abs() for x in (reached, by_chance)])
+    margins = window.valid[1]
+    if counts.any():
+        real, expected = np.quantile(strays[:, counts].cpu().numpy(), 0.9, axis=1)
+        margins = np.sqrt(np.maximum(0, real**2 - expected**2))
+    reward = max(0.0, min(errors[0], HIDDEN_BY_FEEDBACK * errors[1]))
+    return Misses(reward, margins, int(is_real.sum(1).max()))

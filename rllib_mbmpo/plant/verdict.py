@@ -217,7 +217,7 @@ def _doubt(
     is_misjudged = bool(usual) and imagined[2] < usual["reward"][1] - least_gain
     if is_misjudged or theirs.novel.mean() > MOST_NOVEL_SHARE:
         return "in the models, the baseline does not behave as it does on the plant"
-    if ours.risk.mean() > (max(0.0, usual["violations"][1]) if usual else 0.0):
+    if ours.risk.mean() > (usual["violations"][0] if usual else 0.0):
         return "it comes nearer to a limit than the models can predict"
     if learner.window.length > 1 and learner.counters.sampled_steps:
         tried = sum(real_figures(learner, share)[1] for share in (0.5, 1.0))

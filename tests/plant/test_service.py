@@ -148,6 +148,17 @@ def test_the_baseline_is_compared_with_its_integral_filled():
     assert run.loop.progress.comparison.baseline["reward"][0] > started_empty / 3
 
 
+def test_a_disturbance_that_the_members_imagine_too_is_no_miss():
+    class Rainy(Basin):
+        def step(self, action):
+            self.level += 0.1 * self.np_random.normal()
+            return super().step(action)
+
+    settings = small(train_batch_size=800, dynamics={"train_steps": 200})
+    run = Run(Rainy, settings, history_length=1, baseline=Integrating, **PLANT).trained()
+    assert replay_misses(run.agent, run.model, run.agent.policy, 100).reward < 0.03
+
+
 def test_a_gain_counts_only_beyond_what_the_models_miss_over_the_span():
     good, bad = (fitted(delay) for delay in (0, 12))
     misses = [replay_misses(run.agent, run.model, run.agent.policy, 100) for run in (good, bad)]
