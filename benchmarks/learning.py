@@ -29,6 +29,7 @@ SEEDS = "0,1,2,3,4"
 VARIANTS: dict[str, dict[str, Any]] = {
     "mbmpo": {},
     "mbmpo-tuned": {},
+    "mbmpo-gpu": {"num_gpus": 1},
     "mbmpo-no-adaptation": {"inner_adaptation_steps": 0},
     "mbmpo-effort-0.25": {"effort": 0.25},
     "mbmpo-effort-4": {"effort": 4.0},

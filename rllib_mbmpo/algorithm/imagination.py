@@ -22,6 +22,7 @@ from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.config.settings import MetaSettings
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.nets.graphs import graphed
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class MetaBatch:
 def draw_noise(
     policy: Policy,
     model: LearnedModel,
-    shape: tuple[int, int, int],
+    shape: tuple[int, ...],
     generator: torch.Generator,
     group: int = 1,
 ) -> Tensor:
@@ -151,32 +152,35 @@ def imagine(
     )
 
 
-@torch.no_grad()
 def imagine_share(job: ImaginationJob, model: LearnedModel) -> MetaBatch:
     """Imagines with the adapted policies, and adds log-probabilities, advantages and value targets.
 
     `MetaBatch.join` finishes the work, even of one share.
     """
-    policy, settings, own = job.policy, job.settings, job.rollouts
-    weights = policy.with_context(policy.weights, job.context)
-    shape = (len(weights), job.starts.shape[1], settings.rollout_length)
+    policy, settings = job.policy, job.settings
+    shape = (*job.starts.shape[:2], settings.rollout_length)
     noise = draw_noise(policy, model, shape, torch_generator(job.seed), settings.rollouts_per_start)
-    tasks, noise = (
-        torch.arange(len(weights), device=weights.device),
-        noise[:, own].to(weights.device),
-    )
+    given = (part[:, job.rollouts].to(model.device) for part in (job.starts, noise, job.outside))
+    return _sample(model, policy, job.critic, settings, job.context, *given)
+
+
+@graphed
+@torch.no_grad()
+def _sample(
+    model: LearnedModel,
+    policy: Policy,
+    critic: Critic,
+    settings: MetaSettings,
+    context: Tensor,
+    *given: Tensor,
+) -> MetaBatch:
+    weights, (starts, noise, outside) = policy.with_context(policy.weights, context), given
+    tasks = torch.arange(len(weights), device=weights.device)
     rollouts = imagine(
-        model,
-        policy,
-        weights,
-        tasks,
-        job.starts[:, own],
-        noise,
-        job.outside[:, own],
-        settings.max_uncertainty,
+        model, policy, weights, tasks, starts, noise, outside, settings.max_uncertainty
     )
     limits = model.value_range(rollouts.rewards, rollouts.bonus, settings.gamma)
-    values = job.critic(rollouts.features).clamp(*limits)
+    values = critic(rollouts.features).clamp(*limits)
     gains = advantages(
         model.gains(rollouts.rewards, rollouts.terminated, settings.gamma) + rollouts.bonus,
         values,
