@@ -14,7 +14,7 @@ from rllib_mbmpo.model.rollouts import LearnedModel
 LEVEL = 0.9
 STEPS_AHEAD = (1, 3, 10, 30)
 KEPT_STARTS = 600
-MIN_MISSES, MOST_OVERLAP = 8, 6
+MIN_MISSES, MOST_OVERLAP = 8, 8
 NOISY_PATHS = 6  # Per member.
 MAX_PATH_STEPS = 400_000  # Rolled out at once.
 NOVEL_ERROR = 0.02  # In stds of one step's change, for each std beyond the data.
