@@ -114,9 +114,9 @@ class Loop(Run):
             agent.reconsider(self._episode_length())
             assessor = Assessor(agent, has_drifted=bool(drifting))
             log.fit = agent.fit_ensemble(effort, self.learners, assessor.score)
-            if agent.lengthen_history():
+            if agent.lengthen_history(REBUILT_EFFORT * agent.settings.effort):
                 assessor = Assessor(agent, has_drifted=False)
-                log.fit = agent.fit_ensemble(REBUILT_EFFORT * agent.settings.effort, self.learners)
+                log.fit = agent.fit_ensemble(effort, self.learners)
             clear_alarm(agent)
             log.model = agent.model_to_learn_in(simulator.known, log.fit)
             log.assessment = assessor.assessment(log.fit)

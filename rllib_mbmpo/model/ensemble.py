@@ -102,7 +102,7 @@ class Ensemble(nn.Module):
         num_outputs = self.obs_encoder.width + self.num_noisy + 2
         self.prior: LinearPrior | None = None
         if dynamics_fn or window.length > 1:
-            self.prior = LinearPrior(self.encoder.width, self.num_quantities, bool(dynamics_fn))
+            self.prior = LinearPrior(self.encoder.width, self.num_quantities)
         self.network: Network = (
             CustomNetwork(settings.custom_model, self.encoder.width, num_outputs)
             if settings.custom_model

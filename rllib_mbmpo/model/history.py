@@ -1,8 +1,9 @@
 """Finds how many past steps it takes to predict the plant: for hidden state, lags and dead time.
 
-Regression stands in for the members. It is fitted to one step and judged over several, on its own
+Regression proposes a length. It is fitted to one step and judged over several, on its own
 predictions, by cross-validation. A history also helps it with a nonlinear plant that is fully observed.
-There it stays far behind the members, which tells the two cases apart.
+There it stays far behind the members, which tells most such cases apart. Members that are fitted with
+that length have the last word.
 """
 
 from __future__ import annotations
@@ -32,6 +33,7 @@ RANDOM_FEATURES, FOLDS, FOLD_BLOCK = 48, 4, 20
 NEGLIGIBLE_ERROR = 0.04
 GAIN_FOR_FIRST, GAIN_FOR_LONGER, AS_GOOD, NEAR_THE_MEMBERS = 1.4, 1.2, 1.05, 1.5
 
+GAIN_OF_MEMBERS = 1.1
 LEAST_DELAY, PAST_THE_DELAY = 3, 4
 
 Predictor = Callable[[Tensor, Tensor], Tensor]  # From states and actions to next observations.
@@ -52,8 +54,7 @@ def history_needed(ensemble: Ensemble, buffer: RealBuffer, first_row: int = 0) -
     if is_judged.sum() < LEAST_JUDGED_ROWS:
         return window.length
 
-    states = estimates(ensemble, buffer, rows[is_judged], ensemble.gain)
-    present = _error(ensemble, buffer, rows[is_judged], window, states, ensemble.mean_next_obs)
+    present = _members_error(ensemble, buffer, rows[is_judged])
     if present < NEGLIGIBLE_ERROR:
         return window.length
     delay = dead_time(window, buffer, first_row) or 0
@@ -68,6 +69,20 @@ def history_needed(ensemble: Ensemble, buffer: RealBuffer, first_row: int = 0) -
     if gain * best >= errors[window.length] or best >= NEAR_THE_MEMBERS * present:
         return window.length
     return next(length for length, error in errors.items() if error <= AS_GOOD * best)
+
+
+@torch.no_grad()
+def predicts_better(new: Ensemble, old: Ensemble, buffer: RealBuffer, unseen: np.ndarray) -> bool:
+    """Says whether `new` clearly does, from the rows `unseen`, to which neither was fitted."""
+    rows = buffer.sound(unseen[buffer.last_rows(unseen) >= unseen + STEPS_AHEAD - 1])[-MOST_ROWS:]
+    if not len(rows):
+        return True
+    return GAIN_OF_MEMBERS * _members_error(new, buffer, rows) < _members_error(old, buffer, rows)
+
+
+def _members_error(ensemble: Ensemble, buffer: RealBuffer, rows: np.ndarray) -> float:
+    states = estimates(ensemble, buffer, rows, ensemble.gain)
+    return _error(ensemble, buffer, rows, ensemble.window, states, ensemble.mean_next_obs)
 
 
 def dead_time(window: Window, buffer: RealBuffer, first_row: int) -> int | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from copy import copy, deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -28,9 +29,10 @@ from rllib_mbmpo.model.bands import Calibration
 from rllib_mbmpo.model.bonuses import choose_optimism, choose_shaping
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS, FitReport, fit, gather
-from rllib_mbmpo.model.history import dead_time, history_needed
+from rllib_mbmpo.model.history import dead_time, history_needed, predicts_better
 from rllib_mbmpo.model.rewards import failure_cost, reward_offset, sparsity
 from rllib_mbmpo.model.rollouts import KnownFunctions, LearnedModel
+from rllib_mbmpo.model.scoring import held_out_rows
 from rllib_mbmpo.model.terminations import TerminalRewards
 from rllib_mbmpo.model.units import Identifier
 from rllib_mbmpo.nets.kernels import own_torch_modes
@@ -125,8 +127,8 @@ class ModelLearner(nn.Module):
         self.counters.best_return = None
         self.counters.fitted_rows = len(self.buffer)  # No model has predicted the new steps.
 
-    def lengthen_history(self) -> bool:
-        """Follows a fit. If the steps call for a longer history, the networks start afresh with it."""
+    def lengthen_history(self, effort: float) -> bool:
+        """Follows a fit. If members with a longer history predict better, the run goes on with them."""
         counters, size = self.counters, len(self.buffer)
         if (
             "history_length" not in counters.left_open
@@ -135,11 +137,25 @@ class ModelLearner(nn.Module):
             return False
         counters.searched_rows = size
         length = history_needed(self.ensemble, self.buffer, counters.stale_rows)
-        if length > 1:
+        is_longer = length > self.window.length and self._tries_history(length, effort)
+        if self.window.length > 1:
             counters.delay = dead_time(self.window, self.buffer, counters.stale_rows)
-        if length == self.window.length:
+        return is_longer
+
+    def _tries_history(self, length: int, effort: float) -> bool:
+        rival = ModelLearner(self.obs, self.action, replace(self.settings, history_length=length))
+        rival.buffer, rival.counters, rival.codes = (
+            copy(self.buffer),
+            deepcopy(self.counters),
+            self.codes,
+        )
+        rival.to(self.device).fit_ensemble(effort)
+        unseen = held_out_rows(self.buffer, self.settings.dynamics)
+        unseen = unseen[unseen >= self.counters.stale_rows]
+        if not predicts_better(rival.ensemble, self.ensemble, self.buffer, unseen):
             return False
-        self._rebuild(replace(self.settings, history_length=length))
+        self._rebuild(rival.settings)
+        self.ensemble, self.model_optimiser = rival.ensemble, rival.model_optimiser
         return True
 
     def take_codes(self, codes: Tensor) -> None:

@@ -37,10 +37,8 @@ class LinearPrior(nn.Module):
     scale: Tensor
     whitening: Tensor
 
-    def __init__(self, num_inputs: int, num_changes: int, is_robust: bool) -> None:
-        """With `is_robust` it fits most steps well, and leaves such as contacts to the networks."""
+    def __init__(self, num_inputs: int, num_changes: int) -> None:
         super().__init__()
-        self._rounds = REWEIGHTINGS * is_robust
         self.register_buffer("weights", torch.zeros(num_inputs + 1, num_changes))
         self.register_buffer("scale", torch.ones(num_changes))
         self.register_buffer("whitening", torch.zeros(num_inputs, num_inputs))
@@ -54,10 +52,14 @@ class LinearPrior(nn.Module):
         return torch.cat([linear.addcmul(changes, self.scale * fading), rest], dim=-1)
 
     def fit(self, inputs: Tensor, changes: Tensor, is_whole: Tensor | slice) -> None:
-        """Solves for `changes` [N, n] from `inputs` [N, I], on the rows that `is_whole` picks."""
+        """Solves for `changes` [N, n] from `inputs` [N, I], on the rows that `is_whole` picks.
+
+        It fits most steps well, and leaves such as contacts to the networks. Plain least squares
+        would answer those with large weights, under which a free run diverges.
+        """
         features, changes = F.pad(inputs[is_whole], (0, 1), value=1.0), changes[is_whole]
         self.weights.copy_(ridge(features, changes))
-        for _ in range(self._rounds):
+        for _ in range(REWEIGHTINGS):
             misses = (changes - features @ self.weights).norm(dim=-1, keepdim=True)
             shares = 1 / (1 + misses / (misses.median() + 1e-6))
             self.weights.copy_(ridge(shares * features, shares * changes))

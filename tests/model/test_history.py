@@ -23,6 +23,11 @@ def test_a_fully_observed_env_gets_none(env):
     assert Run(env, QUICK).train()["dynamics"]["history_length"] == 1
 
 
+def test_a_history_that_the_members_gain_nothing_by_is_not_taken(monkeypatch):
+    monkeypatch.setattr("rllib_mbmpo.model.learner.history_needed", lambda *_: 6)
+    assert Run("Pendulum-v1", QUICK).train()["dynamics"]["history_length"] == 1
+
+
 def test_a_given_length_stays():
     run = Run(Lag, QUICK, {"delay": 4}, history_length=1)
     with pytest.warns(Warning, match="history_length"):

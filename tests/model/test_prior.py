@@ -6,8 +6,8 @@ from rllib_mbmpo.model.prior import LinearPrior, inputs_that_matter
 INPUTS = torch.randn(400, 2, generator=torch.Generator().manual_seed(0))
 
 
-def fitted(changes, is_robust=False):
-    prior = LinearPrior(2, 1, is_robust)
+def fitted(changes):
+    prior = LinearPrior(2, 1)
     prior.fit(INPUTS, changes, slice(None))
     return prior
 
@@ -19,10 +19,9 @@ def test_the_network_counts_within_the_data_and_the_line_alone_beyond_it():
     assert added.tolist() == pytest.approx([prior.scale.item(), 0.0], abs=2e-3)
 
 
-def test_a_robust_fit_leaves_rare_jumps_to_the_networks():
+def test_it_leaves_rare_jumps_to_the_networks():
     changes = INPUTS[:, :1] - 6 * (INPUTS[:, :1] > 1.5)
-    plain, robust = (fitted(changes, flag).weights[0, 0].item() for flag in (False, True))
-    assert plain < 0.5 and robust == pytest.approx(1.0, abs=0.02)
+    assert fitted(changes).weights[0, 0].item() == pytest.approx(1.0, abs=0.02)
 
 
 @pytest.mark.parametrize(("effect", "seen"), [(0.0, [1, 0]), (1.0, [1, 1])])
