@@ -114,7 +114,7 @@ class Loop(Run):
             agent.reconsider(self._episode_length())
             assessor = Assessor(agent, has_drifted=bool(drifting))
             log.fit = agent.fit_ensemble(effort, self.learners, assessor.score)
-            if agent.lengthen_history(REBUILT_EFFORT * agent.settings.effort):
+            if agent.choose_history(REBUILT_EFFORT * agent.settings.effort):
                 assessor = Assessor(agent, has_drifted=False)
                 log.fit = agent.fit_ensemble(effort, self.learners)
             clear_alarm(agent)

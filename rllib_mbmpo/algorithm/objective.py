@@ -74,7 +74,7 @@ def meta_loss(
     ratio = _ratio(head.log_prob(outputs, views.log_std, after.samples), after)
     clipped = ratio.clamp(1 - settings.clip_param, 1 + settings.clip_param)
     gain = torch.minimum(ratio * after.advantages, clipped * after.advantages)
-    entropy = head.entropy(outputs, views.log_std)
+    entropy = head.entropy(outputs, views.log_std, settings.max_log_std)
     objective = gain + settings.entropy_coeff * entropy - OVERSHOOT_COEFF * head.overshoot(outputs)
     shares = mask / (mask.sum(1, keepdim=True).clamp(min=1) * len(mask))
     surrogate, entropy = ((term.detach() * shares).sum() for term in (gain, entropy))

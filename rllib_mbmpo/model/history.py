@@ -33,7 +33,6 @@ RANDOM_FEATURES, FOLDS, FOLD_BLOCK = 48, 4, 20
 NEGLIGIBLE_ERROR = 0.04
 GAIN_FOR_FIRST, GAIN_FOR_LONGER, AS_GOOD, NEAR_THE_MEMBERS = 1.4, 1.2, 1.05, 1.5
 
-GAIN_OF_MEMBERS = 1.1
 LEAST_DELAY, PAST_THE_DELAY = 3, 4
 
 Predictor = Callable[[Tensor, Tensor], Tensor]  # From states and actions to next observations.
@@ -65,19 +64,25 @@ def history_needed(ensemble: Ensemble, buffer: RealBuffer, first_row: int = 0) -
         + NEGLIGIBLE_ERROR / 4
         for length in (window.length, *longer)
     }
-    best, gain = min(errors.values()), GAIN_FOR_FIRST if window.length == 1 else GAIN_FOR_LONGER
+    best, gain = min(errors.values()), _least_gain(window)
     if gain * best >= errors[window.length] or best >= NEAR_THE_MEMBERS * present:
         return window.length
     return next(length for length, error in errors.items() if error <= AS_GOOD * best)
 
 
 @torch.no_grad()
-def predicts_better(new: Ensemble, old: Ensemble, buffer: RealBuffer, unseen: np.ndarray) -> bool:
-    """Says whether `new` clearly does, from the rows `unseen`, to which neither was fitted."""
+def is_preferred(new: Ensemble, old: Ensemble, buffer: RealBuffer, unseen: np.ndarray) -> bool:
+    """Judges from the rows `unseen`, to which neither was fitted. A longer history must clearly win."""
     rows = buffer.sound(unseen[buffer.last_rows(unseen) >= unseen + STEPS_AHEAD - 1])[-MOST_ROWS:]
+    is_longer = new.window.length > old.window.length
     if not len(rows):
-        return True
-    return GAIN_OF_MEMBERS * _members_error(new, buffer, rows) < _members_error(old, buffer, rows)
+        return is_longer
+    gain = _least_gain(old.window) if is_longer else 1 / AS_GOOD
+    return gain * _members_error(new, buffer, rows) < _members_error(old, buffer, rows)
+
+
+def _least_gain(window: Window) -> float:
+    return GAIN_FOR_FIRST if window.length == 1 else GAIN_FOR_LONGER
 
 
 def _members_error(ensemble: Ensemble, buffer: RealBuffer, rows: np.ndarray) -> float:

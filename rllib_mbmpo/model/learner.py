@@ -29,7 +29,7 @@ from rllib_mbmpo.model.bands import Calibration
 from rllib_mbmpo.model.bonuses import choose_optimism, choose_shaping
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS, FitReport, fit, gather
-from rllib_mbmpo.model.history import dead_time, history_needed, predicts_better
+from rllib_mbmpo.model.history import dead_time, history_needed, is_preferred
 from rllib_mbmpo.model.rewards import failure_cost, reward_offset, sparsity
 from rllib_mbmpo.model.rollouts import KnownFunctions, LearnedModel
 from rllib_mbmpo.model.scoring import held_out_rows
@@ -127,8 +127,8 @@ class ModelLearner(nn.Module):
         self.counters.best_return = None
         self.counters.fitted_rows = len(self.buffer)  # No model has predicted the new steps.
 
-    def lengthen_history(self, effort: float) -> bool:
-        """Follows a fit. If members with a longer history predict better, the run goes on with them."""
+    def choose_history(self, effort: float) -> bool:
+        """Follows a fit. Tries members with a longer history, or else with none; True if they won."""
         counters, size = self.counters, len(self.buffer)
         if (
             "history_length" not in counters.left_open
@@ -137,10 +137,13 @@ class ModelLearner(nn.Module):
             return False
         counters.searched_rows = size
         length = history_needed(self.ensemble, self.buffer, counters.stale_rows)
-        is_longer = length > self.window.length and self._tries_history(length, effort)
-        if self.window.length > 1:
-            counters.delay = dead_time(self.window, self.buffer, counters.stale_rows)
-        return is_longer
+        length = length if length > self.window.length else 1
+        is_new = length != self.settings.history_length and self._tries_history(length, effort)
+        has_history = self.window.length > 1
+        counters.delay = (
+            dead_time(self.window, self.buffer, counters.stale_rows) if has_history else None
+        )
+        return is_new
 
     def _tries_history(self, length: int, effort: float) -> bool:
         rival = ModelLearner(self.obs, self.action, replace(self.settings, history_length=length))
@@ -152,7 +155,7 @@ class ModelLearner(nn.Module):
         rival.to(self.device).fit_ensemble(effort)
         unseen = held_out_rows(self.buffer, self.settings.dynamics)
         unseen = unseen[unseen >= self.counters.stale_rows]
-        if not predicts_better(rival.ensemble, self.ensemble, self.buffer, unseen):
+        if not is_preferred(rival.ensemble, self.ensemble, self.buffer, unseen):
             return False
         self._rebuild(rival.settings)
         self.ensemble, self.model_optimiser = rival.ensemble, rival.model_optimiser

@@ -16,7 +16,7 @@ from rllib_mbmpo.nets.kernels import own_torch_modes
 
 IMPOSSIBLE, MASKED = -1e4, -2e3
 UNLIMITED = 1e30
-ENOUGH_ENTROPY = 0.6
+ENOUGH_ENTROPY = 0.9
 RAREST = 0.1  # Of a class's probability under the uniform distribution.
 
 
@@ -164,17 +164,20 @@ class ActionHead(nn.Module):
             terms.append(self._logits(outputs).log_softmax(-1).gather(-1, chosen).sum((-2, -1)))
         return sum(terms[1:], terms[0])
 
-    def entropy(self, outputs: Tensor, log_std: Tensor) -> Tensor:
+    def entropy(self, outputs: Tensor, log_std: Tensor, max_log_std: float) -> Tensor:
         """Returns the entropy per action column, broadcastable to [...].
 
-        A category counts only up to `ENOUGH_ENTROPY` of its maximum. Where one step's choice matters
-        little, a bonus for more would keep the policy near uniform, and so away from any far goal.
+        A category counts only up to a share of its maximum, which falls with the quantities' largest
+        variance. Where one step's choice matters little, a bonus for more would keep the policy near
+        uniform, and so away from any far goal.
         """
         entropy = log_std.sum(-1) + self.num_quantities * 0.5 * math.log(2 * math.pi * math.e)
         if self.num_categories:
             log_probs = self._logits(outputs).log_softmax(-1)
             each = -(log_probs.exp() * log_probs).sum(-1)
-            entropy = entropy + each.minimum(self.enough_entropy).sum(-1)
+            entropy = entropy + each.minimum(self.enough_entropy * math.exp(2 * max_log_std)).sum(
+                -1
+            )
         return entropy / (self.num_quantities + self.num_categories)
 
     def overshoot(self, outputs: Tensor) -> Tensor:

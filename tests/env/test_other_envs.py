@@ -10,8 +10,10 @@ from gymnasium import spaces
 
 from benchmarks.tasks import TASKS
 from rllib_mbmpo import Trainer, load_model, load_policy
-from rllib_mbmpo.algorithm.exploration import coloured
+from rllib_mbmpo.algorithm.exploration import Draws, coloured
+from rllib_mbmpo.data.columns import Column
 from rllib_mbmpo.errors import MBMPOWarning
+from rllib_mbmpo.nets.actions import ActionHead
 from tests.helpers import SMALL_CONFIG, Run, arrays_of, assert_same_arrays, small, small_config
 from tests.toy_envs import AnySpaces, Faulty, Point
 
@@ -184,3 +186,19 @@ def test_a_separate_network_learns_a_reward_that_depends_on_the_next_observation
         ensemble.outcome(outputs, state, action, torch.tensor([[0.8], [1.2]]))
     )
     assert run.report.reward_error < 0.02 and near > far
+
+
+def test_coloured_noise_keeps_each_classs_chance_but_holds_a_choice_longer():
+    head, logits = (
+        ActionHead((Column(low=0, high=2, classes=3),)),
+        torch.tensor([0.6, 0.3, 0.1]).log(),
+    )
+    repeats = []
+    for colour in (0.0, 1.0):
+        draws = Draws(head, 0, colour)
+        chosen = (torch.cat([draws.at(step) for step in range(30_000)]) + logits).argmax(1)
+        assert (chosen.bincount() / len(chosen)).tolist() == pytest.approx(
+            [0.6, 0.3, 0.1], abs=0.03
+        )
+        repeats.append((chosen.diff() == 0).float().mean())
+    assert repeats[0] < 0.5 and repeats[1] > 0.65

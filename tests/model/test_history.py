@@ -28,6 +28,15 @@ def test_a_history_that_the_members_gain_nothing_by_is_not_taken(monkeypatch):
     assert Run("Pendulum-v1", QUICK).train()["dynamics"]["history_length"] == 1
 
 
+def test_a_needless_history_is_dropped_later(monkeypatch):
+    run = Run("Pendulum-v1", QUICK)
+    with monkeypatch.context() as patch:
+        patch.setattr("rllib_mbmpo.model.learner.history_needed", lambda *_: 12)
+        patch.setattr("rllib_mbmpo.model.learner.is_preferred", lambda *_: True)
+        assert run.train()["dynamics"]["history_length"] == 12
+    assert [run.train()["dynamics"]["history_length"] for _ in range(2)] == [1, 1]
+
+
 def test_a_given_length_stays():
     run = Run(Lag, QUICK, {"delay": 4}, history_length=1)
     with pytest.warns(Warning, match="history_length"):
