@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -20,6 +21,7 @@ from rllib_mbmpo.algorithm.critic import (
 )
 from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.config.settings import MetaSettings
+from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.model.rollouts import LearnedModel
 from rllib_mbmpo.nets.graphs import graphed
@@ -107,7 +109,6 @@ def imagine(
     model: LearnedModel,
     policy: Policy,
     weights: Tensor,
-    tasks: Tensor,
     starts: Tensor,
     noise: Tensor,
     outside: Tensor | None = None,
@@ -119,7 +120,6 @@ def imagine(
         model: Predicts what follows each action.
         policy: The network.
         weights: Each task's policy weights, [T, P]; or [1, P] for all.
-        tasks: Task ids, [T].
         starts: First states, [T, R, S].
         noise: From `draw_noise`, [T, R, H, ...]. Its H is the rollouts' length.
         outside: The exogenous entries to replay, [T, R, H, X].
@@ -134,7 +134,8 @@ def imagine(
         samples.append(head.sample(outputs[-1], views.log_std, step_noises[step]))
         return head.to_env(samples[-1], policy.window.last_action(state))
 
-    members, doubting = tasks % model.size, max_uncertainty is not None
+    members = torch.arange(len(starts), device=starts.device) % model.size
+    doubting = max_uncertainty is not None
     paths = model.roll_out(members, starts, act, len(step_noises), model_noise, doubting, outside)
     valid = paths.valid
     if max_uncertainty is not None:
@@ -150,6 +151,26 @@ def imagine(
         valid=valid,
         uncertainty=paths.uncertainty,
     )
+
+
+def imagine_from(
+    buffer: RealBuffer,
+    rows: np.ndarray,
+    model: LearnedModel,
+    policy: Policy,
+    weights: Tensor,
+    noise: Tensor,
+    max_uncertainty: float | None = None,
+) -> Rollouts:
+    """Is `imagine` from the real `rows` [T, R], with what followed them there."""
+    starts, outside = (
+        part.unflatten(0, rows.shape).to(model.device)
+        for part in (
+            buffer.states(rows.ravel(), model.window),
+            buffer.outside(rows.ravel(), noise.shape[2], model.window),
+        )
+    )
+    return imagine(model, policy, weights, starts, noise.to(model.device), outside, max_uncertainty)
 
 
 def imagine_share(job: ImaginationJob, model: LearnedModel) -> MetaBatch:
@@ -175,10 +196,7 @@ def _sample(
     *given: Tensor,
 ) -> MetaBatch:
     weights, (starts, noise, outside) = policy.with_context(policy.weights, context), given
-    tasks = torch.arange(len(weights), device=weights.device)
-    rollouts = imagine(
-        model, policy, weights, tasks, starts, noise, outside, settings.max_uncertainty
-    )
+    rollouts = imagine(model, policy, weights, starts, noise, outside, settings.max_uncertainty)
     limits = model.value_range(rollouts.rewards, rollouts.bonus, settings.gamma)
     values = critic(rollouts.features).clamp(*limits)
     gains = advantages(

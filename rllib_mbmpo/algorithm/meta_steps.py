@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.algorithm.batches import Batch
-from rllib_mbmpo.algorithm.imagination import ImaginationJob, MetaBatch, draw_noise, imagine
+from rllib_mbmpo.algorithm.imagination import ImaginationJob, MetaBatch, draw_noise, imagine_from
 from rllib_mbmpo.algorithm.objective import adapt
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.errors import TrainingError, warn
@@ -69,18 +69,18 @@ class MetaSteps:
         Returns:
             Their median drift over the full length, and the share of rollouts that they agree on.
         """
-        agent, meta, tasks = self._agent, self.settings, torch.arange(len(self.context))
+        agent, meta, policy = self._agent, self.settings, self._agent.policy
         seed = derive_seed(agent.seed, Purpose.PROBE, agent.counters.fits)
-        shape, rng = (len(tasks), PROBE_ROLLOUTS, meta.rollout_length), np.random.default_rng(seed)
-        rows = agent.buffer.draw_starts(math.prod(shape[:2]), meta.start_recency, 0.0, rng)
-        starts = agent.buffer.states(rows, agent.window).unflatten(0, shape[:2])
-        outside = agent.buffer.outside(rows, shape[2], agent.window).unflatten(0, shape[:2])
-        noise = draw_noise(agent.policy, model, shape, torch_generator(seed))
-        tasks, starts, noise, outside = (
-            x.to(agent.device) for x in (tasks, starts, noise, outside)
+        shape, rng = (
+            (len(self.context), PROBE_ROLLOUTS, meta.rollout_length),
+            np.random.default_rng(seed),
         )
-        weights = agent.policy.weights.detach()
-        probe = imagine(model, agent.policy, weights, tasks, starts, noise, outside, math.inf)
+        rows = agent.buffer.draw_starts(math.prod(shape[:2]), meta.start_recency, 0.0, rng)
+        rows, noise = (
+            rows.reshape(shape[:2]),
+            draw_noise(policy, model, shape, torch_generator(seed)),
+        )
+        probe = imagine_from(agent.buffer, rows, model, policy, policy.weights, noise, math.inf)
         drift = (probe.uncertainty * probe.valid).cummax(-1).values
         # While disagreement is part of the reward, it must be imagined to count.
         limit = math.inf if model.shaping else meta.max_uncertainty or math.inf

@@ -12,9 +12,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from rllib_mbmpo.algorithm.agent import Agent
-from rllib_mbmpo.algorithm.imagination import draw_noise, imagine
+from rllib_mbmpo.algorithm.imagination import draw_noise, imagine_from
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.model.rollouts import LearnedModel
@@ -79,23 +80,18 @@ def _earns_less(gains: Tensor, others: Tensor, errors: float) -> bool:
 def episode_gains(agent: Agent, model: LearnedModel, weights: Tensor, length: int) -> Tensor:
     """Runs each of `weights` [W, P] from the same real states and with common random numbers; [W, N]."""
     seed = derive_seed(agent.seed, Purpose.TRIAL, agent.counters.fits)
-    buffer, size, device = agent.buffer, model.size, agent.device
+    buffer, size, policy = agent.buffer, model.size, agent.policy
     count = max(2, ROLLOUTS // size)
     rows = buffer.draw_starts(size * count, 1.0, RESET_SHARE, np.random.default_rng(seed))
-    model_noise = model.noise((size * count, length), torch_generator(seed))
-    starts, outside, noise = (
-        torch.cat([part.unflatten(0, (size, count)).to(device)] * len(weights))
-        for part in (
-            buffer.states(rows, agent.window),
-            buffer.outside(rows, length, agent.window),
-            torch.nn.functional.pad(model_noise, (agent.policy.head.width, 0)),
-        )
+    noise = F.pad(model.noise((size, count, length), torch_generator(seed)), (policy.head.width, 0))
+    rows, noise = (
+        np.tile(rows.reshape(size, count), (len(weights), 1)),
+        torch.cat([noise] * len(weights)),
     )
     # A penalty on disagreement stands for a risk. A bonus is no part of what the user wants.
     is_penalty = model.shaping is not None and model.shaping.weight < 0
     model = replace(model, optimism=None, shaping=model.shaping if is_penalty else None)
-    each, tasks = weights.repeat_interleave(size, 0), torch.arange(len(starts), device=device)
-    paths = imagine(model, agent.policy, each, tasks, starts, noise, outside)
+    paths = imagine_from(buffer, rows, model, policy, weights.repeat_interleave(size, 0), noise)
     gains = model.episode_gains(paths.rewards, paths.terminated) + paths.bonus
     return (gains * paths.valid).sum(-1).view(len(weights), -1)
 
@@ -107,13 +103,10 @@ def forecast(agent: Agent, model: LearnedModel, horizon: int) -> tuple[float, fl
         Their mean return, and the share of their steps that break a limit.
     """
     seed = derive_seed(agent.seed, Purpose.DIAGNOSE, agent.counters.fits)
-    rows, count = agent.buffer.episode_starts[-5:], len(agent.adapted)
-    shape = (count, len(rows), min(horizon, MAX_FORECAST_STEPS))
-    starts = agent.buffer.states(rows, agent.window).expand(count, -1, -1).to(agent.device)
-    outside = agent.buffer.outside(rows, shape[2], agent.window).expand(*shape, -1).to(agent.device)
-    noise = draw_noise(agent.policy, model, shape, torch_generator(seed)).to(agent.device)
-    model, tasks = replace(model, shaping=None), torch.arange(count, device=agent.device)
-    rollouts = imagine(model, agent.policy, agent.adapted, tasks, starts, noise, outside)
+    rows = np.tile(agent.buffer.episode_starts[-5:], (len(agent.adapted), 1))
+    shape, model = (*rows.shape, min(horizon, MAX_FORECAST_STEPS)), replace(model, shaping=None)
+    noise = draw_noise(agent.policy, model, shape, torch_generator(seed))
+    rollouts = imagine_from(agent.buffer, rows, model, agent.policy, agent.adapted, noise)
     reached = agent.window.latest(rollouts.states[:, :, 1:])[rollouts.valid].cpu().numpy()
     broken = violated(agent.window.obs, reached).sum() / max(1, len(reached))
     return rollouts.returns().mean().item(), float(broken)

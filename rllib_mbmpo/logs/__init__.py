@@ -76,17 +76,14 @@ def _tables(location: Any, request: Request, has_others: bool) -> list[Table]:
         if sheet and not any(file.suffix.lower().startswith(".xls") for file in files):
             raise InputError(f"{location} is no workbook, so it has no sheet {sheet!r}.")
         parts = [file for file in files if file.suffix.lower() == ".parquet"]
-        is_one = (
+        # Parquet files are parts of one table, unless each may hold other tags of a trend.
+        is_one = parts and (
             not request.source.obs
             or (len(parts) == 1 and not has_others)
             or "=" in parts[0].parent.name
-            if parts
-            else True
         )
-        tables, passed = (
-            [arrays.read_parquet(parts, location, request)] if parts and is_one else [],
-            [],
-        )
+        tables = [arrays.read_parquet(parts, location, request)] if is_one else []
+        passed = []
         for file in [file for file in files if not (is_one and file in parts)]:
             label = location if file == path else f"{location}/{file.relative_to(path)}"
             stem = file.stem if file == path else file.relative_to(path).with_suffix("").as_posix()

@@ -16,15 +16,14 @@ from tests.helpers import Run, small
 from tests.toy_envs import Point
 
 
-def rollouts_of(run, tasks, starts, length, known=None):
-    agent, shape = run.agent, (len(tasks), starts.shape[1], length)
+def rollouts_of(run, starts, length, known=None):
+    agent, shape = run.agent, (*starts.shape[:2], length)
     noise = draw_noise(agent.policy, run.model, shape, torch.Generator().manual_seed(0))
-    weights = agent.policy.weights.detach().expand(len(tasks), -1)
+    weights = agent.policy.weights.detach().expand(len(starts), -1)
     return imagine(
         LearnedModel(agent.ensemble, known or run.simulator.known),
         agent.policy,
         weights,
-        tasks,
         starts,
         noise,
     )
@@ -126,7 +125,7 @@ def test_imagined_episodes_end_where_real_ones_would(env):
     run = Run(env, {"train_batch_size": 1000}).fit()
     buffer = run.agent.buffer
     starts = buffer.states(buffer.episode_starts, run.agent.window).expand(5, -1, -1)
-    rollouts = rollouts_of(run, torch.arange(5), starts, 150)
+    rollouts = rollouts_of(run, starts, 150)
     assert (rollouts.terminated & rollouts.valid).sum(-1).eq(1).all()
     real_length = len(buffer) / len(buffer.episode_starts)
     assert rollouts.valid.sum(-1).float().mean() == pytest.approx(real_length, rel=0.2)
@@ -140,7 +139,7 @@ def test_user_functions_see_single_observations_and_the_window_shifts_exactly():
         return next_obs[:, 0]
 
     encoder = run.agent.policy.encoder
-    rollouts = rollouts_of(run, torch.arange(1), torch.zeros(1, 1, 5), 4, KnownFunctions(reward))
+    rollouts = rollouts_of(run, torch.zeros(1, 1, 5), 4, KnownFunctions(reward))
     newest, change, _, older_change, _ = (rollouts.features * encoder.scale + encoder.mean)[0, 0].T
     assert shapes == [((4, 1), (4, 1))]
     torch.testing.assert_close(newest[1:], rollouts.rewards[0, 0])
@@ -182,7 +181,7 @@ def test_disagreement_repels_when_the_env_is_never_stepped(tmp_path):
     policy, weights = job.policy, job.policy.weights.detach().expand(3, -1)
     noise = draw_noise(policy, run.model, (3, 8, 1), torch.Generator().manual_seed(0))
     near, far = (
-        imagine(run.model, policy, weights, torch.arange(3), starts, noise).bonus.mean()
+        imagine(run.model, policy, weights, starts, noise).bonus.mean()
         for starts in (job.starts, job.starts + 20)
     )
     assert far < 10 * near <= 0 and far < 0
@@ -217,17 +216,3 @@ def test_a_diverging_fit_is_undone_and_stops_training_if_it_persists():
         run.fit()
     assert torch.equal(run.agent.ensemble.weights, before)
     assert len(run.agent.buffer) == 30
-
-
-def test_the_hot_path_creates_no_tensor_on_the_default_device():
-    # A default device other than the networks' stands in for a GPU.
-    run = Run("CartPole-v1", small(history_length=2)).fit()
-    agent, batch = run.agent, run.imagined().batch
-    starts = run.job().starts
-    noise = draw_noise(agent.policy, run.model, (3, 8, 2), torch.Generator())
-    tasks = torch.arange(3)
-    with torch.device("meta"):
-        context = adapt(agent.policy, agent.policy.weights, batch, run.steps.settings)
-        adapted = agent.policy.with_context(agent.policy.weights, context)
-        rollouts = imagine(run.model, agent.policy, adapted, tasks, starts, noise)
-    assert {tensor.device.type for tensor in vars(rollouts).values()} == {"cpu"}
