@@ -38,6 +38,11 @@ class Facts(NamedTuple):
         """Follows `entries` while they are few, and levels off at 40: wide observations repeat much."""
         return 1 / (1 / self.entries + 1 / 40)
 
+    @property
+    def breadth(self) -> float:
+        """Rises from 0 to 1 with the entries."""
+        return self.size**4 / (self.size**4 + 10**4)
+
     def maturity(self, half_way: float) -> float:
         """Rises from 0 to 1 with the data."""
         return self.steps / (self.steps + half_way)
@@ -51,7 +56,7 @@ def shapes(facts: Facts) -> dict[str, Any]:
     return {
         "dynamics_model['ensemble_size']": round(3 + 2 / (1 + (size / 5) ** 4)),
         "dynamics_model['fcnet_hiddens']": [width] * depth,
-        "model['fcnet_hiddens']": [16 * round(4 + 4 * size**4 / (size**4 + 10**4))] * 2,
+        "model['fcnet_hiddens']": [16 * round(4 + 4 * facts.breadth)] * 2,
     }
 
 
@@ -60,10 +65,9 @@ def rates(facts: Facts, tasks: int) -> dict[str, Any]:
     size, age = facts.size, facts.maturity(6_000)
     # The policy looks as far ahead as the data supports, and more entries need more data.
     span = 3 * min(facts.horizon, LONGEST_EPISODE) ** (2 / 3)
-    span = 1 + span * (0.2 + 0.8 * facts.maturity(size**4))
-    length = round(
-        1 + 1 / (1.5 / span + 1 / 64)
-    )  # At most: the models decide how far they are trusted.
+    span = 1 + span * (0.2 + 0.8 * facts.maturity(size**5 / 4))
+    # The more entries, the sooner noise drowns an action's effect, and the critic must take over.
+    length = round(1 + 1 / (1.5 / span + 1 / 64 + facts.breadth / 20))  # The models may shorten it.
     return {
         "learn_every": round(100 + 200 * facts.maturity(20_000 / size)),
         "dynamics_model['batch_size']": round(48 + 220 * facts.maturity(4_000 / size)),
@@ -73,6 +77,7 @@ def rates(facts: Facts, tasks: int) -> dict[str, Any]:
         "dynamics_model['weight_decay']": round(size**2 / (size**2 + 64) * 0.8 * (1 - age), 3),
         "num_maml_steps": round(14 + 5.6 * size**0.5),
         "gamma": round(1 - 1 / span, 4),
+        "lambda_": round(0.97 - 0.07 * facts.breadth, 3),
         "rollout_length": length,
         "rollouts_per_task": round(1_900 * size**0.3 / max(length, 10) / tasks + 1),
         "entropy_coeff": round(0.035 * facts.actions**0.6, 3),

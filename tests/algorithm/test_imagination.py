@@ -122,7 +122,7 @@ def test_optimism_pays_where_poor_members_disagree_and_about_nothing_on_the_data
 
 @pytest.mark.parametrize("env", [CartPoleWrapper, "CartPole-v1"])
 def test_imagined_episodes_end_where_real_ones_would(env):
-    run = Run(env, {"train_batch_size": 1000}).fit()
+    run = Run(env, {"train_batch_size": 1000, "noise_colour": 0}).fit()
     buffer = run.agent.buffer
     starts = buffer.states(buffer.episode_starts, run.agent.window).expand(5, -1, -1)
     rollouts = rollouts_of(run, starts, 150)
