@@ -65,7 +65,7 @@ def rates(facts: Facts, tasks: int) -> dict[str, Any]:
     size, age = facts.size, facts.maturity(6_000)
     # The policy looks as far ahead as the data supports, and more entries need more data.
     span = 3 * min(facts.horizon, LONGEST_EPISODE) ** (2 / 3)
-    span = 1 + span * (0.2 + 0.8 * facts.maturity(size**5 / 4))
+    span = 1 + span * (0.2 + 0.8 * facts.maturity(size**4))
     # The more entries, the sooner noise drowns an action's effect, and the critic must take over.
     length = round(1 + 1 / (1.5 / span + 1 / 64 + facts.breadth / 20))  # The models may shorten it.
     return {
