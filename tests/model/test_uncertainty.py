@@ -83,7 +83,7 @@ def test_disagreement_shortens_the_rollouts_and_adds_to_their_number(
     run = Run(settings=small(rollout_length=40, rollouts_per_task=24, max_uncertainty=limit)).fit()
     uncertainty = torch.full((2, 8, 40), drift).cumsum(-1)
     probe = Rollouts(*[None] * 7, valid=uncertainty > 0, uncertainty=uncertainty)
-    monkeypatch.setattr(meta_steps, "imagine", lambda *_: probe)
+    monkeypatch.setattr(meta_steps, "imagine_from", lambda *_: probe)
     settings = meta_steps.MetaSteps(run.agent, run.model, 100).settings
     assert settings.rollout_length == length
     assert settings.rollouts_per_task * length == pytest.approx(24 * 40, rel=0.1)
