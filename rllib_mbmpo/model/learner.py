@@ -159,6 +159,7 @@ class ModelLearner(nn.Module):
             return False
         self._rebuild(rival.settings)
         self.ensemble, self.model_optimiser = rival.ensemble, rival.model_optimiser
+        self.take_codes(rival.codes)
         return True
 
     def take_codes(self, codes: Tensor) -> None:
