@@ -5,16 +5,11 @@ from torch.overrides import TorchFunctionMode
 
 GPU = torch.device("cuda", 0)
 CROSSING = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "_parse_to"}
-WAITING = {"item", "tolist", "nonzero", "__bool__", "__int__", "__float__", "cpu"}
 AS_THE_FIRST = {"expand_as", "view_as", "__getitem__"}
 
 
 def is_on_gpu(tensor):
     return getattr(tensor.untyped_storage(), "is_on_gpu", False)
-
-
-def needs_the_host(index):
-    return isinstance(index, list) or getattr(index, "dtype", None) is torch.bool
 
 
 def names_a_device(value):
@@ -24,23 +19,10 @@ def names_a_device(value):
 class MockGPU(TorchFunctionMode):
     """Marks the storages that would be on the GPU, and refuses to mix them with others."""
 
-    waits = 0  # How often the host would have waited for it.
-
-    def watched(self, call):
-        """Runs a call that would become a CUDA graph, and notes whether it could have."""
-        before, result = self.waits, call()
-        self.capturable[call.func.__name__] = self.waits == before
-        return result, True
-
-    def __enter__(self):
-        self.capturable = {}
-        return super().__enter__()
-
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), function.__name__
         tensors = tensors_in((*args, *kwargs.values()))
         placed = [is_on_gpu(x) for x in tensors]
-        self.waits += name in WAITING and any(placed)
         if name == "__get__" and placed[0]:
             answers = {"device": GPU, "is_cuda": True, "is_cpu": False}
             if (attribute := getattr(function.__self__, "__name__", "")) in answers:
@@ -54,15 +36,13 @@ class MockGPU(TorchFunctionMode):
         on_gpu = placed[0] if name in AS_THE_FIRST or name.startswith("new_") else any(placed)
         if name in ("__getitem__", "__setitem__"):  # An index or a value may be on the CPU.
             is_mixed = not placed[0] and any(map(is_on_gpu, tensors_in(args[1])))
-            on_gpu, index = placed[0], args[1] if isinstance(args[1], tuple) else args[1:2]
-            self.waits += on_gpu and any(map(needs_the_host, index))
+            on_gpu = placed[0]
         else:
             is_mixed = on_gpu and any(not is_on_gpu(x) and x.dim() for x in tensors)
         if is_mixed and name not in ("expand_as", "view_as", "__deepcopy__"):
             raise RuntimeError(f"{name} got tensors on two devices.")
         if kwargs.get("device") is not None:
             on_gpu, kwargs["device"] = torch.device(kwargs["device"]).type == "cuda", "cpu"
-        self.waits += on_gpu and name in ("tensor", "new_tensor")
         if on_gpu and kwargs.get("generator"):
             raise RuntimeError(f"{name} got a generator of the CPU.")
         return self._marked(function(*args, **kwargs), on_gpu)
@@ -77,7 +57,6 @@ class MockGPU(TorchFunctionMode):
             )
             dtypes = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.dtype)]
             dtype = dtypes[0] if dtypes else tensor.dtype
-        self.waits += on_gpu != is_on_gpu(tensor)
         return self._marked(tensor.to(dtype, copy=on_gpu != is_on_gpu(tensor)), on_gpu)
 
     def _marked(self, result, on_gpu):

@@ -8,7 +8,6 @@ from torch import nn
 
 from rllib_mbmpo import Trainer, load_model, load_policy
 from rllib_mbmpo.logs.export import write_log
-from rllib_mbmpo.nets import graphs
 from tests.helpers import JUDGED, Run, arrays_of, small, steps_to
 from tests.mock_gpu import MockGPU
 from tests.toy_envs import SPACES, AnySpaces, Follower, Lag, NoisyPoint, Point, sluggish
@@ -23,9 +22,8 @@ def gpu(monkeypatch):
         return
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "manual_seed_all", lambda _: None)
-    with MockGPU() as mock:
-        monkeypatch.setattr(graphs, "watched", mock.watched)
-        yield mock
+    with MockGPU():
+        yield
 
 
 def network(inputs, outputs):
@@ -78,14 +76,6 @@ def test_a_run_learns_as_on_the_cpu(case, tmp_path):
     assert on_gpu.saved(tmp_path).is_dir()
 
 
-@pytest.mark.skipif(HAS_GPU, reason="needs the mock")
-@pytest.mark.parametrize("case", ["plain", "terminations", "categories", "angles"])
-def test_the_hot_loops_never_wait_for_the_host(case, gpu):
-    Run(*CASES[case], num_gpus=1, horizon=30).trained()
-    loops = ["differentiate", "gradient", "_sample", "_step_policy", "adapt"]
-    assert gpu.capturable == dict.fromkeys(loops, True)
-
-
 def test_a_run_moves_between_devices_and_acts_in_a_loop_of_the_users(tmp_path):
     run = Run(num_gpus=1).trained()
     action = run.act([1.0], explore=False)
@@ -116,14 +106,6 @@ class TestOnARealGPU:
         trainer = Trainer("Pendulum-v1", seed=7, num_gpus=1, **JUDGED)
         assert steps_to(trainer, -200, 1_500) <= 1_500
 
-    @pytest.mark.parametrize("case", CASES)
-    def test_graphs_change_no_result(self, case, monkeypatch):
-        replayed = Run(*CASES[case], num_gpus=1, num_maml_steps=6).trained(2)
-        monkeypatch.setattr(graphs, "watched", lambda call: (call(), True))
-        plain = Run(*CASES[case], num_gpus=1, num_maml_steps=6).trained(2)
-        for name in ("agent/ensemble.weights", "agent/policy.weights", "agent/critic.weights"):
-            assert np.median(np.abs(arrays_of(replayed)[name] - arrays_of(plain)[name])) < 1e-5
-
     def test_resume_is_exact(self, tmp_path):
         run = Run(num_gpus=1).trained()
         resumed = Run.load(run.save(tmp_path), Point, num_gpus=1, journal=False)
@@ -140,3 +122,12 @@ class TestOnARealGPU:
             run.observe(obs, -abs(obs[0]))
         assert pending.result()["training_iteration"] == 2
         assert run.agent.device.type == "cuda"
+
+
+@pytest.mark.parametrize(
+    "misplaced",
+    [lambda x: x + torch.ones(2), lambda x: (2 * x).numpy(), lambda x: torch.ones(2)[x.long()]],
+)
+def test_a_tensor_out_of_place_is_noticed(misplaced):
+    with pytest.raises((RuntimeError, TypeError)):
+        misplaced(torch.zeros(2, device="cuda"))

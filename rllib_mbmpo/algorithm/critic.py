@@ -7,7 +7,6 @@ from rllib_mbmpo.algorithm.batches import task_mean
 from rllib_mbmpo.algorithm.policy import network_of
 from rllib_mbmpo.config.settings import NetworkSettings
 from rllib_mbmpo.nets.backprop import differentiable
-from rllib_mbmpo.nets.graphs import graphed
 from rllib_mbmpo.nets.networks import MLP
 
 ROWS_IN_CACHE = 1_024
@@ -41,7 +40,6 @@ class Critic(nn.Module):
         outputs = torch.cat([network(part)[0] for part in parts], dim=1)
         return torch.addcmul(self.mean, outputs.view(features.shape[:-1]), self.scale)
 
-    @graphed
     def gradient(self, features: Tensor, targets: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """Returns that of the mean squared error on the standardised scale, [1, P], and that error."""
         rows = features.reshape(1, -1, features.shape[-1])

@@ -24,7 +24,6 @@ from rllib_mbmpo.config.settings import MetaSettings
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.model.rollouts import LearnedModel
-from rllib_mbmpo.nets.graphs import graphed
 
 
 @dataclass(frozen=True)
@@ -173,32 +172,20 @@ def imagine_from(
     return imagine(model, policy, weights, starts, noise.to(model.device), outside, max_uncertainty)
 
 
+@torch.no_grad()
 def imagine_share(job: ImaginationJob, model: LearnedModel) -> MetaBatch:
     """Imagines with the adapted policies, and adds log-probabilities, advantages and value targets.
 
     `MetaBatch.join` finishes the work, even of one share.
     """
-    policy, settings = job.policy, job.settings
-    shape = (*job.starts.shape[:2], settings.rollout_length)
+    policy, settings, own = job.policy, job.settings, job.rollouts
+    weights = policy.with_context(policy.weights, job.context)
+    shape = (len(weights), job.starts.shape[1], settings.rollout_length)
     noise = draw_noise(policy, model, shape, torch_generator(job.seed), settings.rollouts_per_start)
-    given = (part[:, job.rollouts].to(model.device) for part in (job.starts, noise, job.outside))
-    return _sample(model, policy, job.critic, settings, job.context, *given)
-
-
-@graphed
-@torch.no_grad()
-def _sample(
-    model: LearnedModel,
-    policy: Policy,
-    critic: Critic,
-    settings: MetaSettings,
-    context: Tensor,
-    *given: Tensor,
-) -> MetaBatch:
-    weights, (starts, noise, outside) = policy.with_context(policy.weights, context), given
+    starts, noise, outside = (x[:, own].to(model.device) for x in (job.starts, noise, job.outside))
     rollouts = imagine(model, policy, weights, starts, noise, outside, settings.max_uncertainty)
     limits = model.value_range(rollouts.rewards, rollouts.bonus, settings.gamma)
-    values = critic(rollouts.features).clamp(*limits)
+    values = job.critic(rollouts.features).clamp(*limits)
     gains = advantages(
         model.gains(rollouts.rewards, rollouts.terminated, settings.gamma) + rollouts.bonus,
         values,

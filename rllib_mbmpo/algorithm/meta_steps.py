@@ -20,7 +20,6 @@ from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS
 from rllib_mbmpo.model.rewards import rare_rewards
 from rllib_mbmpo.model.rollouts import LearnedModel
 from rllib_mbmpo.model.units import mixed_codes
-from rllib_mbmpo.nets.graphs import graphed
 from rllib_mbmpo.nets.optimisers import Snapshot
 from rllib_mbmpo.nets.workers import ALONE, Workers
 
@@ -31,8 +30,6 @@ TRUSTED_SHARE = 0.25  # Of the rollouts, on which the members agree to the end.
 # Shares of the start states: moved back towards their episode's start, and just before a rare reward.
 EARLY_SHARE, SPARSE_REWARD_SHARE = 0.3, 0.25
 ONWARD_SHARE = 0.5  # And that are where a rollout of the meta-step before has ended.
-
-_adapt = graphed(adapt)
 
 
 class MetaSteps:
@@ -157,14 +154,14 @@ class MetaSteps:
         counters.update_draws += 1
         counters.imagined_steps += int(after.mask.sum())
         generator = torch_generator(derive_seed(agent.seed, Purpose.UPDATE, counters.update_draws))
-        meta, rate_share = self.settings, min(1.0, 2 * (1 - step / self.count))
+        meta = replace(self.settings, lr=self.settings.lr * min(1.0, 2 * (1 - step / self.count)))
         snapshot = Snapshot(policy, agent.critic, agent.meta_optimiser)
         metrics = agent.meta_optimiser.update(
-            policy, agent.critic, self.before, after, meta, generator, workers, rate_share
+            policy, agent.critic, self.before, after, meta, generator, workers
         )
         rows = meta.inner_rollouts_per_task * meta.rollout_length
         before = after.map(lambda column: column[:, :rows].clone())
-        context = _adapt(policy, policy.weights, before, meta)
+        context = adapt(policy, policy.weights, before, meta)
         if not (snapshot.still_finite() and context.isfinite().all()):
             snapshot.restore()
             self._count_failure(after)

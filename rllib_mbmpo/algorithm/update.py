@@ -12,7 +12,6 @@ from rllib_mbmpo.algorithm.critic import Critic
 from rllib_mbmpo.algorithm.objective import adapt, meta_loss
 from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.config.settings import MetaSettings
-from rllib_mbmpo.nets.graphs import graphed
 from rllib_mbmpo.nets.optimisers import Adam, PreconditionedAdam
 from rllib_mbmpo.nets.workers import ALONE, Workers
 
@@ -41,7 +40,6 @@ class MetaOptimiser(nn.Module):
         settings: MetaSettings,
         generator: torch.Generator,
         workers: Workers = ALONE,
-        rate_share: float = 1.0,
     ) -> dict[str, float]:
         """Takes `maml_optimizer_steps` steps, and returns the metrics of the last.
 
@@ -53,7 +51,6 @@ class MetaOptimiser(nn.Module):
             settings: Rates and limits.
             generator: Shuffles the minibatches.
             workers: Take one network each.
-            rate_share: Of the policy's rate.
         """
         critic.rescale(after.value_targets[after.mask > 0])
         order = torch.randperm(after.mask.shape[1], generator=generator).to(after.mask.device)
@@ -63,8 +60,7 @@ class MetaOptimiser(nn.Module):
         ]
         batches = [parts[step % len(parts)] for step in range(settings.maml_optimizer_steps)]
         regress = partial(_step_critic, critic, self.critic_moments, batches, settings)
-        lr = float(settings.lr * rate_share)
-        ascend = partial(_step_policy, policy, self.policy_moments, before, batches, settings, lr)
+        ascend = partial(_step_policy, policy, self.policy_moments, before, batches, settings)
         of_critic, of_policy = workers.start([regress, ascend])()
         states = _state(policy, self.policy_moments) + _state(critic, self.critic_moments)
         for own, new in zip(states, of_policy.state + of_critic.state, strict=True):
@@ -77,14 +73,12 @@ def _state(network: Policy | Critic, moments: Adam) -> list[Tensor]:
     return [network.weights.detach(), *moments.buffers()]
 
 
-@graphed
 def _step_policy(
     policy: Policy,
     moments: Adam,
     before: Batch | None,
     batches: list[Batch],
     settings: MetaSettings,
-    lr: float,
 ) -> Stepped:
     """The first step differentiates through the adaptation. The others keep its outcome."""
     context = (
@@ -98,7 +92,7 @@ def _step_policy(
         norm = torch.linalg.vector_norm(gradient)
         if settings.grad_clip is not None:
             gradient = gradient * (settings.grad_clip / norm).clamp(max=1.0)
-        moments.step(policy.weights, gradient, lr)
+        moments.step(policy.weights, gradient, settings.lr)
         policy.limit_std(settings.min_log_std, settings.max_log_std)
     figures = {
         "total_loss": loss.total.detach(),

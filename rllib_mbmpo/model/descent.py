@@ -19,7 +19,6 @@ from torch.nn import functional as F
 
 from rllib_mbmpo.model.ensemble import ERROR_OFFSET, Ensemble
 from rllib_mbmpo.nets.backprop import differentiable
-from rllib_mbmpo.nets.graphs import graphed
 from rllib_mbmpo.nets.optimisers import Adam, rate_share
 from rllib_mbmpo.nets.workers import Workers
 
@@ -95,12 +94,7 @@ class SingleSteps(NamedTuple):
     def differentiator(self, ensemble: Ensemble, weights: Tensor) -> Differentiate:
         """See `TrainingSet`."""
         network = differentiable(ensemble.network, weights)
-        is_dynamics = torch.ones(
-            ensemble.network.sizes[-1], dtype=torch.bool, device=weights.device
-        )
-        is_dynamics[[ensemble.num_quantities, -1]] = False
 
-        @graphed
         @torch.inference_mode()
         def differentiate(picks: Tensor) -> tuple[Tensor, Callable[[], Tensor]]:
             inputs = torch.embedding(self.inputs, picks)
@@ -109,6 +103,8 @@ class SingleSteps(NamedTuple):
             batch = (ensemble, ensemble.completed(outputs, inputs), targets, self.with_ends)
             gradients = ensemble.through_completion(loss_gradients(*batch))
             if self.unfinished is not None:
+                is_dynamics = torch.ones_like(gradients[0, 0], dtype=torch.bool)
+                is_dynamics[[ensemble.num_quantities, -1]] = False
                 gradients.masked_fill_(self.unfinished[picks, None] & is_dynamics, 0.0)
             gradient = backward(gradients.div_(size))
             return gradient, lambda: losses(*batch).sum() / size

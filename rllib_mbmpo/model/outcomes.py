@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from rllib_mbmpo.data.columns import Columns
 from rllib_mbmpo.nets.backprop import Backprop
 from rllib_mbmpo.nets.encoder import FEATURE_LIMIT, Encoder, mean_and_std
-from rllib_mbmpo.nets.graphs import graphed
 from rllib_mbmpo.nets.networks import MLP
 from rllib_mbmpo.nets.optimisers import PreconditionedAdam, rate_share
 
@@ -58,16 +57,10 @@ class Outcomes(nn.Module):
         features, first = self._features(*steps), int(self.optimiser.steps)
         batches = torch.randint(len(targets), (num_steps, BATCH_SIZE), generator=generator)
         network = Backprop(self.network, self.weights)
-
-        @graphed
-        def gradient(picks: Tensor) -> Tensor:
-            """Of a Huber loss on the reward, and of cross-entropy on the logit."""
+        for step, picks in enumerate(batches[:, None].to(targets.device)):
             outputs, backward = network(torch.embedding(features, picks))
             outputs[..., 1].sigmoid_()
-            return backward(
-                (outputs - torch.embedding(targets, picks)).clamp_(-1, 1).div_(BATCH_SIZE)
-            )
-
-        for step, picks in enumerate(batches[:, None].to(targets.device)):
+            # The gradient of a Huber loss on the reward, and of cross-entropy on the logit.
+            gradients = (outputs - torch.embedding(targets, picks)).clamp_(-1, 1).div_(BATCH_SIZE)
             lr = LR * rate_share(step, num_steps)
-            self.optimiser.step(self.weights, gradient(picks), lr, DECAY, first + step)
+            self.optimiser.step(self.weights, backward(gradients), lr, DECAY, first + step)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import torch
@@ -118,14 +117,6 @@ class LearnedModel:
         """Where the members are."""
         return self.ensemble.weights.device
 
-    @cached_property
-    def _is_filtered(self) -> bool:
-        return bool(self.ensemble.gain.lt(1).any())
-
-    @cached_property
-    def _has_flags(self) -> bool:
-        return bool(self.ensemble.flag_values.any())
-
     @property
     def resolution(self) -> Tensor:
         """The least error that is worth telling from none, for each entry, [O]."""
@@ -167,12 +158,14 @@ class LearnedModel:
         layers = ensemble.members(members)
         step_noises = [None] * length if noise is None else noise.unbind(2)
         state, estimate, reward, steps = starts, starts, starts[..., 0], []
+        is_filtered = noise is not None and bool(ensemble.gain.lt(1).any())
+        has_flags = bool(ensemble.flag_values.any())
         with torch.inference_mode():  # This loop is bound by the cost per call, not by arithmetic.
             for step, step_noise in enumerate(step_noises):
                 action = act(state, step)
                 outputs = ensemble.forward(layers, estimate, action)
                 next_obs = ensemble.next_obs(outputs, estimate, step_noise)
-                if self._has_flags:
+                if has_flags:
                     next_obs = snapped(next_obs, window.latest(state), ensemble.flag_values)
                 if outside is not None and window.exogenous:
                     next_obs[..., window.exogenous] = outside[:, :, step]
@@ -181,7 +174,7 @@ class LearnedModel:
                     outcome = ensemble.outcome(outputs, estimate, action, next_obs)
                     reward = self._reward(outcome, state, action, next_obs)
                 state = window.shift(state, action, reward, next_obs)
-                if noise is not None and self._is_filtered:
+                if is_filtered:
                     settled = ensemble.next_obs(outputs, estimate).lerp(next_obs, ensemble.gain)
                     estimate = window.shift(estimate, action, reward, settled)
                 else:
@@ -290,6 +283,5 @@ class LearnedModel:
         extra += self.optimism.weight * self.optimism.limit**0.5 if self.optimism else 0.0
         steps = 1 / max(1 - gamma, 1e-6)
         costs = bonus.amin((1, 2), keepdim=True).clamp(max=min(extra, 0))
-        jumps = self.terminal_rewards.jumps if self.terminal_rewards else rewards.new_zeros(1)
-        least, most = jumps.amin().clamp(max=0), jumps.amax().clamp(min=0)
-        return (low + costs) * steps + least, (high + max(extra, 0)) * steps + most
+        least, most = self.terminal_rewards.jumps.aminmax() if self.terminal_rewards else (0.0, 0.0)
+        return (low + costs) * steps + min(least, 0), (high + max(extra, 0)) * steps + max(most, 0)
