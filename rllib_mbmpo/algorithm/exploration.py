@@ -19,7 +19,7 @@ from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.nets.actions import ActionHead
 from rllib_mbmpo.nets.kernels import own_torch_modes
 from rllib_mbmpo.plant.baseline import Baseline
-from rllib_mbmpo.plant.shield import safest, worst_excess
+from rllib_mbmpo.plant.shield import is_safe, safest
 
 NOISE_BLOCK = 256
 PERTURBATION = 0.08  # Of half the action's range.
@@ -79,20 +79,17 @@ class Shielded:
 
     def __init__(self, exploring: Controller, policy: Policy, model: Ensemble) -> None:
         self.window, self._exploring = policy.window, exploring
-        self._policy, self._model = policy, model
+        self._head, self._model = policy.head, model
+        self._careful = PolicyController(policy, policy.weights.detach(), None)
 
     @torch.no_grad()
     def act(self, state: Tensor, step: int, offset: Tensor | float = 0.0) -> Tensor:
         """Checks each action before it leaves."""
         action = self._exploring.act(state, step, offset)
-        careful = partial(_without_noise, self._policy, offset)
-        if worst_excess(self._model, state, action, careful).max() <= 0:
+        careful = partial(self._careful.act, step=step, offset=offset)
+        if is_safe(self._model, state, action, careful):
             return action
-        return safest(self._model, self._policy.head, state, careful(state), careful)
-
-
-def _without_noise(policy: Policy, offset: Tensor | float, state: Tensor) -> Tensor:
-    return policy.forward(state + offset)
+        return safest(self._model, self._head, state, careful(state), careful)
 
 
 class Draws:
@@ -158,7 +155,8 @@ class BlendingController:
         model: Ensemble | None,
         seed: int,
     ) -> None:
-        self.window, self.baseline, self._policy = policy.window, baseline, policy
+        self.window, self.baseline, self._head = policy.window, baseline, policy.head
+        self._policy = PolicyController(policy, policy.weights.detach(), None)
         self._share, self._model, self._draws = share, model, Draws(policy.head, seed, 0.0)
         columns = self.window.action
         self._is_category = torch.tensor([bool(column.classes) for column in columns])
@@ -171,10 +169,11 @@ class BlendingController:
     @torch.no_grad()
     def act(self, state: Tensor, step: int, offset: Tensor | float = 0.0) -> Tensor:
         """Asks or informs the baseline at every step, so that its own state keeps up."""
-        head, last = self._policy.head, self.window.last_action(state)
+        head, last = self._head, self.window.last_action(state)
+        policy = partial(self._policy.act, step=step, offset=offset) if self._share else None
         obs = self.window.latest(state)[0].numpy()
         usual = as_float(self.baseline(obs))[None] if self._share < 1 else None
-        action = self._policy(state + offset) if self._share or usual is None else usual
+        action = self._policy.act(state, step, offset) if self._share or usual is None else usual
         if self._share:
             is_own, other = self._coins.random() < self._share, action if usual is None else usual
             action = torch.where(
@@ -189,8 +188,7 @@ class BlendingController:
         nudged = action + self._stds * nudge.clamp(-2, 2)
         action = torch.where(self._is_category, chance if is_random else action, nudged)
         action = head.limited(action, last)
-        policy = partial(_without_noise, self._policy, offset) if self._share else None
-        if self._model and worst_excess(self._model, state, action, policy).max() > 0:
+        if self._model and not is_safe(self._model, state, action, policy):
             action = head.limited(
                 as_float(self.baseline(obs))[None] if usual is None else usual, last
             )

@@ -45,6 +45,12 @@ def worst_excess(
     return excess(ensemble, torch.cat(path)).amax(0) / usual + 1
 
 
+@torch.inference_mode()
+def is_safe(ensemble: Ensemble, state: Tensor, action: Tensor, policy: Act | None) -> bool:
+    """Says whether `action` nears no limit. See `worst_excess`."""
+    return bool(worst_excess(ensemble, state, action, policy).max() <= 0)
+
+
 def by_entry(ensemble: Ensemble, flags: Tensor) -> Tensor:
     """Spreads the limited entries' `flags` [N, L] over all, [N, O]."""
     places = torch.eye(len(ensemble.window.obs), device=flags.device)

@@ -18,7 +18,7 @@ def agent():
     return Run(Lag, settings, {"delay": DELAY}, limits={0: (None, LIMIT)}).trained().agent
 
 
-def flat_out(state):
+def flat_out(state, *_):
     return torch.ones(len(state), 1)
 
 
