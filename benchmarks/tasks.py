@@ -216,7 +216,7 @@ TASKS = {
     # No setting was tuned on these. They have no target: each takes all of its steps.
     "parking": Task(partial(gym.make, "highway_env:parking-v0", 100), math.inf, 10_000),
     "point-maze": _gym("gymnasium_robotics:PointMaze_UMazeDense-v3", math.inf, 10_000),
-    "bipedal-walker": _gym("BipedalWalker-v3", math.inf, 50_000),
+    "bipedal-walker": _gym("BipedalWalker-v3", math.inf, 25_000),
     "raw-angle-pendulum": Task(partial(raw_angle_pendulum, wrapped=False), -200, 3_000),
     "wrapped-angle-pendulum": Task(partial(raw_angle_pendulum, wrapped=True), -200, 3_000),
     "offset-pendulum": Task(partial(OddRewards, offset=10_000), -200, 3_000, judged_in="pendulum"),
