@@ -5,7 +5,7 @@ from torch.overrides import TorchFunctionMode
 
 GPU = torch.device("cuda", 0)
 CROSSING = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "_parse_to"}
-AS_THE_FIRST = {"expand_as", "view_as", "__getitem__"}
+AS_THE_FIRST = {"expand_as", "view_as"}
 
 
 def is_on_gpu(tensor):
@@ -39,7 +39,7 @@ class MockGPU(TorchFunctionMode):
             on_gpu = placed[0]
         else:
             is_mixed = on_gpu and any(not is_on_gpu(x) and x.dim() for x in tensors)
-        if is_mixed and name not in ("expand_as", "view_as", "__deepcopy__"):
+        if is_mixed and name not in (*AS_THE_FIRST, "__deepcopy__"):
             raise RuntimeError(f"{name} got tensors on two devices.")
         if kwargs.get("device") is not None:
             on_gpu, kwargs["device"] = torch.device(kwargs["device"]).type == "cuda", "cpu"

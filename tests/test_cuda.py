@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.tasks import TASKS
 from rllib_mbmpo import Trainer, load_model, load_policy
 from rllib_mbmpo.logs.export import write_log
 from tests.helpers import JUDGED, Run, arrays_of, small, steps_to
@@ -30,14 +31,6 @@ def network(inputs, outputs):
     return nn.Sequential(nn.Linear(inputs, 8), nn.Tanh(), nn.Linear(8, outputs))
 
 
-def raw_angle():
-    def observe(obs):
-        return np.float32([np.arctan2(obs[1], obs[0]), obs[2]])
-
-    space = gym.spaces.Box(-9, 9, (2,))
-    return gym.wrappers.TransformObservation(gym.make("Pendulum-v1"), observe, space)
-
-
 def rare_reward():
     return gym.wrappers.TransformReward(Point(), lambda reward: float(reward > -0.1))
 
@@ -52,7 +45,7 @@ CASES = {
     "functions": ("rllib_mbmpo.env.mbmpo_env.CartPoleWrapper", small(history_length=2)),
     "terminations": ("CartPole-v1", small()),
     "categories": (lambda: AnySpaces(SPACES["tuple"], SPACES["dict"]), small()),
-    "angles": (raw_angle, small()),
+    "angles": (TASKS["wrapped-angle-pendulum"].make, small()),
     "rare rewards": (rare_reward, small()),
     "no rewards": ("MountainCar-v0", small()),
     "noise": (NoisyPoint, small(train_batch_size=400)),
@@ -71,8 +64,9 @@ def test_a_run_learns_as_on_the_cpu(case, tmp_path):
     on_cpu, on_gpu = (Run(*CASES[case], num_gpus=gpus).trained() for gpus in (0, 1))
     assert on_gpu.agent.device.type == "cuda"
     for name in ("agent/ensemble.weights", "agent/policy.weights"):
-        assert np.median(np.abs(arrays_of(on_cpu)[name] - arrays_of(on_gpu)[name])) < 1e-3
-    on_gpu.trained(2).evaluate()
+        assert np.median(np.abs(arrays_of(on_cpu)[name] - arrays_of(on_gpu)[name])) < 1e-4
+    assert on_gpu.train()["training_iteration"] == 2
+    on_gpu.trained().evaluate()
     assert on_gpu.saved(tmp_path).is_dir()
 
 
