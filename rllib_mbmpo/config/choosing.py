@@ -81,7 +81,8 @@ def rates(facts: Facts, tasks: int) -> dict[str, Any]:
         "rollout_length": length,
         "rollouts_per_task": round(1_900 * size**0.3 / max(length, 10) / tasks + 1),
         "entropy_coeff": round(0.035 * facts.actions**0.6, 3),
-        "max_log_std": round(-0.2 - 1.2 * age, 2),
+        # Each action must be explored. A ceiling that falls too soon leaves a joint locked at its bound.
+        "max_log_std": round(-0.2 - 1.2 * facts.maturity(6_000 * facts.actions), 2),
         "optimism": round(1 - facts.maturity(10_000), 2),
         "average_over": round(160 * age**2),
     }
