@@ -34,6 +34,8 @@ class ActionHead(nn.Module):
     column_order: Tensor
     draw_order: Tensor
     max_change: Tensor
+    stride: Tensor
+    is_relative: Tensor
     class_places: Tensor
 
     @own_torch_modes()
@@ -55,6 +57,7 @@ class ActionHead(nn.Module):
                 (c.high - c.low) / 2 if s else 1 for c, s in zip(drawn, scaled, strict=True)
             ],
             "max_change": [min(column.max_change, UNLIMITED) for column in drawn],
+            "stride": [min(c.max_change, c.high - c.low, UNLIMITED) for c in drawn],
             "low": [column.low for column in drawn],
             "high": [column.high for column in drawn],
             "bounded": scaled[: self.num_quantities],
@@ -63,6 +66,7 @@ class ActionHead(nn.Module):
         layout = {
             **{name: torch.tensor(v, dtype=torch.float64).float() for name, v in values.items()},
             "integer": torch.tensor([column.integer for column in drawn]),
+            "is_relative": torch.tensor([math.isfinite(column.max_change) for column in drawn]),
             "enough_entropy": ENOUGH_ENTROPY * torch.tensor(classes).log(),
             "logit_mask": padding * IMPOSSIBLE,
             "draw_order": torch.tensor(order),
@@ -118,10 +122,9 @@ class ActionHead(nn.Module):
         """Returns the action that a draw of 0 stands for, and what a draw of 1 adds to it."""
         if last is None or not self.has_largest_moves:
             return self.centre, self.radius
-        is_relative = (self.max_change < UNLIMITED) & (last[..., -1:] > 0)
+        is_relative = self.is_relative & (last[..., -1:] > 0)
         centre = torch.where(is_relative, last.index_select(-1, self.draw_order), self.centre)
-        stride = torch.minimum(self.max_change, self.high - self.low)
-        return centre, torch.where(is_relative, stride, self.radius)
+        return centre, torch.where(is_relative, self.stride, self.radius)
 
     def to_env(self, samples: Tensor, last: Tensor | None = None) -> Tensor:
         """Maps draws [..., A] to actions in the env's units and column order, within all bounds.
@@ -148,7 +151,8 @@ class ActionHead(nn.Module):
             before = last.index_select(-1, self.draw_order)
             # Less two units of float32's rounding, so that the move holds in any precision.
             reach = (self.max_change - 2.4e-7 * (before.abs() + self.max_change)).relu()
-            reach = torch.where(self.integer, self.max_change.floor(), reach)
+            if self.has_integers:
+                reach = torch.where(self.integer, self.max_change.floor(), reach)
             reach = torch.where(last[..., -1:] > 0, reach, UNLIMITED)
             actions = torch.minimum(torch.maximum(actions, before - reach), before + reach)
         return self.in_column_order(torch.minimum(torch.maximum(actions, self.low), self.high))

@@ -57,6 +57,7 @@ def by_entry(ensemble: Ensemble, flags: Tensor) -> Tensor:
     return flags.to(places) @ places[ensemble.limited] > 0
 
 
+@torch.inference_mode()
 def safest(
     ensemble: Ensemble, head: ActionHead, state: Tensor, action: Tensor, policy: Act
 ) -> Tensor:

@@ -171,3 +171,14 @@ def test_a_gain_counts_only_beyond_what_the_models_miss_over_the_span():
         (level, level._replace(reward=-9 * level.alive), "baseline does not behave"),
     ]:
         assert reason in verdict._doubt(good.agent, ours, theirs, 0.1, misses[0], 100)
+
+
+def test_with_a_history_a_policy_must_have_acted_to_be_called_better():
+    settings = small(train_batch_size=400, dynamics={"train_steps": 200})
+    run = Run(Basin, settings, history_length=3, baseline=Integrating, **PLANT).trained()
+    run.agent.counters.stretches = [[0, 0.0]]
+    misses = replay_misses(run.agent, run.model, run.agent.policy, 100)
+    level = verdict.Figures(*np.zeros((6, 3, 16)), np.ones((3, 16)))
+    assert verdict._doubt(run.agent, level, level, 1.0, misses, 100) == verdict.UNTRIED
+    run.agent.counters.stretches = [[0, 0.0], [100, 0.5]]
+    assert verdict._doubt(run.agent, level, level, 1.0, misses, 100) is None

@@ -62,3 +62,13 @@ def test_exploration_is_checked_without_a_baseline_too(agent):
     for level, is_careful in [(2.0, True), (-2.0, False)]:
         state = agent.window.start(torch.tensor([[level, 0.0]]))
         assert (len({each.act(state, 0).item() for each in explorers}) == 1) == is_careful
+
+
+@torch.no_grad()
+def test_recent_misses_count_only_towards_a_limit(agent):
+    state, action = agent.window.start(torch.tensor([[0.2, 0.0]])), torch.tensor([[0.2]])
+    away, none, towards = (
+        worst_excess(agent.ensemble, state, action, bias=torch.tensor([[miss, 0.0]]))
+        for miss in (-0.3, 0.0, 0.3)
+    )
+    assert away == none < 0 < towards
