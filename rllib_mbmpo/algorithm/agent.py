@@ -203,6 +203,7 @@ class Agent(ModelLearner):
         counters = self.counters
         rescale_inputs(self.policy, self.averaging.buffers(), self.critic, self.ensemble.encoder)
         meaning = (counters.is_shaped, counters.reward_offset)
+        self.note_goal(known)
         known = known._replace(reward=known.reward or tracking_reward(self))
         model = self.learned_model(known, report)
         if meaning != (counters.is_shaped, counters.reward_offset):

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_mbmpo.algorithm.critic import Critic
-from rllib_mbmpo.algorithm.policy import Policy
-from rllib_mbmpo.config.settings import Settings
+from rllib_mbmpo.algorithm.agent import Agent
+from rllib_mbmpo.algorithm.refining import refined_reward
 from rllib_mbmpo.data.seeds import torch_generator
-from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.model.rollouts import KnownFunctions, Reward
 from rllib_mbmpo.nets.kernels import own_torch_modes
 from rllib_mbmpo.plant.limits import excess, margins, move_sizes
+from rllib_mbmpo.plant.tracking import tracking_reward
 
 CANDIDATES, ROUNDS, ELITES = 40, 2, 5
 LEAST_STEPS, MOST_STEPS = 8, 12
@@ -29,10 +29,13 @@ class Planner:
     deeper into a limit's margin than the policy would.
     """
 
-    def __init__(
-        self, policy: Policy, critic: Critic, model: LearnedModel, settings: Settings
-    ) -> None:
-        self._policy, self._critic, self._model = policy, critic, model
+    def __init__(self, agent: Agent, reward: Reward | None = None) -> None:
+        """Plans for `reward`; by default that of `track`, or else the learned one."""
+        policy, settings = agent.policy, agent.settings
+        known = KnownFunctions(reward or tracking_reward(agent))
+        self._policy, self._model = policy, agent.plain_model(known)
+        # The critic knows the policy as it was before any refining.
+        self._critic = None if refined_reward(agent) else agent.critic
         self._gamma, self._move_cost = settings.meta.gamma, settings.action_change_cost
         length = min(max(LEAST_STEPS, policy.window.length), MOST_STEPS)
         self._shapes = (-torch.arange(length)[:, None] / torch.tensor(TIME_CONSTANTS)).exp()
@@ -87,8 +90,7 @@ class Planner:
         if self._move_cost:
             gains -= self._move_cost * move_sizes(window, paths.states[:, :, :-1], paths.actions)
         gains *= paths.valid
-        # A known reward is that of `track`, and the critic knows the policy before it was refined.
-        if model.known.reward:
+        if self._critic is None:
             rest = gains[..., -1] * TAIL_STEPS
         else:
             rest = self._critic(policy.encoder(paths.states[:, :, -1])) * ~paths.terminated.any(-1)

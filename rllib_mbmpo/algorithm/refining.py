@@ -21,7 +21,7 @@ from rllib_mbmpo.model.scoring import evenly
 from rllib_mbmpo.model.units import mixed_codes
 from rllib_mbmpo.nets.optimisers import Adam, rate_share
 from rllib_mbmpo.plant.limits import excess, margins, move_sizes
-from rllib_mbmpo.plant.tracking import errors, tracking_reward
+from rllib_mbmpo.plant.tracking import TrackingReward, errors, tracking_reward
 
 STEPS, LR, STARTS = 60, 5e-3, 32
 LEAST_LENGTH, STEPS_PER_FRAME, MOST_LENGTH = 25, 2, 70
@@ -41,11 +41,17 @@ class Scenarios(NamedTuple):
     loads: Tensor
 
 
+def refined_reward(agent: Agent) -> TrackingReward | None:
+    """Returns the reward that the policy is refined on, if it can be."""
+    head = agent.policy.head
+    is_smooth = not (agent.ensemble.can_terminate or head.num_categories or head.has_integers)
+    return tracking_reward(agent) if is_smooth else None
+
+
 def refine(agent: Agent, model: LearnedModel, effort: float) -> None:
     """Goes on from the deployed weights or the former ones, whichever do better. It deploys the best."""
-    policy, head = agent.policy, agent.policy.head
-    reward = tracking_reward(agent)
-    if reward is None or model.ensemble.can_terminate or head.num_categories or head.has_integers:
+    policy, reward = agent.policy, refined_reward(agent)
+    if reward is None:
         return
     rng = np.random.default_rng(derive_seed(agent.seed, Purpose.REFINE, agent.counters.fits))
     test, count = _scenarios(agent, model, 4 * STARTS, rng), math.ceil(effort * STEPS)

@@ -67,6 +67,7 @@ class Counters:
     stretches: list[list[Any]] = field(default_factory=list)  # First rows, and that share or None.
 
     is_shaped: bool = False
+    has_new_goal: bool = False  # Whether the policy learns from another reward than the stored one.
     best_return: float | None = None  # Of the real episodes under `Averaging.best`.
     reward_offset: float = 0.0
     left_open: list[str] = field(default_factory=list)  # Labels the settings that we choose.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,20 +13,18 @@ from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.algorithm.observer import Observer
 from rllib_mbmpo.algorithm.planning import Planner
 from rllib_mbmpo.algorithm.policy import Policy
-from rllib_mbmpo.config.options import NESTED, refuse_unknown
+from rllib_mbmpo.config.options import NESTED, parse, refuse_unknown
 from rllib_mbmpo.data.counters import Counters
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.deploy.actor import Actor, LoadedPolicy
 from rllib_mbmpo.deploy.fallback import GuardedPolicy
 from rllib_mbmpo.deploy.guard import Guard
 from rllib_mbmpo.deploy.model import LoadedModel
+from rllib_mbmpo.env.functions import UserFunction
 from rllib_mbmpo.errors import InputError, suggestion
-from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS
-from rllib_mbmpo.model.rewards import failure_cost
-from rllib_mbmpo.model.rollouts import KnownFunctions, LearnedModel
+from rllib_mbmpo.model.rollouts import LearnedModel
 from rllib_mbmpo.model.scoring import held_out_rows, known_misses
 from rllib_mbmpo.nets.kernels import own_torch_modes
-from rllib_mbmpo.plant.tracking import tracking_reward
 from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike, fill
 from rllib_mbmpo.storage.locations import checkpoint_at
 from rllib_mbmpo.storage.stored_settings import NETWORK_CODE, POLICY_CODE
@@ -38,6 +36,7 @@ def load_policy(
     *,
     unit: str | None = None,
     plan: bool = False,
+    reward_fn: Callable[..., Any] | str | None = None,
     **code: Any,
 ) -> LoadedPolicy:
     """Loads a trained policy. Starts no Ray, needs no env class and reads no pickle.
@@ -48,21 +47,29 @@ def load_policy(
             one outside the range seen, and where a limit is about to be crossed.
         unit: The unit of a fleet to act on. Without, the policy works that out as it runs.
         plan: Whether to improve each action by model-predictive control.
+        reward_fn: The run's own, to plan with. It is needed if the stored steps have other rewards.
         **code: The run's own `dynamics_fn`, `model` and `dynamics_model`, as it was given them.
     """
-    if fallback is None:
-        return LoadedPolicy(load_actor(path, unit, plan, **code))
-    return GuardedPolicy(load_guard(path, unit, plan, **code), fallback)
+    if reward_fn is not None and not plan:
+        raise InputError("reward_fn serves only to plan. Give plan=True, or leave it out.")
+    if fallback is None and not plan:
+        return LoadedPolicy(load_actor(path, unit, **code))
+    with own_torch_modes():
+        agent = _fitted_agent(path, code, "load_policy")
+        actor = _actor(agent, unit)
+        actor.planner = _planner(agent, reward_fn) if plan else None
+        guard = None if fallback is None else _guard(agent, actor)
+    return LoadedPolicy(actor) if guard is None else GuardedPolicy(guard, fallback)
 
 
 @own_torch_modes()
-def load_actor(path: PathLike, unit: str | None = None, plan: bool = False, **code: Any) -> Actor:
-    """Reads the policy; and the models, only if it plans or has to identify its unit."""
+def load_actor(path: PathLike, unit: str | None = None, **code: Any) -> Actor:
+    """Reads the policy; and the models, only if it has to identify its unit."""
     with checkpoint_at(path) as folder:
         checkpoint = Checkpoint.read(folder, prefixes=("agent/policy.", "agent/codes"))
     is_fleet, counters = checkpoint.settings.is_fleet, checkpoint.counters
-    if plan or (is_fleet and unit is None):
-        return _actor(_fitted_agent(path, code, "load_policy"), unit, plan)
+    if is_fleet and unit is None:
+        return _actor(_fitted_agent(path, code, "load_policy"), unit)
     settings = checkpoint.settings_with(
         labelled_code(code, checkpoint), "load_policy", [POLICY_CODE]
     )
@@ -81,10 +88,10 @@ def load_actor(path: PathLike, unit: str | None = None, plan: bool = False, **co
 
 
 @own_torch_modes()
-def load_guard(path: PathLike, unit: str | None = None, plan: bool = False, **code: Any) -> Guard:
+def load_guard(path: PathLike, unit: str | None = None, **code: Any) -> Guard:
     """Reads the policy with all that it takes to guard it."""
     agent = _fitted_agent(path, code, "load_policy")
-    return Guard(_actor(agent, unit, plan), LearnedModel(agent.ensemble), agent.buffer.data)
+    return _guard(agent, _actor(agent, unit))
 
 
 @own_torch_modes()
@@ -150,25 +157,26 @@ def _code_of(unit: object, counters: Counters, codes: Tensor) -> Tensor:
     return codes[places[str(unit)]]
 
 
-def _actor(agent: Agent, unit: str | None, plan: bool) -> Actor:
+def _actor(agent: Agent, unit: str | None) -> Actor:
     own = (
         None
         if unit is None
         else Observer(agent.policy.tracker, _code_of(unit, agent.counters, agent.codes))
     )
-    actor = Actor(agent.policy, agent.obs, agent.action, own or agent.observer())
-    if plan:
-        known, recent = (
-            KnownFunctions(tracking_reward(agent)),
-            agent.buffer.data[-MAX_WORKING_ROWS:],
+    return Actor(agent.policy, agent.obs, agent.action, own or agent.observer())
+
+
+def _guard(agent: Agent, actor: Actor) -> Guard:
+    return Guard(actor, LearnedModel(agent.ensemble), agent.buffer.data)
+
+
+def _planner(agent: Agent, reward_fn: Callable[..., Any] | str | None) -> Planner:
+    if function := parse({"reward_fn": reward_fn}).environment.reward_fn:
+        flats = (agent.obs, agent.action, agent.obs)
+        return Planner(agent, UserFunction(function, "reward_fn", flats, np.float32))
+    if agent.counters.has_new_goal:
+        raise InputError(
+            "This policy has learned from a reward_fn that differs from the stored rewards, and the "
+            "models know only those. Pass it again: load_policy(folder, plan=True, reward_fn=...)."
         )
-        model = LearnedModel(
-            agent.ensemble,
-            known,
-            None,
-            agent.counters.reward_offset,
-            failure_cost(recent),
-            agent.terminal_rewards(),
-        )
-        actor.planner = Planner(agent.policy, agent.critic, model, agent.settings)
-    return actor
+    return Planner(agent)

@@ -18,7 +18,7 @@ from rllib_mbmpo.data.buffer import RealBuffer, mend_clock_ends
 from rllib_mbmpo.data.columns import num_features
 from rllib_mbmpo.data.counters import Counters
 from rllib_mbmpo.data.entries import with_indices
-from rllib_mbmpo.data.episodes import as_float
+from rllib_mbmpo.data.episodes import Transitions, as_float
 from rllib_mbmpo.data.outliers import dead_entries
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.data.spaces import FlatSpace
@@ -42,6 +42,7 @@ from rllib_mbmpo.nets.workers import ALONE, Workers
 MAX_FAILED_FITS = 3
 CALIBRATION_ROWS = 4_000
 FITS_TO_FIND_ANGLES = 6
+NEW_GOAL = 0.3  # How far it differs, in its own standard deviations.
 SEARCH_GROWTH = 1.4  # Of the data, between two searches for a history.
 FIRST_CODE_STD, IDENTIFYING_ROWS, SETTLED_ROWS = 0.05, 200, 400
 
@@ -245,6 +246,15 @@ class ModelLearner(nn.Module):
         self.counters.unfitted_steps, self.counters.fitted_rows = 0, len(self.buffer)
         return report
 
+    def note_goal(self, known: KnownFunctions) -> None:
+        """Notes whether the user's reward differs from the stored one, which the members learn."""
+        steps, self.counters.has_new_goal = self.buffer.data[-CALIBRATION_ROWS:], False
+        if known.reward:
+            wanted = known.rewards_of(steps)
+            self.counters.has_new_goal = bool(
+                (wanted - steps.reward).std() > NEW_GOAL * wanted.std()
+            )
+
     def learned_model(self, known: KnownFunctions, report: FitReport) -> LearnedModel:
         """Returns the fitted ensemble with the rewards that a policy is to learn from."""
         rng = np.random.default_rng(derive_seed(self.seed, Purpose.DIAGNOSE, self.counters.fits))
@@ -253,16 +263,23 @@ class ModelLearner(nn.Module):
         examples = gather(self.buffer, self.buffer.sound(rows), self.ensemble)
         offline = self.settings.max_real_steps == 0
         shaping = choose_shaping(self.ensemble, known, examples, report, offline)
-        recent = self.buffer.data[-MAX_WORKING_ROWS:]
-        if known.reward:  # It may not be the one that the steps were stored with.
-            rewards = known.reward(*map(as_float, (recent.obs, recent.action, recent.next_obs)))
-            recent = replace(recent, reward=rewards.nan_to_num(0, 0, 0).double().numpy())
+        recent = self._recent_steps(known)
         offset = reward_offset(recent, self.counters.reward_offset)
         self.counters.is_shaped, self.counters.reward_offset = shaping is not None, offset
         strength = 0.0 if shaping else self.settings.meta.optimism
         optimism = choose_optimism(self.ensemble, report, strength, sparsity(recent.reward))
         failure, terminal = failure_cost(recent), self.terminal_rewards()
         return LearnedModel(self.ensemble, known, shaping, offset, failure, terminal, optimism)
+
+    def plain_model(self, known: KnownFunctions) -> LearnedModel:
+        """Returns the model of the last fit, without what is added to the reward for learning."""
+        failure, offset = failure_cost(self._recent_steps(known)), self.counters.reward_offset
+        return LearnedModel(self.ensemble, known, None, offset, failure, self.terminal_rewards())
+
+    def _recent_steps(self, known: KnownFunctions) -> Transitions:
+        """A known reward may not be the one that they were stored with."""
+        recent = self.buffer.data[-MAX_WORKING_ROWS:]
+        return replace(recent, reward=known.rewards_of(recent)) if known.reward else recent
 
     def terminal_rewards(self) -> TerminalRewards | None:
         """Returns what the members leave out of the last steps' rewards."""

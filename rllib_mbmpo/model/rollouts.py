@@ -6,22 +6,33 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from rllib_mbmpo.data.episodes import Transitions, as_float
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.ensemble import Ensemble, snapped
 from rllib_mbmpo.model.rewards import Failure
 from rllib_mbmpo.model.terminations import TerminalRewards
 
 Act = Callable[[Tensor], Tensor]  # From states [N, S] to actions [N, A].
+Reward = Callable[
+    [Tensor, Tensor, Tensor], Tensor
+]  # Of observations, actions and next observations.
 
 
 class KnownFunctions(NamedTuple):
     """What is known about the env, as functions of flat rows. None stands for "learn it"."""
 
-    reward: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+    reward: Reward | None = None
     termination: Callable[[Tensor], Tensor] | None = None
+
+    def rewards_of(self, steps: Transitions) -> np.ndarray:
+        """Returns what `reward` gives for real `steps`; 0 where that is not finite."""
+        assert self.reward
+        rewards = self.reward(*map(as_float, (steps.obs, steps.action, steps.next_obs)))
+        return rewards.nan_to_num(0, 0, 0).double().numpy()
 
 
 @dataclass(frozen=True)

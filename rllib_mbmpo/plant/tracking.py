@@ -180,9 +180,9 @@ def fill_rewards(learner: ModelLearner) -> None:
 
 
 def tracking_reward(learner: ModelLearner) -> TrackingReward | None:
-    """Returns the reward, if the real steps show it to be a multiple of the tracking error."""
+    """Returns the reward, if it is a multiple of the tracking error on the real steps."""
     window, steps = learner.window, learner.buffer.data[-MAX_WORKING_ROWS:]
-    if not window.targets or not steps.reward.std():
+    if not window.targets or learner.counters.has_new_goal or not steps.reward.std():
         return None
     ours = tracking_rewards(window, steps.obs, steps.action, steps.next_obs)
     if not (ours.std() and np.corrcoef(ours, steps.reward)[0, 1] > SAME_REWARD):

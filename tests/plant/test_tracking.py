@@ -1,6 +1,7 @@
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 
 from rllib_mbmpo import Trainer, load_model, load_policy
 from rllib_mbmpo.deploy.loading import load_actor
@@ -80,3 +81,9 @@ def test_predict_takes_a_forecast_of_the_set_point(saved):
 def test_an_unknown_entry_is_named():
     with pytest.raises(InputError, match="levle"):
         Trainer(Lag, **TRACK | {"track": {"levle": "target"}})
+
+
+def test_a_new_goal_ends_the_refining_for_the_set_point(saved):
+    run = Run.load(saved, env=Lag, reward_fn=lambda _, __, new: new[:, 0], journal=False)
+    run.learn()
+    assert run.agent.policy(torch.tensor([[0.0, -0.5]])).item() > 0
