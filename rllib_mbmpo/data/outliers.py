@@ -14,6 +14,7 @@ ERROR_CODES = np.array([*_NINES, *_FULL_SCALE, -99, -99.9, -99.99, -999.25, -(2*
 FAR = 5.0  # In ranges of the other readings, from the nearest of them.
 ABSURD = 20.0  # Likewise.
 LONGEST_SPIKE = 2
+JITTER = 1e-5  # Values this near count as one. Those of a body at rest say nothing of its range.
 LEAST_VALUES, MOST_STUCK_VALUES = 8, 3
 LOOSE_BOUND = 1e9  # A space's bound beyond this says nothing.
 
@@ -35,6 +36,8 @@ def dead_readings(
     ordinary = distinct[~np.isin(distinct, ERROR_CODES)]
     if not len(ordinary):
         return is_dead
+    grain = JITTER * min(1.0, np.abs(ordinary).max()) or 1.0
+    ordinary = ordinary[np.unique((ordinary / grain).round(), return_index=True)[1]]
     low, high = _bulk(ordinary, far)
     beyond = np.maximum(low - values, values - high)
     is_far, is_outside = beyond > far * (high - low), (values < column.low) | (values > column.high)
