@@ -69,5 +69,6 @@ def _ignores_state(ensemble: Ensemble, known: KnownFunctions, examples: Examples
             return ensemble.reward(ensemble.outcome_part(outputs))
         return known.reward(ensemble.window.latest(state), examples.action, next_obs)
 
-    change = (rewards(1) - rewards(0)).square().mean().sqrt()
-    return bool(change < FLAT_SHARE * ensemble.target_std[-1])
+    # Not on the real rewards' scale: the members may predict a rare one far too small.
+    usual = rewards(0)
+    return bool((rewards(1) - usual).square().mean().sqrt() <= FLAT_SHARE * usual.std(correction=0))
