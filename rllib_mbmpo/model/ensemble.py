@@ -278,6 +278,11 @@ class Ensemble(nn.Module):
         inputs = self.inputs(state, action)
         return (inputs - inputs.clamp(*self.input_range)).norm(dim=-1)
 
+    def is_out_of_reach(self, state: Tensor) -> Tensor:
+        """Says whether the observation lies beyond the range that predictions may not leave, [...]."""
+        quantities = self._quantities(state)
+        return (quantities != quantities.clamp(self.low[:-1], self.high[:-1])).any(-1)
+
     def learned_rewards(self, steps: Transitions) -> np.ndarray:
         """Returns the rewards of `steps` without outliers, and without a last step's jump."""
         rewards = tamed(steps, self.reward_bounds)

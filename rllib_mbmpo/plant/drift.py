@@ -48,6 +48,7 @@ def find_drift(
     new, old = (ensemble.inputs(x.state, x.action) for x in (steps, learned))
     gaps, nearest = torch.cdist(new, old).min(1)
     is_known = (new - old[nearest]).abs().amax(1, keepdim=True) <= UNKNOWN
+    is_known &= ~ensemble.is_out_of_reach(steps.state)[:, None]
     errors, band = _errors(ensemble, steps)
     # What the models make of a new set point is a guess. So the plant has changed only if they also
     # miss with the nearest one that they know, and if they know of more than one.

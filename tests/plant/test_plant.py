@@ -156,6 +156,21 @@ def test_drift_raises_an_alarm_for_its_entry_and_the_models_follow(tmp_path):
     assert predicted == pytest.approx(-0.1, abs=0.03)
 
 
+def test_leaving_the_declared_space_is_no_drift():
+    class Rising(Follower):
+        _max_episode_steps, steps = 200, 0
+
+        def step(self, action):
+            self.steps += 1
+            return np.float32([self.steps / 20, 0.0]), 0.0, False, False, {}
+
+        def reset(self, **_):
+            return np.float32([self.steps / 20, 0.0]), {}
+
+    run = Run(Rising(), LEARNING, num_maml_steps=1, learn_every=0, history_length=1)
+    assert run.trained(3).agent.counters.drift_alarms == 0
+
+
 class Ledge(Follower):
     """Steps of one episode each. Past a level of 5, the level drops."""
 
