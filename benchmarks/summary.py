@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.learning import ROOT
 from benchmarks.peers import PEERS
-from benchmarks.tasks import TASKS
+from benchmarks.tasks import BRO, TASKS
 
 Curves = dict[str, list[pd.DataFrame]]
 COLUMNS = (
@@ -28,6 +28,18 @@ COLUMNS = (
     "Peak MB",
 )
 PLOTTED = ("mbmpo", "mbmpo-tuned", *PEERS)
+# A default or a mechanism was chosen with these control-suite tasks in view.
+TUNED_ON = {
+    *("ball_in_cup-catch", "cartpole-swingup", "cheetah-run", "finger-spin", "finger-turn_easy"),
+    *(
+        "hopper-hop",
+        "pendulum-swingup",
+        "quadruped-walk",
+        "reacher-easy",
+        "walker-run",
+        "walker-walk",
+    ),
+}
 LOGARITHMIC = ("pendulum", "cartpole")  # Here the peers take ten times the steps.
 
 
@@ -65,6 +77,29 @@ def row(task: str, method: str, runs: list[pd.DataFrame]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+def suite_table() -> list[str]:
+    """Holds each control-suite task's last return against BRO's, the tuned tasks and the others apart."""
+    rows = []
+    for task, bro in BRO.items():
+        if runs := load(ROOT / "results" / task)["mbmpo"]:
+            last = pd.DataFrame(run.iloc[-1] for run in runs).mean()
+            rows.append((task, task in TUNED_ON, last["return"], bro, last["seconds"] / 60))
+    table = pd.DataFrame(rows, columns=["task", "tuned", "ours", "bro", "minutes"]).set_index(
+        "task"
+    )
+    lines = ["| Task | Return | BRO | CPU minutes |", "|---|---|---|---|"]
+
+    def line(name: str, figures: pd.Series) -> str:
+        return f"| {name} | {figures.ours:.0f} | {figures.bro:.0f} | {figures.minutes:.0f} |"
+
+    for tuned, group in table.groupby("tuned"):
+        lines += [line(str(task), figures) for task, figures in group.iterrows()]
+        lines.append(
+            line(f"**Mean of these {len(group)}, {'not ' * (not tuned)}tuned on**", group.mean())
+        )
+    return [*lines, line(f"**Mean of all {len(table)}**", table.mean())]
+
+
 def plot(task: str, curves: Curves, path: Path) -> None:
     """Draws every seed."""
     figure = Figure(figsize=(10, 3.6), layout="constrained")
@@ -94,6 +129,7 @@ def main() -> None:
         if curves.keys() & PEERS:
             shown = {method: curves[method] for method in PLOTTED if method in curves}
             plot(task, shown, ROOT / "results" / f"{task}.png")
+    print("", *suite_table(), sep="\n")
 
 
 if __name__ == "__main__":

@@ -207,6 +207,7 @@ TASKS = {
     "dc-motor": Task(dc_motor, -10, 5_000, judging_interval=1_000),
     "messy-pendulum": Task(messy_pendulum, -200, 3_000),
     "noisy-pendulum": Task(partial(NoisySensors, "Pendulum-v1", (0.1, 0.1, 0.8)), -300, 3_000),
+    "bipedal-walker": _gym("BipedalWalker-v3", 250, 50_000),
     "lunarlander": _gym("LunarLander-v3", 200, 30_000),
     "lunarlander-continuous": _gym("LunarLanderContinuous-v3", 200, 30_000),
     **{
@@ -216,7 +217,6 @@ TASKS = {
     # No setting was tuned on these. They have no target: each takes all of its steps.
     "parking": Task(partial(gym.make, "highway_env:parking-v0", 100), math.inf, 10_000),
     "point-maze": _gym("gymnasium_robotics:PointMaze_UMazeDense-v3", math.inf, 10_000),
-    "bipedal-walker": _gym("BipedalWalker-v3", math.inf, 25_000),
     "raw-angle-pendulum": Task(partial(raw_angle_pendulum, wrapped=False), -200, 3_000),
     "wrapped-angle-pendulum": Task(partial(raw_angle_pendulum, wrapped=True), -200, 3_000),
     "offset-pendulum": Task(partial(OddRewards, offset=10_000), -200, 3_000, judged_in="pendulum"),
