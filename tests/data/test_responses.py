@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+
+from rllib_mbmpo.data.columns import Column
+from rllib_mbmpo.data.episodes import Transitions
+from rllib_mbmpo.data.responses import Response, responses
+
+STEPS = 400
+ACTIONS = np.random.default_rng(0).uniform(-1, 1, STEPS)
+
+
+def response(readings, rewards=0 * ACTIONS, actions=ACTIONS):
+    obs, is_last = np.array(readings, float)[:, None], np.arange(STEPS) == STEPS - 1
+    steps = Transitions(obs[:-1], actions[:, None], rewards, obs[1:], is_last & False, is_last)
+    return responses(steps, (Column(),), (Column(),))[0]
+
+
+@pytest.mark.parametrize("delay", [0, 3, 15])
+def test_the_dead_time_of_a_noisy_lag_is_found(delay):
+    levels, rng = [0.0], np.random.default_rng(1)
+    for action in np.append(np.zeros(delay), ACTIONS)[:STEPS]:
+        levels.append(0.8 * levels[-1] + 0.2 * action + rng.normal(0, 0.01))
+    assert response(levels) == Response(varies=True, has_effect=True, delay=delay)
+
+
+def test_a_clock_has_no_dead_time():
+    clock = np.arange(STEPS + 1)
+    assert response(clock) == Response(varies=True, has_effect=False, delay=None)
+    assert response(clock, rewards=ACTIONS) == Response(varies=True, has_effect=True, delay=None)
+
+
+def test_nothing_is_said_of_an_action_that_follows_from_the_observation():
+    levels = np.append(ACTIONS, 0)
+    assert response(levels, actions=-ACTIONS / 2) == Response(varies=False)
