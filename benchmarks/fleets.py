@@ -112,7 +112,7 @@ def unadapted(folder: str) -> LoadedPolicy:
     return LoadedPolicy(actor)
 
 
-def compare(family: Family, seed: int) -> dict[str, Any]:
+def compare(family: Family, seed: int, with_rivals: bool = True) -> dict[str, Any]:
     """Gives a fleet a third of the steps of separate runs, and an unseen unit a tenth of one's."""
     units, few = family.units(seed, FLEET + UNSEEN), family.steps // 10
     own, total = dict([*units.items()][:FLEET]), FLEET * family.steps // 3
@@ -129,20 +129,23 @@ def compare(family: Family, seed: int) -> dict[str, Any]:
             row.setdefault(key, []).append(family.score(policy, unit))
 
         fleet = last(Trainer(family.make, units=own, **shared))
+        for name, unit in units.items():
+            if name in own:
+                note("fleet", load_policy(fleet, unit=name), unit)
+                continue
+            joined = last(Trainer.load(fleet, family.make, units={name: unit}, **more))
+            note("adapted", load_policy(joined, unit=name), unit)
+            note("unadapted", unadapted(fleet), unit)
+            note("adapting", load_policy(fleet), unit)
+        if not with_rivals:
+            return row
         pooled = last(Trainer(partial(Pooled, family, [*own.values()]), **shared))
         for name, unit in units.items():
             make = partial(family.make, **unit)
             alone = load_policy(last(Trainer(make, max_real_steps=family.steps, **given)))
-            if name in own:
-                note("separate", alone, unit)
-                note("fleet", load_policy(fleet, unit=name), unit)
-                continue
-            joined = last(Trainer.load(fleet, family.make, units={name: unit}, **more))
-            note("from_nothing", alone, unit)
-            note("adapted", load_policy(joined, unit=name), unit)
-            note("unadapted", unadapted(fleet), unit)
-            note("adapting", load_policy(fleet), unit)
-            note("pooled", load_policy(last(Trainer.load(pooled, make, **more))), unit)
+            note("separate" if name in own else "from_nothing", alone, unit)
+            if name not in own:
+                note("pooled", load_policy(last(Trainer.load(pooled, make, **more))), unit)
     return row
 
 
@@ -174,4 +177,6 @@ def scale(seed: int) -> dict[str, Any]:
 
 if __name__ == "__main__":
     cases = {name: partial(compare, family) for name, family in FAMILIES.items()}
+    plain = FAMILIES["pendulum"]._replace(settings={"inner_adaptation_steps": 0})
+    cases["no-inner-step"] = partial(compare, plain, with_rivals=False)
     run_cases("fleets", {**cases, "outside": outside, "scale": scale}, __doc__)
