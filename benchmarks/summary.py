@@ -30,15 +30,17 @@ COLUMNS = (
 PLOTTED = ("mbmpo", "mbmpo-tuned", *PEERS)
 # A default or a mechanism was chosen with these control-suite tasks in view.
 TUNED_ON = {
-    *("ball_in_cup-catch", "cartpole-swingup", "cheetah-run", "finger-spin", "finger-turn_easy"),
-    *(
-        "hopper-hop",
-        "pendulum-swingup",
-        "quadruped-walk",
-        "reacher-easy",
-        "walker-run",
-        "walker-walk",
-    ),
+    "ball_in_cup-catch",
+    "cartpole-swingup",
+    "cheetah-run",
+    "finger-spin",
+    "finger-turn_easy",
+    "hopper-hop",
+    "pendulum-swingup",
+    "quadruped-walk",
+    "reacher-easy",
+    "walker-run",
+    "walker-walk",
 }
 LOGARITHMIC = ("pendulum", "cartpole")  # Here the peers take ten times the steps.
 
