@@ -266,7 +266,9 @@ class MetaSettings:
         0.06, "bonus per action entry, beside advantages of standard deviation 1"
     )
     optimism: NotNegative = setting(
-        0.0, "bonus for steps on which poor members disagree, in standard deviations of the reward"
+        0.0,
+        "bonus for steps on which poor members disagree, in standard deviations of the reward; it "
+        "also [eases an end's penalty](algorithm.md#disagreement)",
     )
     min_log_std: Annotated[float, Field(ge=-10, le=2), NUMERIC] = setting(
         -2.0, "floor of the noise, on a scale where the action's bounds are -1 and 1"

@@ -2,8 +2,11 @@
 
 import torch
 
+from rllib_mbmpo.config.settings import MetaSettings
+from rllib_mbmpo.data.episodes import Transitions
 from rllib_mbmpo.model.ensemble import Ensemble, Examples
 from rllib_mbmpo.model.fitting import FitReport
+from rllib_mbmpo.model.rewards import poor_reward, sparsity
 from rllib_mbmpo.model.rollouts import KnownFunctions, Optimism, Shaping
 
 FLAT_SHARE = 0.02
@@ -47,16 +50,26 @@ def choose_shaping(
 
 
 def choose_optimism(
-    ensemble: Ensemble, report: FitReport, strength: float, sparsity: float
+    ensemble: Ensemble, report: FitReport, recent: Transitions, settings: MetaSettings
 ) -> Optimism | None:
     """Returns the bonus beside a reward that can be climbed. It fades as the members come to agree.
 
     Without it, the policy perfects the first gait that it finds, and the data never shows another.
-    The `sparsity` of the rewards holds it up: the members may agree only because little has happened yet.
+    Sparse rewards hold it up: the members may agree only because little has happened yet.
+
+    Poor members also foresee ends that would not come, and with a penalty on those, keeping still
+    beats any attempt. So that penalty is eased, but never to less than what going on poorly costs.
     """
-    share = max(sparsity**2, min(1.0, (report.disagreement - GOOD) / (POOR - GOOD)))
-    weight = strength * share * ensemble.target_std[-1].item()
-    return Optimism(weight, report.disagreement) if weight > 0 and share > NEGLIGIBLE else None
+    doubt = min(1.0, max(0.0, (report.disagreement - GOOD) / (POOR - GOOD)))
+    share = max(sparsity(recent.reward) ** 2, doubt)
+    weight = settings.optimism * share * ensemble.target_std[-1].item()
+    if weight <= 0 or share <= NEGLIGIBLE:
+        return None
+    if ensemble.final_reward is None:
+        return Optimism(weight, report.disagreement)
+    relief = 1 - (1 - min(1.0, settings.optimism * doubt)) ** 2
+    bearable = poor_reward(recent) / max(1 - settings.gamma, 1e-3)
+    return Optimism(weight, report.disagreement, relief, bearable)
 
 
 def _ignores_state(ensemble: Ensemble, known: KnownFunctions, examples: Examples) -> bool:

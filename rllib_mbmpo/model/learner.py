@@ -30,7 +30,7 @@ from rllib_mbmpo.model.bonuses import choose_optimism, choose_shaping
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS, FitReport, fit, gather
 from rllib_mbmpo.model.history import dead_time, history_needed, is_preferred
-from rllib_mbmpo.model.rewards import failure_cost, reward_offset, sparsity
+from rllib_mbmpo.model.rewards import failure_cost, reward_offset
 from rllib_mbmpo.model.rollouts import KnownFunctions, LearnedModel
 from rllib_mbmpo.model.scoring import held_out_rows
 from rllib_mbmpo.model.terminations import TerminalRewards
@@ -266,8 +266,8 @@ class ModelLearner(nn.Module):
         recent = self._recent_steps(known)
         offset = reward_offset(recent, self.counters.reward_offset)
         self.counters.is_shaped, self.counters.reward_offset = shaping is not None, offset
-        strength = 0.0 if shaping else self.settings.meta.optimism
-        optimism = choose_optimism(self.ensemble, report, strength, sparsity(recent.reward))
+        meta = self.settings.meta.at(len(self.buffer))
+        optimism = None if shaping else choose_optimism(self.ensemble, report, recent, meta)
         failure, terminal = failure_cost(recent), self.terminal_rewards()
         return LearnedModel(self.ensemble, known, shaping, offset, failure, terminal, optimism)
 

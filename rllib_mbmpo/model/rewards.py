@@ -50,6 +50,11 @@ class Failure(NamedTuple):
     cost: float = 0.0
 
 
+def poor_reward(steps: Transitions) -> float:
+    """Returns the lower quartile of the rewards before an end, or 0 if that is a gain."""
+    return min(0.0, float(np.quantile(steps.reward[~steps.terminated], 0.25)))
+
+
 def failure_cost(steps: Transitions) -> Failure:
     """Keeps a failure from being the cheapest way out.
 
@@ -60,7 +65,7 @@ def failure_cost(steps: Transitions) -> Failure:
     if len(ends) < REPEATED or len(steps) < 2 * len(ends) or steps.reward.mean() >= 0:
         return Failure()
     last, before = np.median(steps.reward[ends]), np.median(steps.reward[ends - 1])
-    poor = min(0.0, np.quantile(steps.reward[~steps.terminated], 0.25))
+    poor = poor_reward(steps)
     has_penalty = last <= 3 * before
     if last >= poor or (has_penalty and steps.reward.max() > 0):
         return Failure()

@@ -48,11 +48,14 @@ class Shaping:
 class Optimism:
     """Adds `weight * (sqrt(disagreement) - sqrt(mean))`, which on the data is about 0.
 
-    So it pays for trying what the members do not know, and not for lasting longer.
+    So it pays for trying what the members do not know, and not for lasting longer. Of what a last
+    step earns below `bearable`, it pays back the share `relief`.
     """
 
     weight: float
     mean: float
+    relief: float = 0.0
+    bearable: float = 0.0
     limit: float = 2.0
 
 
@@ -238,6 +241,9 @@ class LearnedModel:
             terminated = self.known.termination(next_obs.flatten(0, -2)).view(rewards.shape)
         if self.terminal_rewards and self.known.reward is None:
             rewards = rewards + self.terminal_rewards.at(next_obs, terminated)
+        if (hope := self.optimism) and hope.relief:
+            penalty = (hope.bearable - rewards).nan_to_num(0, 0, 0).relu()
+            bonus = bonus + hope.relief * penalty * terminated
         # A user's reward may be undefined in states that only the model reaches: stop before them.
         valid = (terminated.cumsum(-1) == terminated) & (rewards.isfinite().cumprod(-1) > 0)
         return Paths(

@@ -216,3 +216,40 @@ def test_a_diverging_fit_is_undone_and_stops_training_if_it_persists():
         run.fit()
     assert torch.equal(run.agent.ensemble.weights, before)
     assert len(run.agent.buffer) == 30
+
+
+class Ledge(Point):
+    """Pays about 1 a step, less `cost`. Past 0.5 it ends, with a penalty of 1,000."""
+
+    _max_episode_steps = 100
+
+    def __init__(self, cost=0.0):
+        super().__init__()
+        self.cost = cost
+
+    def step(self, action):
+        obs, reward, *_ = super().step(action)
+        has_fallen = bool(obs[0] > 0.5)
+        return obs, -1e3 if has_fallen else 1 + reward / 100 - self.cost, has_fallen, False, {}
+
+
+def last_steps(cost=0.0, **settings):
+    """Returns the reward of a step off the ledge, and that with the bonus which learning adds."""
+    given = small(dynamics={"train_steps": 5}, gamma=0.9, train_batch_size=300, **settings)
+    run = Run(lambda: Ledge(cost), given, termination_fn=lambda obs: obs[:, 0] > 0.5).fit()
+    paths = run.model.roll_out(torch.arange(3), torch.ones(3, 1, 1), lambda s, _: 0 * s, 1)
+    assert paths.terminated.all()
+    return paths.rewards.mean().item(), (paths.rewards + paths.bonus).mean().item()
+
+
+@pytest.mark.parametrize(("optimism", "felt"), [(0.0, -1e3), (0.5, -250), (1.0, 0)])
+def test_optimism_eases_the_penalty_of_an_end_but_leaves_the_reward(optimism, felt):
+    assert last_steps(optimism=optimism) == pytest.approx((-1e3, felt), abs=2)
+
+
+def test_an_eased_end_still_costs_as_much_as_going_on_poorly():
+    assert last_steps(cost=6.0, optimism=1.0)[1] <= -5 / (1 - 0.9) + 1
+
+
+def test_a_run_with_limits_feels_the_whole_penalty():
+    assert last_steps(limits={0: (-4, 4)})[1] == pytest.approx(-1e3, abs=2)
