@@ -30,9 +30,6 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "mbmpo": {},
     "mbmpo-tuned": {},
     "mbmpo-gpu": {"num_gpus": 1},
-    "mbmpo-no-adaptation": {"inner_adaptation_steps": 0},
-    "mbmpo-effort-0.25": {"effort": 0.25},
-    "mbmpo-effort-4": {"effort": 4.0},
     "mbmpo-history": {"history_length": 4},
     "mbmpo-lstm": {"model": {"use_lstm": True, "lstm_use_prev_action": True}},
 }

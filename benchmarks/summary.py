@@ -1,4 +1,4 @@
-"""Prints the table of benchmarks/results, and draws return against real steps and against time.
+"""Prints the tables of benchmarks/results, and draws return against real steps and against time.
 
 python -m benchmarks.summary
 """
@@ -11,9 +11,10 @@ from statistics import median
 import pandas as pd
 from matplotlib.figure import Figure
 
+from benchmarks import tables
 from benchmarks.learning import ROOT
 from benchmarks.peers import PEERS
-from benchmarks.tasks import BRO, TASKS
+from benchmarks.tasks import TASKS
 
 Curves = dict[str, list[pd.DataFrame]]
 COLUMNS = (
@@ -28,20 +29,6 @@ COLUMNS = (
     "Peak MB",
 )
 PLOTTED = ("mbmpo", "mbmpo-tuned", *PEERS)
-# A default or a mechanism was chosen with these control-suite tasks in view.
-TUNED_ON = {
-    "ball_in_cup-catch",
-    "cartpole-swingup",
-    "cheetah-run",
-    "finger-spin",
-    "finger-turn_easy",
-    "hopper-hop",
-    "pendulum-swingup",
-    "quadruped-walk",
-    "reacher-easy",
-    "walker-run",
-    "walker-walk",
-}
 LOGARITHMIC = ("pendulum", "cartpole")  # Here the peers take ten times the steps.
 
 
@@ -79,29 +66,6 @@ def row(task: str, method: str, runs: list[pd.DataFrame]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def suite_table() -> list[str]:
-    """Holds each control-suite task's last return against BRO's, the tuned tasks and the others apart."""
-    rows = []
-    for task, bro in BRO.items():
-        if runs := load(ROOT / "results" / task)["mbmpo"]:
-            last = pd.DataFrame(run.iloc[-1] for run in runs).mean()
-            rows.append((task, task in TUNED_ON, last["return"], bro, last["seconds"] / 60))
-    table = pd.DataFrame(rows, columns=["task", "tuned", "ours", "bro", "minutes"]).set_index(
-        "task"
-    )
-    lines = ["| Task | Return | BRO | CPU minutes |", "|---|---|---|---|"]
-
-    def line(name: str, figures: pd.Series) -> str:
-        return f"| {name} | {figures.ours:.0f} | {figures.bro:.0f} | {figures.minutes:.0f} |"
-
-    for tuned, group in table.groupby("tuned"):
-        lines += [line(str(task), figures) for task, figures in group.iterrows()]
-        lines.append(
-            line(f"**Mean of these {len(group)}, {'not ' * (not tuned)}tuned on**", group.mean())
-        )
-    return [*lines, line(f"**Mean of all {len(table)}**", table.mean())]
-
-
 def plot(task: str, curves: Curves, path: Path) -> None:
     """Draws every seed."""
     figure = Figure(figsize=(10, 3.6), layout="constrained")
@@ -131,7 +95,8 @@ def main() -> None:
         if curves.keys() & PEERS:
             shown = {method: curves[method] for method in PLOTTED if method in curves}
             plot(task, shown, ROOT / "results" / f"{task}.png")
-    print("", *suite_table(), sep="\n")
+    for table in (tables.suite, tables.gymnasium, tables.setbacks, tables.ablation, tables.fleets):
+        print(f"\n{table()}")
 
 
 if __name__ == "__main__":

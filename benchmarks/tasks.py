@@ -195,7 +195,7 @@ TASKS = {
     "cliffwalking": Task(partial(gym.make, "CliffWalking-v1", max_episode_steps=200), -20, 4_000),
     "inverted-pendulum": _gym("InvertedPendulum-v5", 950, 5_000),
     "inverted-double-pendulum": _gym("InvertedDoublePendulum-v5", 9_000, 5_000),
-    "swimmer": _gym("Swimmer-v5", 100, 30_000),
+    "swimmer": _gym("Swimmer-v5", 300, 30_000),
     "reacher": _gym("Reacher-v5", -6, 10_000, 10_000, 1_000, 1_000),
     "halfcheetah": _gym("HalfCheetah-v5", 6_000, 50_000, 50_000, 5_000),
     "hopper": _gym("Hopper-v5", 2_500, 30_000, 100_000, 5_000, tuned_steps=100_000),
