@@ -16,12 +16,14 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import pandas as pd
+from gymnasium.wrappers import RecordEpisodeStatistics
 
 from benchmarks.peers import PEERS, Progress
-from benchmarks.tasks import TASKS, Act, judge
+from benchmarks.tasks import EVALUATION_SEEDS, TASKS, Act, judge
 
 ROOT = Path(__file__).parent
 SEEDS = "0,1,2,3,4"
@@ -56,7 +58,7 @@ def mbmpo(method: str, task: str, seed: int, cores: int, cap: int | None) -> Pro
         settings |= example.config | {"env": example.env, "evaluation_interval": None}
     settings |= {"max_real_steps": cap, "num_cpus_for_main_process": cores, "seed": seed}
     steps = 0
-    with Trainer(**settings) as trainer:
+    with TemporaryDirectory() as journal, Trainer(journal=journal, **settings) as trainer:
         while True:
             yield steps, acting(trainer)
             steps = trainer.train()["num_env_steps_sampled_lifetime"]
@@ -75,7 +77,7 @@ def curve(
     else:
         progress = mbmpo(method, name, seed, cores, limit if to_end else None)
     next(progress)  # Start-up.
-    env = TASKS[task.judged_in or name].make()
+    env = RecordEpisodeStatistics(TASKS[task.judged_in or name].make(), len(EVALUATION_SEEDS))
     steps, judged_at, seconds, cpu_seconds, since_target = 0, 0, 0.0, 0.0, -1
     while (steps < limit) if to_end or since_target < 0 else (since_target < hold):
         start, cpu_start = time.perf_counter(), time.process_time()
@@ -94,6 +96,7 @@ def curve(
             "cpu_seconds": round(cpu_seconds, 2),
             "return": round(score, 2),
             "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
+            "shortest_episode": min(env.length_queue),
         }
         if is_late:
             return
