@@ -1,25 +1,21 @@
-"""The meta-steps that follow one fit: where their rollouts start, and what each hands to the next."""
+"""The meta-steps that follow one fit: how long their rollouts are, and what each hands to the next."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.algorithm.batches import Batch
 from rllib_mbmpo.algorithm.imagination import ImaginationJob, MetaBatch, draw_noise, imagine_from
 from rllib_mbmpo.algorithm.objective import adapt
+from rllib_mbmpo.algorithm.starts import Starts
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.errors import TrainingError, warn
-from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS
-from rllib_mbmpo.model.rewards import rare_rewards
 from rllib_mbmpo.model.rollouts import LearnedModel
-from rllib_mbmpo.model.units import mixed_codes
 from rllib_mbmpo.nets.optimisers import Snapshot
 from rllib_mbmpo.nets.workers import ALONE, Workers
 
@@ -27,9 +23,6 @@ MAX_FAILED_UPDATES = 10
 PROBE_ROLLOUTS, SHORTEST, USUAL_MARGIN = 32, 6, 1.5
 RARELY = 0.03  # Cutting fewer steps is not worth a second member's view of each.
 TRUSTED_SHARE = 0.25  # Of the rollouts, on which the members agree to the end.
-# Shares of the start states: moved back towards their episode's start, and just before a rare reward.
-EARLY_SHARE, SPARSE_REWARD_SHARE = 0.3, 0.25
-ONWARD_SHARE = 0.5  # And that are where a rollout of the meta-step before has ended.
 
 
 class MetaSteps:
@@ -46,19 +39,16 @@ class MetaSteps:
     def __init__(
         self, agent: Agent, model: LearnedModel, horizon: int, effort: float = 1.0
     ) -> None:
-        meta, buffer = agent.settings.meta.at(len(agent.buffer)), agent.buffer
+        meta = agent.settings.meta.at(len(agent.buffer))
         self._agent, self.count = agent, math.ceil(effort * meta.num_maml_steps)
         self.settings = replace(meta, rollout_length=min(meta.rollout_length, horizon))
         self.before: Batch | None = None
         self._last: MetaBatch | None = None
-        self._rows = np.zeros(0, dtype=np.int64)  # Give the rollouts their exogenous entries.
         self.context = agent.adapted.new_zeros(len(agent.adapted), agent.policy.context_size)
-        recent = buffer.data.reward[-MAX_WORKING_ROWS:]
-        self._rewarded_rows = np.flatnonzero(rare_rewards(recent)) + len(buffer) - len(recent)
-        self._unit_rows = [
-            np.flatnonzero(np.isin(buffer.units, units)) for units in agent.task_units() if units
-        ]
-        self.uncertainty, self._trust = self._probe(model)
+        self.uncertainty, trust = self._probe(model)
+        self._starts = Starts(agent, self.settings, trust)
+        if agent.ensemble.dynamics_fn:
+            self._starts.walk(model, horizon)
 
     def _probe(self, model: LearnedModel) -> tuple[float, float]:
         """Shortens the rollouts to where the members still agree, and takes more in return.
@@ -103,45 +93,13 @@ class MetaSteps:
         agent = self._agent
         agent.counters.imagine_draws += 1
         seed = derive_seed(agent.seed, Purpose.IMAGINE, agent.counters.imagine_draws)
-        starts, meta = self._starts(np.random.default_rng(seed)), self.settings
-        outside = agent.buffer.outside(self._rows, meta.rollout_length, agent.window)
+        starts, meta = self._starts.draw(self._last, np.random.default_rng(seed)), self.settings
+        outside = agent.buffer.outside(self._starts.rows, meta.rollout_length, agent.window)
         starts, outside = (
             each.repeat_interleave(meta.rollouts_per_start, dim=1).to(agent.device)
             for each in (starts, outside.unflatten(0, starts.shape[:2]))
         )
         return ImaginationJob(agent.policy, self.context, agent.critic, starts, outside, seed, meta)
-
-    def _starts(self, rng: np.random.Generator) -> Tensor:
-        """Draws a state for each group of rollouts, [T, G, S]: a real one, or where the last led."""
-        agent, meta, last = self._agent, self.settings, self._last
-        buffer, group = agent.buffer, meta.rollouts_per_start
-        shape = (len(self.context), meta.rollouts_per_task // group)
-        count, length = math.prod(shape), meta.rollout_length
-        draw = partial(
-            buffer.draw_starts,
-            recency=meta.start_recency,
-            reset_share=meta.reset_start_share,
-            rng=rng,
-            early_share=EARLY_SHARE,
-        )
-        rows = np.concatenate(
-            [draw(shape[1], among=own) for own in self._unit_rows] or [draw(count)]
-        )
-        if len(self._rewarded_rows):
-            near = buffer.draw_before(self._rewarded_rows, count, length, rng)
-            rows = np.where(rng.random(count) < SPARSE_REWARD_SHARE, near, rows)
-        states = buffer.states(rows, window := agent.window)
-        if window.code_size:
-            states = window.with_code(states, mixed_codes(window.code(states), buffer.codes, rng))
-        states = states.unflatten(0, shape).to(agent.device)
-        if last is not None:
-            is_drawn = torch.from_numpy(rng.random(shape) < ONWARD_SHARE * self._trust)
-            goes_on = is_drawn.to(agent.device) & last.goes_on[:, ::group]
-            states = torch.where(goes_on[..., None], last.last_states[:, ::group], states)
-            onward = np.minimum(self._rows + length, buffer.last_rows(self._rows))
-            rows = np.where(goes_on.flatten().cpu().numpy(), onward, rows)
-        self._rows = rows
-        return states
 
     def update(self, sampled: MetaBatch, step: int, workers: Workers = ALONE) -> dict[str, float]:
         """Takes outer step number `step` and adapts anew. No metrics mean that it diverged.

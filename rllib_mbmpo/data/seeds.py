@@ -30,6 +30,7 @@ class Purpose(IntEnum):
     COMPARE = 11
     TRIAL = 12
     REFINE = 13
+    WALK = 14
 
 
 def derive_seed(seed: int, purpose: Purpose, counter: int = 0) -> int:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from rllib_mbmpo.algorithm import meta_steps
+from rllib_mbmpo.algorithm import starts
 from rllib_mbmpo.model import fitting
 from rllib_mbmpo.model.fitting import hard_rows
 from tests.helpers import Run, small
@@ -42,7 +42,7 @@ def share_before_the_prize(run):
 
 @pytest.mark.parametrize(("noise", "share"), [(0, 0.25), (0.01, 0.25), (1.0, 0)])
 def test_rollouts_start_before_a_reward_that_stands_out(monkeypatch, noise, share):
-    monkeypatch.setattr(meta_steps, "EARLY_SHARE", 0)
+    monkeypatch.setattr(starts, "EARLY_SHARE", 0)
     settings = small(start_recency=1, reset_start_share=0, max_uncertainty=None)
     run = Run(Clock, settings, {"noise": noise}).trained().fit()
     assert share_before_the_prize(run) == pytest.approx(share + 0.1 * (1 - share), abs=0.07)
