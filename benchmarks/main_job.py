@@ -19,11 +19,11 @@ from statistics import median
 EXAMPLE = "tuned_examples/pendulum-mbmpo.yaml"
 TRAINER = f"""
 import sys
-import yaml
+from ruamel.yaml import YAML
 from rllib_mbmpo import Trainer
-from rllib_mbmpo.training.results import flattened
+from rllib_mbmpo.diagnostics.results import flattened
 
-(job,) = yaml.safe_load(open({EXAMPLE!r})).values()
+(job,) = YAML(typ="safe").load(open({EXAMPLE!r})).values()
 with Trainer(job["env"], **job["config"], seed=int(sys.argv[1])) as trainer:
     while True:
         result = flattened(trainer.train())

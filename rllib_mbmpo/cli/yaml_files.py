@@ -1,4 +1,4 @@
-"""Reads YAML and JSON as people write them."""
+"""Reads YAML 1.2 and JSON as people write them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel import yaml
 
 from rllib_mbmpo.config.text_files import text_opener
 from rllib_mbmpo.errors import InputError
@@ -14,33 +14,8 @@ from rllib_mbmpo.errors import InputError
 MAX_FILE_BYTES = 2**20
 MAX_VALUES = 100_000
 MAX_DEPTH = 50
-
-
-class _Loader(yaml.SafeLoader):
-    """Also reads `1e-3` as a number and `None` as null, which plain YAML 1.1 takes for text.
-
-    `0100` is a hundred and `1:30` is text, where YAML 1.1 would count in base 8 or 60.
-    """
-
-    def construct_yaml_float(self, node: Any) -> Any:
-        return node.value if ":" in node.value else super().construct_yaml_float(node)
-
-    def construct_yaml_int(self, node: Any) -> Any:
-        if ":" in node.value:
-            return node.value
-        is_decimal = re.fullmatch(r"[-+]?[\d_]+", node.value)
-        return int(node.value.replace("_", "")) if is_decimal else super().construct_yaml_int(node)
-
-
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
-_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_yaml_float)
-_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"^[-+]?0\d+$"), "-+0")
-
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
-)
-_Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^None$"), "N")
-yaml.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_yaml_seq, _Loader)
+TAG = "tag:yaml.org,2002:"
+TRUTH_WORDS = re.compile("yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF")  # Those of YAML 1.1.
 
 
 def read_yaml(path: Path) -> tuple[dict[str, Any], dict[tuple[str, ...], int]]:
@@ -63,14 +38,14 @@ def _parse(text: str, source: str) -> tuple[dict[str, Any], dict[tuple[str, ...]
     if text.lstrip().startswith("{"):  # JSON may be indented with tabs, which YAML may not.
         text = re.sub(r"(?m)^\t+", " ", text)
     try:
-        loader = _Loader(text)
-        root = loader.get_single_node()
+        loader = yaml.YAML(typ="safe", pure=True)
+        root = loader.compose(text)
         if not isinstance(root, yaml.MappingNode):
             found = "is empty" if root is None else f"holds {text.strip()[:40]!r}"
             raise InputError(f"{source} must hold `key: value` pairs, but {found}.")
         lines = _key_lines(root, source)
-        return loader.construct_document(root), lines
-    except yaml.MarkedYAMLError as error:
+        return loader.constructor.construct_document(root), lines
+    except yaml.error.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         start = error.context_mark.line + 1 if error.context_mark else line
         context = f" ({error.context}, from line {start})" if start != line else ""
@@ -78,7 +53,7 @@ def _parse(text: str, source: str) -> tuple[dict[str, Any], dict[tuple[str, ...]
         raise InputError(f"{source}, line {line}: {error.problem}{context}.{hint}") from None
     except InputError:
         raise
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
+    except (yaml.YAMLError, AssertionError, RecursionError, ValueError) as error:
         raise InputError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
@@ -89,8 +64,8 @@ def _key_lines(root: yaml.Node, source: str) -> dict[tuple[str, ...], int]:
     for path, node in pending:
         if len(pending) > MAX_VALUES or len(path) > MAX_DEPTH:
             raise InputError(f"{source} expands to more values than a config may have.")
-        if "env_config" in path or source == "--env-config":
-            _refuse_doubtful_word(node, source)
+        is_envs = "env_config" in path or "units" in path or source == "--env-config"
+        _read_former_spellings(node, source, is_envs)
         if isinstance(node, yaml.SequenceNode):
             pending += [((*path, str(i)), item) for i, item in enumerate(node.value)]
         elif isinstance(node, yaml.MappingNode):
@@ -105,12 +80,20 @@ def _key_lines(root: yaml.Node, source: str) -> dict[tuple[str, ...], int]:
     return lines
 
 
-def _refuse_doubtful_word(node: yaml.Node, source: str) -> None:
-    """We know which of our settings are truth values, but not which of an env's."""
-    keys = [key for key, _ in node.value] if isinstance(node, yaml.MappingNode) else []
-    for word in (node, *keys):
-        if word.tag.endswith(":bool") and word.value.lower() not in ("true", "false"):
+def _read_former_spellings(node: yaml.Node, source: str, is_envs: bool) -> None:
+    """Gives Python's `None` and tuples, and YAML 1.1's truth values, the tags of YAML 1.2.
+
+    We know which of our settings are truth values, but not which of an env's.
+    """
+    word = node.value if isinstance(node, yaml.ScalarNode) and not node.style else ""
+    if word == "None":
+        node.tag = TAG + "null"
+    elif node.tag == TAG + "python/tuple":
+        node.tag = TAG + "seq"
+    elif TRUTH_WORDS.fullmatch(word):
+        if is_envs:
             raise InputError(
-                f"{source}, line {word.start_mark.line + 1}: in env_config, {word.value} may be a word "
-                "or a truth value. Put it in quotes, or write true or false."
+                f"{source}, line {node.start_mark.line + 1}: in env_config, {word} may be a word or a "
+                "truth value. Put it in quotes, or write true or false."
             )
+        node.tag = TAG + "bool"

@@ -97,4 +97,4 @@ class MBMPOLearner(TorchLearner):
 
     def compute_loss_for_module(self, **kwargs: Any) -> Any:
         """Refuses RLlib's flat batches, which have no task axis."""
-        raise TypeError("MB-MPO learns from meta-batches: call learner.agent.meta_update().")
+        raise TypeError("MB-MPO learns from meta-batches: call algo.train().")

@@ -202,6 +202,9 @@ def test_yaml_keeps_a_time_as_text_and_asks_about_a_bare_word():
         "hold_back": False,
         "env_config": {"lap": "1:30.5", "land": "no", "lit": True},
     }
-    for flag, text in [("--config", "env_config: {modes: [off]}"), ("--env-config", "on: 1")]:
+    spelled = parse_flag("--env-config", "{on: 1e-3, a: None, b: 'None', c: !!python/tuple [1]}")
+    assert spelled == {"on": 0.001, "a": None, "b": "None", "c": [1]}
+    doubtful = ("env_config: {modes: [off]}", "units: {a: {heater: on}}")
+    for flag, text in [*(("--config", text) for text in doubtful), ("--env-config", "land: no")]:
         with pytest.raises(InputError, match="may be a word or a truth value"):
             parse_flag(flag, text)
