@@ -29,6 +29,8 @@ NEW_SET_POINT_SHARE, ONWARD_SHARE = 0.5, 0.4
 # The plant is not quite the models: its actuators are off by these stds of a gain and of a load.
 GAIN_STD, LOAD_STD = 0.1, 0.1
 OVERSHOOT_COST, LIMIT_COST = 0.1, 6.0
+# Per squared move, in half ranges. The least error alone is had by amplifying the sensor's noise.
+CHATTER_COST = 0.3
 
 
 class Scenarios(NamedTuple):
@@ -148,4 +150,5 @@ def _cost(
     if window.limited:
         depth = (excess(ensemble, reached) / margins(ensemble) + 1).relu()
         costs = costs + LIMIT_COST * F.smooth_l1_loss(depth, 0 * depth, reduction="none").sum(-1)
-    return costs.mean(), seen.detach()
+    moves = actions.diff(dim=0) / policy.head.radius.clamp(min=1e-12)
+    return costs.mean() + CHATTER_COST * moves.square().sum(-1).mean(), seen.detach()

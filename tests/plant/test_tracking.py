@@ -53,6 +53,32 @@ def test_refining_makes_the_policy_more_precise(saved, monkeypatch, tmp_path):
     assert refined < 0.7 * plain
 
 
+class SlowLag(Lag):
+    """Its sensor's noise is as large as what the pump does in a step."""
+
+    _max_episode_steps = 100
+
+    def step(self, action):
+        self.level += 0.05 * (action[0] - 0.3 * self.level)
+        obs = np.float32([self.level + self.np_random.normal(0, 0.03), self.target])
+        return obs, -abs(obs[0] - self.target), False, False, {}
+
+
+def test_the_cost_on_moves_lessens_the_chatter_on_a_noisy_reading(monkeypatch, tmp_path):
+    def move(name):
+        run = Run(SlowLag, TRACK, history_length=1).trained(2)
+        policy, env, actions = load_policy(run.saved(tmp_path / name)), SlowLag(), []
+        obs = env.reset(seed=0)[0]
+        for _ in range(300):
+            actions.append(policy(obs))
+            obs = env.step(actions[-1])[0]
+        return np.abs(np.diff(actions[100:], axis=0)).mean()
+
+    usual = move("usual")
+    monkeypatch.setattr("rllib_mbmpo.algorithm.refining.CHATTER_COST", 0.0)
+    assert usual < 0.7 * move("free")
+
+
 def test_planning_is_no_worse_than_the_policy(saved):
     plain, planned = (
         np.mean([errors_of(load_policy(saved, plan=plan), Lag(), 20, seed) for seed in range(5)])
