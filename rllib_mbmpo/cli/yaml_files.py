@@ -53,7 +53,7 @@ def _parse(text: str, source: str) -> tuple[dict[str, Any], dict[tuple[str, ...]
         raise InputError(f"{source}, line {line}: {error.problem}{context}.{hint}") from None
     except InputError:
         raise
-    except (yaml.YAMLError, AssertionError, RecursionError, ValueError) as error:
+    except (yaml.error.YAMLError, AssertionError, RecursionError, ValueError) as error:
         raise InputError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
