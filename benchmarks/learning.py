@@ -146,9 +146,11 @@ def main() -> None:
                 ours = path.with_name(f"mbmpo-{seed}.csv")
                 seconds = pd.read_csv(ours)["cpu_seconds"].max() if args.same_time else math.inf
                 ending = (args.hold, args.to_end, seconds)
-                rows = list(curve(methods[0], task, seed, len(cores), *ending))
+                rows = []
+                for row in curve(methods[0], task, seed, len(cores), *ending):
+                    rows.append(row)
+                    print(task, label, seed, row, flush=True)  # A run may take hours.
                 write_curve(path, rows)
-                print(task, label, seed, rows[-1], flush=True)
 
 
 if __name__ == "__main__":
