@@ -21,7 +21,8 @@ from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.config import options
 from rllib_mbmpo.config.settings import EnvSettings, Settings
 from rllib_mbmpo.config.sources import absolute, anchored, sources_of
-from rllib_mbmpo.data.entries import check_name_order
+from rllib_mbmpo.data.entries import check_name_order, without_restated
+from rllib_mbmpo.data.spaces import FlatSpace
 from rllib_mbmpo.diagnostics.results import nested
 from rllib_mbmpo.env.runners import EpisodeRunner, LocalRunners
 from rllib_mbmpo.env.simulator import Simulator
@@ -115,10 +116,12 @@ class Trainer:
         if isinstance(env, gym.Env):
             stored.pop("env_config", None)
         named = {} if env is None else _drop_named_envs(stored, changes)
-        wanted, given = _read(changes, stored)
+        obs, action = checkpoint.spaces()
+        if names := options.parse({"obs_names": changes.get("obs_names")}).environment.obs_names:
+            obs = FlatSpace(obs.space, obs.role, names)
+        wanted, given = _read(changes, without_restated(stored, changes, obs))
         absent = _absent(checkpoint, given, isinstance(env, gym.Env), named)
         absent.check(NETWORK_CODE)
-        obs, action = checkpoint.spaces()
         environment = wanted.environment
         if "env_config" in absent.code:
             absent.check(["env_config"] * (env is not None))

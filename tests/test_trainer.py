@@ -165,3 +165,19 @@ def test_only_large_networks_take_all_cores(width, given, expected):
             assert (run.trained().loop.learners.count, torch.get_num_threads()) == (expected, 2)
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("key", ["x", "renamed", 0])
+def test_a_loaded_run_takes_named_entries_again(tmp_path, key):
+    space = gym.spaces.Box(-9, 9, (3,))
+    spaces = {"observation_space": space, "action_space": space, "obs_names": ["x", "y", "turn"]}
+    ranges = {"x": (None, 5.0), "y": (-5.0, None)}
+    named = {"track": {"x": 1.0}, "angles": {"turn": 6.0}, "limits": ranges, "valid": ranges}
+    with Trainer(**spaces, **named) as trainer:
+        trainer.save(tmp_path)
+    with Trainer.load(tmp_path, **spaces, **named) as again:
+        assert again._loop.agent.settings.environment == trainer._loop.agent.settings.environment
+    names = {"obs_names": [key, "y", "turn"]} if key == "renamed" else {}
+    with Trainer.load(tmp_path, limits={key: (None, 4.0)}, **names) as changed:
+        limits = changed._loop.agent.settings.environment.limits
+        assert limits == {0: (None, 4.0), 1: (-5.0, None)}

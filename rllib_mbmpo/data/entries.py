@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -57,6 +57,18 @@ def with_indices(settings: Settings, obs: FlatSpace, action: FlatSpace) -> Setti
         valid=valid_ranges(env, obs),
     )
     return replace(settings, environment=resolved)
+
+
+def without_restated(
+    stored: Mapping[str, Any], changes: Mapping[str, Any], obs: FlatSpace
+) -> dict[str, Any]:
+    """Drops each entry from the `stored` options, which go by index, that `changes` names again."""
+    kept = dict(stored)
+    for setting in ("angles", "limits", "track", "valid"):
+        if stored.get(setting) and isinstance(changes.get(setting), Mapping):
+            named = indices_of(setting, changes[setting], obs)
+            kept[setting] = {i: v for i, v in stored[setting].items() if i not in named}
+    return kept
 
 
 def _targets(given: dict[Any, Any] | None, obs: FlatSpace) -> dict[Any, Any] | None:
