@@ -4,6 +4,7 @@ python -m benchmarks.fleets [CASE ...]
 """
 
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -23,14 +24,28 @@ Unit = dict[str, Any]
 FLEET, UNSEEN = 8, 2
 
 
-def cheetah(mass: float = 1.0, damping: float = 1.0) -> gym.Env[Any, Any]:
+def cheetah(mass: float = 1.0, damping: float = 1.0, friction: float = 0.0) -> gym.Env[Any, Any]:
     """Returns HalfCheetah-v5 with its masses and damping multiplied, and episodes of 200 steps."""
     env = gym.make("HalfCheetah-v5", max_episode_steps=200)
     model = env.unwrapped.model  # type: ignore[attr-defined]
     model.body_mass[:] *= mass
     model.body_inertia[:] *= mass
     model.dof_damping[:] *= damping
+    model.dof_frictionloss[3:] = friction  # Of the joints, in Nm.
     return env
+
+
+class RadiatingOven(Oven):
+    """Loses heat by the fourth power of its temperature too."""
+
+    def __init__(self, radiation: float = 0.0, **constants: Any) -> None:
+        super().__init__(**constants)
+        self.radiation = radiation
+
+    def step(self, action: Any) -> Any:
+        """Radiates, and then steps."""
+        self.block -= self.radiation * ((self.block + 273) ** 4 - (self.ambient + 273) ** 4)
+        return super().step(action)
 
 
 def _oven(u: np.ndarray, _: int) -> Unit:
@@ -47,10 +62,20 @@ def _cheetah(u: np.ndarray, _: int) -> Unit:
 
 
 class Family(NamedTuple):
-    """An env, what makes a unit of three uniform draws, the steps of a run from nothing, and settings."""
+    """Plants with the same spaces.
+
+    Attributes:
+        make: Builds a unit's env.
+        unit: Makes a unit of three uniform draws.
+        outsider: A unit beyond all draws, with an effect that they lack.
+        steps: Those of a run from nothing.
+        episodes: How many make a score.
+        settings: Those of every run.
+    """
 
     make: Callable[..., gym.Env[Any, Any]]
     unit: Callable[[np.ndarray, int], Unit]
+    outsider: Unit
     steps: int
     episodes: int
     settings: dict[str, Any]
@@ -74,9 +99,11 @@ class Family(NamedTuple):
 
 OVEN = {key: SETTINGS[key] for key in ("obs_names", "track")}
 FAMILIES = {
-    "pendulum": Family(Pendulum, _pendulum, 600, 10, {}),
-    "oven": Family(Oven, _oven, 600, 5, OVEN),
-    "cheetah": Family(cheetah, _cheetah, 3_000, 3, {}),
+    "pendulum": Family(
+        Pendulum, _pendulum, {"mass": 0.5, "motor": 1.3, "friction": 0.03}, 600, 10, {}
+    ),
+    "oven": Family(RadiatingOven, _oven, {"gain": 1.3, "radiation": 1.5e-10}, 600, 5, OVEN),
+    "cheetah": Family(cheetah, _cheetah, {"mass": 1.7, "friction": 3.0}, 3_000, 3, {}),
 }
 
 
@@ -149,34 +176,43 @@ def compare(family: Family, seed: int, with_rivals: bool = True) -> dict[str, An
     return row
 
 
-def outside(seed: int) -> dict[str, Any]:
-    """Scores each 200 steps on a pendulum that is lighter than any draw, and has friction."""
-    family, plant = FAMILIES["pendulum"], {"mass": 0.5, "motor": 1.3, "friction": 0.03}
-    given = {"seed": seed, "journal": False, "train_batch_size": 200}
+def outside(family: Family, seed: int) -> dict[str, Any]:
+    """Scores the outsider after each third of a run's steps, joined to a fleet and from nothing."""
+    plant, total = family.outsider, FLEET * family.steps // 3
+    given = {"seed": seed, "journal": False, **family.settings}
+    thirds = {"train_batch_size": family.steps // 3, **given}
     with tempfile.TemporaryDirectory() as root:
-        simulator = Trainer(Pendulum, units=family.units(seed, FLEET), max_real_steps=1600, **given)
+        units, make, more = family.units(seed, FLEET), family.make, total + family.steps
+        simulator = Trainer(make, units=units, max_real_steps=total, horizon=100, **given)
         fleet = [*checkpoints(simulator, root)][-1]
-        joined = Trainer.load(fleet, Pendulum, units={"x": plant}, max_real_steps=2200, **given)
-        alone = Trainer(partial(Pendulum, **plant), max_real_steps=600, **given)
+        joined = Trainer.load(fleet, make, units={"x": plant}, max_real_steps=more, **thirds)
+        alone = Trainer(partial(make, **plant), max_real_steps=family.steps, **thirds)
         return {
             key: [family.score(load_policy(f, unit=unit), plant) for f in checkpoints(run, root)]
             for key, run, unit in [("joined", joined, "x"), ("from_nothing", alone, None)]
         }
 
 
-def scale(seed: int) -> dict[str, Any]:
+def scale(family: Family, seed: int) -> dict[str, Any]:
     """Times the second iteration on 2,000 steps each, by the number of units."""
     seconds = {}
+    given = {"horizon": 20, "train_batch_size": 2_000, "seed": seed, "journal": False}
     for count in (10, 100):
-        units = FAMILIES["pendulum"].units(seed, count)
-        given = {"horizon": 20, "train_batch_size": 2_000, "seed": seed, "journal": False}
-        with Trainer(Pendulum, units=units, **given) as trainer:
-            seconds[str(count)] = [trainer.train()["time_this_iter_s"] for _ in range(2)][-1]
+        units = family.units(seed, count)
+        with Trainer(family.make, units=units, **given, **family.settings) as trainer:
+            trainer.train()
+            started = time.process_time()
+            trainer.train()
+            seconds[str(count)] = time.process_time() - started
     return seconds
 
 
 if __name__ == "__main__":
-    cases = {name: partial(compare, family) for name, family in FAMILIES.items()}
+    cases = {
+        prefix + name: partial(case, family)
+        for prefix, case in {"": compare, "outside-": outside, "scale-": scale}.items()
+        for name, family in FAMILIES.items()
+    }
     plain = FAMILIES["pendulum"]._replace(settings={"inner_adaptation_steps": 0})
     cases["no-inner-step"] = partial(compare, plain, with_rivals=False)
-    run_cases("fleets", {**cases, "outside": outside, "scale": scale}, __doc__)
+    run_cases("fleets", cases, __doc__)
