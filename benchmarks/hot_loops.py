@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.tasks import TASKS
 from rllib_mbmpo import Trainer
-from rllib_mbmpo.nets.kernels import LARGE, for_products
+from rllib_mbmpo.nets.modes import LARGE, for_products
 
 SEEDS = range(5)
 

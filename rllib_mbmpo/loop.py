@@ -24,7 +24,7 @@ from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.env.runners import Runners
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.model.assessment import Assessor
-from rllib_mbmpo.nets.kernels import keep_freed_memory, own_torch_modes
+from rllib_mbmpo.nets.modes import keep_freed_memory, own_torch_modes
 from rllib_mbmpo.plant import verdict
 from rllib_mbmpo.plant.drift import clear_alarm, watch
 from rllib_mbmpo.plant.tracking import fill_rewards

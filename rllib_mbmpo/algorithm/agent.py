@@ -35,7 +35,7 @@ from rllib_mbmpo.model.learner import ModelLearner, facts_of
 from rllib_mbmpo.model.rollouts import KnownFunctions, LearnedModel
 from rllib_mbmpo.model.units import Identifier
 from rllib_mbmpo.nets.encoder import Encoder
-from rllib_mbmpo.nets.kernels import own_torch_modes
+from rllib_mbmpo.nets.modes import own_torch_modes
 from rllib_mbmpo.nets.networks import MLP
 from rllib_mbmpo.plant.baseline import Baseline
 from rllib_mbmpo.plant.limits import with_costs

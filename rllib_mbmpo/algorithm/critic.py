@@ -3,13 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from rllib_mbmpo.algorithm.batches import task_mean
+from rllib_mbmpo.algorithm.batches import Batch, task_mean
 from rllib_mbmpo.algorithm.policy import network_of
 from rllib_mbmpo.config.settings import NetworkSettings
-from rllib_mbmpo.nets.backprop import differentiable
+from rllib_mbmpo.nets.backprop import Differentiable
 from rllib_mbmpo.nets.networks import MLP
 
-ROWS_IN_CACHE = 1_024
 ROUNDING = 1e-6
 
 
@@ -33,18 +32,17 @@ class Critic(nn.Module):
         self.mean.zero_()
         self.scale.zero_()
 
+    @torch.no_grad()
     def forward(self, features: Tensor) -> Tensor:
         """Maps encoded states [..., F] to values [...]; 0 before the first `rescale`."""
-        network = differentiable(self.network, self.weights)
-        parts = features.reshape(1, -1, features.shape[-1]).split(ROWS_IN_CACHE, dim=1)
-        outputs = torch.cat([network(part)[0] for part in parts], dim=1)
-        return torch.addcmul(self.mean, outputs.view(features.shape[:-1]), self.scale)
+        outputs = self.network(self.network.unpack(self.weights), features)
+        return torch.addcmul(self.mean, outputs[..., 0], self.scale)
 
-    def gradient(self, features: Tensor, targets: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    def gradient(self, network: Differentiable, batch: Batch) -> tuple[Tensor, Tensor]:
         """Returns that of the mean squared error on the standardised scale, [1, P], and that error."""
-        rows = features.reshape(1, -1, features.shape[-1])
-        outputs, backward = differentiable(self.network, self.weights)(rows)
-        errors = outputs.reshape(mask.shape) - (targets - self.mean) / self.scale
+        features, mask = batch.features, batch.mask
+        outputs, backward = network(features.reshape(1, -1, features.shape[-1]))
+        errors = outputs.reshape(mask.shape) - (batch.value_targets - self.mean) / self.scale
         gradients = errors * mask / mask.sum().clamp(min=1)
         return backward(2 * gradients.reshape(1, -1, 1)), (gradients * errors).sum()
 

@@ -17,7 +17,7 @@ from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.errors import TrainingError
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.nets.actions import ActionHead
-from rllib_mbmpo.nets.kernels import own_torch_modes
+from rllib_mbmpo.nets.modes import own_torch_modes
 from rllib_mbmpo.plant.baseline import Baseline
 from rllib_mbmpo.plant.shield import is_safe, safest
 

@@ -24,6 +24,7 @@ from rllib_mbmpo.config.settings import MetaSettings
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.nets.networks import Reused
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,7 @@ def imagine(
         max_uncertainty: A rollout is truncated with the step at which its uncertainty passes this.
     """
     head, views, encode = policy.head, policy.unpack(weights), policy.encoder.forward
+    views = views._replace(layers=Reused(views.layers))
     action_noise, model_noise = noise.tensor_split([head.width], dim=-1)
     step_noises, outputs, samples = action_noise.unbind(2), [], []
 

@@ -23,7 +23,7 @@ from rllib_mbmpo.algorithm.imagination import ImaginationJob, MetaBatch, imagine
 from rllib_mbmpo.data.counters import Counters
 from rllib_mbmpo.errors import warn
 from rllib_mbmpo.model.rollouts import LearnedModel
-from rllib_mbmpo.nets.kernels import keep_freed_memory
+from rllib_mbmpo.nets.modes import keep_freed_memory
 from rllib_mbmpo.nets.workers import Result
 from rllib_mbmpo.plant.tracking import TrackingReward
 

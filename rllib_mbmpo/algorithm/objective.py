@@ -8,6 +8,7 @@ from torch import Tensor
 from rllib_mbmpo.algorithm.batches import Batch, task_mean
 from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.config.settings import MetaSettings
+from rllib_mbmpo.nets.networks import Plain
 
 OVERSHOOT_COEFF = 0.1
 LONGEST_STEP = 1.0  # The norm of an inner step.
@@ -44,9 +45,10 @@ def adapt(
         The contexts, [T, C]. See `Policy.unpack`.
     """
     context = weights.new_zeros(len(batch.mask), policy.context_size, requires_grad=True)
-    with torch.enable_grad(), policy.network.kernels(batch.features):
+    with torch.enable_grad():
         for _ in range(settings.inner_adaptation_steps):
             views = policy.unpack(weights if differentiable else weights.detach(), context)
+            views = views._replace(layers=Plain(views.layers)) if differentiable else views
             outputs = policy.outputs(views, batch.features)
             ratio = _ratio(policy.head.log_prob(outputs, views.log_std, batch.samples), batch)
             gain = task_mean(ratio * batch.advantages, batch.mask).sum()

@@ -12,8 +12,9 @@ from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.nets.actions import ActionHead
 from rllib_mbmpo.nets.custom import CustomNetwork, Network
 from rllib_mbmpo.nets.encoder import Encoder
-from rllib_mbmpo.nets.networks import MLP, Layers, lstm_summary
+from rllib_mbmpo.nets.networks import MLP, lstm_summary
 from rllib_mbmpo.nets.optimisers import Adam
+from rllib_mbmpo.nets.passes import Layers
 from rllib_mbmpo.plant.tracking import Tracker
 
 INITIAL_LOG_STD = -0.3

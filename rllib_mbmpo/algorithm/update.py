@@ -12,6 +12,7 @@ from rllib_mbmpo.algorithm.critic import Critic
 from rllib_mbmpo.algorithm.objective import adapt, meta_loss
 from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.config.settings import MetaSettings
+from rllib_mbmpo.nets.backprop import differentiable
 from rllib_mbmpo.nets.optimisers import Adam, PreconditionedAdam
 from rllib_mbmpo.nets.workers import ALONE, Workers
 
@@ -87,8 +88,7 @@ def _step_policy(
     for after in batches:
         loss = meta_loss(policy, policy.weights, context, after, settings)
         context = None if context is None else context.detach()
-        with policy.network.kernels(after.features):
-            (gradient,) = torch.autograd.grad(loss.total, policy.weights)
+        (gradient,) = torch.autograd.grad(loss.total, policy.weights)
         norm = torch.linalg.vector_norm(gradient)
         if settings.grad_clip is not None:
             gradient = gradient * (settings.grad_clip / norm).clamp(max=1.0)
@@ -106,7 +106,8 @@ def _step_policy(
 def _step_critic(
     critic: Critic, moments: Adam, batches: list[Batch], settings: MetaSettings
 ) -> Stepped:
-    for number, batch in enumerate(batches, int(moments.steps)):
-        gradient, loss = critic.gradient(batch.features, batch.value_targets, batch.mask)
-        moments.step(critic.weights, gradient, settings.critic_lr, number=number)
+    network, move = differentiable(critic.network, critic.weights), moments.stepper(critic.weights)
+    for batch in batches:
+        gradient, loss = critic.gradient(network, batch)
+        move(gradient, settings.critic_lr, 0.0)
     return Stepped(_state(critic, moments), {"vf_loss": loss})

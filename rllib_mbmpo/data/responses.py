@@ -5,6 +5,7 @@ All of it rests on linear regression, beyond what the observation already explai
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ DOUBT = 1.3  # What a score must exceed the largest of chance by, in standard de
 EXPLAINS_MUCH, EXPLAINS_LITTLE = 0.3, 0.85  # The shares of a residual that are left.
 PAST_STEPS = 4
 ORDER, TERMS, CLEAR_DELAY = 8, 3, 25.0  # Past observations, past actions, and a gain in the score.
+Residuals = Callable[[np.ndarray], np.ndarray]
 
 
 class Response(NamedTuple):
@@ -43,7 +45,8 @@ def responses(steps: Transitions, obs: Columns, action: Columns) -> list[Respons
     if len(steps) < max(LEAST_ROWS, 4 * state.shape[1]) or state.shape[1] > MOST_FEATURES:
         return None
     change = _features(steps.next_obs, obs) - state
-    outcomes = _unit(_left(np.column_stack([change, steps.reward]), state))
+    beyond_state = _residuals(state)
+    outcomes = _unit(beyond_state(np.column_stack([change, steps.reward])))
     centred, found = state - state.mean(0), []
     is_plants = np.repeat(
         [not (c.exogenous or c.classes) for c in obs], [c.classes or 1 for c in obs]
@@ -54,21 +57,22 @@ def responses(steps: Transitions, obs: Columns, action: Columns) -> list[Respons
     rows = earlier >= reach  # What came before an episode is not known.
     order = max(1, min(ORDER, reach, rows.sum() // (4 * state.shape[1])))
     past = np.hstack([_earlier(state[:, is_plants], steps, lag)[rows] for lag in range(order)])
+    can_tell = is_plants.any() and rows.sum() >= LEAST_ROWS // 2
+    beyond_past = _residuals(past) if can_tell else None
     for index, column in enumerate(action):
         own = _features(steps.action[:, [index]], (column,))
         own = own - own.mean(0)
-        if _left(own, state).var(0).sum() <= LEAST_FREEDOM * own.var(0).sum() + 1e-24:
+        if beyond_state(own).var(0).sum() <= LEAST_FREEDOM * own.var(0).sum() + 1e-24:
             found.append(Response(varies=False))
             continue
         lagged = [_earlier(own, steps, lag) for lag in range(LONGEST_DELAY + 1)]
         # An effect may be even, or change its sign with the state.
         others = np.hstack([own**2, (own[:, :, None] * centred[:, None]).reshape(len(own), -1)])
-        scores = np.abs(_unit(_left(np.hstack([*lagged, others]), state)).T @ outcomes)
+        scores = np.abs(_unit(beyond_state(np.hstack([*lagged, others]))).T @ outcomes)
         chance = (np.sqrt(2 * np.log(scores.size)) + DOUBT) / np.sqrt(len(steps))
         by_delay = scores[: -others.shape[1], :-1].reshape(len(lagged), -1).max(1)
-        can_tell = is_plants.any() and rows.sum() >= LEAST_ROWS // 2
         inputs = [each[rows] for each in lagged[: reach + 1]]
-        delay = _delay(inputs, past, change[rows][:, is_plants]) if can_tell else 0
+        delay = _delay(inputs, beyond_past, change[rows][:, is_plants]) if beyond_past else 0
         is_observed = bool(delay) or by_delay.max() > chance
         has_effect = is_observed or bool(scores.max() > chance)
         found.append(Response(True, has_effect, delay if is_observed else None))
@@ -90,22 +94,22 @@ def without_effect(steps: Transitions, obs: FlatSpace, action: FlatSpace) -> str
     )
 
 
-def _delay(lagged: list[np.ndarray], past: np.ndarray, change: np.ndarray) -> int:
+def _delay(lagged: list[np.ndarray], beyond_past: Residuals, change: np.ndarray) -> int:
     """Returns the dead time with which a small ARX model fits best, or 0 if none is clearly better.
 
     Fitting all lags at once would take far more steps, above all under feedback.
     """
-    targets = _unit(_left(change, past))
+    targets = _unit(beyond_past(change))
     if not (targets := targets[:, targets.any(0)]).size:  # The past explains all, as of a clock.
         return 0
-    left = np.split(_left(np.hstack(lagged), past), len(lagged), axis=1)
+    left = np.split(beyond_past(np.hstack(lagged)), len(lagged), axis=1)
     errors = [
-        np.square(_left(targets, np.hstack(left[first : first + TERMS]))).sum(0)
+        np.square(_residuals(np.hstack(left[first : first + TERMS]))(targets)).sum(0)
         for first in range(len(left) - TERMS + 1)
     ]
-    scores = len(past) * np.log(np.add(errors, 1e-6)).sum(1)  # Twice the negative log likelihood.
+    scores = len(change) * np.log(np.add(errors, 1e-6)).sum(1)  # Twice the negative log likelihood.
     best = int(np.flatnonzero(scores <= scores.min() + 1)[-1])
-    is_exact = scores[best] < len(past) * np.log(1e-3)
+    is_exact = scores[best] < len(change) * np.log(1e-3)
     return best if is_exact or scores[0] - scores[best] > CLEAR_DELAY else 0
 
 
@@ -126,7 +130,7 @@ def is_logged_late(steps: Transitions, obs: Columns, action: Columns) -> bool:
 
     def left(targets: np.ndarray, *inputs: np.ndarray) -> np.ndarray:
         given = np.hstack(inputs)[rows]
-        squares = np.square(_left(targets[rows], given)).sum(0) / (rows.sum() - given.shape[1])
+        squares = np.square(_residuals(given)(targets[rows])).sum(0) / (rows.sum() - given.shape[1])
         return squares + 1e-6 * targets.var(0) + 1e-30
 
     if (left(taken, state) <= LEAST_FREEDOM * taken.var(0) + 1e-24).any():
@@ -153,11 +157,19 @@ def _earlier(values: np.ndarray, steps: Transitions, lag: int) -> np.ndarray:
     return np.asarray(values[np.clip(np.arange(len(values)) - lag, first, last)])
 
 
-def _left(targets: np.ndarray, inputs: np.ndarray) -> np.ndarray:
-    """Returns the residuals of a linear fit."""
-    given, wanted = _unit(inputs - inputs.mean(0)), targets - targets.mean(0)
-    residuals = wanted - given @ np.linalg.lstsq(given, wanted, rcond=1e-8)[0]
-    return np.asarray(residuals * (residuals.std(0) > 1e-7 * wanted.std(0)))
+def _residuals(inputs: np.ndarray) -> Residuals:
+    """Returns what maps targets to the residuals of their linear fit on `inputs`."""
+    axes, sizes, _ = np.linalg.svd(_unit(inputs - inputs.mean(0)), full_matrices=False)
+    axes = axes[:, sizes > 1e-8 * sizes.max(initial=0)]
+
+    def of(targets: np.ndarray) -> np.ndarray:
+        wanted = targets - targets.mean(0)
+        left = wanted - axes @ (axes.T @ wanted)
+        return np.asarray(
+            left * (np.vecdot(left.T, left.T) > 1e-14 * np.vecdot(wanted.T, wanted.T))
+        )
+
+    return of
 
 
 def _unit(values: np.ndarray) -> np.ndarray:

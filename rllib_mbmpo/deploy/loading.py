@@ -24,7 +24,7 @@ from rllib_mbmpo.env.functions import UserFunction
 from rllib_mbmpo.errors import InputError, suggestion
 from rllib_mbmpo.model.rollouts import LearnedModel
 from rllib_mbmpo.model.scoring import held_out_rows, known_misses
-from rllib_mbmpo.nets.kernels import own_torch_modes
+from rllib_mbmpo.nets.modes import own_torch_modes
 from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike, fill
 from rllib_mbmpo.storage.locations import checkpoint_at
 from rllib_mbmpo.storage.stored_settings import NETWORK_CODE, POLICY_CODE

@@ -17,7 +17,7 @@ from rllib_mbmpo.data.spaces import FlatSpace
 from rllib_mbmpo.deploy.actor import Actor
 from rllib_mbmpo.deploy.guard import Guard
 from rllib_mbmpo.errors import require
-from rllib_mbmpo.nets.kernels import own_torch_modes
+from rllib_mbmpo.nets.modes import own_torch_modes
 
 OPSET = 18
 

@@ -167,11 +167,9 @@ class FitJob:
 
 def descend(job: FitJob) -> Fitted:
     """Takes the job's steps. Its weights and its optimiser change in place."""
-    weights, first = job.weights.requires_grad_(), int(job.optimiser.steps)
+    weights, move = job.weights.requires_grad_(), job.optimiser.stepper(job.weights)
     steps, differentiate = job.picks.shape[1], job.data.differentiator(job.ensemble, weights)
     for step, picks in enumerate(job.picks.unbind(1)):
         gradient, loss = differentiate(picks)
-        job.optimiser.step(
-            weights, gradient, job.lr * rate_share(step, steps), job.decay, first + step
-        )
+        move(gradient, job.lr * rate_share(step, steps), job.decay)
     return Fitted(weights.detach(), job.optimiser, loss())

@@ -21,7 +21,8 @@ from rllib_mbmpo.model.rewards import tamed
 from rllib_mbmpo.model.terminations import SHARPEST
 from rllib_mbmpo.nets.custom import CustomNetwork, Network
 from rllib_mbmpo.nets.encoder import Encoder, mean_and_std
-from rllib_mbmpo.nets.networks import MLP, Layers
+from rllib_mbmpo.nets.networks import MLP
+from rllib_mbmpo.nets.passes import Layers
 
 FLOAT_MAX = torch.finfo(torch.float32).max
 # A Gaussian's standard deviation, in mean absolute errors.
@@ -421,6 +422,8 @@ class Ensemble(nn.Module):
 
     def difference(self, first: Tensor, second: Tensor) -> Tensor:
         """Subtracts observations [..., O]; angles the shorter way round."""
+        if not self.encoder.has_angles:
+            return first - second
         periods, plain = self._in_column_order(self.periods, 0.0), first - second
         turns = (plain / periods.clamp(min=1e-6)).round()
         return torch.where(periods > 0, plain - turns * periods, plain)

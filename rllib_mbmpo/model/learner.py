@@ -35,7 +35,7 @@ from rllib_mbmpo.model.rollouts import KnownFunctions, LearnedModel
 from rllib_mbmpo.model.scoring import held_out_rows
 from rllib_mbmpo.model.terminations import TerminalRewards
 from rllib_mbmpo.model.units import Identifier
-from rllib_mbmpo.nets.kernels import own_torch_modes
+from rllib_mbmpo.nets.modes import own_torch_modes
 from rllib_mbmpo.nets.optimisers import Snapshot, make_optimiser
 from rllib_mbmpo.nets.workers import ALONE, Workers
 

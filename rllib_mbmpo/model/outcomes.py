@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rllib_mbmpo.data.columns import Columns
-from rllib_mbmpo.nets.backprop import Backprop
+from rllib_mbmpo.nets.backprop import differentiable
 from rllib_mbmpo.nets.encoder import FEATURE_LIMIT, Encoder, mean_and_std
 from rllib_mbmpo.nets.networks import MLP
 from rllib_mbmpo.nets.optimisers import PreconditionedAdam, rate_share
@@ -54,13 +54,12 @@ class Outcomes(nn.Module):
         self.encoder.calibrate(next_obs)
         std = mean_and_std(self.encoder(next_obs) - self.encoder(obs))[1]
         self.change_std.copy_(torch.where(std > 0, std, 1.0))
-        features, first = self._features(*steps), int(self.optimiser.steps)
+        features, move = self._features(*steps), self.optimiser.stepper(self.weights)
         batches = torch.randint(len(targets), (num_steps, BATCH_SIZE), generator=generator)
-        network = Backprop(self.network, self.weights)
+        network = differentiable(self.network, self.weights)
         for step, picks in enumerate(batches[:, None].to(targets.device)):
             outputs, backward = network(torch.embedding(features, picks))
             outputs[..., 1].sigmoid_()
             # The gradient of a Huber loss on the reward, and of cross-entropy on the logit.
             gradients = (outputs - torch.embedding(targets, picks)).clamp_(-1, 1).div_(BATCH_SIZE)
-            lr = LR * rate_share(step, num_steps)
-            self.optimiser.step(self.weights, backward(gradients), lr, DECAY, first + step)
+            move(backward(gradients), LR * rate_share(step, num_steps), DECAY)

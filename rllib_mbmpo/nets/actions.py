@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from rllib_mbmpo.data.columns import Columns
 from rllib_mbmpo.data.seeds import gumbel_noise
-from rllib_mbmpo.nets.kernels import own_torch_modes
+from rllib_mbmpo.nets.modes import own_torch_modes
 
 IMPOSSIBLE, MASKED = -1e4, -2e3
 UNLIMITED = 1e30

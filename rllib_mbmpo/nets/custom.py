@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,8 @@ from torch.nn import functional as F
 
 from rllib_mbmpo.data.seeds import seeded_globals
 from rllib_mbmpo.errors import InputError
-from rllib_mbmpo.nets.networks import MLP, Layers
+from rllib_mbmpo.nets.networks import MLP
+from rllib_mbmpo.nets.passes import Layers
 
 
 class CustomNetwork:
@@ -55,10 +55,6 @@ class CustomNetwork:
         widths = [shape[0] if shape else 1 for shape in self._shapes.values()]
         matrices = [piece.unflatten(1, (-1, n)) for piece, n in zip(pieces, widths, strict=True)]
         return [*matrices, bias.unsqueeze(1)]
-
-    def kernels(self, inputs: Tensor) -> AbstractContextManager[None]:
-        """Leaves the choice to torch."""
-        return nullcontext()
 
     def __call__(self, layers: Layers, x: Tensor) -> Tensor:
         """Maps `x` [K, N, I] to [K, N, O]. A stack of one network serves any leading axes."""

@@ -8,20 +8,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rllib_mbmpo.nets.kernels import for_products
-
-Layers = list[tuple[Tensor, Tensor]]
-NARROW = 16
-FOURIER_FREQUENCY = 1.5  # In radians per unit of a standardised input.
+from rllib_mbmpo.nets import kernels
+from rllib_mbmpo.nets.passes import Layers, Layout, Passes, WithGradient
 
 # Each gets a fresh tensor, and may overwrite it.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -34,52 +29,36 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-@dataclass(frozen=True)
-class MLP:
-    """A fully connected network with a linear last layer; `sizes` runs from input to output.
+class Plain(Layers):
+    """Layers for torch's own operations, whose gradient can be differentiated again."""
 
-    With `skip`, that layer sees the network's input beside the last hidden layer. With `layer_norm`,
-    the hidden layers are standardised, which bounds the output however far out the input is. With
-    `residual`, a hidden layer adds to the one before it, if that is as wide. The first layer also sees
-    a sine and a cosine of each of the first `fourier_inputs` inputs.
-    """
 
-    sizes: tuple[int, ...]
-    activation: str = "silu"
-    skip: bool = False
-    layer_norm: bool = False
-    residual: bool = False
-    fourier_inputs: int = 0
+class Reused(Layers):
+    """Layers for one loop, in one thread. They keep their passes from call to call."""
 
-    @cached_property
-    def _shapes(self) -> list[tuple[int, int]]:
-        *hidden, (inputs, outputs) = pairwise(
-            (self.sizes[0] + 2 * self.fourier_inputs, *self.sizes[1:])
-        )
-        return [*hidden, (inputs + self.sizes[0] * bool(self.skip and hidden), outputs)]
+    passes: Passes | None = None
+
+
+class MLP(Layout):
+    """Draws, views and evaluates weights of that layout."""
 
     @cached_property
     def _pieces(self) -> list[int]:
-        return [n for i, o in self._shapes for n in (i * o, o)]
+        return [n for i, o in self.shapes for n in (i * o, o)]
 
     @cached_property
-    def adding(self) -> list[bool]:
-        """Whether each hidden layer adds to its input."""
-        return [self.residual and n > 0 and i == o for n, (i, o) in enumerate(self._shapes[:-1])]
+    def _is_narrow(self) -> bool:
+        return max(self.sizes) <= kernels.WIDEST
 
-    @cached_property
-    def _largest_layer(self) -> int:
-        return max(self._pieces)
-
-    def kernels(self, inputs: Tensor) -> AbstractContextManager[None]:
-        """Returns the context in which `inputs` [K, N, I] pass quickest, forward and back."""
-        return for_products(inputs.shape[0] * inputs.shape[1] * self._largest_layer)
+    def has_passes(self, *tensors: Tensor) -> bool:
+        """Says whether `Passes` can serve these inputs and weights."""
+        return self._is_narrow and kernels.serves(*tensors)
 
     def with_fourier_features(self, x: Tensor) -> Tensor:
         """Returns what the first layer sees of the inputs `x`."""
         if not self.fourier_inputs:
             return x
-        phases = x[..., : self.fourier_inputs] * FOURIER_FREQUENCY
+        phases = x[..., : self.fourier_inputs] * kernels.FOURIER_FREQUENCY
         return torch.cat([x, phases.sin(), phases.cos()], dim=-1)
 
     @property
@@ -104,12 +83,12 @@ class MLP:
         pieces = weights.split_with_sizes(self._pieces, dim=1)
         return [
             (pieces[2 * n].view(-1, *shape), pieces[2 * n + 1].unsqueeze(1))
-            for n, shape in enumerate(self._shapes)
+            for n, shape in enumerate(self.shapes)
         ]
 
     def blocks(self, weights: Tensor) -> list[Tensor]:
         """Views `weights` [K, P] as one block [K, I + 1, O] per layer, whose last row is the bias."""
-        shapes = [(i + 1, o) for i, o in self._shapes]
+        shapes = [(i + 1, o) for i, o in self.shapes]
         pieces = weights.split_with_sizes([i * o for i, o in shapes], dim=1)
         return [piece.view(-1, *shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
@@ -117,10 +96,19 @@ class MLP:
         """Maps `x` [K, N, I] to [K, N, O]. A stack of one network serves any leading axes."""
         if layers[0][0].shape[0] == 1 and (x.dim() != 3 or x.shape[0] != 1):
             return self(layers, x.reshape(1, -1, x.shape[-1])).view(*x.shape[:-1], self.sizes[-1])
-        with self.kernels(x):
-            return self._forward(layers, x)
+        if isinstance(layers, Plain) or not self.has_passes(x, layers[0][0]):
+            return self.plain(layers, x)
+        if torch.is_grad_enabled():
+            outputs: Tensor = WithGradient.apply(self, x, *chain(*layers))
+            return outputs
+        if not isinstance(layers, Reused):
+            return Passes(self, layers, x).forward(x)
+        if layers.passes is None or layers.passes.shape != x.shape:
+            layers.passes = Passes(self, [*layers], x)
+        return layers.passes.forward(x)
 
-    def _forward(self, layers: Layers, x: Tensor) -> Tensor:
+    def plain(self, layers: Layers, x: Tensor) -> Tensor:
+        """Is the network in torch's own operations: for a GPU, an export and second derivatives."""
         activation, inputs, x = ACTIVATIONS[self.activation], x, self.with_fourier_features(x)
         for (matrix, bias), adds in zip(layers, self.adding, strict=False):
             y = torch.baddbmm(bias, x, matrix)
@@ -130,13 +118,6 @@ class MLP:
             x = torch.cat([x, inputs], dim=-1)
         matrix, bias = layers[-1]
         return torch.baddbmm(bias, x, matrix)
-
-
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """Is `torch.bmm`. A narrow result is worked out transposed, which BLAS does up to 4 times as fast."""
-    if right.shape[-1] < NARROW:
-        return torch.bmm(right.mT, left.mT).mT
-    return torch.bmm(left, right)
 
 
 def lstm_summary(gates: tuple[Tensor, Tensor], frames: list[Tensor]) -> Tensor:

@@ -5,16 +5,18 @@ arithmetic, and their state is not plain arrays. Here the state is buffers, save
 the weights.
 """
 
+from collections.abc import Callable
 from copy import deepcopy
-from itertools import groupby
+from functools import partial
+from itertools import count
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
+from rllib_mbmpo.nets import kernels
 from rllib_mbmpo.nets.custom import Network
-from rllib_mbmpo.nets.kernels import for_products
-from rllib_mbmpo.nets.networks import product
+from rllib_mbmpo.nets.jit import Step, run
 
 BETAS = (0.9, 0.99)
 # The moments of a dead unit would decay to subnormal numbers, on which a CPU is 30 times as slow.
@@ -25,6 +27,7 @@ STEPS_PER_TURN = 100
 EARLY_TURNS = (0, 10, 30)
 MEMORY = 0.97
 NEGLIGIBLE = 1e-9  # Products of smaller numbers would be subnormal, and slow.
+Stepper = Callable[[Tensor, float, float], None]  # Takes a gradient, the rate and the decay.
 
 
 def rate_share(step: int, steps: int) -> float:
@@ -46,13 +49,8 @@ class Adam(nn.Module):
         self.register_buffer("steps", like.new_zeros(()))
 
     @torch.no_grad()
-    def step(
-        self, weights: Tensor, gradient: Tensor, lr: float, decay: float = 0.0, number: int = 0
-    ) -> None:
-        """Moves `weights` in place against `gradient`.
-
-        `number` is the value of `steps`, which the caller counts so as not to wait for the device.
-        """
+    def step(self, weights: Tensor, gradient: Tensor, lr: float, decay: float = 0.0) -> None:
+        """Moves `weights` in place against `gradient`."""
         self.steps.add_(1)
         torch._fused_adamw_(
             [weights],
@@ -69,6 +67,10 @@ class Adam(nn.Module):
             amsgrad=False,
             maximize=False,
         )
+
+    def stepper(self, weights: Tensor) -> Stepper:
+        """Prepares for many steps on `weights`."""
+        return partial(self.step, weights)
 
     def part(self, rows: slice) -> Self:
         """Returns a copy for those of the K networks."""
@@ -113,44 +115,44 @@ class PreconditionedAdam(Adam):
         self._network = network
         self._axes = [_Axes(len(like), block.shape[1]) for block in network.blocks(like)]
         self.axes = nn.ModuleList(self._axes)
-        # Neighbouring layers of one shape are turned in one product.
-        shapes = [tuple(block.shape[1:]) for block in network.blocks(like)]
-        runs = [(shape, [*run]) for shape, run in groupby(range(len(shapes)), shapes.__getitem__)]
-        self._runs = [(shape, slice(run[0], run[-1] + 1)) for shape, run in runs]
-        self._run_sizes = [rows * columns * len(run) for (rows, columns), run in runs]
 
-    @torch.no_grad()
-    def step(
-        self, weights: Tensor, gradient: Tensor, lr: float, decay: float = 0.0, number: int = 0
-    ) -> None:
+    def step(self, weights: Tensor, gradient: Tensor, lr: float, decay: float = 0.0) -> None:
         """See `Adam.step`."""
-        blocks, gradient = self._network.blocks, gradient + LEAST_GRADIENT
-        if number % STEPS_PER_SAMPLE == 0:
-            for axes, block in zip(self._axes, blocks(gradient), strict=True):
-                axes.covariance.baddbmm_(block, block.mT, beta=MEMORY)
-        if number % STEPS_PER_TURN == 0 or number in EARLY_TURNS:
-            moments = zip(self._axes, blocks(self.first), blocks(self.second), strict=True)
-            for axes, first, second in moments:
-                change = axes.turn()
-                first.copy_(change @ first)
-                second.copy_(change.square() @ second)
+        self.stepper(weights)(gradient, lr, decay)
 
-        bases = [
-            own[0] if len(own) == 1 else torch.stack(own, dim=1).flatten(0, 1)
-            for own in ([axes.basis for axes in self._axes[run]] for _, run in self._runs)
-        ]
-        turned = self._times([basis.mT for basis in bases], gradient)
-        move = torch.zeros_like(turned)
-        super().step(move, turned, lr)
-        weights.mul_(1 - lr * decay).add_(self._times(bases, move))
+    def stepper(self, weights: Tensor) -> Stepper:
+        """See `Adam.stepper`."""
+        weights, numbers = weights.detach(), count(int(self.steps))
+        given, turned, move = (torch.empty_like(weights) for _ in range(3))
+        sampling, turning, moving = list[Step](), list[Step](), list[Step]()
+        blocks = map(self._network.blocks, (given, turned, move, weights))
+        for axes, of_given, of_turned, of_move, own in zip(self._axes, *blocks, strict=True):
+            sampling.append(partial(axes.covariance.mul_, MEMORY))
+            sampling.append(
+                kernels.product(of_given, of_given.mT, axes.covariance, axes.covariance)
+            )
+            turning.append(kernels.product(axes.basis.mT, of_given, None, of_turned))
+            moving.append(kernels.product(axes.basis, of_move, own, own))
 
-    def _times(self, matrices: list[Tensor], values: Tensor) -> Tensor:
-        """Multiplies each run of layers in `values` [K, P] by its matrices, [K * layers, I, I]."""
-        parts, products = values.split_with_sizes(self._run_sizes, dim=1), []
-        for matrix, part, (shape, _) in zip(matrices, parts, self._runs, strict=True):
-            with for_products(part.numel() * shape[0]):
-                products.append(product(matrix, part.reshape(-1, *shape)).reshape(len(values), -1))
-        return torch.cat(products, dim=1)
+        def step(gradient: Tensor, lr: float, decay: float) -> None:
+            torch.add(gradient, LEAST_GRADIENT, out=given)
+            if (number := next(numbers)) % STEPS_PER_SAMPLE == 0:
+                run(sampling)
+            if number % STEPS_PER_TURN == 0 or number in EARLY_TURNS:
+                self._turn()
+            run(turning)
+            Adam.step(self, move.zero_(), turned, lr)
+            weights.mul_(1 - lr * decay)
+            run(moving)
+
+        return step
+
+    def _turn(self) -> None:
+        moments = map(self._network.blocks, (self.first, self.second))
+        for axes, first, second in zip(self._axes, *moments, strict=True):
+            change = axes.turn()
+            first.copy_(change @ first)
+            second.copy_(change.square() @ second)
 
 
 def make_optimiser(weights: Tensor, network: Network, precondition: bool) -> Adam:

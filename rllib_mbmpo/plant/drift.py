@@ -12,7 +12,7 @@ from rllib_mbmpo.model.ensemble import Ensemble, Examples
 from rllib_mbmpo.model.fitting import gather
 from rllib_mbmpo.model.learner import ModelLearner
 from rllib_mbmpo.model.scoring import evenly
-from rllib_mbmpo.nets.kernels import own_torch_modes
+from rllib_mbmpo.nets.modes import own_torch_modes
 from rllib_mbmpo.plant.limits import violated
 
 WINDOW = 25

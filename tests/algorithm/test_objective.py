@@ -16,6 +16,7 @@ from rllib_mbmpo.algorithm.update import MetaOptimiser
 from rllib_mbmpo.config.settings import MetaSettings, NetworkSettings
 from rllib_mbmpo.data.columns import Column
 from rllib_mbmpo.data.window import Window
+from rllib_mbmpo.nets.backprop import differentiable
 from tests.helpers import Run, small
 
 ACTIONS = {"box": (Column(), Column()), "discrete": (Column(0, 2, classes=3),)}
@@ -206,9 +207,12 @@ def test_the_critics_gradient_equals_autograds():
     features, targets = torch.randn(2, 700, 3), 5 + 3 * torch.randn(2, 700)
     mask = torch.rand(2, 700).round()
     critic.rescale(targets.flatten())
-    plain = critic.network(critic.network.unpack(critic.weights), features)[..., 0]
+    rows = features.view(1, -1, 3)
+    plain = critic.network.plain(critic.network.unpack(critic.weights), rows).view(2, 700)
     values = critic.mean + critic.scale * plain
     loss = (((values - targets) / critic.scale).square() * mask).sum() / mask.sum()
     torch.testing.assert_close(critic(features), values)
     expected = (torch.autograd.grad(loss, critic.weights)[0], loss)
-    torch.testing.assert_close(critic.gradient(features, targets, mask), expected)
+    batch = Batch(features, features, mask, mask, targets, mask)
+    found = critic.gradient(differentiable(critic.network, critic.weights), batch)
+    torch.testing.assert_close(found, expected)

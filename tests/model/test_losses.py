@@ -60,7 +60,7 @@ def test_the_reward_network_descends_a_huber_loss_and_a_cross_entropy(monkeypatc
     generator, found = torch.Generator().manual_seed(0), []
     outcomes = Outcomes((Column(), Column()), 3, generator)
     monkeypatch.setattr(
-        outcomes.optimiser, "step", lambda _, gradient, *rest: found.append(gradient)
+        outcomes.optimiser, "stepper", lambda _: lambda gradient, *rest: found.append(gradient)
     )
     steps = torch.randn(50, 7, generator=generator).split([3, 2, 2], dim=1)
     rewards, ends = 2 * torch.randn(50, generator=generator), (torch.arange(50) % 3 == 0).float()

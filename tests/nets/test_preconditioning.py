@@ -23,7 +23,7 @@ def error_on_correlated_inputs(make_optimiser):
     for step in range(300):
         loss = (network(network.unpack(weights), inputs) - hidden).square().mean()
         (gradient,) = torch.autograd.grad(loss, weights)
-        optimiser.step(weights, gradient, 0.3 * (1 - step / 300), number=step)
+        optimiser.step(weights, gradient, 0.3 * (1 - step / 300))
     return loss.item()
 
 
@@ -38,3 +38,17 @@ def test_a_diverged_fit_is_undone_with_its_axes():
         run.fit()
     assert run.agent.model_optimiser.steps == 120
     assert all(tensor.isfinite().all() for tensor in run.agent.state_dict().values())
+
+
+def test_the_kernels_take_the_steps_that_torch_takes():
+    generator, network = torch.Generator().manual_seed(0), MLP((3, 9, 20))
+    first = network.initial(2, generator)
+    gradients = torch.randn(40, *first.shape, generator=generator)
+    found = []
+    for dtype in (torch.float32, torch.float64):  # Kernels serve only the first.
+        weights = first.to(dtype, copy=True)
+        step = PreconditionedAdam(weights, network).to(dtype).stepper(weights)
+        for gradient in gradients.to(dtype):
+            step(gradient, 0.01, 0.1)
+        found.append(weights.float())
+    torch.testing.assert_close(*found, atol=1e-4, rtol=0)
