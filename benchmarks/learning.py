@@ -8,7 +8,6 @@ same command resumes. Time leaves out start-up and evaluation.
 
 import argparse
 import csv
-import math
 import os
 import resource
 import subprocess
@@ -19,7 +18,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import pandas as pd
 from gymnasium.wrappers import RecordEpisodeStatistics
 
 from benchmarks.peers import PEERS, Progress
@@ -65,9 +63,12 @@ def mbmpo(method: str, task: str, seed: int, cores: int, cap: int | None) -> Pro
 
 
 def curve(
-    method: str, name: str, seed: int, cores: int, hold: int, to_end: bool, most_seconds: float
+    method: str, name: str, seed: int, cores: int, hold: int, to_end: bool, minutes: list[float]
 ) -> Iterator[dict[str, float]]:
-    """Trains until the steps or seconds are used up or, unless `to_end`, `hold` past the target."""
+    """Trains until the steps are used up or, unless `to_end`, `hold` past the target.
+
+    With `minutes`, it is judged after each of those CPU times instead, and ends with the last.
+    """
     task, is_peer = TASKS[name], method in PEERS
     limit = task.peer_steps if is_peer else task.max_steps
     if method == "mbmpo-tuned":
@@ -79,15 +80,22 @@ def curve(
     next(progress)  # Start-up.
     env = RecordEpisodeStatistics(TASKS[task.judged_in or name].make(), len(EVALUATION_SEEDS))
     steps, judged_at, seconds, cpu_seconds, since_target = 0, 0, 0.0, 0.0, -1
-    while (steps < limit) if to_end or since_target < 0 else (since_target < hold):
+    marks = sorted(60 * each for each in minutes)
+
+    def goes_on() -> bool:
+        if minutes:
+            return bool(marks)
+        return steps < limit if to_end or since_target < 0 else since_target < hold
+
+    while goes_on():
         start, cpu_start = time.perf_counter(), time.process_time()
         steps, new_episode = next(progress)
         seconds += time.perf_counter() - start
         cpu_seconds += time.process_time() - cpu_start
-        is_late = cpu_seconds >= most_seconds
         is_due = steps // task.judging_interval > judged_at // task.judging_interval
-        if to_end and not (is_due or is_late):
+        if cpu_seconds < marks[0] if marks else to_end and not is_due:
             continue
+        del marks[:1]
         score, judged_at = judge(env, new_episode), steps
         since_target += since_target >= 0 or score >= task.target
         yield {
@@ -98,8 +106,6 @@ def curve(
             "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
             "shortest_episode": min(env.length_queue),
         }
-        if is_late:
-            return
 
 
 def write_curve(path: Path, rows: list[dict[str, float]]) -> None:
@@ -124,7 +130,7 @@ def main() -> None:
     )
     parser.add_argument("--to-end", action="store_true", help="Use up the task's real steps.")
     parser.add_argument(
-        "--same-time", action="store_true", help="Stop at the CPU time of MB-MPO's stored run."
+        "--minutes", type=float, nargs="+", default=[], help="Judge at these CPU times."
     )
     parser.add_argument("--out", type=Path, default=ROOT / "results")
     args = parser.parse_args()
@@ -140,12 +146,11 @@ def main() -> None:
     os.sched_setaffinity(0, cores)
     os.environ["OMP_NUM_THREADS"] = str(len(cores))
     label = methods[0] + (f"-{len(cores)}-cores" if len(cores) > 1 else "")
+    label = f"timed-{label}" if args.minutes else label
     for task in args.tasks:
         for seed in map(int, args.seeds.split(",")):
             if not (path := args.out / task / f"{label}-{seed}.csv").exists():
-                ours = path.with_name(f"mbmpo-{seed}.csv")
-                seconds = pd.read_csv(ours)["cpu_seconds"].max() if args.same_time else math.inf
-                ending = (args.hold, args.to_end, seconds)
+                ending = (args.hold, args.to_end, args.minutes)
                 rows = []
                 for row in curve(methods[0], task, seed, len(cores), *ending):
                     rows.append(row)

@@ -19,7 +19,6 @@ SAC_SETTINGS: dict[str, dict[str, Any]] = {
     "hopper": {"learning_starts": 10_000},
     "walker2d": {"learning_starts": 10_000},
 }
-DROQ_SETTINGS = {"gradient_steps": 20, "policy_delay": 20, "qf_learning_rate": 1e-3}
 PPO_SETTINGS: dict[str, dict[str, Any]] = {
     "pendulum": {
         "n_envs": 4,
@@ -68,27 +67,27 @@ def sb3_sac(task: str, seed: int, cores: int) -> Progress:
     )
 
 
-def sbx_sac(task: str, seed: int, cores: int) -> Progress:
-    """SBX's SAC. A throwaway model runs first, so that most of JAX's start-up is not timed."""
-    from sbx import SAC
+def _sbx(name: str, task: str, seed: int, **settings: Any) -> Progress:
+    """A throwaway model runs first, so that most of JAX's start-up is not timed."""
+    import sbx
 
-    settings = SAC_SETTINGS.get(task, {})
-    SAC("MlpPolicy", TASKS[task].make(), **settings | {"learning_starts": 100}).learn(110)
-    return _learning(SAC("MlpPolicy", TASKS[task].make(), seed=seed, **settings), task)
-
-
-def sbx_droq(task: str, seed: int, cores: int) -> Progress:
-    """SBX's DroQ: SAC with dropout and layer norm in its critics, and 20 updates a step."""
-    from sbx import SAC
-
-    def build(**settings: Any) -> Any:
-        critics = {"dropout_rate": 0.01, "layer_norm": True}
+    def build(**more: Any) -> Any:
         env = FlattenObservation(TASKS[task].make())
-        return SAC("MlpPolicy", env, policy_kwargs=critics, **DROQ_SETTINGS | settings)
+        return getattr(sbx, name)("MlpPolicy", env, **settings | more)
 
     space = TASKS[task].make().observation_space
-    build(learning_starts=5).learn(10)
+    build(learning_starts=100).learn(110)
     return _learning(build(seed=seed), task, partial(gym.spaces.flatten, space))
+
+
+def sbx_sac(task: str, seed: int, cores: int) -> Progress:
+    """SBX's SAC."""
+    return _sbx("SAC", task, seed, **SAC_SETTINGS.get(task, {}))
+
+
+def sbx_crossq(task: str, seed: int, cores: int) -> Progress:
+    """SBX's CrossQ, with its defaults."""
+    return _sbx("CrossQ", task, seed)
 
 
 def sb3_ppo(task: str, seed: int, cores: int) -> Progress:
@@ -170,7 +169,7 @@ def rllib_sac(task: str, seed: int, cores: int) -> Progress:
 PEERS = {
     "sb3-sac": sb3_sac,
     "sbx-sac": sbx_sac,
-    "sbx-droq": sbx_droq,
+    "sbx-crossq": sbx_crossq,
     "sb3-ppo": sb3_ppo,
     "rllib-sac": rllib_sac,
 }

@@ -19,7 +19,9 @@ from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.model.rollouts import LearnedModel
 from rllib_mbmpo.model.scoring import evenly
 from rllib_mbmpo.model.units import mixed_codes
+from rllib_mbmpo.nets.networks import Reused
 from rllib_mbmpo.nets.optimisers import Adam, rate_share
+from rllib_mbmpo.nets.passes import Passes
 from rllib_mbmpo.plant.limits import excess, margins, move_sizes
 from rllib_mbmpo.plant.tracking import TrackingReward, errors, tracking_reward
 
@@ -31,6 +33,7 @@ GAIN_STD, LOAD_STD = 0.1, 0.1
 OVERSHOOT_COST, LIMIT_COST = 0.1, 6.0
 # Per squared move, in half ranges. The least error alone is had by amplifying the sensor's noise.
 CHATTER_COST = 0.3
+Spare = tuple[list[Passes], list[Passes]]  # The policy's and the members'; see `Reused`.
 
 
 class Scenarios(NamedTuple):
@@ -66,11 +69,11 @@ def refine(agent: Agent, model: LearnedModel, effort: float) -> None:
 
     start = min(policy.weights.detach(), agent.averaging.former, key=tested)
     weights = start.clone().requires_grad_()
-    optimiser, ends = Adam(weights), None
+    optimiser, ends, spare = Adam(weights), None, (list[Passes](), list[Passes]())
     for step in range(count):
         given = _scenarios(agent, model, STARTS, rng)
         given = given if ends is None else _onward(agent, given, ends, ONWARD_SHARE, rng)
-        cost, ends = _cost(agent, model, weights, given, reward.scale)
+        cost, ends = _cost(agent, model, weights, given, reward.scale, spare)
         gradient = torch.autograd.grad(cost, weights)[0].nan_to_num(0, 0, 0)
         optimiser.step(weights, F.normalize(gradient), LR * rate_share(step, count))
     agent.averaging.deploy(policy, min(start, weights.detach(), key=tested).clone())
@@ -118,18 +121,26 @@ def _onward(
 
 
 def _cost(
-    agent: Agent, model: LearnedModel, weights: Tensor, given: Scenarios, scale: float
+    agent: Agent,
+    model: LearnedModel,
+    weights: Tensor,
+    given: Scenarios,
+    scale: float,
+    spare: Spare | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the mean cost of a step in stds of the reward, and the last states.
 
     `scale` is the reward per unit of error.
     """
     policy, ensemble, window = agent.policy, model.ensemble, agent.window
-    layers, members = policy.unpack(weights), ensemble.network.unpack(ensemble.weights.detach())
+    of_policy, of_members = spare or ([], [])
+    views = policy.unpack(weights)
+    views = views._replace(layers=Reused(views.layers, of_policy))
+    members = Reused(ensemble.network.unpack(ensemble.weights.detach()), of_members)
     seen = state = given.starts  # The members get the actions that the actuators make of them.
     no_reward, steps, first = torch.zeros_like(state[..., 0]), [], None
     for outside, noise in zip(given.outside.unbind(2), given.noise.unbind(2), strict=True):
-        outputs = policy.outputs(layers, policy.encoder(seen).flatten(0, 1)[None])
+        outputs = policy.outputs(views, policy.encoder(seen).flatten(0, 1)[None])
         outputs = outputs[0].unflatten(0, seen.shape[:2])
         action = policy.head.to_env(outputs, window.last_action(seen))
         first = action.detach() if first is None else first

@@ -148,8 +148,10 @@ def score_new_steps(
     settings: DynamicsSettings,
 ) -> Scorecard:
     """Scores the newest `rows` with the bands as they stood, and then recalibrates on them."""
-    held_out = held_out_rows(buffer, settings)
-    misses = known_misses(model, buffer, calibration, held_out[held_out < rows[0]])
+    misses = calibration.misses
+    if calibration.count < ENOUGH_STARTS:  # Finding those rows takes a pass over all steps.
+        held_out = held_out_rows(buffer, settings)
+        misses = known_misses(model, buffer, calibration, held_out[held_out < rows[0]])
     card = scorecard(model, buffer, rows, misses, are_new=True)
     preview = preview_at(model, buffer, rows, misses)
     calibration.preview[:, : preview.shape[1]] = preview

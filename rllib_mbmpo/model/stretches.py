@@ -15,7 +15,9 @@ from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.model.descent import Differentiate, loss_gradients, losses
 from rllib_mbmpo.model.ensemble import Ensemble, Examples
+from rllib_mbmpo.nets.networks import Reused
 from rllib_mbmpo.nets.optimisers import Adam
+from rllib_mbmpo.nets.passes import Passes
 
 STRETCH_STEPS = 10
 UNSETTLED_STEPS = 2  # A filter's first estimates are still little more than readings.
@@ -80,12 +82,17 @@ class Stretches(NamedTuple):
     def differentiator(self, ensemble: Ensemble, weights: Tensor) -> Differentiate:
         """See `TrainingSet`."""
         moments = None if self.codes is None else Adam(self.codes).to(weights.device)
-        return partial(self._differentiate, ensemble, weights, moments)
+        return partial(self._differentiate, ensemble, weights, moments, [])
 
     def _differentiate(
-        self, ensemble: Ensemble, weights: Tensor, moments: Adam | None, picks: Tensor
+        self,
+        ensemble: Ensemble,
+        weights: Tensor,
+        moments: Adam | None,
+        spare: list[Passes],
+        picks: Tensor,
     ) -> tuple[Tensor, Callable[[], Tensor]]:
-        members, window = ensemble.network.unpack(weights), ensemble.window
+        members, window = Reused(ensemble.network.unpack(weights), spare), ensemble.window
         places, counts, learned = self.places[picks], self.counts[picks], [weights]
         action, reward, reading, ended = (column[places] for column in self.steps[1:])
         states, outputs = [self.steps.state[places[..., 0]]], list[Tensor]()

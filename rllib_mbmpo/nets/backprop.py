@@ -30,9 +30,10 @@ def differentiable(network: Network, weights: Tensor) -> Differentiable:
     def forward(inputs: Tensor) -> tuple[Tensor, Backward]:
         if (passes := by_shape.get(inputs.shape)) is None:
             passes = by_shape[inputs.shape] = Passes(network, layers, inputs, keeps=True)
+            passes.found = found
 
         def backward(gradients: Tensor) -> Tensor:
-            passes.backward(gradients, found)
+            passes.backward(gradients)
             return gradient
 
         return passes.forward(inputs), backward

@@ -34,9 +34,14 @@ class Plain(Layers):
 
 
 class Reused(Layers):
-    """Layers for one loop, in one thread. They keep their passes from call to call."""
+    """Layers for one loop, whose calls take up the passes that earlier ones have left `spare`.
 
-    passes: Passes | None = None
+    Other views of the same weights may share that list.
+    """
+
+    def __init__(self, layers: Layers, spare: list[Passes] | None = None) -> None:
+        super().__init__(layers)
+        self.spare = [] if spare is None else spare
 
 
 class MLP(Layout):
@@ -98,14 +103,14 @@ class MLP(Layout):
             return self(layers, x.reshape(1, -1, x.shape[-1])).view(*x.shape[:-1], self.sizes[-1])
         if isinstance(layers, Plain) or not self.has_passes(x, layers[0][0]):
             return self.plain(layers, x)
-        if torch.is_grad_enabled():
-            outputs: Tensor = WithGradient.apply(self, x, *chain(*layers))
+        spare, keeps = layers.spare if isinstance(layers, Reused) else [], torch.is_grad_enabled()
+        if not spare or (passes := spare.pop()).kind != (x.shape, keeps):
+            passes = Passes(self, layers, x, keeps)
+        if keeps:
+            outputs: Tensor = WithGradient.apply(passes, spare, x, *chain(*layers))
             return outputs
-        if not isinstance(layers, Reused):
-            return Passes(self, layers, x).forward(x)
-        if layers.passes is None or layers.passes.shape != x.shape:
-            layers.passes = Passes(self, [*layers], x)
-        return layers.passes.forward(x)
+        spare.append(passes)
+        return passes.forward(x)
 
     def plain(self, layers: Layers, x: Tensor) -> Tensor:
         """Is the network in torch's own operations: for a GPU, an export and second derivatives."""

@@ -5,7 +5,6 @@ Binding takes longer than a small pass does, so a loop binds once. `MLP.plain` d
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -55,17 +54,23 @@ class Passes:
     """Serves inputs shaped `like` [K, N, I], while the `layers` change in place.
 
     Only one that `keeps` the activations' derivatives can go backward.
+
+    Attributes:
+        found: Where `backward` writes the layers' gradients, if they are wanted. Set it before that.
     """
 
     def __init__(self, network: Layout, layers: Layers, like: Tensor, keeps: bool = False) -> None:
-        self._network, self._layers, self.shape = network, layers, like.shape
+        layers = (
+            [(matrix.detach(), bias.detach()) for matrix, bias in layers] if keeps else [*layers]
+        )
+        self._network, self._layers, self.kind = network, layers, (like.shape, keeps)
+        self.found: Layers = []
         inputs, count, is_normed = network.sizes[0], network.fourier_inputs, network.layer_norm
         # What each layer sees, and the outputs.
         widths = [*(width for width, _ in network.shapes), network.sizes[-1]]
         self._seen = seen = [like.new_empty((*like.shape[:2], width)) for width in widths]
         self._kept: list[list[Tensor]] = []
         self._forward: list[Step] = []
-        self._backward: list[Step] = []
         self._enter, self._has_skip = kernels.copy(inputs, count), network.skip and len(layers) > 1
         if self._has_skip:
             self._forward.append(
@@ -86,17 +91,14 @@ class Passes:
         run(self._forward)
         return self._seen[-1].clone()
 
-    def backward(self, gradients: Tensor, found: Layers) -> None:
-        """Takes those of the last outputs, and writes the layers' to `found`, which may be empty.
-
-        It must be the same in each call.
-        """
+    def backward(self, gradients: Tensor) -> None:
+        """Takes those of the last outputs, once."""
         self._seen[-1].copy_(gradients)
-        self._backward = self._backward or self._bind_backward(found)
         run(self._backward)
 
-    def _bind_backward(self, found: Layers) -> list[Step]:
-        network, steps, gradients = self._network, list[Step](), self._seen[-1]
+    @cached_property
+    def _backward(self) -> list[Step]:
+        network, found, steps, gradients = self._network, self.found, list[Step](), self._seen[-1]
         passed = None  # What goes round a layer that adds to its input.
         for index in reversed(range(len(self._layers))):
             if found:
@@ -117,44 +119,50 @@ class Passes:
 
     def input_gradient(self) -> Tensor:
         """Follows `backward`, and returns that of the inputs."""
-        inputs, count = self._network.sizes[0], self._network.fourier_inputs
-        at_first, seen = self._kept[0][0] if self._kept else self._seen[-1], self._seen[0]
-        kernels.product(at_first, self._layers[0][0].mT, None, found := torch.empty_like(seen))()
-        own, of_sines, of_cosines = found.split_with_sizes([inputs, count, count], dim=-1)
-        if count:
-            _, sines, cosines = seen.split_with_sizes([inputs, count, count], dim=-1)
+        widths = [self._network.sizes[0], *[self._network.fourier_inputs] * 2]
+        of_seen, steps = self._to_inputs
+        run(steps)
+        own, of_sines, of_cosines = of_seen.split_with_sizes(widths, dim=-1)
+        if count := widths[1]:
+            _, sines, cosines = self._seen[0].split_with_sizes(widths, dim=-1)
             own[..., :count] += kernels.FOURIER_FREQUENCY * (
                 of_sines * cosines - of_cosines * sines
             )
+        return own.clone()
+
+    @cached_property
+    def _to_inputs(self) -> tuple[Tensor, list[Step]]:
+        """The gradient of what the first layer sees, and what works it out."""
+        inputs, of_seen = self._network.sizes[0], torch.empty_like(self._seen[0])
+        at_first = self._kept[0][0] if self._kept else self._seen[-1]
+        steps = [kernels.product(at_first, self._layers[0][0].mT, None, of_seen)]
         if self._has_skip:
-            kernels.product(self._seen[-1], self._layers[-1][0][:, -inputs:].mT, own, own)()
-        return own
+            own, matrix = of_seen[..., :inputs], self._layers[-1][0][:, -inputs:]
+            steps.append(kernels.product(self._seen[-1], matrix.mT, own, own))
+        return of_seen, steps
 
 
 class WithGradient(torch.autograd.Function):
-    """Shows the passes to autograd, for one first derivative."""
+    """Shows the passes to autograd, for one first derivative. After that they are `spare`."""
 
     @staticmethod
-    def forward(context: Any, network: Layout, x: Tensor, *weights: Tensor) -> Tensor:
-        """Takes each layer's matrix and bias."""
-        context.passes = Passes(network, _paired(weights), x, keeps=True)
-        context.save_for_backward(x, *weights)
-        return context.passes.forward(x)
+    def forward(
+        context: Any, passes: Passes, spare: list[Passes], x: Tensor, *weights: Tensor
+    ) -> Tensor:
+        """Takes each layer's matrix and bias too."""
+        context.passes, context.spare = passes, spare
+        if any(context.needs_input_grad[3:]) and not passes.found:
+            found = [x.new_empty((len(x), *each.shape[1:])) for each in weights]
+            passes.found = [*zip(found[::2], found[1::2], strict=True)]
+        return passes.forward(x)
 
     @staticmethod
     def backward(context: Any, gradients: Tensor) -> tuple[Tensor | None, ...]:
-        """Uses the passes up."""
-        (x, *weights), wanted = context.saved_tensors, context.needs_input_grad
-        passes, context.passes = context.passes, None
+        """See `torch.autograd.Function`."""
+        passes, context.passes, wanted = context.passes, None, context.needs_input_grad
         assert passes and not torch.is_grad_enabled(), "That takes `Plain` layers."
-        found = [x.new_empty((len(x), *w.shape[1:])) for w in weights] if any(wanted[2:]) else []
-        passes.backward(gradients, _paired(found))
-        return (
-            None,
-            passes.input_gradient() if wanted[1] else None,
-            *(found or [None] * len(weights)),
-        )
-
-
-def _paired(tensors: Sequence[Tensor]) -> Layers:
-    return [*zip(tensors[::2], tensors[1::2], strict=True)]
+        passes.backward(gradients)
+        of_x = passes.input_gradient() if wanted[2] else None
+        found = [each.clone() for layer in passes.found for each in layer]
+        context.spare.append(passes)
+        return None, None, of_x, *(found or [None] * len(wanted[3:]))

@@ -43,6 +43,20 @@ def test_autograd_reaches_the_inputs_and_shared_weights_through_the_passes(sizes
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
 
 
+def test_spare_passes_give_the_gradient_of_an_unrolled_loop_again_and_again():
+    generator = torch.Generator().manual_seed(0)
+    network, spare = MLP((3, 8, 8, 3), skip=True, residual=True, fourier_inputs=2), []
+    weights = network.initial(2, generator, last_gain=0.5).requires_grad_()
+    for _ in range(3):
+        found, first = [], torch.randn(2, 5, 3, generator=generator)
+        for layers in (Reused(network.unpack(weights), spare), Plain(network.unpack(weights))):
+            x = network(layers, network(layers, network(layers, first)))
+            found += torch.autograd.grad(x.square().mean(), weights)
+        torch.testing.assert_close(*found)
+        assert len(spare) == 3
+        weights.data -= 0.1 * found[0]
+
+
 def test_a_second_derivative_through_the_passes_is_refused():
     network = MLP((3, 8, 2))
     weights = network.initial(1, torch.Generator().manual_seed(0)).requires_grad_()
