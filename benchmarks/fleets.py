@@ -21,7 +21,7 @@ from rllib_mbmpo.deploy.actor import LoadedPolicy
 from rllib_mbmpo.deploy.loading import load_actor
 
 Unit = dict[str, Any]
-FLEET, UNSEEN = 8, 2
+FLEET, UNSEEN = 8, 4
 
 
 def cheetah(mass: float = 1.0, damping: float = 1.0, friction: float = 0.0) -> gym.Env[Any, Any]:
@@ -180,7 +180,7 @@ def outside(family: Family, seed: int) -> dict[str, Any]:
     """Scores the outsider after each third of a run's steps, joined to a fleet and from nothing."""
     plant, total = family.outsider, FLEET * family.steps // 3
     given = {"seed": seed, "journal": False, **family.settings}
-    thirds = {"train_batch_size": family.steps // 3, **given}
+    thirds = {"train_batch_size": family.steps // 3, "horizon": 200, **given}
     with tempfile.TemporaryDirectory() as root:
         units, make, more = family.units(seed, FLEET), family.make, total + family.steps
         simulator = Trainer(make, units=units, max_real_steps=total, horizon=100, **given)
