@@ -45,10 +45,10 @@ def _curves(task: str) -> dict[Path, pd.DataFrame]:
 
 
 def _ends(task: str) -> tuple[str, float, float]:
-    """Returns the last return of each seed as text, their mean, and the mean CPU minutes."""
+    """Returns the last return of each seed as text, their mean, and the first seed's CPU minutes."""
     last = pd.DataFrame(run.iloc[-1] for run in _curves(task).values())
     by_seed = " / ".join(f"{value:,.0f}" for value in last["return"])
-    return by_seed, last["return"].mean(), last["cpu_seconds"].mean() / 60
+    return by_seed, last["return"].mean(), last["cpu_seconds"].iloc[0] / 60
 
 
 def suite() -> str:
