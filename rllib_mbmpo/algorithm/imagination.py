@@ -125,8 +125,7 @@ def imagine(
         outside: The exogenous entries to replay, [T, R, H, X].
         max_uncertainty: A rollout is truncated with the step at which its uncertainty passes this.
     """
-    head, views, encode = policy.head, policy.unpack(weights), policy.encoder.forward
-    views = views._replace(layers=Reused(views.layers))
+    head, views, encode = policy.head, policy.unpack(weights, kind=Reused), policy.encoder.forward
     action_noise, model_noise = noise.tensor_split([head.width], dim=-1)
     step_noises, outputs, samples = action_noise.unbind(2), [], []
 

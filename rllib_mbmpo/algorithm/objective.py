@@ -45,10 +45,10 @@ def adapt(
         The contexts, [T, C]. See `Policy.unpack`.
     """
     context = weights.new_zeros(len(batch.mask), policy.context_size, requires_grad=True)
+    weights, kind = (weights, Plain) if differentiable else (weights.detach(), list)
     with torch.enable_grad():
         for _ in range(settings.inner_adaptation_steps):
-            views = policy.unpack(weights if differentiable else weights.detach(), context)
-            views = views._replace(layers=Plain(views.layers)) if differentiable else views
+            views = policy.unpack(weights, context, kind)
             outputs = policy.outputs(views, batch.features)
             ratio = _ratio(policy.head.log_prob(outputs, views.log_std, batch.samples), batch)
             gain = task_mean(ratio * batch.advantages, batch.mask).sum()

@@ -1,5 +1,6 @@
 """The policy network, defined once for real steps, imagined steps, learning and export."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -85,8 +86,13 @@ class Policy(nn.Module):
         """Views `weights` [T, P] as the network's, the LSTM's and the log standard deviations."""
         return weights.split_with_sizes(self._part_sizes, dim=1)
 
-    def unpack(self, weights: Tensor, context: Tensor | None = None) -> PolicyWeights:
-        """Views `weights` [T, P] as layers. Do it once for many calls.
+    def unpack(
+        self,
+        weights: Tensor,
+        context: Tensor | None = None,
+        kind: Callable[[Layers], Layers] = list,
+    ) -> PolicyWeights:
+        """Views `weights` [T, P] as layers of a `kind`, such as `Reused`. Do it once for many calls.
 
         With a `context` [T, C], they are one set [1, P], and each task adds its row to the first
         layer's bias. That is all that the inner step moves.
@@ -96,7 +102,7 @@ class Policy(nn.Module):
         if context is not None:
             layers = [(matrix.expand(len(context), -1, -1), bias) for matrix, bias in layers]
             layers[0] = layers[0][0], layers[0][1] + context.unsqueeze(1)
-        return PolicyWeights(layers, gates, log_std.unsqueeze(1))
+        return PolicyWeights(kind(layers), gates, log_std.unsqueeze(1))
 
     def with_context(self, weights: Tensor, context: Tensor) -> Tensor:
         """Returns each task's own weights, [T, P]. See `unpack`."""

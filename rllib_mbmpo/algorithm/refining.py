@@ -7,6 +7,7 @@ reward is the tracking error and episodes do not terminate, the exact gradient c
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -134,8 +135,7 @@ def _cost(
     """
     policy, ensemble, window = agent.policy, model.ensemble, agent.window
     of_policy, of_members = spare or ([], [])
-    views = policy.unpack(weights)
-    views = views._replace(layers=Reused(views.layers, of_policy))
+    views = policy.unpack(weights, kind=partial(Reused, spare=of_policy))
     members = Reused(ensemble.network.unpack(ensemble.weights.detach()), of_members)
     seen = state = given.starts  # The members get the actions that the actuators make of them.
     no_reward, steps, first = torch.zeros_like(state[..., 0]), [], None

@@ -23,7 +23,7 @@ from rllib_mbmpo.deploy.model import LoadedModel
 from rllib_mbmpo.env.functions import UserFunction
 from rllib_mbmpo.errors import InputError, suggestion
 from rllib_mbmpo.model.rollouts import LearnedModel
-from rllib_mbmpo.model.scoring import held_out_rows, known_misses
+from rllib_mbmpo.model.scoring import known_misses
 from rllib_mbmpo.nets.modes import own_torch_modes
 from rllib_mbmpo.nets.networks import MLP
 from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike, fill
@@ -109,9 +109,7 @@ def load_model(path: PathLike, *, unit: str | None = None, **code: Any) -> Loade
     agent = _fitted_agent(path, code, "load_model")
     buffer, name = agent.buffer, agent.settings.unit(unit)
     model = LearnedModel(agent.ensemble, terminal_rewards=agent.terminal_rewards())
-    misses = known_misses(
-        model, buffer, agent.calibration, held_out_rows(buffer, agent.settings.dynamics)
-    )
+    misses = known_misses(model, buffer, agent.calibration, agent.settings.dynamics)
     starts, stops = buffer.data.episode_bounds()
     horizon = agent.counters.episode_limit or int((stops - starts).max())  # Format 1 lacks it.
     own = _code_of(name, agent.counters, agent.codes) if name else torch.zeros(0)

@@ -16,7 +16,7 @@ from rllib_mbmpo.diagnostics.check import EnvReport
 from rllib_mbmpo.diagnostics.figures import styled
 from rllib_mbmpo.model import bands
 from rllib_mbmpo.model.rollouts import LearnedModel
-from rllib_mbmpo.model.scoring import evenly, held_out_rows, known_misses
+from rllib_mbmpo.model.scoring import evenly, known_misses
 
 MAX_ACTIONS, MAX_ENTRIES, MAX_HISTOGRAMS = 3, 4, 12
 STEPS, STEP_AT, STEP_SHARE = 30, 5, 0.1
@@ -43,8 +43,7 @@ def step_responses(agent: Agent) -> Figure:
         size = max(1, round(size)) if column.classes or column.integer else size
         plans[index, STEP_AT:, index] += size if held + size <= column.high else -size
     predicted = bands.forecast(model, buffer.states(typical, window).repeat(len(plans), 1), plans)
-    held_out = held_out_rows(buffer, agent.settings.dynamics)
-    misses = known_misses(model, buffer, agent.calibration, held_out)
+    misses = known_misses(model, buffer, agent.calibration, agent.settings.dynamics)
     low, high = bands.band(model, predicted, misses, bands.LEVEL)
     figure, ahead = (
         Figure(figsize=(12.0, 0.5 + 2.4 * len(columns)), layout="constrained"),

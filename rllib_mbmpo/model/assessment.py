@@ -62,8 +62,9 @@ class Assessor:
             card, errors = self._new
             standardised = learner.ensemble.observation_part(errors / _variances(model))
             return Assessment(card, standardised.mean(1).tolist())
-        rows = scoring.held_out_rows(learner.buffer, learner.settings.dynamics)
-        misses = scoring.known_misses(model, learner.buffer, learner.calibration, rows)
+        settings = learner.settings.dynamics
+        misses = scoring.known_misses(model, learner.buffer, learner.calibration, settings)
+        rows = scoring.held_out_rows(learner.buffer, settings)
         rows = rows if len(rows) else np.arange(len(learner.buffer))
         card = scoring.scorecard(model, learner.buffer, rows, misses, are_new=False)
         return Assessment(card, report.member_errors)

@@ -88,12 +88,20 @@ def misses_at(model: LearnedModel, buffer: RealBuffer, rows: np.ndarray) -> Tens
 
 
 def known_misses(
-    model: LearnedModel, buffer: RealBuffer, calibration: Calibration, held_out: np.ndarray
+    model: LearnedModel,
+    buffer: RealBuffer,
+    calibration: Calibration,
+    settings: DynamicsSettings,
+    before: float = np.inf,
 ) -> Tensor:
-    """Returns what scales the bands: the misses on new steps, and on held-out ones if those are few."""
+    """Returns what scales the bands: the misses on new steps.
+
+    While those are few, the held-out steps `before` that row add theirs.
+    """
     if calibration.count >= ENOUGH_STARTS:
         return calibration.misses
-    return torch.cat([calibration.misses, misses_at(model, buffer, held_out)])
+    held_out = held_out_rows(buffer, settings)
+    return torch.cat([calibration.misses, misses_at(model, buffer, held_out[held_out < before])])
 
 
 def scorecard(
@@ -136,7 +144,7 @@ def unseen_stretch(
     held_out = held_out_rows(buffer, settings)
     runs = np.split(held_out, np.flatnonzero(np.diff(held_out) > 1) + 1)
     rows = max(reversed(runs), key=len) if len(held_out) else np.arange(len(buffer))
-    misses = known_misses(model, buffer, calibration, held_out)
+    misses = known_misses(model, buffer, calibration, settings)
     return preview_at(model, buffer, rows, misses)[:, : len(rows)]
 
 
@@ -148,10 +156,7 @@ def score_new_steps(
     settings: DynamicsSettings,
 ) -> Scorecard:
     """Scores the newest `rows` with the bands as they stood, and then recalibrates on them."""
-    misses = calibration.misses
-    if calibration.count < ENOUGH_STARTS:  # Finding those rows takes a pass over all steps.
-        held_out = held_out_rows(buffer, settings)
-        misses = known_misses(model, buffer, calibration, held_out[held_out < rows[0]])
+    misses = known_misses(model, buffer, calibration, settings, before=rows[0])
     card = scorecard(model, buffer, rows, misses, are_new=True)
     preview = preview_at(model, buffer, rows, misses)
     calibration.preview[:, : preview.shape[1]] = preview

@@ -1,7 +1,7 @@
 """A network's gradient without autograd, whose bookkeeping outweighs a small network's arithmetic."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -25,12 +25,15 @@ def differentiable(network: Network, weights: Tensor) -> Differentiable:
         return partial(by_autograd, network, weights)
     gradient = torch.empty_like(weights, requires_grad=False)
     layers, found = network.unpack(weights.detach()), network.unpack(gradient)
-    by_shape: dict[torch.Size, Passes] = {}
+
+    @cache
+    def bound_to(shape: torch.Size) -> Passes:
+        passes = Passes(network, layers, weights.new_empty(shape), keeps=True)
+        passes.found = found
+        return passes
 
     def forward(inputs: Tensor) -> tuple[Tensor, Backward]:
-        if (passes := by_shape.get(inputs.shape)) is None:
-            passes = by_shape[inputs.shape] = Passes(network, layers, inputs, keeps=True)
-            passes.found = found
+        passes = bound_to(inputs.shape)
 
         def backward(gradients: Tensor) -> Tensor:
             passes.backward(gradients)

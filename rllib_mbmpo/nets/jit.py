@@ -35,7 +35,7 @@ def _mask(count: int) -> str:
 
 @dataclass(frozen=True)
 class Row:
-    """`width` numbers in registers. With a width of 0, one number that stands for any many."""
+    """`width` numbers in registers. With a width of 0, one number that stands for any count."""
 
     code: Code
     parts: list[str]
@@ -78,9 +78,8 @@ class Row:
 
     def exp(self) -> Row:
         """Is 2**n * exp(rest), by the rest's Taylor series. For entries within +-87."""
-        shifted = self * (1 / math.log(2)) + (
-            ROUNDER + 127
-        )  # Its last bits are float32's exponent.
+        # Its last bits are float32's exponent.
+        shifted = self * (1 / math.log(2)) + (ROUNDER + 127)
         whole = shifted - (ROUNDER + 127)
         rest = self - whole * 0.693359375 - whole * (math.log(2) - 0.693359375)
         series = rest._series([1 / math.factorial(n) for n in range(7)])
