@@ -39,7 +39,7 @@ class Loop(Run):
     """Takes a run through its iterations.
 
     Attributes:
-        learners: Share the fit, the rollouts and the outer step.
+        learners: Share the fit, and imagine.
         log: What the present iteration has measured.
     """
 
@@ -141,14 +141,17 @@ class Loop(Run):
         model, steps = self.log.model, self.log.meta_steps
         assert model and steps, "fit_ensemble() comes first."
         interrupts.check()
+        overlaps = self.learners.can_imagine(model)
 
-        def sample(job: ImaginationJob) -> MetaBatch:
-            return self.learners.imagine(job, model) or self.runners.imagine(job, model)
+        def start(job: ImaginationJob) -> Callable[[], MetaBatch]:
+            if overlaps:
+                return self.learners.imagine(job, model)
+            return partial(self.runners.imagine, job, model)
 
         with self.log.timing("imagination"):
-            sampled = sample(job := steps.job())
+            job, sampled = steps.imagine(step, start, overlaps)
             if step + 1 == steps.count:  # What adapting is worth, from the same starts.
-                plain = sample(replace(job, context=0 * job.context)) if steps.before else sampled
+                plain = start(replace(job, context=0 * job.context))() if steps.before else sampled
                 before, after = (each.returns.mean().item() for each in (plain, sampled))
                 gain = {"return_before_adaptation": before, "return_after_adaptation": after}
                 self.log.updates.append(gain)
@@ -160,7 +163,7 @@ class Loop(Run):
         steps = self.log.meta_steps
         assert steps, "fit_ensemble() comes first."
         with self.log.timing("meta_update"):
-            self.log.updates.append(steps.update(rollouts, step, self.learners))
+            self.log.updates.append(steps.update(rollouts, step))
         if step + 1 == steps.count:
             with self.log.timing("imagination"):
                 self._deploy(steps.count)

@@ -1,4 +1,4 @@
-"""Spreads the members' fits, the rollouts and the outer step over other processes.
+"""Spreads the members' fits and the rollouts over other processes.
 
 The main process keeps all weights and moments. A share whose learner does not answer is worked out
 there, from the same bytes and with the same result.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import io
+import math
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ from rllib_mbmpo.model.rollouts import LearnedModel
 from rllib_mbmpo.nets.modes import keep_freed_memory
 from rllib_mbmpo.nets.workers import Result
 from rllib_mbmpo.plant.tracking import TrackingReward
+
+PRODUCTS_IN_UPDATE = 6  # A layer takes three, in the policy and in the critic.
 
 
 class Learner(Protocol):
@@ -77,15 +80,20 @@ class Learners:
         """See `Workers`."""
         return self._start(calls, None)
 
-    def imagine(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch | None:
-        """Does one meta-step's sampling, or returns None to leave that to the runners.
+    def can_imagine(self, model: LearnedModel) -> bool:
+        """Says whether the others can. The user's functions are where the env is."""
+        has_users = any(f and not isinstance(f, TrackingReward) for f in model.known)
+        return bool(self.others) and not has_users
 
-        The user's functions are where the env is.
+    def imagine(self, job: ImaginationJob, model: LearnedModel) -> Callable[[], MetaBatch]:
+        """Gives one meta-step's sampling to the others alone. Returns what waits for it.
+
+        Each share costs time here, so only as many take one as keep pace with an update.
         """
-        if not self.others or any(f and not isinstance(f, TrackingReward) for f in model.known):
-            return None
-        calls = [partial(imagine_share, share) for share in job.split(self.count)]
-        return MetaBatch.join(self._start(calls, model)())
+        update_work = PRODUCTS_IN_UPDATE * job.policy.network.num_weights
+        count = min(len(self.others), math.ceil(model.ensemble.network.num_weights / update_work))
+        wait = self._start([partial(imagine_share, share) for share in job.split(count)], model)
+        return lambda: MetaBatch.join(wait())
 
     def connect(self) -> bool:
         """Takes in those that have come up, and says whether all are."""
@@ -118,7 +126,7 @@ class Learners:
         requests = [self._send(index, share, model) for index, share in enumerate(away)]
 
         def finish() -> list[Any]:
-            own = [call(model) if model else call() for call in calls[sum(map(len, away)) :]]
+            own = [call() for call in calls[sum(map(len, away)) :]]
             missed = {
                 index: answer(request, model)[0]
                 for index, request in enumerate(requests)

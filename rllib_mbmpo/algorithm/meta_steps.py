@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -17,12 +18,12 @@ from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.errors import TrainingError, warn
 from rllib_mbmpo.model.rollouts import LearnedModel
 from rllib_mbmpo.nets.optimisers import Snapshot
-from rllib_mbmpo.nets.workers import ALONE, Workers
 
 MAX_FAILED_UPDATES = 10
 PROBE_ROLLOUTS, SHORTEST, USUAL_MARGIN = 32, 6, 1.5
 RARELY = 0.03  # Cutting fewer steps is not worth a second member's view of each.
 TRUSTED_SHARE = 0.25  # Of the rollouts, on which the members agree to the end.
+Wait = Callable[[], MetaBatch]
 
 
 class MetaSteps:
@@ -43,7 +44,9 @@ class MetaSteps:
         self._agent, self.count = agent, math.ceil(effort * meta.num_maml_steps)
         self.settings = replace(meta, rollout_length=min(meta.rollout_length, horizon))
         self.before: Batch | None = None
+        self._adapted_on: Batch | None = None  # That of the rollouts in hand.
         self._last: MetaBatch | None = None
+        self._ahead: tuple[ImaginationJob, Batch | None, Wait] | None = None
         self.context = agent.adapted.new_zeros(len(agent.adapted), agent.policy.context_size)
         self.uncertainty, trust = self._probe(model)
         self._starts = Starts(agent, self.settings, trust)
@@ -101,7 +104,24 @@ class MetaSteps:
         )
         return ImaginationJob(agent.policy, self.context, agent.critic, starts, outside, seed, meta)
 
-    def update(self, sampled: MetaBatch, step: int, workers: Workers = ALONE) -> dict[str, float]:
+    def imagine(
+        self, step: int, start: Callable[[ImaginationJob], Wait], overlaps: bool
+    ) -> tuple[ImaginationJob, MetaBatch]:
+        """Returns the rollouts of meta-step `step`, from a job that it gives to `start`.
+
+        If that `overlaps` with work here, the next one's are imagined during this one's update, by the
+        policy from before it. PPO's ratio makes up for that. The last are always the newest policy's.
+        """
+
+        def begin() -> tuple[ImaginationJob, Batch | None, Wait]:
+            return (job := self.job()), self.before, start(job)
+
+        job, self._adapted_on, wait = self._ahead or begin()
+        self._last = wait()
+        self._ahead = begin() if overlaps and step + 2 < self.count else None
+        return job, self._last
+
+    def update(self, sampled: MetaBatch, step: int) -> dict[str, float]:
         """Takes outer step number `step` and adapts anew. No metrics mean that it diverged.
 
         Over the second half of the steps the rate falls to 0, so that the policy which meets the
@@ -115,7 +135,7 @@ class MetaSteps:
         meta = replace(self.settings, lr=self.settings.lr * min(1.0, 2 * (1 - step / self.count)))
         snapshot = Snapshot(policy, agent.critic, agent.meta_optimiser)
         metrics = agent.meta_optimiser.update(
-            policy, agent.critic, self.before, after, meta, generator, workers
+            policy, agent.critic, self._adapted_on, after, meta, generator
         )
         rows = meta.inner_rollouts_per_task * meta.rollout_length
         before = after.map(lambda column: column[:, :rows].clone())
@@ -126,7 +146,6 @@ class MetaSteps:
             return {}
         counters.failed_updates_in_a_row = 0
         counters.updates += 1
-        self._last = sampled
         self.before, self.context = before if meta.inner_adaptation_steps else None, context
         with torch.no_grad():
             agent.adapted.copy_(policy.with_context(policy.weights, context))

@@ -1,4 +1,4 @@
-"""The seam through which the parts of a fit or of an outer step run side by side."""
+"""The seam through which the parts of a fit run side by side."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar

@@ -29,20 +29,60 @@ def up(learners):
     return learners
 
 
-def on_cores(count, precondition=True):
+def on_cores(count, precondition=True, steps=5):
     rate = 6e-3 if precondition else 1e-7  # The critic always has one, which magnifies rounding.
-    settings = small(dynamics={"precondition": precondition}, critic_lr=rate)
+    settings = small(dynamics={"precondition": precondition}, critic_lr=rate, num_maml_steps=steps)
     return Run(Point, settings, num_cpus_for_main_process=count)
 
 
-def test_two_cores_equal_one_within_rounding():
-    with on_cores(1, False) as one, on_cores(2, False) as two:
+def test_two_cores_equal_one_within_rounding_where_no_step_is_imagined_ahead():
+    with on_cores(1, False, steps=2) as one, on_cores(2, False, steps=2) as two:
         two._loop.learners = up(Learners([processes.Helper(1)]))
         one.train(), two.train()
         assert two._loop.learners.traffic > 0 and not one._loop.learners.others
         for name in ("ensemble.weights", "policy.weights", "adapted"):
             expected, found = (arrays_of(run)[f"agent/{name}"] for run in (one, two))
             np.testing.assert_allclose(found, expected, atol=1e-3, err_msg=name)
+
+
+def test_a_helper_imagines_the_next_step_during_an_update_but_never_the_last():
+    with on_cores(2) as run:
+        run.loop.learners = up(Learners([processes.Helper(1)]))
+        policy, lags, adapted = run.fit().agent.policy, [], []
+        for step in range(run.steps.count):
+            adapted.append(policy.with_context(policy.weights.detach(), run.steps.context))
+            sampled = run.loop.imagine_adapted(step)
+            batch, misses = sampled.batch, []
+            for views in map(policy.unpack, reversed(adapted)):
+                outputs = policy.outputs(views, batch.features)
+                log_probs = policy.head.log_prob(outputs, views.log_std, batch.samples)
+                misses.append((log_probs - batch.log_probs).abs().max().item())
+            lags.append(np.argmin(misses))
+            assert min(misses) < 1e-4
+            run.loop.update_meta_policy(sampled, step)
+    assert lags == [0, 1, 1, 1, 0]
+
+
+def test_an_update_adapts_on_what_its_rollouts_were_adapted_on(monkeypatch):
+    with on_cores(2) as run:
+        run.loop.learners = up(Learners([processes.Helper(1)]))
+        optimiser, used, made = run.fit().agent.meta_optimiser, [], [None]
+        update = optimiser.update
+        monkeypatch.setattr(optimiser, "update", lambda *a: used.append(a[2]) or update(*a))
+        for step in range(run.steps.count):
+            run.loop.update_meta_policy(run.loop.imagine_adapted(step), step)
+            made.append(run.steps.before)
+    assert [*map(id, used)] == [id(made[index]) for index in (0, 0, 1, 2, 4)]
+
+
+@pytest.mark.parametrize(("width", "busy"), [(16, [True, False]), (512, [True, True])])
+def test_only_large_members_take_several_to_imagine(width, busy):
+    run = Run(Point, small(dynamics={"fcnet_hiddens": (width,)})).fit()
+    learners, job = up(Learners([processes.Helper(1), processes.Helper(1)])), run.job()
+    wait = learners.imagine(job, run.model)
+    assert [learners.links[index].is_busy for index in range(2)] == busy
+    torch.testing.assert_close(wait().returns, run.loop.runners.imagine(job, run.model).returns)
+    learners.close()
 
 
 def test_a_seed_repeats_whether_the_helper_is_up_absent_or_killed(monkeypatch):
