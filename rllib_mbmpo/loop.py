@@ -149,12 +149,13 @@ class Loop(Run):
             return partial(self.runners.imagine, job, model)
 
         with self.log.timing("imagination"):
-            job, sampled = steps.imagine(step, start, overlaps)
-            if step + 1 == steps.count:  # What adapting is worth, from the same starts.
-                plain = start(replace(job, context=0 * job.context))() if steps.before else sampled
-                before, after = (each.returns.mean().item() for each in (plain, sampled))
-                gain = {"return_before_adaptation": before, "return_after_adaptation": after}
-                self.log.updates.append(gain)
+            if step + 1 < steps.count:
+                return steps.imagine(start, looks_ahead=overlaps and step + 2 < steps.count)
+            sampled = start(job := steps.job())()  # The last also shows what adapting is worth.
+            plain = start(replace(job, context=0 * job.context))() if steps.before else sampled
+        before, after = (each.returns.mean().item() for each in (plain, sampled))
+        gain = {"return_before_adaptation": before, "return_after_adaptation": after}
+        self.log.updates.append(gain)
         return sampled
 
     @own_torch_modes()

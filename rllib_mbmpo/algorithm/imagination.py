@@ -69,12 +69,14 @@ class MetaBatch:
         returns: The sum of the env's rewards, [T, R].
         last_states: [T, R, S].
         goes_on: Whether the episode has not ended there, [T, R].
+        noise: That of the policy's draws, [T, R, H, D].
     """
 
     batch: Batch
     returns: Tensor
     last_states: Tensor
     goes_on: Tensor
+    noise: Tensor
 
     @classmethod
     def join(cls, parts: Sequence[MetaBatch]) -> MetaBatch:
@@ -82,8 +84,22 @@ class MetaBatch:
         batch = Batch.join([part.batch for part in parts])
         gains = above_rounding(batch.advantages, batch.value_targets * batch.mask)
         batch = replace(batch, advantages=standardise(gains, batch.mask))
-        ends = zip(*((part.returns, part.last_states, part.goes_on) for part in parts), strict=True)
-        return cls(batch, *(torch.cat(each, dim=1) for each in ends))
+        rest = ((part.returns, part.last_states, part.goes_on, part.noise) for part in parts)
+        return cls(batch, *(torch.cat(each, dim=1) for each in zip(*rest, strict=True)))
+
+    @torch.no_grad()
+    def handed_to(self, policy: Policy, context: Tensor) -> MetaBatch:
+        """Credits each advantage to the draw that a newer `policy` makes of the same noise.
+
+        Its gradient is then the sampler's, one update late. Classes stay as they were drawn. PPO's
+        ratio would not do: after one update it clips most steps.
+        """
+        batch, head, views = self.batch, policy.head, policy.unpack(policy.weights, context)
+        outputs = policy.outputs(views, batch.features)
+        samples = head.sample(outputs, views.log_std, self.noise.flatten(1, 2))
+        samples[..., head.num_quantities :] = batch.samples[..., head.num_quantities :]
+        log_probs = head.log_prob(outputs, views.log_std, samples)
+        return replace(self, batch=replace(batch, samples=samples, log_probs=log_probs))
 
 
 def draw_noise(
@@ -208,4 +224,7 @@ def imagine_share(job: ImaginationJob, model: LearnedModel) -> MetaBatch:
         mask=mask,
     )
     goes_on = rollouts.valid[..., -1] & ~rollouts.terminated[..., -1]
-    return MetaBatch(batch, rollouts.returns(), rollouts.states[:, :, -1].clone(), goes_on)
+    last_states = rollouts.states[:, :, -1].clone()
+    return MetaBatch(
+        batch, rollouts.returns(), last_states, goes_on, noise[..., : policy.head.width]
+    )

@@ -44,9 +44,8 @@ class MetaSteps:
         self._agent, self.count = agent, math.ceil(effort * meta.num_maml_steps)
         self.settings = replace(meta, rollout_length=min(meta.rollout_length, horizon))
         self.before: Batch | None = None
-        self._adapted_on: Batch | None = None  # That of the rollouts in hand.
         self._last: MetaBatch | None = None
-        self._ahead: tuple[ImaginationJob, Batch | None, Wait] | None = None
+        self._ahead: Wait | None = None
         self.context = agent.adapted.new_zeros(len(agent.adapted), agent.policy.context_size)
         self.uncertainty, trust = self._probe(model)
         self._starts = Starts(agent, self.settings, trust)
@@ -104,22 +103,15 @@ class MetaSteps:
         )
         return ImaginationJob(agent.policy, self.context, agent.critic, starts, outside, seed, meta)
 
-    def imagine(
-        self, step: int, start: Callable[[ImaginationJob], Wait], overlaps: bool
-    ) -> tuple[ImaginationJob, MetaBatch]:
-        """Returns the rollouts of meta-step `step`, from a job that it gives to `start`.
+    def imagine(self, start: Callable[[ImaginationJob], Wait], looks_ahead: bool) -> MetaBatch:
+        """Returns the next one's rollouts, from a job that it gives to `start`.
 
-        If that `overlaps` with work here, the next one's are imagined during this one's update, by the
-        policy from before it. PPO's ratio makes up for that. The last are always the newest policy's.
+        If it `looks_ahead`, it also starts those of the one after, to be imagined during the update.
         """
-
-        def begin() -> tuple[ImaginationJob, Batch | None, Wait]:
-            return (job := self.job()), self.before, start(job)
-
-        job, self._adapted_on, wait = self._ahead or begin()
-        self._last = wait()
-        self._ahead = begin() if overlaps and step + 2 < self.count else None
-        return job, self._last
+        is_late, sampled = self._ahead is not None, (self._ahead or start(self.job()))()
+        self._last = sampled
+        self._ahead = start(self.job()) if looks_ahead else None
+        return sampled.handed_to(self._agent.policy, self.context) if is_late else sampled
 
     def update(self, sampled: MetaBatch, step: int) -> dict[str, float]:
         """Takes outer step number `step` and adapts anew. No metrics mean that it diverged.
@@ -135,7 +127,7 @@ class MetaSteps:
         meta = replace(self.settings, lr=self.settings.lr * min(1.0, 2 * (1 - step / self.count)))
         snapshot = Snapshot(policy, agent.critic, agent.meta_optimiser)
         metrics = agent.meta_optimiser.update(
-            policy, agent.critic, self._adapted_on, after, meta, generator
+            policy, agent.critic, self.before, after, meta, generator
         )
         rows = meta.inner_rollouts_per_task * meta.rollout_length
         before = after.map(lambda column: column[:, :rows].clone())

@@ -45,34 +45,17 @@ def test_two_cores_equal_one_within_rounding_where_no_step_is_imagined_ahead():
             np.testing.assert_allclose(found, expected, atol=1e-3, err_msg=name)
 
 
-def test_a_helper_imagines_the_next_step_during_an_update_but_never_the_last():
+def test_the_next_rollouts_start_before_each_update_but_for_the_last(monkeypatch):
     with on_cores(2) as run:
-        run.loop.learners = up(Learners([processes.Helper(1)]))
-        policy, lags, adapted = run.fit().agent.policy, [], []
-        for step in range(run.steps.count):
-            adapted.append(policy.with_context(policy.weights.detach(), run.steps.context))
-            sampled = run.loop.imagine_adapted(step)
-            batch, misses = sampled.batch, []
-            for views in map(policy.unpack, reversed(adapted)):
-                outputs = policy.outputs(views, batch.features)
-                log_probs = policy.head.log_prob(outputs, views.log_std, batch.samples)
-                misses.append((log_probs - batch.log_probs).abs().max().item())
-            lags.append(np.argmin(misses))
-            assert min(misses) < 1e-4
-            run.loop.update_meta_policy(sampled, step)
-    assert lags == [0, 1, 1, 1, 0]
-
-
-def test_an_update_adapts_on_what_its_rollouts_were_adapted_on(monkeypatch):
-    with on_cores(2) as run:
-        run.loop.learners = up(Learners([processes.Helper(1)]))
-        optimiser, used, made = run.fit().agent.meta_optimiser, [], [None]
-        update = optimiser.update
-        monkeypatch.setattr(optimiser, "update", lambda *a: used.append(a[2]) or update(*a))
-        for step in range(run.steps.count):
-            run.loop.update_meta_policy(run.loop.imagine_adapted(step), step)
-            made.append(run.steps.before)
-    assert [*map(id, used)] == [id(made[index]) for index in (0, 0, 1, 2, 4)]
+        learners = run.loop.learners = up(Learners([processes.Helper(1)]))
+        imagine, updates = learners.imagine, []
+        counters = run.agent.counters
+        monkeypatch.setattr(
+            learners, "imagine", lambda *a: updates.append(counters.updates) or imagine(*a)
+        )
+        run.collect()
+        run.loop.learn()
+    assert updates == [0, 0, 1, 2, 4, 4]
 
 
 @pytest.mark.parametrize(("width", "busy"), [(16, [True, False]), (512, [True, True])])
