@@ -40,13 +40,14 @@ def markdown(*rows: tuple[object, ...]) -> str:
     return "\n".join([heading, "|---" * len(rows[0]) + "|", *lines])
 
 
-def _curves(task: str) -> dict[Path, pd.DataFrame]:
-    return {path: pd.read_csv(path) for path in sorted(RESULTS.glob(f"{task}/mbmpo-[0-9]*.csv"))}
+def _curves(task: str, label: str = "mbmpo") -> dict[Path, pd.DataFrame]:
+    paths = sorted(RESULTS.glob(f"{task}/*.csv"))
+    return {path: pd.read_csv(path) for path in paths if path.stem.rpartition("-")[0] == label}
 
 
-def _ends(task: str) -> tuple[str, float, float]:
+def _ends(task: str, label: str = "mbmpo") -> tuple[str, float, float]:
     """Returns the last return of each seed as text, their mean, and the first seed's CPU minutes."""
-    last = pd.DataFrame(run.iloc[-1] for run in _curves(task).values())
+    last = pd.DataFrame(run.iloc[-1] for run in _curves(task, label).values())
     by_seed = " / ".join(f"{value:,.0f}" for value in last["return"])
     return by_seed, last["return"].mean(), last["cpu_seconds"].iloc[0] / 60
 
@@ -73,6 +74,25 @@ def gymnasium() -> str:
     """Does the same for the larger Gymnasium tasks."""
     rows = ((task, *_ends(task)) for task in GYMNASIUM if _curves(task))
     return markdown(("Task", "Return, by seed", "Mean", "CPU minutes"), *rows)
+
+
+def two_cores() -> str:
+    """Holds the returns of the runs on two cores against those on one."""
+    label = "mbmpo-2-cores"
+    tasks = [task for task in (*GYMNASIUM, *BRO) if _curves(task, label)]
+    rows = ((task, *_ends(task)[:2], *_ends(task, label)[:2]) for task in tasks)
+    return markdown(("Task", "One core, by seed", "Mean", "Two cores, by seed", "Mean"), *rows)
+
+
+def equal_time() -> str:
+    """Gives each run's return, with its real steps, after 1, 3 and 10 CPU minutes."""
+    rows = (
+        (task, method, *(f"{at['return']:,.0f} ({at.real_steps:,.0f})" for _, at in run.iterrows()))
+        for task in BRO
+        for method in ("mbmpo", "sbx-sac", "sbx-crossq")
+        for run in _curves(task, f"timed-{method}").values()
+    )
+    return markdown(("Task", "Method", "1 minute", "3 minutes", "10 minutes"), *rows)
 
 
 def setbacks() -> str:
