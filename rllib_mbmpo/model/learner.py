@@ -29,7 +29,7 @@ from rllib_mbmpo.model.bands import Calibration
 from rllib_mbmpo.model.bonuses import choose_optimism, choose_shaping
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS, FitReport, fit, gather
-from rllib_mbmpo.model.history import dead_time, history_needed, is_preferred
+from rllib_mbmpo.model.history import LEAST_DELAY, dead_time, history_needed, is_preferred
 from rllib_mbmpo.model.rewards import failure_cost, reward_offset
 from rllib_mbmpo.model.rollouts import KnownFunctions, LearnedModel
 from rllib_mbmpo.model.scoring import held_out_rows
@@ -138,13 +138,22 @@ class ModelLearner(nn.Module):
             return False
         counters.searched_rows = size
         length = history_needed(self.ensemble, self.buffer, counters.stale_rows)
-        length = length if length > self.window.length else 1
+        counters.delay = self._dead_time()
+        if length <= self.window.length:
+            # Near a steady state, held-out steps may not show what a dead time does.
+            if (counters.delay or 0) >= LEAST_DELAY:
+                return False
+            length = 1
         is_new = length != self.settings.history_length and self._tries_history(length, effort)
-        has_history = self.window.length > 1
-        counters.delay = (
-            dead_time(self.window, self.buffer, counters.stale_rows) if has_history else None
-        )
+        if is_new:
+            counters.delay = self._dead_time()
         return is_new
+
+    def _dead_time(self) -> int | None:
+        has_history = self.window.length > 1
+        return (
+            dead_time(self.window, self.buffer, self.counters.stale_rows) if has_history else None
+        )
 
     def _tries_history(self, length: int, effort: float) -> bool:
         rival = ModelLearner(self.obs, self.action, replace(self.settings, history_length=length))

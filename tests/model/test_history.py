@@ -37,6 +37,13 @@ def test_a_needless_history_is_dropped_later(monkeypatch):
     assert [run.train()["dynamics"]["history_length"] for _ in range(2)] == [1, 1]
 
 
+def test_a_history_that_covers_a_dead_time_stays_whatever_the_held_out_steps_say(monkeypatch):
+    run = Run(Lag, QUICK, {"delay": 4})
+    length = run.train()["dynamics"]["history_length"]
+    monkeypatch.setattr("rllib_mbmpo.model.learner.is_preferred", lambda *_: True)
+    assert run.train()["dynamics"]["history_length"] >= length > 4
+
+
 def test_a_given_length_stays():
     run = Run(Lag, QUICK, {"delay": 4}, history_length=1)
     with pytest.warns(Warning, match="history_length"):
