@@ -58,6 +58,19 @@ def test_the_next_rollouts_start_before_each_update_but_for_the_last(monkeypatch
     assert updates == [0, 0, 1, 2, 4, 4]
 
 
+def test_each_update_gets_rollouts_as_if_the_present_policy_had_drawn_them():
+    with on_cores(2) as run:
+        run.loop.learners = up(Learners([processes.Helper(1)]))
+        policy = run.fit().agent.policy
+        for step in range(run.steps.count):
+            sampled = run.loop.imagine_adapted(step)
+            batch, views = sampled.batch, policy.unpack(policy.weights, run.steps.context)
+            outputs = policy.outputs(views, batch.features)
+            log_probs = policy.head.log_prob(outputs, views.log_std, batch.samples)
+            torch.testing.assert_close(batch.log_probs, log_probs, atol=1e-4, rtol=0)
+            run.loop.update_meta_policy(sampled, step)
+
+
 @pytest.mark.parametrize(("width", "busy"), [(16, [True, False]), (512, [True, True])])
 def test_only_large_members_take_several_to_imagine(width, busy):
     run = Run(Point, small(dynamics={"fcnet_hiddens": (width,)})).fit()
