@@ -9,13 +9,24 @@ from typing import TYPE_CHECKING, Any
 from rllib_mbmpo import importing, ray_hooks
 
 if TYPE_CHECKING:
+    from rllib_mbmpo.algorithm.objective import policy_loss
     from rllib_mbmpo.deploy.loading import load_model, load_policy
     from rllib_mbmpo.diagnostics.check import check_env
     from rllib_mbmpo.mbmpo import MBMPO, MBMPOConfig
+    from rllib_mbmpo.model.loss import model_loss
     from rllib_mbmpo.trainer import Trainer
 
-__all__ = ["MBMPO", "MBMPOConfig", "Trainer", "check_env", "load_model", "load_policy"]
-__version__ = "0.3.0"
+__all__ = [
+    "MBMPO",
+    "MBMPOConfig",
+    "Trainer",
+    "check_env",
+    "load_model",
+    "load_policy",
+    "model_loss",
+    "policy_loss",
+]
+__version__ = "0.4.0"
 
 _HOMES = {
     "MBMPO": "mbmpo",
@@ -24,6 +35,8 @@ _HOMES = {
     "check_env": "diagnostics.check",
     "load_model": "deploy.loading",
     "load_policy": "deploy.loading",
+    "model_loss": "model.loss",
+    "policy_loss": "algorithm.objective",
 }
 
 ray_hooks.register_algorithm()

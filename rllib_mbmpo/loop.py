@@ -11,11 +11,9 @@ from typing import Any
 
 from rllib_mbmpo.algorithm import blending
 from rllib_mbmpo.algorithm.agent import Agent
-from rllib_mbmpo.algorithm.imagination import ImaginationJob, MetaBatch
-from rllib_mbmpo.algorithm.learners import Learners
+from rllib_mbmpo.algorithm.imagination import MetaBatch
 from rllib_mbmpo.algorithm.meta_steps import MetaSteps
 from rllib_mbmpo.algorithm.observer import Observer, in_service
-from rllib_mbmpo.algorithm.processes import using_cores
 from rllib_mbmpo.algorithm.refining import refine
 from rllib_mbmpo.algorithm.selection import forecast, go_back, trial
 from rllib_mbmpo.diagnostics import results
@@ -24,7 +22,8 @@ from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.env.runners import Runners
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.model.assessment import Assessor
-from rllib_mbmpo.nets.modes import keep_freed_memory, own_torch_modes
+from rllib_mbmpo.model.descent import Learners
+from rllib_mbmpo.nets.modes import keep_freed_memory, own_torch_modes, torch_threads
 from rllib_mbmpo.plant import verdict
 from rllib_mbmpo.plant.drift import clear_alarm, watch
 from rllib_mbmpo.plant.tracking import fill_rewards
@@ -39,7 +38,7 @@ class Loop(Run):
     """Takes a run through its iterations.
 
     Attributes:
-        learners: Share the fit, and imagine.
+        learners: Share out the fit, if there are any.
         log: What the present iteration has measured.
     """
 
@@ -47,7 +46,8 @@ class Loop(Run):
         self, agent: Agent, runners: Runners, evaluation_runners: Runners | None = None
     ) -> None:
         super().__init__(agent, runners, evaluation_runners)
-        self.log, self.learners, self._is_iterating = results.Iteration(), Learners(), False
+        self.log, self._is_iterating = results.Iteration(), False
+        self.learners: Learners | None = None
         keep_freed_memory()
 
     def training_step(self) -> None:
@@ -113,7 +113,7 @@ class Loop(Run):
             policy, log.is_rebuilt = agent.policy, False
             agent.reconsider(self._episode_length())
             assessor = Assessor(agent, has_drifted=bool(drifting))
-            log.fit = agent.fit_ensemble(effort, self.learners, assessor.score)
+            log.fit = agent.fit_ensemble(effort, self.learners)
             if agent.choose_history(REBUILT_EFFORT * agent.settings.effort):
                 assessor = Assessor(agent, has_drifted=False)
                 log.fit = agent.fit_ensemble(effort, self.learners)
@@ -141,18 +141,12 @@ class Loop(Run):
         model, steps = self.log.model, self.log.meta_steps
         assert model and steps, "fit_ensemble() comes first."
         interrupts.check()
-        overlaps = self.learners.can_imagine(model)
-
-        def start(job: ImaginationJob) -> Callable[[], MetaBatch]:
-            if overlaps:
-                return self.learners.imagine(job, model)
-            return partial(self.runners.imagine, job, model)
-
         with self.log.timing("imagination"):
+            plain = sampled = self.runners.imagine(job := steps.job(), model)
             if step + 1 < steps.count:
-                return steps.imagine(start, looks_ahead=overlaps and step + 2 < steps.count)
-            sampled = start(job := steps.job())()  # The last also shows what adapting is worth.
-            plain = start(replace(job, context=0 * job.context))() if steps.before else sampled
+                return sampled
+            if steps.before:  # The last meta-step also shows what adapting is worth.
+                plain = self.runners.imagine(replace(job, context=0 * job.context), model)
         before, after = (each.returns.mean().item() for each in (plain, sampled))
         gain = {"return_before_adaptation": before, "return_after_adaptation": after}
         self.log.updates.append(gain)
@@ -233,7 +227,7 @@ class Loop(Run):
         """Runs `training_step`, then `evaluate` if that is due, and returns the flat result."""
         settings, started = self.agent.settings, time.perf_counter()
         self.log = log = results.Iteration()
-        with using_cores(self.agent, self.learners) as self.learners:
+        with torch_threads(max(1, int(settings.num_cpus_for_main_process))):
             with self._finishing_rounds():
                 training_step()
             if log.model is not None:
@@ -266,8 +260,10 @@ class Loop(Run):
 
     def _end_iteration(self, seconds: float) -> dict[str, Any]:
         settings, counters, progress = self.agent.settings, self.agent.counters, self.progress
-        for helpers in (self.runners, self.evaluation_runners, self.learners):
-            helpers.count_faults(counters)
+        self.runners.count_faults(counters)
+        self.evaluation_runners.count_faults(counters)
+        if self.learners:
+            self.learners.count_faults(counters)
         recent = progress.recent_episodes + progress.new_episodes
         progress.recent_episodes = recent[-settings.metrics_num_episodes_for_smoothing :]
         result = results.iteration_result(

@@ -329,7 +329,6 @@ class Trainer:
         try:
             if self._background:
                 self._background.close()
-            self._loop.learners.close()
             self._loop.runners.close()
             self._loop.evaluation_runners.close()
         finally:

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from rllib_mbmpo.algorithm.batches import Batch, task_mean
 from rllib_mbmpo.algorithm.policy import network_of
 from rllib_mbmpo.config.settings import NetworkSettings
-from rllib_mbmpo.nets.backprop import Differentiable
 from rllib_mbmpo.nets.networks import MLP
 
 ROUNDING = 1e-6
@@ -38,13 +37,11 @@ class Critic(nn.Module):
         outputs = self.network(self.network.unpack(self.weights), features)
         return torch.addcmul(self.mean, outputs[..., 0], self.scale)
 
-    def gradient(self, network: Differentiable, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Returns that of the mean squared error on the standardised scale, [1, P], and that error."""
-        features, mask = batch.features, batch.mask
-        outputs, backward = network(features.reshape(1, -1, features.shape[-1]))
-        errors = outputs.reshape(mask.shape) - (batch.value_targets - self.mean) / self.scale
-        gradients = errors * mask / mask.sum().clamp(min=1)
-        return backward(2 * gradients.reshape(1, -1, 1)), (gradients * errors).sum()
+    def loss(self, batch: Batch) -> Tensor:
+        """Returns the mean squared error of the batch's valid steps, on the standardised scale."""
+        outputs = self.network(self.network.unpack(self.weights), batch.features)[..., 0]
+        errors = outputs - (batch.value_targets - self.mean) / self.scale
+        return (errors.square() * batch.mask).sum() / batch.mask.sum().clamp(min=1)
 
     @torch.no_grad()
     def rescale(self, targets: Tensor) -> None:

@@ -24,7 +24,6 @@ from rllib_mbmpo.config.settings import MetaSettings
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.model.rollouts import LearnedModel
-from rllib_mbmpo.nets.networks import Reused
 
 
 @dataclass(frozen=True)
@@ -69,14 +68,12 @@ class MetaBatch:
         returns: The sum of the env's rewards, [T, R].
         last_states: [T, R, S].
         goes_on: Whether the episode has not ended there, [T, R].
-        noise: That of the policy's draws, [T, R, H, D].
     """
 
     batch: Batch
     returns: Tensor
     last_states: Tensor
     goes_on: Tensor
-    noise: Tensor
 
     @classmethod
     def join(cls, parts: Sequence[MetaBatch]) -> MetaBatch:
@@ -84,22 +81,8 @@ class MetaBatch:
         batch = Batch.join([part.batch for part in parts])
         gains = above_rounding(batch.advantages, batch.value_targets * batch.mask)
         batch = replace(batch, advantages=standardise(gains, batch.mask))
-        rest = ((part.returns, part.last_states, part.goes_on, part.noise) for part in parts)
+        rest = ((part.returns, part.last_states, part.goes_on) for part in parts)
         return cls(batch, *(torch.cat(each, dim=1) for each in zip(*rest, strict=True)))
-
-    @torch.no_grad()
-    def handed_to(self, policy: Policy, context: Tensor) -> MetaBatch:
-        """Credits each advantage to the draw that a newer `policy` makes of the same noise.
-
-        Its gradient is then the sampler's, one update late. Classes stay as they were drawn. PPO's
-        ratio would not do: after one update it clips most steps.
-        """
-        batch, head, views = self.batch, policy.head, policy.unpack(policy.weights, context)
-        outputs = policy.outputs(views, batch.features)
-        samples = head.sample(outputs, views.log_std, self.noise.flatten(1, 2))
-        samples[..., head.num_quantities :] = batch.samples[..., head.num_quantities :]
-        log_probs = head.log_prob(outputs, views.log_std, samples)
-        return replace(self, batch=replace(batch, samples=samples, log_probs=log_probs))
 
 
 def draw_noise(
@@ -141,7 +124,7 @@ def imagine(
         outside: The exogenous entries to replay, [T, R, H, X].
         max_uncertainty: A rollout is truncated with the step at which its uncertainty passes this.
     """
-    head, views, encode = policy.head, policy.unpack(weights, kind=Reused), policy.encoder.forward
+    head, views, encode = policy.head, policy.unpack(weights), policy.encoder.forward
     action_noise, model_noise = noise.tensor_split([head.width], dim=-1)
     step_noises, outputs, samples = action_noise.unbind(2), [], []
 
@@ -225,6 +208,4 @@ def imagine_share(job: ImaginationJob, model: LearnedModel) -> MetaBatch:
     )
     goes_on = rollouts.valid[..., -1] & ~rollouts.terminated[..., -1]
     last_states = rollouts.states[:, :, -1].clone()
-    return MetaBatch(
-        batch, rollouts.returns(), last_states, goes_on, noise[..., : policy.head.width]
-    )
+    return MetaBatch(batch, rollouts.returns(), last_states, goes_on)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.algorithm.batches import Batch
 from rllib_mbmpo.algorithm.imagination import ImaginationJob, MetaBatch, draw_noise, imagine_from
-from rllib_mbmpo.algorithm.objective import adapt
+from rllib_mbmpo.algorithm.objective import adapt, policy_loss
 from rllib_mbmpo.algorithm.starts import Starts
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.errors import TrainingError, warn
@@ -23,7 +22,6 @@ MAX_FAILED_UPDATES = 10
 PROBE_ROLLOUTS, SHORTEST, USUAL_MARGIN = 32, 6, 1.5
 RARELY = 0.03  # Cutting fewer steps is not worth a second member's view of each.
 TRUSTED_SHARE = 0.25  # Of the rollouts, on which the members agree to the end.
-Wait = Callable[[], MetaBatch]
 
 
 class MetaSteps:
@@ -45,8 +43,7 @@ class MetaSteps:
         self.settings = replace(meta, rollout_length=min(meta.rollout_length, horizon))
         self.before: Batch | None = None
         self._last: MetaBatch | None = None
-        self._ahead: Wait | None = None
-        self.context = agent.adapted.new_zeros(len(agent.adapted), agent.policy.context_size)
+        self.context = agent.policy.zero_context(len(agent.adapted), meta.inner_parameters)
         self.uncertainty, trust = self._probe(model)
         self._starts = Starts(agent, self.settings, trust)
         if agent.ensemble.dynamics_fn:
@@ -103,23 +100,13 @@ class MetaSteps:
         )
         return ImaginationJob(agent.policy, self.context, agent.critic, starts, outside, seed, meta)
 
-    def imagine(self, start: Callable[[ImaginationJob], Wait], looks_ahead: bool) -> MetaBatch:
-        """Returns the next one's rollouts, from a job that it gives to `start`.
-
-        If it `looks_ahead`, it also starts those of the one after, to be imagined during the update.
-        """
-        is_late, sampled = self._ahead is not None, (self._ahead or start(self.job()))()
-        self._last = sampled
-        self._ahead = start(self.job()) if looks_ahead else None
-        return sampled.handed_to(self._agent.policy, self.context) if is_late else sampled
-
     def update(self, sampled: MetaBatch, step: int) -> dict[str, float]:
         """Takes outer step number `step` and adapts anew. No metrics mean that it diverged.
 
         Over the second half of the steps the rate falls to 0, so that the policy which meets the
         real env is not a noisy one.
         """
-        agent, after = self._agent, sampled.batch
+        agent, after, self._last = self._agent, sampled.batch, sampled
         policy, counters = agent.policy, agent.counters
         counters.update_draws += 1
         counters.imagined_steps += int(after.mask.sum())
@@ -127,7 +114,13 @@ class MetaSteps:
         meta = replace(self.settings, lr=self.settings.lr * min(1.0, 2 * (1 - step / self.count)))
         snapshot = Snapshot(policy, agent.critic, agent.meta_optimiser)
         metrics = agent.meta_optimiser.update(
-            policy, agent.critic, self.before, after, meta, generator
+            policy,
+            agent.critic,
+            self.before,
+            after,
+            meta,
+            generator,
+            agent.settings.policy_loss or policy_loss,
         )
         rows = meta.inner_rollouts_per_task * meta.rollout_length
         before = after.map(lambda column: column[:, :rows].clone())

@@ -1,5 +1,6 @@
 """The inner step and the meta-objective, for all tasks at once."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,17 +9,40 @@ from torch import Tensor
 from rllib_mbmpo.algorithm.batches import Batch, task_mean
 from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.config.settings import MetaSettings
-from rllib_mbmpo.nets.networks import Plain
+from rllib_mbmpo.model.descent import check_losses
 
 OVERSHOOT_COEFF = 0.1
 LONGEST_STEP = 1.0  # The norm of an inner step.
+
+
+class PolicySteps(NamedTuple):
+    """N imagined steps of each of T tasks. All tensors are [T, N].
+
+    Attributes:
+        ratio: Each action's probability under the adapted policy, over that when it was sampled.
+        advantages: Standardised within each task.
+        clip_param: The setting.
+    """
+
+    ratio: Tensor
+    advantages: Tensor
+    clip_param: float
+
+
+PolicyLoss = Callable[[PolicySteps], Tensor]
+
+
+def policy_loss(steps: PolicySteps) -> Tensor:
+    """Returns PPO's loss of each step, [T, N]: -min(ratio * A, clip(ratio, 1 - e, 1 + e) * A)."""
+    clipped = steps.ratio.clamp(1 - steps.clip_param, 1 + steps.clip_param)
+    return -torch.minimum(steps.ratio * steps.advantages, clipped * steps.advantages)
 
 
 class MetaLoss(NamedTuple):
     """The scalar to minimise, and its detached parts."""
 
     total: Tensor
-    surrogate: Tensor
+    policy: Tensor
     entropy: Tensor
 
 
@@ -44,15 +68,15 @@ def adapt(
     Returns:
         The contexts, [T, C]. See `Policy.unpack`.
     """
-    context = weights.new_zeros(len(batch.mask), policy.context_size, requires_grad=True)
-    weights, kind = (weights, Plain) if differentiable else (weights.detach(), list)
+    context = policy.zero_context(len(batch.mask), settings.inner_parameters).requires_grad_()
+    weights = weights if differentiable else weights.detach()
     with torch.enable_grad():
         for _ in range(settings.inner_adaptation_steps):
-            views = policy.unpack(weights, context, kind)
+            views = policy.unpack(weights, context)
             outputs = policy.outputs(views, batch.features)
             ratio = _ratio(policy.head.log_prob(outputs, views.log_std, batch.samples), batch)
-            gain = task_mean(ratio * batch.advantages, batch.mask).sum()
-            (gradient,) = torch.autograd.grad(gain, context, create_graph=differentiable)
+            objective = task_mean(ratio * batch.advantages, batch.mask).sum()
+            (gradient,) = torch.autograd.grad(objective, context, create_graph=differentiable)
             step = settings.inner_lr * gradient
             excess = step.square().sum(1, keepdim=True) / LONGEST_STEP**2
             context = context + step * excess.clamp(min=1).rsqrt()
@@ -60,9 +84,14 @@ def adapt(
 
 
 def meta_loss(
-    policy: Policy, weights: Tensor, context: Tensor | None, after: Batch, settings: MetaSettings
+    policy: Policy,
+    weights: Tensor,
+    context: Tensor | None,
+    after: Batch,
+    settings: MetaSettings,
+    step_loss: PolicyLoss = policy_loss,
 ) -> MetaLoss:
-    """Returns PPO's clipped loss of the adapted policies, as a function of the meta-weights.
+    """Returns the outer loss of the adapted policies, as a function of the meta-weights.
 
     Args:
         policy: The network.
@@ -70,17 +99,18 @@ def meta_loss(
         context: From `adapt`, if the policies were adapted.
         after: Steps sampled by the adapted policies. The loss is taken on these.
         settings: Step size, clipping and entropy bonus.
+        step_loss: Scores each step. The entropy bonus is subtracted from it.
     """
     head, views, mask = policy.head, policy.unpack(weights, context), after.mask
     outputs = policy.outputs(views, after.features)
     ratio = _ratio(head.log_prob(outputs, views.log_std, after.samples), after)
-    clipped = ratio.clamp(1 - settings.clip_param, 1 + settings.clip_param)
-    gain = torch.minimum(ratio * after.advantages, clipped * after.advantages)
+    losses = step_loss(PolicySteps(ratio, after.advantages, settings.clip_param))
+    check_losses("policy_loss", losses, mask.shape)
     entropy = head.entropy(outputs, views.log_std, settings.max_log_std)
-    objective = gain + settings.entropy_coeff * entropy - OVERSHOOT_COEFF * head.overshoot(outputs)
+    total = losses - settings.entropy_coeff * entropy + OVERSHOOT_COEFF * head.overshoot(outputs)
     shares = mask / (mask.sum(1, keepdim=True).clamp(min=1) * len(mask))
-    surrogate, entropy = ((term.detach() * shares).sum() for term in (gain, entropy))
-    return MetaLoss(-(objective * shares).sum(), surrogate, entropy)
+    parts = ((term.detach() * shares).sum() for term in (losses, entropy))
+    return MetaLoss((total * shares).sum(), *parts)
 
 
 def _ratio(log_probs: Tensor, batch: Batch) -> Tensor:

@@ -1,6 +1,5 @@
 """The policy network, defined once for real steps, imagined steps, learning and export."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,9 +12,8 @@ from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.nets.actions import ActionHead
 from rllib_mbmpo.nets.custom import CustomNetwork, Network
 from rllib_mbmpo.nets.encoder import Encoder
-from rllib_mbmpo.nets.networks import MLP, lstm_summary
-from rllib_mbmpo.nets.optimisers import Adam
-from rllib_mbmpo.nets.passes import Layers
+from rllib_mbmpo.nets.networks import MLP, Layers, lstm_summary
+from rllib_mbmpo.nets.optimisers import Adam, Learned, minimise
 from rllib_mbmpo.plant.tracking import Tracker
 
 INITIAL_LOG_STD = -0.3
@@ -70,9 +68,8 @@ class Policy(nn.Module):
             width += self.obs_width + settings.lstm_cell_size - self.history_features
             lstm_weights = self.lstm.initial(1, generator, last_gain=2.0)
         self.network = network_of(settings, width, self.head.width)
-        self.context_size = self.network.unpack(torch.zeros(1, self.network.num_weights))[0][
-            1
-        ].shape[-1]
+        _, first_bias = self.network.unpack(torch.zeros(1, self.network.num_weights))[0]
+        self.context_size = first_bias.shape[-1]
         self.tracker = Tracker(window)
         parts = [
             self.network.initial(1, generator, last_gain=0.01),
@@ -82,30 +79,34 @@ class Policy(nn.Module):
         self._part_sizes = [part.shape[1] for part in parts]
         self.weights = nn.Parameter(torch.cat(parts, dim=1))
 
+    def zero_context(self, tasks: int, inner_parameters: str) -> Tensor:
+        """Returns each task's change to the `inner_parameters` before any inner step, [T, C]."""
+        size = self.weights.shape[1] if inner_parameters == "all" else self.context_size
+        return self.weights.new_zeros(tasks, size)
+
     def parts(self, weights: Tensor) -> tuple[Tensor, ...]:
         """Views `weights` [T, P] as the network's, the LSTM's and the log standard deviations."""
         return weights.split_with_sizes(self._part_sizes, dim=1)
 
-    def unpack(
-        self,
-        weights: Tensor,
-        context: Tensor | None = None,
-        kind: Callable[[Layers], Layers] = list,
-    ) -> PolicyWeights:
-        """Views `weights` [T, P] as layers of a `kind`, such as `Reused`. Do it once for many calls.
+    def unpack(self, weights: Tensor, context: Tensor | None = None) -> PolicyWeights:
+        """Views `weights` [T, P] as layers. Do it once for many calls.
 
-        With a `context` [T, C], they are one set [1, P], and each task adds its row to the first
-        layer's bias. That is all that the inner step moves.
+        With a `context` [T, C], the weights are one set [1, P], and each task adds its row: to the
+        first layer's bias, or if the context is as long as the weights, to all of them.
         """
+        if context is not None and context.shape[1] == weights.shape[1]:
+            weights, context = weights + context, None
         network, lstm, log_std = self.parts(weights)
         layers, gates = self.network.unpack(network), self.lstm.unpack(lstm) if self.lstm else []
         if context is not None:
             layers = [(matrix.expand(len(context), -1, -1), bias) for matrix, bias in layers]
             layers[0] = layers[0][0], layers[0][1] + context.unsqueeze(1)
-        return PolicyWeights(kind(layers), gates, log_std.unsqueeze(1))
+        return PolicyWeights(layers, gates, log_std.unsqueeze(1))
 
     def with_context(self, weights: Tensor, context: Tensor) -> Tensor:
         """Returns each task's own weights, [T, P]. See `unpack`."""
+        if context.shape[1] == weights.shape[1]:
+            return weights + context
         start = self.unpack(weights).layers[0][0].numel()
         return weights + F.pad(context, (start, weights.shape[1] - start - self.context_size))
 
@@ -144,14 +145,14 @@ class Policy(nn.Module):
 
 def clone(policy: Policy, states: Tensor, actions: Tensor, generator: torch.Generator) -> None:
     """Fits `policy` in place to take `actions` [N, A] in `states` [N, S], with little noise."""
-    head, optimiser = policy.head, Adam(policy.weights)
-    features = policy.encoder(states)
+    head, features = policy.head, policy.encoder(states)
     samples = head.from_env(actions, policy.window.last_action(states))
-    for step in range(STEPS):
-        picks = torch.randint(len(states), (BATCH_SIZE,), generator=generator).to(states.device)
+
+    def loss(picks: Tensor) -> Tensor:
         outputs = policy.outputs(policy.unpack(policy.weights), features[None, picks])
-        likelihood = head.log_prob(outputs, outputs.new_tensor(LOG_STD), samples[None, picks])
-        (gradient,) = torch.autograd.grad(-likelihood.mean(), policy.weights)
-        optimiser.step(policy.weights, gradient, LR * (1 - step / STEPS))
+        return -head.log_prob(outputs, outputs.new_tensor(LOG_STD), samples[None, picks]).mean()
+
+    batches = torch.randint(len(states), (STEPS, BATCH_SIZE), generator=generator).to(states.device)
+    minimise(loss, batches.unbind(), Learned(policy.weights, Adam(policy.weights), LR))
     with torch.no_grad():
         policy.unpack(policy.weights).log_std.fill_(LOG_STD)

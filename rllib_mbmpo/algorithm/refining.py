@@ -7,7 +7,6 @@ reward is the tracking error and episodes do not terminate, the exact gradient c
 from __future__ import annotations
 
 import math
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,9 +19,7 @@ from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.model.rollouts import LearnedModel
 from rllib_mbmpo.model.scoring import evenly
 from rllib_mbmpo.model.units import mixed_codes
-from rllib_mbmpo.nets.networks import Reused
-from rllib_mbmpo.nets.optimisers import Adam, rate_share
-from rllib_mbmpo.nets.passes import Passes
+from rllib_mbmpo.nets.optimisers import Adam, Learned, minimise
 from rllib_mbmpo.plant.limits import excess, margins, move_sizes
 from rllib_mbmpo.plant.tracking import TrackingReward, errors, tracking_reward
 
@@ -34,7 +31,6 @@ GAIN_STD, LOAD_STD = 0.1, 0.1
 OVERSHOOT_COST, LIMIT_COST = 0.1, 6.0
 # Per squared move, in half ranges. The least error alone is had by amplifying the sensor's noise.
 CHATTER_COST = 0.3
-Spare = tuple[list[Passes], list[Passes]]  # The policy's and the members'; see `Reused`.
 
 
 class Scenarios(NamedTuple):
@@ -70,13 +66,19 @@ def refine(agent: Agent, model: LearnedModel, effort: float) -> None:
 
     start = min(policy.weights.detach(), agent.averaging.former, key=tested)
     weights = start.clone().requires_grad_()
-    optimiser, ends, spare = Adam(weights), None, (list[Passes](), list[Passes]())
-    for step in range(count):
+    weights.register_hook(lambda gradient: F.normalize(gradient.nan_to_num(0, 0, 0)))
+    ends: Tensor | None = None
+
+    def cost_of_new_scenarios(_: Tensor) -> Tensor:
+        nonlocal ends
         given = _scenarios(agent, model, STARTS, rng)
         given = given if ends is None else _onward(agent, given, ends, ONWARD_SHARE, rng)
-        cost, ends = _cost(agent, model, weights, given, reward.scale, spare)
-        gradient = torch.autograd.grad(cost, weights)[0].nan_to_num(0, 0, 0)
-        optimiser.step(weights, F.normalize(gradient), LR * rate_share(step, count))
+        cost, ends = _cost(agent, model, weights, given, reward.scale)
+        return cost
+
+    minimise(
+        cost_of_new_scenarios, torch.arange(count).unbind(), Learned(weights, Adam(weights), LR)
+    )
     agent.averaging.deploy(policy, min(start, weights.detach(), key=tested).clone())
 
 
@@ -122,21 +124,14 @@ def _onward(
 
 
 def _cost(
-    agent: Agent,
-    model: LearnedModel,
-    weights: Tensor,
-    given: Scenarios,
-    scale: float,
-    spare: Spare | None = None,
+    agent: Agent, model: LearnedModel, weights: Tensor, given: Scenarios, scale: float
 ) -> tuple[Tensor, Tensor]:
     """Returns the mean cost of a step in stds of the reward, and the last states.
 
     `scale` is the reward per unit of error.
     """
     policy, ensemble, window = agent.policy, model.ensemble, agent.window
-    of_policy, of_members = spare or ([], [])
-    views = policy.unpack(weights, kind=partial(Reused, spare=of_policy))
-    members = Reused(ensemble.network.unpack(ensemble.weights.detach()), of_members)
+    views, members = policy.unpack(weights), ensemble.network.unpack(ensemble.weights.detach())
     seen = state = given.starts  # The members get the actions that the actuators make of them.
     no_reward, steps, first = torch.zeros_like(state[..., 0]), [], None
     for outside, noise in zip(given.outside.unbind(2), given.noise.unbind(2), strict=True):

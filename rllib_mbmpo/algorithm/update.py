@@ -8,10 +8,9 @@ from torch import Tensor, nn
 
 from rllib_mbmpo.algorithm.batches import Batch
 from rllib_mbmpo.algorithm.critic import Critic
-from rllib_mbmpo.algorithm.objective import adapt, meta_loss
+from rllib_mbmpo.algorithm.objective import PolicyLoss, adapt, meta_loss, policy_loss
 from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.config.settings import MetaSettings
-from rllib_mbmpo.nets.backprop import differentiable
 from rllib_mbmpo.nets.optimisers import Adam, PreconditionedAdam
 
 
@@ -31,6 +30,7 @@ class MetaOptimiser(nn.Module):
         after: Batch,
         settings: MetaSettings,
         generator: torch.Generator,
+        loss: PolicyLoss = policy_loss,
     ) -> dict[str, float]:
         """Takes `maml_optimizer_steps` steps, and returns the metrics of the last.
 
@@ -41,6 +41,7 @@ class MetaOptimiser(nn.Module):
             after: What they then sampled.
             settings: Rates and limits.
             generator: Shuffles the minibatches.
+            loss: Scores each of the steps `after`.
         """
         critic.rescale(after.value_targets[after.mask > 0])
         order = torch.randperm(after.mask.shape[1], generator=generator).to(after.mask.device)
@@ -49,7 +50,7 @@ class MetaOptimiser(nn.Module):
             for rows in order.split(math.ceil(len(order) / settings.num_minibatches))
         ]
         batches = [parts[step % len(parts)] for step in range(settings.maml_optimizer_steps)]
-        metrics = _step_policy(policy, self.policy_moments, before, batches, settings)
+        metrics = _step_policy(policy, self.policy_moments, before, batches, settings, loss)
         metrics["vf_loss"] = _step_critic(critic, self.critic_moments, batches, settings)
         return dict(zip(metrics, torch.stack([*metrics.values()]).tolist(), strict=True))
 
@@ -60,13 +61,14 @@ def _step_policy(
     before: Batch | None,
     batches: list[Batch],
     settings: MetaSettings,
+    step_loss: PolicyLoss,
 ) -> dict[str, Tensor]:
     """The first step differentiates through the adaptation. The others keep its outcome."""
     context = (
         adapt(policy, policy.weights, before, settings, differentiable=True) if before else None
     )
     for after in batches:
-        loss = meta_loss(policy, policy.weights, context, after, settings)
+        loss = meta_loss(policy, policy.weights, context, after, settings, step_loss)
         context = None if context is None else context.detach()
         (gradient,) = torch.autograd.grad(loss.total, policy.weights)
         norm = torch.linalg.vector_norm(gradient)
@@ -76,7 +78,7 @@ def _step_policy(
         policy.limit_std(settings.min_log_std, settings.max_log_std)
     return {
         "total_loss": loss.total.detach(),
-        "policy_loss": -loss.surrogate,
+        "policy_loss": loss.policy,
         "entropy": loss.entropy,
         "gradient_norm": norm,
     }
@@ -86,8 +88,9 @@ def _step_critic(
     critic: Critic, moments: Adam, batches: list[Batch], settings: MetaSettings
 ) -> Tensor:
     """Returns the last step's loss."""
-    network, move = differentiable(critic.network, critic.weights), moments.stepper(critic.weights)
     for batch in batches:
-        gradient, loss = critic.gradient(network, batch)
-        move(gradient, settings.critic_lr, 0.0)
-    return loss
+        loss = critic.loss(batch)
+        moments.step(
+            critic.weights, torch.autograd.grad(loss, critic.weights)[0], settings.critic_lr
+        )
+    return loss.detach()

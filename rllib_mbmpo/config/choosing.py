@@ -13,7 +13,6 @@ from rllib_mbmpo.config.options import as_options, labelled, parse, with_labelle
 from rllib_mbmpo.config.settings import MOST_UNIT_TASKS, Settings
 
 LONGEST_EPISODE = 1_000  # A longer one gets no longer effective horizon.
-THREADS = "num_cpus_for_main_process"
 
 
 class Facts(NamedTuple):
@@ -89,7 +88,7 @@ def rates(facts: Facts, tasks: int) -> dict[str, Any]:
 
 
 RATES = sorted(rates(Facts(1, 1, 1, 1), 1))
-CHOOSABLE = sorted({*shapes(Facts(1, 1, 1, 1)), *RATES, THREADS, "angles", "history_length"})
+CHOOSABLE = sorted({*shapes(Facts(1, 1, 1, 1)), *RATES, "angles", "history_length"})
 
 
 def left_open(settings: Settings, given: Collection[str]) -> list[str]:

@@ -221,6 +221,9 @@ class MetaSettings:
     inner_adaptation_steps: Annotated[int, Field(ge=0, le=32), NUMERIC] = setting(
         1, "gradient steps per task; 0 is plain PPO in the ensemble"
     )
+    inner_parameters: Literal["context", "all"] = setting(
+        "context", "what they move: the first layer's bias, or every weight as in the paper"
+    )
     inner_lr: NotNegative = setting(0.5, "their size; a step longer than 1 is shortened")
     rollout_length: Annotated[int, Field(ge=1, le=10_000), NUMERIC] = setting(
         40, "imagined steps from each start, at most"
@@ -347,6 +350,12 @@ class Settings:
         "a folder that keeps [each real step as it is taken](clusters.md#no-real-step-is-lost); by "
         "default one in the trial's folder or in the last checkpoint. `False` keeps none.",
     )
+    policy_loss: Function | None = setting(
+        None, "in place of PPO's clipped [loss](own-parts.md#losses) in the outer step"
+    )
+    model_loss: Function | None = setting(
+        None, "in place of [the loss](own-parts.md#losses) that the members are fitted to"
+    )
     action_change_cost: NotNegative = setting(
         0.0, "reward given up per unit of [move](real-plant.md#moves)"
     )
@@ -371,7 +380,7 @@ class Settings:
     )
     num_cpus_for_main_process: NotNegative = setting(
         1,
-        "what Tune reserves; if given, also the number of [cores](clusters.md#cores)",
+        "what Tune reserves, and the number of [torch's threads](clusters.md#cores)",
         "resources",
     )
     num_gpus: NotNegative = setting(

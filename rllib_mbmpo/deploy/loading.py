@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,12 +25,9 @@ from rllib_mbmpo.errors import InputError, suggestion
 from rllib_mbmpo.model.rollouts import LearnedModel
 from rllib_mbmpo.model.scoring import known_misses
 from rllib_mbmpo.nets.modes import own_torch_modes
-from rllib_mbmpo.nets.networks import MLP
 from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike, fill
 from rllib_mbmpo.storage.locations import checkpoint_at
 from rllib_mbmpo.storage.stored_settings import NETWORK_CODE, POLICY_CODE
-
-Part = TypeVar("Part", Actor, Agent)
 
 
 def load_policy(
@@ -56,9 +53,9 @@ def load_policy(
     if reward_fn is not None and not plan:
         raise InputError("reward_fn serves only to plan. Give plan=True, or leave it out.")
     if fallback is None and not plan:
-        return LoadedPolicy(_compiled(load_actor(path, unit, **code)))
+        return LoadedPolicy(load_actor(path, unit, **code))
     with own_torch_modes():
-        agent = _compiled(_fitted_agent(path, code, "load_policy"))
+        agent = _fitted_agent(path, code, "load_policy")
         actor = _actor(agent, unit)
         actor.planner = _planner(agent, reward_fn) if plan else None
         guard = None if fallback is None else _guard(agent, actor)
@@ -143,17 +140,6 @@ def labelled_code(code: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, 
         ]
         given |= dict.fromkeys(used or [POLICY_CODE], custom)
     return {label: value for label, value in given.items() if value is not None}
-
-
-@own_torch_modes()
-def _compiled(module: Part) -> Part:
-    """Runs each network once, so that the first action does not wait for its kernels."""
-    for part in module.modules():
-        if isinstance(network := getattr(part, "network", None), MLP):
-            layers = network.unpack(torch.zeros(1, network.num_weights))
-            with torch.no_grad():
-                network(layers, torch.zeros(1, 1, network.sizes[0]))
-    return module
 
 
 def _code_of(unit: object, counters: Counters, codes: Tensor) -> Tensor:

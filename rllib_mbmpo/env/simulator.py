@@ -31,7 +31,7 @@ from rllib_mbmpo.env.making import (
     layers,
 )
 from rllib_mbmpo.errors import InputError
-from rllib_mbmpo.model.prior import known_next_obs
+from rllib_mbmpo.model.prior import Physics
 from rllib_mbmpo.model.rollouts import KnownFunctions
 
 DEFAULT_HORIZON = 1_000
@@ -123,9 +123,7 @@ class Simulator:
             settings.termination_fn, "termination_fn", "done", flats[2:], np.bool_
         )
         if settings.dynamics_fn:
-            known_next_obs(
-                settings.dynamics_fn, *(torch.zeros(2, len(s.columns)) for s in flats[:2])
-            )
+            Physics(settings.dynamics_fn)(*(torch.zeros(2, len(s.columns)) for s in flats[:2]))
 
     def pass_over_failing(self, real: Transitions) -> list[str]:
         """Stops using a method of the env that fails on a batch of `real`, and says so.

@@ -200,7 +200,7 @@ class MBMPOConfig(ray_hooks.ConfigHooks, AlgorithmConfig):
     build = build_algo
 
     def build_learner_group(self, **options: Any) -> Any:
-        """Keeps RLlib's learner in this process. Ours are in `learner_pool`."""
+        """Keeps RLlib's learner in this process. Ours are `RemoteLearners`."""
         local = self.copy(copy_frozen=False)
         local.num_learners = 0
         return AlgorithmConfig.build_learner_group(local, **options)

@@ -60,6 +60,9 @@ def for_rllib(requested: MBMPOConfig) -> MBMPOConfig:
             setattr(config, name, declared.checked(value))
     if config.num_env_runners or config.evaluation_num_env_runners:
         live_objects.refuse_left_out(live_objects.picklable(vars(config)))
+    if config.num_learners:
+        sent = {key: vars(config)[key] for key in ("dynamics_fn", "dynamics_model", "model_loss")}
+        live_objects.refuse_left_out(live_objects.picklable(sent))
     # An env instance that could be copied is ours to close. Otherwise it is the user's own.
     config.__dict__["__owns_env__"] = config.env is not requested.env
     gpus = config.num_gpus_per_learner or config.num_gpus

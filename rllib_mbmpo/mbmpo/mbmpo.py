@@ -32,7 +32,7 @@ from rllib_mbmpo.mbmpo.config import MBMPOConfig
 from rllib_mbmpo.mbmpo.env_runner import make_simulator
 from rllib_mbmpo.mbmpo.persistence import COMPONENT, Persistence, Trial
 from rllib_mbmpo.mbmpo.policy_view import PolicyView
-from rllib_mbmpo.mbmpo.remote_learners import start_learners
+from rllib_mbmpo.mbmpo.remote_learners import RemoteLearners
 from rllib_mbmpo.mbmpo.runner_pool import RunnerPool
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 from rllib_mbmpo.storage.locations import location_of
@@ -215,7 +215,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
             self._evaluation_pool = self._pool_of(self.eval_env_runner_group)
         self._loop = Loop(agent, self._pool, self._evaluation_pool)
         if config.num_learners:
-            self._loop.learners = start_learners(config.num_learners)
+            self._loop.learners = self._remote_learners = RemoteLearners(config.num_learners)
         self.trainer = Trainer._around(self._loop, persistence.journal)
         self._follow_trainer()
         with self._loop.evaluating():  # An evaluation env that cannot work is refused now.
@@ -226,8 +226,8 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
 
     def cleanup(self) -> None:
         """Ends the learners too, and lets go of the journal."""
-        if hasattr(self, "_loop"):
-            self._loop.learners.close()
+        if hasattr(self, "_remote_learners"):
+            self._remote_learners.close()
         if hasattr(self, "trainer"):
             self.trainer._close_journal(may_rescue=False)
         super().cleanup()

@@ -2,59 +2,86 @@
 
 from __future__ import annotations
 
-import time
+from collections.abc import Sequence
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+import torch
+from ray.exceptions import RayError, RayTaskError
 
-from rllib_mbmpo.algorithm.learners import Learners, Server, pack
+from rllib_mbmpo.data.counters import Counters
+from rllib_mbmpo.errors import TrainingError, warn
+from rllib_mbmpo.model.descent import FitJob, Fitted
 
 
-class RemoteLearner:
-    """A `Learner` on an actor of one CPU."""
-
+class _Learner:
     def __init__(self) -> None:
-        self.actor: Any = ray.remote(num_cpus=1, max_restarts=-1)(Server).remote()
-        self.restart()
+        torch.set_num_threads(1)
 
-    def restart(self) -> None:
-        """See `Learner`."""
-        self.send(pack(([], False, None)))
+    def ping(self) -> None:
+        """Returns once this process is up."""
 
-    def is_up(self) -> bool:
-        """See `Learner`."""
-        if not ray.wait([self._reply], timeout=0)[0]:
-            return False
+    def run(self, job: FitJob) -> Fitted:
+        return job.run()
+
+
+class RemoteLearners:
+    """Actors of one CPU each. They keep no state, so a lost one's job is simply done here."""
+
+    def __init__(self, count: int) -> None:
+        """Returns once all are up, or says why one cannot start."""
+        kind: Any = ray.remote(num_cpus=1, max_restarts=-1)(_Learner)
+        self.actors = [kind.remote() for _ in range(count)]
+        self._restarts: dict[int, ray.ObjectRef[None]] = {}  # A ping to each lost learner.
+        self._num_lost = 0
         try:
-            return bool(self.receive())
-        except OSError:
-            self.restart()
-            return False
+            ray.get([actor.ping.remote() for actor in self.actors])
+        except BaseException as error:
+            self.close()
+            if isinstance(error, RayError):
+                raise TrainingError(f"A learner cannot start on its node.\n{error}") from None
+            raise
 
-    def send(self, request: bytes) -> None:
-        """See `Learner`."""
-        self._reply = self.actor.reply.remote(request)
+    def __len__(self) -> int:
+        return len(self.actors)
 
-    def receive(self) -> bytes:
-        """See `Learner`."""
+    def run(self, jobs: Sequence[FitJob]) -> list[Fitted]:
+        """Runs one job on each learner that is up, and the other jobs in this process."""
+        if self._restarts:
+            answered, _ = ray.wait(
+                [*self._restarts.values()], num_returns=len(self._restarts), timeout=0
+            )
+            self._restarts = {i: ping for i, ping in self._restarts.items() if ping not in answered}
+        replies = {
+            index: self.actors[index].run.remote(job)
+            for index, job in enumerate(jobs)
+            if index not in self._restarts
+        }
+        return [
+            self._fetch(index, replies.get(index)) or job.run() for index, job in enumerate(jobs)
+        ]
+
+    def _fetch(self, index: int, reply: ray.ObjectRef[Fitted] | None) -> Fitted | None:
         try:
-            return bytes(ray.get(self._reply))
-        except RayError as error:  # The main process does the work, and meets any error in it.
-            raise ConnectionError from error
+            return None if reply is None else ray.get(reply)
+        except (
+            RayTaskError
+        ):  # The job itself has failed. It will fail here too, with its traceback.
+            return None
+        except RayError:
+            self._num_lost += 1
+            self._restarts[index] = self.actors[index].ping.remote()
+            warn(f"Learner {index + 1} was lost. Its work is done here until it is back.")
+            return None
+
+    def count_faults(self, counters: Counters) -> None:
+        """Adds the losses since the last call to `counters`."""
+        counters.learners_lost += self._num_lost
+        counters.jobs_redone += self._num_lost
+        self._num_lost = 0
 
     def close(self) -> None:
-        """See `Learner`."""
-        ray.kill(self.actor)
-
-
-def start_learners(count: int) -> Learners:
-    """Returns once all are up."""
-    learners = Learners([RemoteLearner() for _ in range(count)], are_remote=True)
-    try:
-        while not learners.connect():
-            time.sleep(0.05)
-    except BaseException:
-        learners.close()
-        raise
-    return learners
+        """Ends the actors. Once Ray has shut down they are gone, and `ray.kill` would start it anew."""
+        actors, self.actors = self.actors, []
+        for actor in actors if ray.is_initialized() else ():
+            ray.kill(actor)

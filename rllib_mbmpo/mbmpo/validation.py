@@ -10,6 +10,7 @@ from rllib_mbmpo.config.options import FLAT, NESTED, refuse_unknown
 from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.mbmpo.live_objects import refuse_left_out
+from rllib_mbmpo.mbmpo.rl_module import MBMPOLearner
 
 # RLlib's own settings that take effect, and attributes that are not settings.
 USED = frozenset(
@@ -49,6 +50,11 @@ def _refuse_unsupported(config: Any) -> None:
         raise InputError(
             "An RLModule cannot be adapted per task. Give a plain torch.nn.Module as "
             "model={'custom_model': ...} instead."
+        )
+    if config.learner_class is not MBMPOLearner:
+        raise InputError(
+            "A learner_class cannot be used, since RLlib's flat batches have no task axis. To change "
+            "what is minimised, give policy_loss or model_loss."
         )
     if config.is_multi_agent:
         raise InputError("MB-MPO trains a single agent. Remove the multi-agent settings.")

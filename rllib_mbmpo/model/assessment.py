@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from copy import deepcopy
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,27 +28,21 @@ class Assessment:
 
 
 class Assessor:
-    """Create it before a fit, let it `score` at any time, and ask for the assessment afterwards."""
+    """Scores the new steps when it is created, before a fit. Ask for the assessment afterwards."""
 
     def __init__(self, learner: ModelLearner, has_drifted: bool) -> None:
         buffer, counters = learner.buffer, learner.counters
-        self._agent, self._has_drifted = learner, has_drifted
+        self._agent = learner
         self._new: tuple[scoring.Scorecard, Tensor] | None = None
         first = max(counters.fitted_rows, len(buffer) - counters.unfitted_steps)
-        self._rows = np.arange(first, len(buffer))
-        is_due = counters.fits and len(self._rows)
-        self._former = LearnedModel(deepcopy(learner.ensemble)) if is_due else None
-
-    def score(self) -> None:
-        """Scores the steps that had come since the last fit, and recalibrates the bands on them."""
-        learner, model, rows = self._agent, self._former, self._rows
-        if model is None or self._new:
+        rows, model = np.arange(first, len(buffer)), LearnedModel(learner.ensemble)
+        if not (counters.fits and len(rows)):
             return
-        buffer, usual = learner.buffer, learner.calibration.misses.clone()
+        usual = learner.calibration.misses.clone()
         card = scoring.score_new_steps(
             model, buffer, rows, learner.calibration, learner.settings.dynamics
         )
-        if self._has_drifted:  # Those misses are of a plant that the next fit no longer describes.
+        if has_drifted:  # Those misses are of a plant that the next fit no longer describes.
             learner.calibration.misses.copy_(usual)
         examples = gather(buffer, scoring.evenly(rows, scoring.MAX_ROWS), model.ensemble)
         errors = member_errors(model.ensemble, examples)

@@ -15,14 +15,14 @@ from rllib_mbmpo.data.columns import Column, num_features
 from rllib_mbmpo.data.episodes import Transitions
 from rllib_mbmpo.data.seeds import gumbel_noise
 from rllib_mbmpo.data.window import Window
+from rllib_mbmpo.model.loss import Prediction, Target
 from rllib_mbmpo.model.outcomes import Outcomes
-from rllib_mbmpo.model.prior import LinearPrior, inputs_that_matter, known_next_obs
+from rllib_mbmpo.model.prior import LinearPrior, Physics, inputs_that_matter
 from rllib_mbmpo.model.rewards import tamed
 from rllib_mbmpo.model.terminations import SHARPEST
 from rllib_mbmpo.nets.custom import CustomNetwork, Network
 from rllib_mbmpo.nets.encoder import Encoder, mean_and_std
-from rllib_mbmpo.nets.networks import MLP
-from rllib_mbmpo.nets.passes import Layers
+from rllib_mbmpo.nets.networks import MLP, Layers
 
 FLOAT_MAX = torch.finfo(torch.float32).max
 # A Gaussian's standard deviation, in mean absolute errors.
@@ -92,7 +92,10 @@ class Ensemble(nn.Module):
     ) -> None:
         super().__init__()
         self.window, self.size = window, settings.ensemble_size
-        self.dynamics_fn, known = dynamics_fn, (Column(),) * len(window.obs) * bool(dynamics_fn)
+        self.dynamics_fn, known = (
+            dynamics_fn and Physics(dynamics_fn),
+            (Column(),) * len(window.obs) * bool(dynamics_fn),
+        )
         self.encoder = Encoder(window.plant_columns + window.action + known, window.successors)
         self.obs_encoder = Encoder(tuple(replace(c, period=0.0) for c in window.obs), {})
         quantities = [i for i, column in enumerate(window.obs) if not column.classes]
@@ -249,29 +252,15 @@ class Ensemble(nn.Module):
         if self.dynamics_fn is None:
             return torch.cat([state, action], dim=-1)
         obs = self.window.latest(state)
-        change = self.difference(known_next_obs(self.dynamics_fn, obs, action), obs)
+        change = self.difference(self.dynamics_fn(obs, action), obs)
         return torch.cat([state, action, change], dim=-1)
 
     def raw_outputs(self, members: Layers, inputs: Tensor) -> Tensor:
         """Evaluates the networks. An exogenous quantity's output is none of theirs."""
-        return self.completed(self.network(members, self.for_networks(inputs)), inputs)
-
-    def for_networks(self, inputs: Tensor) -> Tensor:
-        """Leaves what lies beyond the data to the prior, if there is one: it extrapolates better."""
-        return inputs.clamp(*self.input_range) if self.prior else inputs
-
-    def completed(self, outputs: Tensor, inputs: Tensor) -> Tensor:
-        """Turns the networks' own outputs into raw ones."""
-        return self.learned_part(self.prior.forward(outputs, inputs) if self.prior else outputs)
-
-    def through_completion(self, gradients: Tensor) -> Tensor:
-        """Turns a gradient of the raw outputs into one of the networks' own."""
-        if self.prior:
-            gradients[..., : self.num_quantities] *= self.prior.scale
-        return self.learned_part(gradients)
-
-    def learned_part(self, outputs: Tensor) -> Tensor:
-        """Zeroes the exogenous quantities of anything laid out like the outputs."""
+        if self.prior:  # What lies beyond the data is left to it, since it extrapolates better.
+            outputs = self.prior(self.network(members, inputs.clamp(*self.input_range)), inputs)
+        else:
+            outputs = self.network(members, inputs)
         return outputs * self.is_learned if self.window.exogenous else outputs
 
     def novelty(self, state: Tensor, action: Tensor) -> Tensor:
@@ -297,6 +286,16 @@ class Ensemble(nn.Module):
         regressed = (self._regressed(examples) - self.target_mean) / std
         classes = self.obs_encoder.unscaled(examples.next_obs).index_select(-1, self.class_features)
         return torch.cat([regressed, classes, examples.terminated[:, None].to(std)], dim=-1)
+
+    def for_loss(self, outputs: Tensor, targets: Tensor) -> tuple[Prediction, Target]:
+        """Names the parts of raw `outputs` and of their `targets`."""
+        means, ends = self.num_quantities + 1, int(self.can_terminate)
+        log_probs = self.class_log_probs(outputs) if self.num_categories else outputs[..., :0]
+        logit = outputs[..., -1:][..., :ends]
+        return (
+            Prediction(outputs[..., :means], self._expected_error(outputs), log_probs, logit),
+            Target(targets[..., :means], targets[..., means:-1], targets[..., -1:][..., :ends]),
+        )
 
     def members(self, indices: Tensor | None = None) -> Layers:
         """Returns the layers of the members in `indices` [K], which may repeat; by default all."""

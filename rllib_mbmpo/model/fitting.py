@@ -1,7 +1,6 @@
 """Fits the ensemble to the real data, at a cost that does not grow with the data."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,14 +11,14 @@ from rllib_mbmpo.config.settings import DynamicsSettings
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.seeds import torch_generator
-from rllib_mbmpo.model.descent import FitJob, SingleSteps, TrainingSet
+from rllib_mbmpo.model.descent import FitJob, Learners, SingleSteps, TrainingSet
 from rllib_mbmpo.model.ensemble import Ensemble, Examples
 from rllib_mbmpo.model.filtering import estimates, sensor_gain
+from rllib_mbmpo.model.loss import ModelLoss, model_loss
 from rllib_mbmpo.model.rewards import rare_rewards, reward_bounds, sparsity
 from rllib_mbmpo.model.stretches import STRETCH_STEPS, Stretches
 from rllib_mbmpo.model.terminations import jumps, platt_scaling
 from rllib_mbmpo.nets.optimisers import Adam
-from rllib_mbmpo.nets.workers import ALONE, Workers
 
 MAX_WORKING_ROWS = 50_000
 MAX_VALIDATION_ROWS = 2_000
@@ -132,15 +131,14 @@ def fit(
     settings: DynamicsSettings,
     rng: np.random.Generator,
     stale_rows: int = 0,
-    workers: Workers = ALONE,
-    meanwhile: Callable[[], object] = lambda: None,
+    learners: Learners | None = None,
     codes: Tensor | None = None,
+    loss: ModelLoss = model_loss,
 ) -> FitReport:
     """Continues training every member from its present weights, each on its own batches.
 
-    The first `stale_rows`, if the plant changed after them, make up little of those batches. The
-    caller's `meanwhile` runs while the `workers` take the gradient steps. A fleet's `codes` are
-    learned too, in place.
+    The first `stale_rows`, if the plant changed after them, make up little of those batches. A
+    fleet's `codes` are learned too, in place.
     """
     device = ensemble.weights.device
     block = settings.valid_block_length
@@ -154,7 +152,7 @@ def fit(
         is_fresh = validation_rows >= stale_rows
         validation_rows = validation_rows[is_fresh] if is_fresh.any() else validation_rows
     if codes is not None:
-        train_rows, workers = _balanced(buffer, train_rows, rng), ALONE
+        train_rows = _balanced(buffer, train_rows, rng)
     recent = buffer.data[-MAX_WORKING_ROWS:]
     # What leads to a rare reward is rare too.
     if optimiser.steps > 0 and (
@@ -179,24 +177,22 @@ def fit(
     length = STRETCH_STEPS if noisy_share or ensemble.window.length > 1 else 1
     if length > 1 or codes is not None:
         batch_size = math.ceil(batch_size / min(length, EXAMPLES_PER_STRETCH))
-        data: TrainingSet = Stretches.of(buffer, train_rows, settings, ensemble, length, codes)
+        data: TrainingSet = Stretches.of(buffer, train_rows, settings, ensemble, length)
     else:
         unknown = torch.from_numpy(buffer.data[train_rows].is_unfinished).to(device)
-        data = SingleSteps(
-            inputs, targets, bool(ensemble.can_terminate), unknown if unknown.any() else None
-        )
+        data = SingleSteps(inputs, targets, unknown if unknown.any() else None)
     # The noisier and the fewer the readings, the less each of them may move the weights.
     decay = settings.weight_decay + NOISE_DECAY * noisy_share / math.sqrt(len(buffer))
     picks = _batches(buffer, train_rows, (ensemble.size, steps, batch_size), settings, rng)
     batches = torch.from_numpy(picks).to(device)
-    job = FitJob(ensemble, ensemble.weights, optimiser, data, batches, settings.lr, decay)
-    finish = job.start(workers)
-    meanwhile()
+    job = FitJob(
+        ensemble, ensemble.weights, optimiser, data, batches, loss, settings.lr, decay, codes
+    )
+    last_loss = job.run_on(learners)
     if ensemble.outcomes:
         whole_steps = (inputs, ensemble.window.latest(train.state), train.next_obs)
         generator = torch_generator(int(rng.integers(2**31)))
         ensemble.outcomes.fit(whole_steps, ensemble.outcome_part(targets), steps, generator)
-    loss = finish()
     if codes is not None:
         buffer.codes = codes.cpu().clone()
     if ensemble.can_terminate and ensemble.num_noisy:
@@ -204,7 +200,7 @@ def fit(
 
     checked = validation_rows if len(validation_rows) else train_rows[:MAX_VALIDATION_ROWS]
     examples = gather(buffer, checked, ensemble)
-    return _report(ensemble, examples, loss.item() / ensemble.size, len(validation_rows))
+    return _report(ensemble, examples, last_loss.item() / ensemble.size, len(validation_rows))
 
 
 def calibrate_terminations(ensemble: Ensemble, buffer: RealBuffer, rows: np.ndarray) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from copy import copy, deepcopy
 from dataclasses import replace
 
@@ -27,9 +26,11 @@ from rllib_mbmpo.errors import TrainingError, warn
 from rllib_mbmpo.model.angles import find_angles
 from rllib_mbmpo.model.bands import Calibration
 from rllib_mbmpo.model.bonuses import choose_optimism, choose_shaping
+from rllib_mbmpo.model.descent import Learners
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS, FitReport, fit, gather
 from rllib_mbmpo.model.history import LEAST_DELAY, dead_time, history_needed, is_preferred
+from rllib_mbmpo.model.loss import model_loss
 from rllib_mbmpo.model.rewards import failure_cost, reward_offset
 from rllib_mbmpo.model.rollouts import KnownFunctions, LearnedModel
 from rllib_mbmpo.model.scoring import held_out_rows
@@ -37,7 +38,6 @@ from rllib_mbmpo.model.terminations import TerminalRewards
 from rllib_mbmpo.model.units import Identifier
 from rllib_mbmpo.nets.modes import own_torch_modes
 from rllib_mbmpo.nets.optimisers import Snapshot, make_optimiser
-from rllib_mbmpo.nets.workers import ALONE, Workers
 
 MAX_FAILED_FITS = 3
 CALIBRATION_ROWS = 4_000
@@ -210,12 +210,7 @@ class ModelLearner(nn.Module):
         spoilt = np.add.outer(counters.outliers, np.arange(self.window.length)).astype(np.int64)
         self.buffer.spoilt_rows = np.unique(spoilt)
 
-    def fit_ensemble(
-        self,
-        effort: float = 1.0,
-        workers: Workers = ALONE,
-        meanwhile: Callable[[], object] = lambda: None,
-    ) -> FitReport:
+    def fit_ensemble(self, effort: float = 1.0, learners: Learners | None = None) -> FitReport:
         """Fits the ensemble to all real data. A fit that diverges is undone and tried more gently."""
         self.counters.fit_draws += 1
         rng = np.random.default_rng(derive_seed(self.seed, Purpose.FIT, self.counters.fit_draws))
@@ -233,9 +228,9 @@ class ModelLearner(nn.Module):
                 settings,
                 rng,
                 self.counters.stale_rows,
-                workers,
-                meanwhile,
+                learners,
                 codes,
+                self.settings.model_loss or model_loss,
             )
             if snapshot.still_finite() and report.train_loss < 1e4 and _finite(report):
                 self.take_codes(self.codes if codes is None else codes)

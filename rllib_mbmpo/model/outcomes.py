@@ -6,12 +6,12 @@ goal's edge, and can pay for progress that their own next state does not make.
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from rllib_mbmpo.data.columns import Columns
-from rllib_mbmpo.nets.backprop import differentiable
 from rllib_mbmpo.nets.encoder import FEATURE_LIMIT, Encoder, mean_and_std
 from rllib_mbmpo.nets.networks import MLP
-from rllib_mbmpo.nets.optimisers import PreconditionedAdam, rate_share
+from rllib_mbmpo.nets.optimisers import Learned, PreconditionedAdam, minimise
 
 HIDDENS = (64, 64)
 BATCH_SIZE, LR, DECAY = 256, 1e-2, 0.05
@@ -41,7 +41,6 @@ class Outcomes(nn.Module):
         features = self._features(inputs, obs, next_obs)
         return self.network(self.network.unpack(self.weights), features)
 
-    @torch.no_grad()
     def fit(
         self,
         steps: tuple[Tensor, Tensor, Tensor],
@@ -54,12 +53,15 @@ class Outcomes(nn.Module):
         self.encoder.calibrate(next_obs)
         std = mean_and_std(self.encoder(next_obs) - self.encoder(obs))[1]
         self.change_std.copy_(torch.where(std > 0, std, 1.0))
-        features, move = self._features(*steps), self.optimiser.stepper(self.weights)
+        features = self._features(*steps)
+
+        def loss(picks: Tensor) -> Tensor:
+            outputs = self.network(self.network.unpack(self.weights), features[picks])
+            (reward, logit), (real_reward, terminated) = outputs.T, targets[picks].T
+            return F.huber_loss(reward, real_reward) + F.binary_cross_entropy_with_logits(
+                logit, terminated
+            )
+
         batches = torch.randint(len(targets), (num_steps, BATCH_SIZE), generator=generator)
-        network = differentiable(self.network, self.weights)
-        for step, picks in enumerate(batches[:, None].to(targets.device)):
-            outputs, backward = network(torch.embedding(features, picks))
-            outputs[..., 1].sigmoid_()
-            # The gradient of a Huber loss on the reward, and of cross-entropy on the logit.
-            gradients = (outputs - torch.embedding(targets, picks)).clamp_(-1, 1).div_(BATCH_SIZE)
-            move(backward(gradients), LR * rate_share(step, num_steps), DECAY)
+        learned = Learned(self.weights, self.optimiser, LR, DECAY)
+        minimise(loss, batches.to(targets.device).unbind(), learned)

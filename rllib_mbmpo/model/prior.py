@@ -84,19 +84,28 @@ def inputs_that_matter(inputs: Tensor, changes: Tensor, is_plants: Tensor) -> Te
     return is_plants.maximum((errors[1] > CLEAR_EFFECT * errors[0]).any())
 
 
-def known_next_obs(function: Callable[..., Tensor], obs: Tensor, action: Tensor) -> Tensor:
-    """Calls a `dynamics_fn` on flat rows [..., O] and [..., A]. Where it gives NaN, nothing changes."""
-    rows = obs.reshape(-1, obs.shape[-1])
-    try:
-        reached = function(rows.clone(), action.reshape(-1, action.shape[-1]).clone())
-    except Exception as error:
-        error.add_note("dynamics_fn was given torch tensors of flat entries, with a row per step.")
-        raise
-    if not isinstance(reached, Tensor) or reached.shape != rows.shape:
-        found = tuple(reached.shape) if isinstance(reached, Tensor) else type(reached).__name__
-        raise InputError(
-            f"dynamics_fn must return the next observations as a torch tensor of shape "
-            f"{tuple(rows.shape)}, but returned {found}."
-        )
-    reached = reached.to(rows)
-    return torch.where(reached.abs() < 1e30, reached, rows).reshape(obs.shape)
+class Physics:
+    """The user's `dynamics_fn`. Copies of a model share it: it may hold a lock or a library's handle."""
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self._function = function
+
+    def __deepcopy__(self, _: object) -> Physics:
+        return self
+
+    def __call__(self, obs: Tensor, action: Tensor) -> Tensor:
+        """Maps flat rows [..., O] and [..., A] to the next observations. NaN stands for no change."""
+        rows = obs.reshape(-1, obs.shape[-1])
+        try:
+            reached = self._function(rows.clone(), action.reshape(-1, action.shape[-1]).clone())
+        except Exception as error:
+            error.add_note("dynamics_fn was given torch tensors of flat entries, a row per step.")
+            raise
+        if not isinstance(reached, Tensor) or reached.shape != rows.shape:
+            found = tuple(reached.shape) if isinstance(reached, Tensor) else type(reached).__name__
+            raise InputError(
+                f"dynamics_fn must return the next observations as a torch tensor of shape "
+                f"{tuple(rows.shape)}, but returned {found}."
+            )
+        reached = reached.to(rows)
+        return torch.where(reached.abs() < 1e30, reached, rows).reshape(obs.shape)

@@ -15,7 +15,6 @@ from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.ensemble import Ensemble, snapped
 from rllib_mbmpo.model.rewards import Failure
 from rllib_mbmpo.model.terminations import TerminalRewards
-from rllib_mbmpo.nets.networks import Reused
 
 Act = Callable[[Tensor], Tensor]  # From states [N, S] to actions [N, A].
 Reward = Callable[
@@ -170,7 +169,7 @@ class LearnedModel:
     ) -> Walk:
         """Is `roll_out` without the rewards and ends."""
         ensemble, window = self.ensemble, self.window
-        layers = Reused(ensemble.members(members))
+        layers = ensemble.members(members)
         step_noises = [None] * length if noise is None else noise.unbind(2)
         state, estimate, reward, steps = starts, starts, starts[..., 0], []
         is_filtered = noise is not None and bool(ensemble.gain.lt(1).any())

@@ -1,9 +1,7 @@
-"""Fits the members by autograd, through several steps and through the units' codes."""
+"""Training examples of several steps, for a loss on the members' own forecasts."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,15 +11,12 @@ from torch import Tensor
 from rllib_mbmpo.config.settings import DynamicsSettings
 from rllib_mbmpo.data.buffer import RealBuffer
 from rllib_mbmpo.data.episodes import as_float
-from rllib_mbmpo.model.descent import Differentiate, loss_gradients, losses
+from rllib_mbmpo.model.descent import Evaluated
 from rllib_mbmpo.model.ensemble import Ensemble, Examples
-from rllib_mbmpo.nets.networks import Reused
-from rllib_mbmpo.nets.optimisers import Adam
-from rllib_mbmpo.nets.passes import Passes
+from rllib_mbmpo.nets.networks import Layers
 
 STRETCH_STEPS = 10
 UNSETTLED_STEPS = 2  # A filter's first estimates are still little more than readings.
-CODE_LR, CODE_DECAY = 0.03, 0.05
 
 
 class Stretches(NamedTuple):
@@ -35,8 +30,7 @@ class Stretches(NamedTuple):
         places: Those of each stretch, [N, steps].
         counts: Whether each is learned from, likewise.
         gain: For each entry, [O].
-        units: Each of those steps' index into `codes`.
-        codes: A fleet's, [U, K]. They are learned too, in place.
+        units: Each of those steps' unit, in a fleet.
     """
 
     steps: Examples
@@ -44,7 +38,6 @@ class Stretches(NamedTuple):
     counts: Tensor
     gain: Tensor
     units: Tensor
-    codes: Tensor | None
 
     @classmethod
     def of(
@@ -54,7 +47,6 @@ class Stretches(NamedTuple):
         settings: DynamicsSettings,
         ensemble: Ensemble,
         length: int,
-        codes: Tensor | None,
     ) -> Stretches:
         """Reads one of `length` steps from each of the rows `starts`."""
         window, device = ensemble.window, ensemble.gain.device
@@ -77,28 +69,17 @@ class Stretches(NamedTuple):
             *(x.to(device) for x in (buffer.states(distinct, window), *map(as_float, columns)))
         )
         indices = (torch.from_numpy(x).long().to(device) for x in (places, buffer.units[distinct]))
-        return cls(steps, next(indices), as_float(counts).to(device), gain, next(indices), codes)
+        return cls(steps, next(indices), as_float(counts).to(device), gain, next(indices))
 
-    def differentiator(self, ensemble: Ensemble, weights: Tensor) -> Differentiate:
+    def evaluate(
+        self, ensemble: Ensemble, members: Layers, picks: Tensor, codes: Tensor | None
+    ) -> Evaluated:
         """See `TrainingSet`."""
-        moments = None if self.codes is None else Adam(self.codes).to(weights.device)
-        return partial(self._differentiate, ensemble, weights, moments, [])
-
-    def _differentiate(
-        self,
-        ensemble: Ensemble,
-        weights: Tensor,
-        moments: Adam | None,
-        spare: list[Passes],
-        picks: Tensor,
-    ) -> tuple[Tensor, Callable[[], Tensor]]:
-        members, window = Reused(ensemble.network.unpack(weights), spare), ensemble.window
-        places, counts, learned = self.places[picks], self.counts[picks], [weights]
+        window, places, counts = ensemble.window, self.places[picks], self.counts[picks]
         action, reward, reading, ended = (column[places] for column in self.steps[1:])
         states, outputs = [self.steps.state[places[..., 0]]], list[Tensor]()
-        if self.codes is not None:
-            learned.append(self.codes.detach().requires_grad_())
-            states[0] = window.with_code(states[0], learned[1][self.units[places[..., 0]]])
+        if codes is not None:
+            states[0] = window.with_code(states[0], codes[self.units[places[..., 0]]])
         for step in range(places.shape[-1]):
             if step:
                 settled = ensemble.next_obs(outputs[-1], states[-1]).lerp(
@@ -112,16 +93,10 @@ class Stretches(NamedTuple):
             outputs.append(ensemble(members, states[-1], action[:, :, step]))
         columns = (torch.stack(states, dim=2), action, reward, reading, ended)
         targets = ensemble.targets(Examples(*(column.flatten(0, 2) for column in columns)))
-        shares = (counts / counts.sum((1, 2), keepdim=True).clamp(min=1)).flatten()
-        predicted, n = torch.stack(outputs, dim=2).flatten(0, 2), ensemble.num_quantities
-        batch = (ensemble, predicted.detach(), targets.detach(), bool(ensemble.can_terminate))
-        gradients = loss_gradients(*batch) * shares[:, None]
-        if ensemble.gain.eq(1).all():  # The expected errors are of one step, not of a free run.
-            later = gradients.view(-1, places.shape[-1], gradients.shape[-1])[:, 1:]
-            later[..., -1 - ensemble.num_noisy : -1] = 0
-        # A target is the change from a predicted state, so it depends on the weights too.
-        total = (predicted * gradients).sum() - (targets[:, :n] * gradients[:, :n]).sum()
-        found = torch.autograd.grad(total, learned)
-        if moments and self.codes is not None:
-            moments.step(self.codes, found[1], CODE_LR, CODE_DECAY)
-        return found[0], lambda: losses(*batch) @ shares
+        predicted = torch.stack(outputs, dim=2)
+        if ensemble.gain.eq(1).all():  # The scales are of one step's error, not of a free run's.
+            is_fixed = torch.zeros_like(predicted[0, 0], dtype=torch.bool)
+            is_fixed[1:, -1 - ensemble.num_noisy : -1] = True
+            predicted = torch.where(is_fixed, predicted.detach(), predicted)
+        shares = (counts / counts.sum((1, 2), keepdim=True).clamp(min=1)).flatten(1)
+        return Evaluated(predicted.flatten(1, 2), targets.unflatten(0, shares.shape), shares)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -10,21 +12,30 @@ from torch.nn import functional as F
 
 from rllib_mbmpo.data.seeds import seeded_globals
 from rllib_mbmpo.errors import InputError
-from rllib_mbmpo.nets.networks import MLP
-from rllib_mbmpo.nets.passes import Layers
+from rllib_mbmpo.nets.networks import MLP, Layers
 
 
-class CustomNetwork:
+class CustomNetwork(nn.Module):
     """Evaluates `make(num_inputs, num_outputs)` with each row of a stack of flat weights.
 
     A row holds the module's parameters, each transposed as in `MLP`, and then a bias for the inputs.
     So `unpack` gives one layer, whose bias a context moves as it does the first one of an `MLP`.
+    The module's buffers and frozen parameters are this network's buffers, so checkpoints hold them.
     """
 
     def __init__(self, make: Callable[[int, int], nn.Module], inputs: int, outputs: int) -> None:
+        super().__init__()
         self._make, self.sizes = make, (inputs, outputs)
-        self._module = _checked(self._built(0), make, inputs, outputs)
-        self._shapes = {name: p.shape for name, p in _learned(self._module).items()}
+        module = _checked(self._built(0), make, inputs, outputs)
+        self._call = partial(torch.func.functional_call, module)
+        self._shapes = {name: p.shape for name, p in _learned(module).items()}
+        tensors = chain(module.named_parameters(), module.named_buffers())
+        fixed = {name: tensor for name, tensor in tensors if name not in self._shapes}
+        self._fixed_names = list(fixed)
+        for index, tensor in enumerate(fixed.values()):
+            # A checkpoint holds no infinity, which an attention mask may.
+            is_stored = bool(tensor.isfinite().all())
+            self.register_buffer(f"fixed_{index}", tensor.detach().clone(), is_stored)
         self._pieces = [shape.numel() for shape in self._shapes.values()]
         self.num_weights = sum(self._pieces) + inputs
 
@@ -49,14 +60,16 @@ class CustomNetwork:
         own, bias = weights.unsqueeze(1).split([sum(self._pieces), self.sizes[0]], dim=2)
         return [(own, bias)]
 
-    def blocks(self, weights: Tensor) -> list[Tensor]:
-        """Views `weights` [K, P] as one matrix [K, I, O] per parameter."""
-        *pieces, bias = weights.split([*self._pieces, self.sizes[0]], dim=1)
+    @property
+    def block_shapes(self) -> list[tuple[int, int]]:
+        """A weight vector is one matrix for each parameter, and then the inputs' bias."""
         widths = [shape[0] if shape else 1 for shape in self._shapes.values()]
-        matrices = [piece.unflatten(1, (-1, n)) for piece, n in zip(pieces, widths, strict=True)]
-        return [*matrices, bias.unsqueeze(1)]
+        matrices = [
+            (size // width, width) for size, width in zip(self._pieces, widths, strict=True)
+        ]
+        return [*matrices, (1, self.sizes[0])]
 
-    def __call__(self, layers: Layers, x: Tensor) -> Tensor:
+    def forward(self, layers: Layers, x: Tensor) -> Tensor:
         """Maps `x` [K, N, I] to [K, N, O]. A stack of one network serves any leading axes."""
         ((own, bias),) = layers
         if len(own) == 1:
@@ -70,8 +83,8 @@ class CustomNetwork:
             name: piece.view(-1, shape[0] if shape else 1).T.reshape(shape)
             for (name, shape), piece in pieces
         }
-        module = self._module if x.is_cpu else self._module.to(x.device)
-        outputs: Tensor = torch.func.functional_call(module, parameters, (x,))
+        fixed = dict(zip(self._fixed_names, self.buffers(recurse=False), strict=True))
+        outputs: Tensor = self._call(parameters | fixed, (x,))
         return outputs
 
 

@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rllib_mbmpo.nets import kernels
-from rllib_mbmpo.nets.passes import Layers, Layout, Passes, WithGradient
-
+Layers = list[tuple[Tensor, Tensor]]  # A matrix [K, I, O] and a bias [K, 1, O] for each layer.
+FOURIER_FREQUENCY = 1.5  # In radians per unit of a standardised input.
 # Each gets a fresh tensor, and may overwrite it.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "elu": F.elu,
@@ -29,42 +29,42 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Plain(Layers):
-    """Layers for torch's own operations, whose gradient can be differentiated again."""
+@dataclass(frozen=True)
+class MLP:
+    """A fully connected network with a linear last layer.
 
-
-class Reused(Layers):
-    """Layers for one loop, whose calls take up the passes that earlier ones have left `spare`.
-
-    Other views of the same weights may share that list.
+    Attributes:
+        sizes: The widths, from the input to the output.
+        activation: A key of `ACTIVATIONS`.
+        skip: Whether the last layer sees the network's input beside the last hidden layer.
+        layer_norm: Whether hidden layers are standardised, which bounds the output far from the data.
+        residual: Whether a hidden layer adds to the one before it, if that is as wide.
+        fourier_inputs: The first layer also sees a sine and a cosine of this many leading inputs.
     """
 
-    def __init__(self, layers: Layers, spare: list[Passes] | None = None) -> None:
-        super().__init__(layers)
-        self.spare = [] if spare is None else spare
+    sizes: tuple[int, ...]
+    activation: str = "silu"
+    skip: bool = False
+    layer_norm: bool = False
+    residual: bool = False
+    fourier_inputs: int = 0
 
+    @cached_property
+    def shapes(self) -> list[tuple[int, int]]:
+        """The shape of each layer's matrix."""
+        *hidden, (inputs, outputs) = pairwise(
+            (self.sizes[0] + 2 * self.fourier_inputs, *self.sizes[1:])
+        )
+        return [*hidden, (inputs + self.sizes[0] * bool(self.skip and hidden), outputs)]
 
-class MLP(Layout):
-    """Draws, views and evaluates weights of that layout."""
+    @property
+    def block_shapes(self) -> list[tuple[int, int]]:
+        """A weight vector is one block for each layer: its matrix, and its bias as a last row."""
+        return [(inputs + 1, outputs) for inputs, outputs in self.shapes]
 
     @cached_property
     def _pieces(self) -> list[int]:
         return [n for i, o in self.shapes for n in (i * o, o)]
-
-    @cached_property
-    def _is_narrow(self) -> bool:
-        return max(self.sizes) <= kernels.WIDEST
-
-    def has_passes(self, *tensors: Tensor) -> bool:
-        """Says whether `Passes` can serve these inputs and weights."""
-        return self._is_narrow and kernels.serves(*tensors)
-
-    def with_fourier_features(self, x: Tensor) -> Tensor:
-        """Returns what the first layer sees of the inputs `x`."""
-        if not self.fourier_inputs:
-            return x
-        phases = x[..., : self.fourier_inputs] * kernels.FOURIER_FREQUENCY
-        return torch.cat([x, phases.sin(), phases.cos()], dim=-1)
 
     @property
     def num_weights(self) -> int:
@@ -91,35 +91,19 @@ class MLP(Layout):
             for n, shape in enumerate(self.shapes)
         ]
 
-    def blocks(self, weights: Tensor) -> list[Tensor]:
-        """Views `weights` [K, P] as one block [K, I + 1, O] per layer, whose last row is the bias."""
-        shapes = [(i + 1, o) for i, o in self.shapes]
-        pieces = weights.split_with_sizes([i * o for i, o in shapes], dim=1)
-        return [piece.view(-1, *shape) for piece, shape in zip(pieces, shapes, strict=True)]
-
     def __call__(self, layers: Layers, x: Tensor) -> Tensor:
         """Maps `x` [K, N, I] to [K, N, O]. A stack of one network serves any leading axes."""
         if layers[0][0].shape[0] == 1 and (x.dim() != 3 or x.shape[0] != 1):
             return self(layers, x.reshape(1, -1, x.shape[-1])).view(*x.shape[:-1], self.sizes[-1])
-        if isinstance(layers, Plain) or not self.has_passes(x, layers[0][0]):
-            return self.plain(layers, x)
-        spare, keeps = layers.spare if isinstance(layers, Reused) else [], torch.is_grad_enabled()
-        if not spare or (passes := spare.pop()).kind != (x.shape, keeps):
-            passes = Passes(self, layers, x, keeps)
-        if keeps:
-            outputs: Tensor = WithGradient.apply(passes, spare, x, *chain(*layers))
-            return outputs
-        spare.append(passes)
-        return passes.forward(x)
-
-    def plain(self, layers: Layers, x: Tensor) -> Tensor:
-        """Is the network in torch's own operations: for a GPU, an export and second derivatives."""
-        activation, inputs, x = ACTIVATIONS[self.activation], x, self.with_fourier_features(x)
-        for (matrix, bias), adds in zip(layers, self.adding, strict=False):
+        activation, inputs = ACTIVATIONS[self.activation], x
+        if self.fourier_inputs:
+            phases = x[..., : self.fourier_inputs] * FOURIER_FREQUENCY
+            x = torch.cat([x, phases.sin(), phases.cos()], dim=-1)
+        for depth, (matrix, bias) in enumerate(layers[:-1]):
             y = torch.baddbmm(bias, x, matrix)
             y = activation(F.layer_norm(y, y.shape[-1:]) if self.layer_norm else y)
-            x = x + y if adds else y
-        if self.skip and self.adding:
+            x = x + y if self.residual and depth and x.shape[-1] == y.shape[-1] else y
+        if self.skip and len(layers) > 1:
             x = torch.cat([x, inputs], dim=-1)
         matrix, bias = layers[-1]
         return torch.baddbmm(bias, x, matrix)

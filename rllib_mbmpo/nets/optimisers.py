@@ -5,20 +5,17 @@ arithmetic, and their state is not plain arrays. Here the state is buffers, save
 the weights.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
-from functools import partial
-from itertools import count
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
-from rllib_mbmpo.nets import kernels
 from rllib_mbmpo.nets.custom import Network
-from rllib_mbmpo.nets.jit import Step, run
 
-BETAS = (0.9, 0.99)
+BETAS, EPSILON = (0.9, 0.99), 1e-5
 # The moments of a dead unit would decay to subnormal numbers, on which a CPU is 30 times as slow.
 LEAST_GRADIENT = 1e-15
 WARM_UP_STEPS = 10
@@ -26,13 +23,9 @@ STEPS_PER_SAMPLE = 4
 STEPS_PER_TURN = 100
 EARLY_TURNS = (0, 10, 30)
 MEMORY = 0.97
+# Of the trace. Without it rounding would choose the axes in which no gradient has lain so far.
+TIE_BREAK = 1e-4
 NEGLIGIBLE = 1e-9  # Products of smaller numbers would be subnormal, and slow.
-Stepper = Callable[[Tensor, float, float], None]  # Takes a gradient, the rate and the decay.
-
-
-def rate_share(step: int, steps: int) -> float:
-    """Rises from 0 over the first of a fit's `steps`, and falls to 0 at its end."""
-    return min((step + 1) / WARM_UP_STEPS, 1.0) * (1.01 - step / steps)
 
 
 class Adam(nn.Module):
@@ -51,26 +44,22 @@ class Adam(nn.Module):
     @torch.no_grad()
     def step(self, weights: Tensor, gradient: Tensor, lr: float, decay: float = 0.0) -> None:
         """Moves `weights` in place against `gradient`."""
-        self.steps.add_(1)
-        torch._fused_adamw_(
+        adamw(
             [weights],
             [gradient + LEAST_GRADIENT],
             [self.first],
             [self.second],
             [],
             [self.steps],
+            fused=True,
             lr=lr,
             beta1=BETAS[0],
             beta2=BETAS[1],
             weight_decay=decay,
-            eps=1e-8,
+            eps=EPSILON,
             amsgrad=False,
             maximize=False,
         )
-
-    def stepper(self, weights: Tensor) -> Stepper:
-        """Prepares for many steps on `weights`."""
-        return partial(self.step, weights)
 
     def part(self, rows: slice) -> Self:
         """Returns a copy for those of the K networks."""
@@ -91,14 +80,17 @@ class _Axes(nn.Module):
 
     def __init__(self, count: int, size: int) -> None:
         super().__init__()
-        self.register_buffer("covariance", torch.zeros(count, size, size))
+        self.register_buffer("covariance", torch.zeros(count, size, size, dtype=torch.float64))
         self.register_buffer("basis", torch.eye(size).repeat(count, 1, 1))
 
     def turn(self) -> Tensor:
         """Renews the basis, and returns the matrices that take old coordinates to new ones."""
         old = self.basis.clone()
-        # A diverged fit is undone by the caller; it must not fail here first.
-        vectors = torch.linalg.eigh(self.covariance.nan_to_num(0, 0, 0).double()).eigenvectors
+        covariance = self.covariance.nan_to_num(0, 0, 0)  # The caller undoes a diverged fit.
+        variances = covariance.diagonal(dim1=1, dim2=2)
+        ramp = torch.linspace(0, TIE_BREAK, len(old[0]), device=old.device)
+        variances += variances.sum(1, keepdim=True) * ramp
+        vectors = torch.linalg.eigh(covariance).eigenvectors
         self.basis.copy_(vectors * (vectors.abs() > NEGLIGIBLE))
         return self.basis.mT @ old
 
@@ -112,47 +104,69 @@ class PreconditionedAdam(Adam):
 
     def __init__(self, like: Tensor, network: Network) -> None:
         super().__init__(like)
-        self._network = network
-        self._axes = [_Axes(len(like), block.shape[1]) for block in network.blocks(like)]
+        self._shapes = network.block_shapes
+        self._axes = [_Axes(len(like), rows) for rows, _ in self._shapes]
         self.axes = nn.ModuleList(self._axes)
 
+    def _blocks(self, weights: Tensor) -> list[Tensor]:
+        """Views `weights` [K, P] as one matrix [K, I, O] for each layer."""
+        pieces = weights.split_with_sizes([rows * columns for rows, columns in self._shapes], dim=1)
+        return [piece.view(-1, *shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
+
+    @torch.no_grad()
     def step(self, weights: Tensor, gradient: Tensor, lr: float, decay: float = 0.0) -> None:
-        """See `Adam.step`."""
-        self.stepper(weights)(gradient, lr, decay)
-
-    def stepper(self, weights: Tensor) -> Stepper:
-        """See `Adam.stepper`."""
-        weights, numbers = weights.detach(), count(int(self.steps))
-        given, turned, move = (torch.empty_like(weights) for _ in range(3))
-        sampling, turning, moving = list[Step](), list[Step](), list[Step]()
-        blocks = map(self._network.blocks, (given, turned, move, weights))
-        for axes, of_given, of_turned, of_move, own in zip(self._axes, *blocks, strict=True):
-            sampling.append(partial(axes.covariance.mul_, MEMORY))
-            sampling.append(
-                kernels.product(of_given, of_given.mT, axes.covariance, axes.covariance)
-            )
-            turning.append(kernels.product(axes.basis.mT, of_given, None, of_turned))
-            moving.append(kernels.product(axes.basis, of_move, own, own))
-
-        def step(gradient: Tensor, lr: float, decay: float) -> None:
-            torch.add(gradient, LEAST_GRADIENT, out=given)
-            if (number := next(numbers)) % STEPS_PER_SAMPLE == 0:
-                run(sampling)
-            if number % STEPS_PER_TURN == 0 or number in EARLY_TURNS:
-                self._turn()
-            run(turning)
-            Adam.step(self, move.zero_(), turned, lr)
-            weights.mul_(1 - lr * decay)
-            run(moving)
-
-        return step
+        """Rotates `gradient` into the layers' axes, takes Adam's step there, and rotates it back."""
+        number = int(self.steps)
+        layers = list(zip(self._axes, self._blocks(gradient + LEAST_GRADIENT), strict=True))
+        if number % STEPS_PER_SAMPLE == 0:
+            for axes, block in layers:
+                axes.covariance.baddbmm_(block.double(), block.double().mT, beta=MEMORY)
+        if number % STEPS_PER_TURN == 0 or number in EARLY_TURNS:
+            self._turn()
+        rotated = torch.cat([axes.basis.mT.bmm(block).flatten(1) for axes, block in layers], dim=1)
+        move = torch.zeros_like(weights)
+        super().step(move, rotated, lr)
+        weights.mul_(1 - lr * decay)
+        for axes, own, block in zip(self._axes, *map(self._blocks, (weights, move)), strict=True):
+            own.add_(axes.basis.bmm(block))
 
     def _turn(self) -> None:
-        moments = map(self._network.blocks, (self.first, self.second))
+        moments = map(self._blocks, (self.first, self.second))
         for axes, first, second in zip(self._axes, *moments, strict=True):
             change = axes.turn()
             first.copy_(change @ first)
             second.copy_(change.square() @ second)
+
+
+class Learned(NamedTuple):
+    """Weights to be fitted, with their optimiser, its peak rate and its weight decay."""
+
+    weights: Tensor
+    optimiser: Adam
+    lr: float
+    decay: float = 0.0
+
+
+def minimise(
+    loss: Callable[[Tensor], Tensor], batches: Sequence[Tensor], *learned: Learned
+) -> Tensor:
+    """Takes one step for each batch, at a rate that warms up and then falls to 0.
+
+    Args:
+        loss: Maps a batch to a scalar.
+        batches: The indices of each step's examples.
+        *learned: The weights that the loss depends on. They change in place.
+
+    Returns:
+        The last batch's loss.
+    """
+    for step, batch in enumerate(batches):
+        value = loss(batch)
+        gradients = torch.autograd.grad(value, [each.weights for each in learned])
+        share = min((step + 1) / WARM_UP_STEPS, 1.0) * (1.01 - step / len(batches))
+        for (weights, optimiser, lr, decay), gradient in zip(learned, gradients, strict=True):
+            optimiser.step(weights, gradient, lr * share, decay)
+    return value.detach()
 
 
 def make_optimiser(weights: Tensor, network: Network, precondition: bool) -> Adam:

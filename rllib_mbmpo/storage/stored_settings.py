@@ -18,7 +18,7 @@ from rllib_mbmpo.errors import InputError
 
 # The spaces are stored by themselves. The others describe a machine, not the run.
 NOT_STORED = ("observation_space", "action_space", "num_gpus")
-FUNCTIONS = ("reward_fn", "termination_fn", "baseline", "dynamics_fn")
+FUNCTIONS = ("reward_fn", "termination_fn", "baseline", "dynamics_fn", "policy_loss", "model_loss")
 # Without these, the networks cannot be built.
 POLICY_CODE = "model['custom_model']"
 NETWORK_CODE = ("dynamics_fn", "dynamics_model['custom_model']", POLICY_CODE)

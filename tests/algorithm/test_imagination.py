@@ -253,25 +253,3 @@ def test_an_eased_end_still_costs_as_much_as_going_on_poorly():
 
 def test_a_run_with_limits_feels_the_whole_penalty():
     assert last_steps(limits={0: (-4, 4)})[1] == pytest.approx(-1e3, abs=2)
-
-
-@pytest.mark.parametrize("env", ["Pendulum-v1", "CartPole-v1"])
-def test_late_rollouts_become_the_newer_policys_with_the_same_noise_and_classes(env):
-    run = Run(env, small(num_maml_steps=5, lr=0.05)).fit()
-    policy, sampled = run.agent.policy, run.imagined()
-    same = sampled.handed_to(policy, run.steps.context).batch
-    torch.testing.assert_close(vars(same), vars(sampled.batch))
-
-    run.loop.update_meta_policy(sampled, 0)
-    late = sampled.handed_to(policy, run.steps.context).batch
-    views = policy.unpack(run.agent.adapted)
-    outputs = policy.outputs(views, late.features)
-    torch.testing.assert_close(
-        late.log_probs, policy.head.log_prob(outputs, views.log_std, late.samples)
-    )
-    assert not torch.allclose(late.log_probs, sampled.batch.log_probs)
-    if policy.head.num_categories:
-        assert torch.equal(late.samples, sampled.batch.samples)
-    else:
-        noise = (late.samples - outputs) / views.log_std.exp()
-        torch.testing.assert_close(noise, sampled.noise.flatten(1, 2))

@@ -16,12 +16,12 @@ from rllib_mbmpo.algorithm.update import MetaOptimiser
 from rllib_mbmpo.config.settings import MetaSettings, NetworkSettings
 from rllib_mbmpo.data.columns import Column
 from rllib_mbmpo.data.window import Window
-from rllib_mbmpo.nets.backprop import differentiable
 from tests.helpers import Run, small
 
 ACTIONS = {"box": (Column(), Column()), "discrete": (Column(0, 2, classes=3),)}
 LENGTHS = [9, 4, 1]
-SETTINGS = MetaSettings(inner_lr=0.3, clip_param=0.2, entropy_coeff=0.0)
+SETTINGS = MetaSettings(clip_param=0.2, entropy_coeff=0.0)
+RATES = {"context": 0.3, "all": 0.05}  # No step is long enough to be shortened.
 
 
 def make_policy(action, lstm=False):
@@ -71,7 +71,7 @@ class Plain(nn.Module):
         return (Normal(out, self.log_std.exp()).log_prob(samples) + constant).sum(-1)
 
 
-def higher_gradient(policy, before, after, steps):
+def higher_gradient(policy, before, after, steps, moved):
     plain = Plain(policy)
     for task, length in enumerate(LENGTHS):
 
@@ -79,7 +79,9 @@ def higher_gradient(policy, before, after, steps):
             log_ratio = net(batch.features[at], batch.samples[at]) - batch.log_probs[at]
             return log_ratio.exp(), batch.advantages[at]
 
-        sgd = torch.optim.SGD([plain.layers[0].bias], lr=SETTINGS.inner_lr)
+        sgd = torch.optim.SGD(
+            plain.parameters() if moved == "all" else [plain.layers[0].bias], lr=RATES[moved]
+        )
         with higher.innerloop_ctx(plain, sgd, copy_initial_weights=False) as (net, inner):
             for _ in range(steps):
                 ratio, advantage = terms(net, before)
@@ -104,15 +106,19 @@ def loss_after_adaptation(policy, weights, before, after, settings, differentiab
 
 @pytest.mark.parametrize("action", ACTIONS)
 @pytest.mark.parametrize("steps", [0, 1, 2])
-def test_meta_gradient_equals_highers(action, steps):
-    (policy, *batches), settings = problem(action), replace(SETTINGS, inner_adaptation_steps=steps)
+@pytest.mark.parametrize("moved", RATES)
+def test_meta_gradient_equals_highers(action, steps, moved):
+    policy, *batches = problem(action)
+    settings = replace(
+        SETTINGS, inner_adaptation_steps=steps, inner_parameters=moved, inner_lr=RATES[moved]
+    )
     whole, first_order = (
         torch.autograd.grad(
             loss_after_adaptation(policy, policy.weights, *batches, settings, flag), policy.weights
         )[0][0]
         for flag in (True, False)
     )
-    expected = higher_gradient(policy, *batches, steps)
+    expected = higher_gradient(policy, *batches, steps, moved)
     assert expected.norm() > 0.05
     torch.testing.assert_close(whole, expected, rtol=1e-8, atol=1e-10)
     assert ((first_order - expected).norm() > 1e-3) == (steps > 0)
@@ -200,19 +206,3 @@ def test_a_setting_follows_its_schedule_as_data_arrives(name):
     schedule = {f"{name}_schedule": ((30, 0.01), (60, 0.1))}
     assert weights(1, schedule) == weights(1, {name: 0.01})
     assert weights(2, schedule) != weights(2, {name: 0.01})
-
-
-def test_the_critics_gradient_equals_autograds():
-    critic = Critic(3, NetworkSettings(layer_norm=True), torch.Generator())
-    features, targets = torch.randn(2, 700, 3), 5 + 3 * torch.randn(2, 700)
-    mask = torch.rand(2, 700).round()
-    critic.rescale(targets.flatten())
-    rows = features.view(1, -1, 3)
-    plain = critic.network.plain(critic.network.unpack(critic.weights), rows).view(2, 700)
-    values = critic.mean + critic.scale * plain
-    loss = (((values - targets) / critic.scale).square() * mask).sum() / mask.sum()
-    torch.testing.assert_close(critic(features), values)
-    expected = (torch.autograd.grad(loss, critic.weights)[0], loss)
-    batch = Batch(features, features, mask, mask, targets, mask)
-    found = critic.gradient(differentiable(critic.network, critic.weights), batch)
-    torch.testing.assert_close(found, expected)

@@ -9,7 +9,6 @@ from rllib_mbmpo.deploy.actor import Actor
 from rllib_mbmpo.deploy.loading import load_actor
 from rllib_mbmpo.deploy.onnx_export import export_onnx
 from rllib_mbmpo.errors import InputError
-from rllib_mbmpo.nets import kernels
 from tests.helpers import Run, python, small
 from tests.toy_envs import BOX, SPACES, AnySpaces
 
@@ -93,13 +92,3 @@ def test_bad_input_is_named(tmp_path):
         policy([1.0])
     with pytest.raises(InputError, match="does not exist"):
         load_policy(tmp_path / "nowhere")
-
-
-@pytest.mark.parametrize("options", [{}, {"fallback": [0.0], "plan": True}])
-def test_a_loaded_policys_first_actions_compile_nothing(tmp_path, monkeypatch, options):
-    folder = Run().trained().save(tmp_path)
-    for kernel in (kernels._product, kernels.activate, kernels.copy):
-        kernel.cache_clear()
-    policy = load_policy(folder, **options)
-    monkeypatch.setattr(kernels, "Code", lambda: pytest.fail("A control loop had to wait."))
-    assert np.isfinite([policy([1.0]), policy([0.9])]).all()

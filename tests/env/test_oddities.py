@@ -11,8 +11,6 @@ import torch
 from gymnasium import spaces
 
 from rllib_mbmpo import check_env, load_model, load_policy
-from rllib_mbmpo.algorithm import processes
-from rllib_mbmpo.algorithm.learners import Learners
 from rllib_mbmpo.cli.yaml_files import parse_flag
 from rllib_mbmpo.diagnostics.results import flattened
 from rllib_mbmpo.errors import InputError, MBMPOWarning
@@ -182,16 +180,6 @@ def test_an_optimisers_state_lies_on_the_device_of_its_weights():
     assert {state.device.type for state in Adam(torch.zeros(1, 3, device="meta")).buffers()} == {
         "meta"
     }
-
-
-def test_a_quota_bounds_the_cores(monkeypatch):
-    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
-    monkeypatch.setattr(torch, "set_num_threads", (counts := []).append)
-    with processes.using_cores(
-        Run(dynamics_model={"fcnet_hiddens": [200, 200]}).agent, Learners()
-    ) as used:
-        assert (used.count, counts) == (1, [1])
 
 
 def test_yaml_keeps_a_time_as_text_and_asks_about_a_bare_word():

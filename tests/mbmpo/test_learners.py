@@ -1,73 +1,81 @@
 """Remote learners, on real Ray processes."""
 
 import os
+import threading
 import time
-from functools import partial
 
 import numpy as np
-import psutil
 import pytest
-import ray
 
 from rllib_mbmpo import Trainer
-from rllib_mbmpo.data.counters import Counters
-from rllib_mbmpo.errors import MBMPOWarning
-from rllib_mbmpo.mbmpo.remote_learners import start_learners
-from tests.helpers import arrays_of, assert_same_arrays, small, small_config
+from rllib_mbmpo.errors import InputError, MBMPOWarning, TrainingError
+from tests.helpers import arrays_of, small, small_config
 from tests.toy_envs import Point
 
+PARTS = ("ensemble.weights", "policy.weights", "critic.weights", "adapted")
 
-def test_two_learners_fit_as_none_do_and_a_lost_one_changes_nothing(build, ray_cluster):
-    plain = {"precondition": False}  # Which would magnify the rounding.
-    here = Trainer(Point, **small(dynamics=plain))
-    config = small_config(num_maml_steps=5).training(dynamics_model=plain)
-    algo = build(config.learners(num_learners=2))
-    learners = algo.trainer._loop.learners
-    actors = [other.actor for other in learners.others]
+
+def assert_same_weights(first, second):
+    for name in PARTS:
+        np.testing.assert_allclose(
+            first[f"agent/{name}"], second[f"agent/{name}"], atol=1e-3, err_msg=name
+        )
+
+
+@pytest.mark.parametrize(("runners", "learners"), [(2, 0), (0, 2), (2, 2)])
+def test_a_seed_gives_the_same_weights_wherever_the_work_is_done(build, runners, learners):
+    here = Trainer(Point, **small())
+    algo = build(small_config(num_env_runners=runners, num_learners=learners))
     here.train(), algo.train()
-    expected, found = (arrays_of(t)["agent/ensemble.weights"] for t in (here, algo.trainer))
-    np.testing.assert_allclose(found, expected, atol=1e-3)
-    assert learners.traffic > 0
+    assert_same_weights(arrays_of(algo.trainer), arrays_of(here))
 
+
+def test_a_lost_learner_changes_nothing_and_comes_back(build, ray_cluster, tmp_path):
+    def noting(prediction, target):
+        (tmp_path / str(os.getpid())).touch()
+        return (prediction.mean - target.value).abs().sum(-1)
+
+    algo = build(small_config(num_learners=2, model_loss=noting))
     before = algo.get_state()
-    assert algo.train()["fault_tolerance"]["num_learners_lost"] == 0
-    undisturbed = arrays_of(algo.trainer)
+    algo.train()
+    undisturbed, workers = arrays_of(algo.trainer), os.listdir(tmp_path)
+    assert len(workers) == 2 and str(os.getpid()) not in workers
     algo.set_state(before)
-    update = algo.trainer._loop.update_meta_policy
-
-    def kill_and_update(rollouts, step):
-        if step == 0:
-            with pytest.raises(ray_cluster.exceptions.RayActorError):
-                ray_cluster.get(actors[0].__ray_call__.remote(lambda _: os._exit(1)))
-        update(rollouts, step)
-
-    algo.trainer._loop.update_meta_policy = kill_and_update
-    with pytest.warns(MBMPOWarning, match="Learner 1 was lost"):
+    os.kill(int(workers[0]), 9)
+    with pytest.warns(MBMPOWarning, match="Learner . was lost"):
         assert algo.train()["fault_tolerance"]["num_learners_lost"] == 1
-    assert_same_arrays(arrays_of(algo.trainer), undisturbed)
+    assert_same_weights(arrays_of(algo.trainer), undisturbed)
 
-    del algo.trainer._loop.update_meta_policy
     deadline = time.monotonic() + 120
-    while len(learners.links) < 2:
+    while not set(os.listdir(tmp_path)) - {*workers, str(os.getpid())}:
         assert time.monotonic() < deadline
         time.sleep(1)
         assert algo.train()["fault_tolerance"]["num_learners_lost"] == 1
 
+
+def test_physics_that_cannot_be_sent_is_named_before_any_step(build):
+    lock = threading.Lock()
+    with pytest.raises(InputError, match="dynamics_fn cannot be sent"):
+        build(small_config(num_learners=1, dynamics_fn=lambda obs, _: obs + lock.locked()))
+
+
+def test_a_learner_class_is_refused(build):
+    class Mine(small_config().get_default_learner_class()):
+        pass
+
+    with pytest.raises(InputError, match=r"learner_class.*policy_loss"):
+        build(small_config().learners(learner_class=Mine))
+
+
+def test_a_learner_that_cannot_start_ends_the_build_and_a_late_stop_starts_no_ray(no_ray, tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError('This node lacks a package.')")
+    options = {"address": "local", "num_cpus": 2, "include_dashboard": False}
+    no_ray.init(**options)
+    algo = small_config(num_learners=1).build_algo()
+    no_ray.shutdown()
     algo.stop()
-    with pytest.raises(ray_cluster.exceptions.RayActorError):
-        while time.monotonic() < deadline:
-            ray_cluster.get(actors[0].__ray_ready__.remote())
+    assert not no_ray.is_initialized()
 
-
-def test_a_learner_opens_no_port_beside_those_of_any_actor(ray_cluster):
-    def ports(actor):
-        process = psutil.Process(ray.get(actor.__ray_call__.remote(lambda _: os.getpid())))
-        return [c for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
-
-    learners, plain = start_learners(1), ray.remote(num_cpus=0)(Counters).remote()
-    try:
-        assert learners.start([partial(pow, 2, 5)])() == [32] and learners.traffic
-        assert len(ports(learners.others[0].actor)) == len(ports(plain))
-    finally:
-        learners.close()
-        ray.kill(plain)
+    no_ray.init(**options, runtime_env={"env_vars": {"PYTHONPATH": str(tmp_path)}})
+    with pytest.raises(TrainingError, match=r"(?s)learner cannot start.*lacks a package"):
+        small_config(num_learners=1).build_algo()

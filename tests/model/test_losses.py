@@ -1,42 +1,44 @@
+import math
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
-from torch.nn import functional as F
 
+from rllib_mbmpo import Trainer, model_loss, policy_loss
+from rllib_mbmpo.algorithm.objective import PolicySteps
 from rllib_mbmpo.config.settings import DynamicsSettings, Settings
 from rllib_mbmpo.data.columns import Column
 from rllib_mbmpo.data.window import Window
-from rllib_mbmpo.model import descent
-from rllib_mbmpo.model.ensemble import ERROR_OFFSET, Ensemble, Examples
+from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.model.ensemble import Ensemble, Examples
 from rllib_mbmpo.model.filtering import GAIN
-from rllib_mbmpo.model.outcomes import BATCH_SIZE, Outcomes
+from rllib_mbmpo.model.loss import Prediction, Target
 from rllib_mbmpo.model.stretches import STRETCH_STEPS, Stretches
+from tests.helpers import arrays_of, small
+from tests.toy_envs import Point
 
 
-@pytest.mark.parametrize("with_ends", [False, True])
-def test_the_gradient_is_that_of_the_loss_and_of_the_errors_likelihood(with_ends):
-    obs = (Column(), Column(0, 2, classes=3), Column(), Column(0, 1, classes=2))
-    generator, window = torch.Generator().manual_seed(0), Window.of(obs, (Column(),), Settings())
-    ensemble = Ensemble(window, DynamicsSettings(fcnet_hiddens=(4,)), generator)
-    state, next_obs = torch.randint(2, (2, 50, 4), generator=generator).float()
-    targets = ensemble.targets(
-        Examples(state, state[:, :1], state[:, 0], next_obs, next_obs[:, 2] > 0)
+def test_the_model_loss_of_one_step_and_that_its_scale_does_not_move_its_mean():
+    mean = torch.tensor([1.0, 0.05], requires_grad=True)
+    prediction = Prediction(
+        mean, torch.tensor([0.49]), torch.tensor([0.25, 0.75]).log(), torch.zeros(1)
     )
-    outputs = torch.randn(50, ensemble.network.sizes[-1], generator=generator)
-    outputs[:10, :3] = targets[:10, :3] + 0.03  # Within the Huber loss's square part.
-    outputs.requires_grad_()
+    loss = model_loss(prediction, Target(torch.zeros(2), torch.tensor([1.0, 0.0]), torch.ones(1)))
+    huber, laplace = 0.95 + 0.0125, 0.1 * (1 / 0.5 + math.log(0.5))
+    assert loss.item() == pytest.approx(huber + laplace + math.log(4) + math.log(2))
+    assert torch.autograd.grad(loss, mean)[0].tolist() == pytest.approx([1.0, 0.5])
 
-    size = F.softplus(outputs[:, -3:-1] - ERROR_OFFSET) + descent.LEAST_ERROR
-    miss = (outputs - F.pad(targets, (0, 2)))[:, :2].abs().minimum(descent.MOST_SURPRISE * size)
-    likelihood = descent.ERROR_LOSS_WEIGHT * (miss.detach() / size + size.log()).sum()
-    (descent.losses(ensemble, outputs, targets, with_ends).sum() + likelihood).backward()
-    found = descent.loss_gradients(ensemble, outputs.detach(), targets, with_ends)
-    torch.testing.assert_close(found, outputs.grad)
+
+def test_the_policy_loss_clips_only_what_would_gain():
+    ratio, advantages = torch.tensor([[2.0, 2.0, 0.5, 0.5]]), torch.tensor([[1.0, -1.0, 1.0, -1.0]])
+    assert policy_loss(PolicySteps(ratio, advantages, 0.25)).tolist() == [[-1.25, 2.0, -0.5, 0.75]]
 
 
 def test_the_gradient_of_a_stretch_flows_back_through_its_estimates():
     generator = torch.Generator().manual_seed(0)
     window = Window.of((Column(), Column()), (Column(),), Settings())
-    settings = DynamicsSettings(ensemble_size=1, fcnet_hiddens=(4,), probabilistic=False)
+    settings = replace(DynamicsSettings(), ensemble_size=1, fcnet_hiddens=(4,))
     ensemble = Ensemble(window, settings, generator).double()
     noise = torch.randn(STRETCH_STEPS + 1, 4, generator=generator).double()
     ended = torch.zeros(STRETCH_STEPS, dtype=torch.bool)
@@ -44,30 +46,45 @@ def test_the_gradient_of_a_stretch_flows_back_through_its_estimates():
     ensemble.calibrate(steps)
     ensemble.gain.fill_(GAIN)
     places = torch.arange(STRETCH_STEPS)[None]
-    counts, units = torch.ones_like(places).double(), 0 * places[0]
-    stretch = Stretches(steps, places, counts, ensemble.gain, units, codes=None)
+    stretch = Stretches(steps, places, torch.ones_like(places), ensemble.gain, 0 * places[0])
 
-    def at(weights):
-        return stretch.differentiator(ensemble, weights)(torch.zeros(1, 1, dtype=torch.long))
+    def residuals(weights):
+        members = ensemble.network.unpack(weights)
+        batch = stretch.evaluate(ensemble, members, torch.zeros(1, 1, dtype=torch.long), None)
+        prediction, target = ensemble.for_loss(batch.outputs, batch.targets)
+        return (prediction.mean - target.value)[0, -1]
 
-    gradient, _ = at(ensemble.weights)
-    for nudge in 1e-6 * torch.randn(5, *gradient.shape, generator=generator).double():
-        above, below = (at(ensemble.weights + sign * nudge)[1]().item() for sign in (1, -1))
-        assert (above - below) / 2 == pytest.approx((gradient * nudge).sum().item(), rel=1e-4)
+    assert torch.autograd.gradcheck(residuals, ensemble.weights)
 
 
-def test_the_reward_network_descends_a_huber_loss_and_a_cross_entropy(monkeypatch):
-    generator, found = torch.Generator().manual_seed(0), []
-    outcomes = Outcomes((Column(), Column()), 3, generator)
-    monkeypatch.setattr(
-        outcomes.optimiser, "stepper", lambda _: lambda gradient, *rest: found.append(gradient)
+def weights_after_training(**settings):
+    with Trainer(Point, **small(journal=False, **settings)) as trainer:
+        trainer.train()
+        arrays = arrays_of(trainer)
+    return {part: arrays[f"agent/{part}.weights"] for part in ("ensemble", "policy")}
+
+
+def test_each_loss_is_what_training_minimises():
+    usual = weights_after_training()
+    same = weights_after_training(policy_loss=policy_loss, model_loss=model_loss)
+    contrary = weights_after_training(policy_loss=lambda steps: -policy_loss(steps))
+    squared = weights_after_training(
+        model_loss=lambda prediction, target: (prediction.mean - target.value).square().sum(-1)
     )
-    steps = torch.randn(50, 7, generator=generator).split([3, 2, 2], dim=1)
-    rewards, ends = 2 * torch.randn(50, generator=generator), (torch.arange(50) % 3 == 0).float()
-    outcomes.fit(steps, torch.stack([rewards, ends], 1), 1, torch.Generator().manual_seed(1))
+    np.testing.assert_equal(same, usual)
+    np.testing.assert_equal(contrary["ensemble"], usual["ensemble"])
+    assert np.abs(contrary["policy"] - usual["policy"]).max() > 1e-2
+    assert np.abs(squared["ensemble"] - usual["ensemble"]).max() > 1e-2
 
-    picks = torch.randint(50, (BATCH_SIZE,), generator=torch.Generator().manual_seed(1))
-    reward, logit = Outcomes.forward.__wrapped__(outcomes, *steps)[picks].unbind(1)
-    loss = F.huber_loss(reward, rewards[picks])
-    loss += F.binary_cross_entropy_with_logits(logit, ends[picks])
-    torch.testing.assert_close(found, list(torch.autograd.grad(loss, outcomes.weights)))
+
+@pytest.mark.parametrize(
+    ("name", "ours"), [("policy_loss", policy_loss), ("model_loss", model_loss)]
+)
+def test_a_loss_that_is_no_value_per_step_is_refused_and_a_missing_one_is_named(
+    name, ours, tmp_path
+):
+    with pytest.raises(InputError, match=f"{name} must return .* one loss per step"):
+        weights_after_training(**{name: lambda *batch: ours(*batch).mean()})
+    Trainer(Point, **small(**{name: ours})).save(tmp_path)
+    with pytest.raises(InputError, match=f"{name}=..."):
+        Trainer.load(tmp_path, Point).train()

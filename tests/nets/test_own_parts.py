@@ -106,7 +106,9 @@ def test_a_part_that_cannot_work_is_refused_before_any_real_step(settings, messa
         Run(settings=settings)
 
 
-@pytest.mark.parametrize("name", ["known_physics", "own_member", "own_policy"])
+@pytest.mark.parametrize(
+    "name", ["known_physics", "own_member", "own_policy", "own_model_loss", "own_policy_loss"]
+)
 def test_an_example_is_short_and_uses_public_names(name):
     path = ROOT / "examples" / f"{name}.py"
     assert len(path.read_text().splitlines()) < 40 and "rllib_mbmpo." not in path.read_text()

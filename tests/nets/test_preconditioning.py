@@ -7,13 +7,6 @@ from rllib_mbmpo.nets.optimisers import Adam, PreconditionedAdam
 from tests.helpers import Run, small
 
 
-def test_a_block_is_a_layers_matrix_above_its_bias():
-    network = MLP((3, 4, 2))
-    weights = network.initial(2, torch.Generator().manual_seed(0))
-    for block, layer in zip(network.blocks(weights), network.unpack(weights), strict=True):
-        assert torch.equal(block, torch.cat(layer, dim=1))
-
-
 def error_on_correlated_inputs(make_optimiser):
     generator, network = torch.Generator().manual_seed(0), MLP((6, 6))
     hidden = torch.randn(2, 200, 6, generator=generator)
@@ -38,17 +31,3 @@ def test_a_diverged_fit_is_undone_with_its_axes():
         run.fit()
     assert run.agent.model_optimiser.steps == 120
     assert all(tensor.isfinite().all() for tensor in run.agent.state_dict().values())
-
-
-def test_the_kernels_take_the_steps_that_torch_takes():
-    generator, network = torch.Generator().manual_seed(0), MLP((3, 9, 20))
-    first = network.initial(2, generator)
-    gradients = torch.randn(40, *first.shape, generator=generator)
-    found = []
-    for dtype in (torch.float32, torch.float64):  # Kernels serve only the first.
-        weights = first.to(dtype, copy=True)
-        step = PreconditionedAdam(weights, network).to(dtype).stepper(weights)
-        for gradient in gradients.to(dtype):
-            step(gradient, 0.01, 0.1)
-        found.append(weights.float())
-    torch.testing.assert_close(*found, atol=1e-4, rtol=0)
