@@ -136,7 +136,7 @@ def stop_and_resume(
     steps = state.transitions()
     return audit | {
         "paid": len(times(meter, "step")),
-        "reported": state.counters.real_steps,
+        "reported": state.account.real_steps,
         "kept": len(steps),
         "distinct": len(np.unique(np.hstack([steps.obs, steps.action]), axis=0)),
     }

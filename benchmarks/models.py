@@ -65,7 +65,7 @@ def new_stretches(name: str, agent: Agent) -> tuple[np.ndarray, np.ndarray]:
             obs, _, terminated, truncated, _ = env.step(action)
             taken.append(agent.action.flatten(action))
             seen.append(agent.obs.flatten(obs))
-            ended = terminated or truncated or len(taken) == agent.counters.episode_limit
+            ended = terminated or truncated or len(taken) == agent.fit_state.episode_limit
         for start in range(len(taken) - AHEAD + 1):
             observations.append(seen[start : start + AHEAD + 1])
             actions.append(taken[start : start + AHEAD])

@@ -29,10 +29,10 @@ import ray
 from benchmarks.learning import acting
 from benchmarks.tasks import TASKS, judge
 from rllib_mbmpo import MBMPOConfig, Trainer
+from rllib_mbmpo.cli.tables import write_log
 from rllib_mbmpo.data.episodes import Transition, Transitions
 from rllib_mbmpo.data.journal import JournalFile
 from rllib_mbmpo.env.jobs import BEGUN
-from rllib_mbmpo.logs.export import write_log
 
 PENDULUM = TASKS["pendulum"]
 

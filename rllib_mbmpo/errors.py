@@ -2,10 +2,15 @@
 
 import difflib
 import importlib
+import re
 import warnings
 from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
+
+CONTROL = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
 
 
 class InputError(ValueError):
@@ -23,9 +28,16 @@ class MBMPOWarning(UserWarning):
 _already_shown: dict[Any, Any] = {}
 
 
+def printable(text: str) -> str:
+    """Spells out control characters, with which a name could steer a terminal or break an SVG file."""
+    return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 def warn(message: str) -> None:
     """Tells the user `message` in one line, without a line of our source to go with it."""
-    warnings.warn_explicit(message, MBMPOWarning, "rllib_mbmpo", 0, registry=_already_shown)
+    warnings.warn_explicit(
+        printable(message), MBMPOWarning, "rllib_mbmpo", 0, registry=_already_shown
+    )
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,6 +17,7 @@ from rllib_mbmpo.algorithm.meta_steps import MetaSteps
 from rllib_mbmpo.algorithm.observer import Observer, in_service
 from rllib_mbmpo.algorithm.refining import refine
 from rllib_mbmpo.algorithm.selection import forecast, go_back, trial
+from rllib_mbmpo.data.spaces import check_resolution
 from rllib_mbmpo.diagnostics import results
 from rllib_mbmpo.diagnostics.advice import advise, check_functions
 from rllib_mbmpo.env import interrupts
@@ -23,10 +25,10 @@ from rllib_mbmpo.env.runners import Runners
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.model.assessment import Assessor
 from rllib_mbmpo.model.descent import Learners
+from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS
 from rllib_mbmpo.nets.modes import keep_freed_memory, own_torch_modes, torch_threads
 from rllib_mbmpo.plant import verdict
-from rllib_mbmpo.plant.drift import clear_alarm, watch
-from rllib_mbmpo.plant.tracking import fill_rewards
+from rllib_mbmpo.plant.drift import clear_alarm, take_alarms, watch
 from rllib_mbmpo.storage.run import Run
 
 REBUILT_EFFORT = 2.0  # Networks that start afresh have the earlier rounds to make up for.
@@ -68,25 +70,23 @@ class Loop(Run):
         Yields:
             The `share` for `fit_ensemble`: in each pause of a long episode, and at the end.
         """
-        self.own.end_episode()
         rounds = self.collector.collect(self.runners)
         while True:
             with self.log.timing("sampling"):
                 share = next(rounds, None)
             if share is None:
                 return
-            self.log.paused_at = len(self.agent.buffer) - self.agent.buffer.open_rows.start
+            self.log.paused_at = self.collector.paused_at
             yield share
 
     def take_in_steps(self) -> None:
         """Makes the new steps ready to be learned from."""
-        self.own.settle()
         if not len(self.agent.buffer):
             raise InputError(
                 "There is no real step to learn from yet. Call act() and observe() first, or give "
                 "initial_data."
             )
-        fill_rewards(self.agent)
+        check_resolution(self.agent.obs, self.agent.buffer.stored.steps.obs[-MAX_WORKING_ROWS:])
         watch(self.agent)
 
     @own_torch_modes()
@@ -103,13 +103,13 @@ class Loop(Run):
         self.take_in_steps()
         interrupts.check()
         with log.timing("model_fit"):
-            simulator = self.runners.simulator
+            simulator = self.simulator
             check_functions(agent, simulator)
             self._before_round = agent.copy() if self._is_iterating else None
-            drifting, agent.counters.drifting = agent.counters.drifting, []
+            drifting = take_alarms(agent)
             log.drifting += drifting
             if drifting:
-                agent.counters.best_return = None
+                agent.policy_state.best_return = None
             policy, log.is_rebuilt = agent.policy, False
             agent.reconsider(self._episode_length())
             assessor = Assessor(agent, has_drifted=bool(drifting))
@@ -120,19 +120,21 @@ class Loop(Run):
             clear_alarm(agent)
             log.model = agent.model_to_learn_in(simulator.known, log.fit)
             log.assessment = assessor.assessment(log.fit)
-            if agent.has_baseline and (not agent.counters.updates or agent.policy is not policy):
+            if agent.has_baseline and (
+                not agent.policy_state.updates or agent.policy is not policy
+            ):
                 blending.start_from_baseline(agent)
             if agent.policy is not policy:
-                agent.counters.policy_share = 0.0
-                if agent.counters.updates and not agent.has_baseline:
+                agent.policy_state.share, agent.policy_state.best_return = 0.0, None
+                if agent.policy_state.updates and not agent.has_baseline:
                     blending.start_from(agent, policy)
                 effort, log.is_rebuilt = REBUILT_EFFORT * agent.settings.effort, True
-            if agent.ensemble.dynamics_fn and not agent.counters.updates:
+            if agent.ensemble.dynamics_fn and not agent.policy_state.updates:
                 effort = PHYSICS_EFFORT * agent.settings.effort
             agent.averaging.resume(agent.policy)
             log.meta_steps = MetaSteps(agent, log.model, simulator.horizon, effort)
-            agent.counters.episode_limit = self._episode_length()
-            advise(agent, log.model, log.fit, reward_is_learned=simulator.reward is None)
+            agent.fit_state.episode_limit = self._episode_length()
+            advise(agent, log.model, log.fit, simulator.reward is None, self.progress.advised)
         return log.meta_steps.count
 
     @own_torch_modes()
@@ -168,11 +170,11 @@ class Loop(Run):
         """Settles the policy that users get after a round of `steps`, and its share of the control."""
         agent, model, horizon = self.agent, self.log.model, self._episode_length()
         assert model
-        counters, meta = agent.counters, agent.settings.meta
-        agent.averaging.settle(agent.policy, steps, meta.average_over, counters.updates)
+        state, meta = agent.policy_state, agent.settings.meta
+        agent.averaging.settle(agent.policy, steps, meta.average_over, state.updates)
         # In a pause, only a baseline shares its control with that policy. Others can wait for a trial.
         can_wait = 0 < self.log.paused_at < MOST_WAIT and not agent.has_baseline
-        if meta.hold_back and counters.updates > steps and not self.log.is_rebuilt:
+        if meta.hold_back and state.updates > steps and not self.log.is_rebuilt:
             self.log.is_held_back = can_wait
             if not can_wait:
                 self.log.is_held_back, self.log.has_gone_back = trial(agent, model, horizon)
@@ -188,11 +190,10 @@ class Loop(Run):
             acting = in_service(policy, Observer(policy.tracker))
             found = verdict.compare(agent, model, policy, partial(acting.act, step=0), horizon)
             self.progress.comparison = found
-            counters.policy_share = blending.next_share(counters.policy_share, found)
+            state.share = blending.next_share(state.share, found)
 
     def evaluate(self) -> dict[str, Any]:
         """Runs the meta-policy in the real env, and returns the evaluation's nested result."""
-        self.own.end_episode()
         with self.evaluating():
             result = results.evaluation_result(self.collector.evaluate(self.evaluation_runners))
         self.progress.evaluation = results.flattened(result)
@@ -248,32 +249,36 @@ class Loop(Run):
         try:
             yield
         except BaseException:
-            if self._before_round:
-                self.agent.revert_to(self._before_round)
+            if before := self._before_round:  # The faults that the round has met stay counted.
+                before.fit_state.fits_undone = self.agent.fit_state.fits_undone
+                before.policy_state.updates_undone = self.agent.policy_state.updates_undone
+                self.agent = before
             raise
         finally:
             self._is_iterating, self._before_round = False, None
 
     def _episode_length(self) -> int:
-        simulator = self.runners.simulator
-        return simulator.stated_horizon or self.agent.counters.own_length(simulator.horizon)
+        simulator = self.simulator
+        return simulator.stated_horizon or self.agent.own_length(simulator.horizon)
 
     def _end_iteration(self, seconds: float) -> dict[str, Any]:
-        settings, counters, progress = self.agent.settings, self.agent.counters, self.progress
-        self.runners.count_faults(counters)
-        self.evaluation_runners.count_faults(counters)
-        if self.learners:
-            self.learners.count_faults(counters)
-        recent = progress.recent_episodes + progress.new_episodes
+        agent, progress = self.agent, self.progress
+        settings, ledger, faults = agent.settings, agent.ledger, Counter(progress.faults)
+        for helpers in (self.runners, self.evaluation_runners, self.learners):
+            if helpers is not None:
+                faults.update(helpers.faults)
+                helpers.faults.clear()
+        progress.faults, recent = dict(faults), progress.recent_episodes + ledger.account.scores
         progress.recent_episodes = recent[-settings.metrics_num_episodes_for_smoothing :]
+        states = (ledger, agent.fit_state, agent.policy_state, progress)
         result = results.iteration_result(
-            self.log, counters, progress, settings, self.agent.obs.names
+            self.log, *states, settings, agent.left_open, agent.obs.names
         )
-        result |= results.unit_results(self.agent, progress)
-        progress.history.append(results.for_history(result))
-        progress.new_episodes, counters.reported_violations = [], counters.violations
+        result |= results.unit_results(agent, progress, self.collector.down_units)
+        ledger.account.scores, progress.reported_violations = [], ledger.monitor.violations
         progress.iteration += 1
         progress.time_total_s += seconds
+        progress.remember(results.for_history(result))
         return result | {
             "done": bool(settings.max_real_steps) and self.agent.budget == 0,
             "training_iteration": progress.iteration,

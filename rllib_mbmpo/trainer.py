@@ -3,51 +3,40 @@
 from __future__ import annotations
 
 import os
-import sys
-import tempfile
-import weakref
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, overload
+from typing import Any, Literal, Self, overload
 
 import gymnasium as gym
 import torch
 
 from rllib_mbmpo.algorithm.agent import Agent
+from rllib_mbmpo.background import Background
 from rllib_mbmpo.config import options
 from rllib_mbmpo.config.settings import EnvSettings, Settings
-from rllib_mbmpo.config.sources import absolute, anchored, sources_of
-from rllib_mbmpo.data.entries import check_name_order, without_restated
+from rllib_mbmpo.config.sources import absolute, anchored
+from rllib_mbmpo.data.entries import without_restated
 from rllib_mbmpo.data.spaces import FlatSpace
 from rllib_mbmpo.diagnostics.results import nested
 from rllib_mbmpo.env.runners import EpisodeRunner, LocalRunners
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import warn
 from rllib_mbmpo.loop import Loop
+from rllib_mbmpo.persistence import Persistence, journal_setting
 from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike
-from rllib_mbmpo.storage.former import keep_former
 from rllib_mbmpo.storage.journal_folders import announce_left_behind
-from rllib_mbmpo.storage.locations import folder_for, is_remote, location_of
+from rllib_mbmpo.storage.locations import is_remote, location_of
 from rllib_mbmpo.storage.resuming import (
     STORED,
-    Resumption,
     journal_to_go_on_in,
     resumption,
     state_to_load,
     warn_of_resumption,
 )
 from rllib_mbmpo.storage.run import Absent
-from rllib_mbmpo.storage.run_folders import RESCUE_FOLDER, find_checkpoint
-from rllib_mbmpo.storage.run_journal import JournalSetting, RunJournal, rescuing
+from rllib_mbmpo.storage.run_folders import find_checkpoint
 from rllib_mbmpo.storage.stored_settings import FUNCTIONS, NETWORK_CODE
-
-if TYPE_CHECKING:
-    from rllib_mbmpo.background import Background
-    from rllib_mbmpo.logs.steps import Reading
 
 ENV_KEYS = ("env", "env_config", "units")
 
@@ -60,10 +49,6 @@ class Trainer:
         >>> result = trainer.train()
     """
 
-    _loop: Loop
-    _journal: RunJournal
-    _background: Background | None = None
-
     def __init__(self, env: Any = None, **settings: Any) -> None:
         """Builds the env and the networks.
 
@@ -74,7 +59,7 @@ class Trainer:
         """
         wanted, given = _read({"env": env, **settings})
         options.check_data_source(wanted)
-        journal = _journal_folder(wanted)
+        journal = journal_setting(wanted)
         resumed = resumption(journal) if journal else None
         seeded = options.with_seed(wanted)
         if resumed:
@@ -82,17 +67,13 @@ class Trainer:
         runners = _runners(wanted.environment, seeded)
         try:
             simulator = runners.simulator
-            if not resumed:
-                check_name_order(simulator.obs, simulator.action)
             agent = Agent.choosing(
                 simulator.obs, simulator.action, seeded, given, simulator.horizon
             )
-            self._take(_new_loop(agent, runners), journal)
+            self._take(Persistence(_new_loop(agent, runners), journal, wanted, given))
+            self._persistence.start(resumed)
             if resumed:
-                self._restore(resumed.checkpoint, resumed, None, wanted, given)
                 warn_of_resumption(resumed)
-            if not resumed or resumed.checkpoint.lacks_log(wanted):
-                self._add(self._read_logs(wanted.initial_data))
             with self._loop.evaluating():  # An evaluation env that cannot work is refused now.
                 pass
         except BaseException:
@@ -136,43 +117,31 @@ class Trainer:
         try:
             if {"env", "observation_space", "action_space"} & set(given):
                 obs, action = runners.simulator.obs, runners.simulator.action
-            trainer = cls._around(
-                _new_loop(Agent(obs, action, wanted), runners), _journal_folder(wanted)
-            )
+            loop = _new_loop(Agent(obs, action, wanted), runners)
+            loop.absent = absent
+            persistence = Persistence(loop, journal_setting(wanted), wanted, given)
             source = None if resumed or is_remote(folder) else find_checkpoint(location_of(folder))
-            trainer._restore(checkpoint, resumed, source, wanted, given)
-            trainer._loop.absent = absent
-            if "initial_data" in given:
-                trainer._add(trainer._read_logs(wanted.initial_data))
+            persistence.restore(checkpoint, resumed, source)
+            if "initial_data" in given and not checkpoint.lacks_log(
+                wanted
+            ):  # It may have grown, under the same name.
+                persistence.add_data(wanted.initial_data)
         except BaseException:
             runners.close()
             raise
         announce_left_behind(resumed.segment.folder.parent if resumed else None)
-        return trainer
+        return cls.around(persistence)
 
     @classmethod
-    def _around(cls, loop: Loop, journal: JournalSetting) -> Self:
+    def around(cls, persistence: Persistence) -> Self:
+        """Returns the trainer of a run that has been built already, as `MBMPO` builds its own."""
         trainer = cls.__new__(cls)
-        trainer._take(loop, journal)
+        trainer._take(persistence)
         return trainer
 
-    def _take(self, loop: Loop, journal: JournalSetting) -> None:
-        self._loop, self._journal = loop, RunJournal(journal, loop)
-        loop.keep_journal(self._journal)
-        weakref.finalize(self, self._journal.release).atexit = False
-
-    def _restore(
-        self,
-        checkpoint: Checkpoint,
-        resumed: Resumption | None,
-        source: Path | None,
-        wanted: Settings,
-        given: Collection[str],
-    ) -> None:
-        with self._loop.exclusive():
-            self._loop.own.close_file()
-            checkpoint.restore(self._loop, wanted, given)
-            self._journal.follow(checkpoint, resumed, source)
+    def _take(self, persistence: Persistence) -> None:
+        self._persistence, self._loop = persistence, persistence.loop
+        self._background = Background(self._loop)
 
     def add_data(
         self, source: Any, obs: Any = None, action: Any = None, time: Any = None, **more: Any
@@ -189,26 +158,7 @@ class Trainer:
             **more: The other options of docs/logged-data.md, such as a fleet's `unit`.
         """
         given = {"path": source, "obs": obs, "action": action, "time": time, **more}
-        return self._add(self._read_logs(given))
-
-    def _read_logs(self, given: Any) -> list[Reading]:
-        loop = self._loop
-        if given is None:
-            return []
-        from rllib_mbmpo.logs import adding  # pandas is slow to import.
-
-        return adding.read(sources_of(given), loop.agent, loop.runners.simulator)
-
-    def _add(self, readings: list[Reading]) -> int:
-        if not readings:
-            return 0
-        from rllib_mbmpo.logs import adding
-
-        with self._loop.exclusive():
-            self._loop.own.settle()
-            if added := adding.add(readings, self._loop.agent):
-                self._journal.note_change()
-        return added
+        return self._persistence.add_data(given)
 
     def train(self) -> dict[str, Any]:
         """Collects real episodes, learns from all data, and returns the result of docs/metrics.md."""
@@ -227,7 +177,8 @@ class Trainer:
         """
         self._loop.absent.check(["baseline"] * explore)
         with self._loop.exclusive():
-            return self._loop.own.act(obs, explore, self._loop.agent.settings.unit(unit))
+            agent = self._loop.agent
+            return self._loop.own.act(agent, obs, explore, agent.settings.unit(unit))
 
     def observe(
         self,
@@ -250,8 +201,8 @@ class Trainer:
             unit: As for `act`.
         """
         with self._loop.exclusive():
-            name = self._loop.agent.settings.unit(unit)
-            self._loop.own.observe(next_obs, reward, terminated, truncated, applied_action, name)
+            agent, outcome = self._loop.agent, (next_obs, reward, terminated, truncated)
+            self._loop.own.observe(agent, *outcome, applied_action, agent.settings.unit(unit))
 
     @overload
     def learn(self, wait: Literal[True] = True) -> dict[str, Any]: ...
@@ -268,30 +219,16 @@ class Trainer:
         """
         loop = self._loop
         loop.absent.check([*FUNCTIONS, *ENV_KEYS * loop.absent.uses_env_methods])
-        if wait:
-            return self._iterate(loop.learn)
-        from rllib_mbmpo.background import Background  # joblib is slow to import.
-
-        self._background = self._background or Background(loop)
-        return self._background.start()
+        return self._iterate(loop.learn) if wait else self._background.start()
 
     def _iterate(self, training_step: Callable[[], None]) -> dict[str, Any]:
-        if self._background:
-            self._background.wait()
-        with self._rescuing():
+        self._background.wait()
+        with self._persistence.rescuing():
             return nested(self._loop.iterate(training_step, self._evaluate))
-
-    def _rescuing(self) -> AbstractContextManager[None]:
-        return rescuing(self._loop, self._journal, self._rescue, "Trainer.load")
-
-    def _rescue(self) -> str:
-        run = self._journal.rescue_folder() or Path(tempfile.mkdtemp(prefix="mbmpo-"))
-        self._save(run / RESCUE_FOLDER, is_rescue=True)
-        return str(run)
 
     def evaluate(self) -> dict[str, Any]:
         """Runs the deterministic meta-policy in the env. The steps count against the cap."""
-        with self._rescuing():
+        with self._persistence.rescuing():
             return self._evaluate()
 
     def _evaluate(self) -> dict[str, Any]:
@@ -303,45 +240,19 @@ class Trainer:
 
         If that holds another run, it is kept in a folder beside it.
         """
-        return self._save(folder, is_rescue=False)
-
-    def _save(self, folder: PathLike, is_rescue: bool) -> str:
-        with self._loop.exclusive():
-            checkpoint, location = Checkpoint.of(self._loop), location_of(folder)
-            with (
-                self._journal.handing_over(checkpoint, location, is_rescue),
-                self._staging(checkpoint, location) as local,
-            ):
-                checkpoint.write(local)
-        return location
-
-    def _staging(
-        self, checkpoint: Checkpoint, location: str, filesystem: Any = None
-    ) -> AbstractContextManager[Path]:
-        keep = partial(keep_former, checkpoint, location, filesystem, self._journal.folder)
-        return folder_for(location, filesystem, keep)
+        return self._persistence.save(folder)
 
     def close(self) -> None:
-        """Closes the envs that the trainer built, and ends its helpers. A given env stays open.
+        """Closes the envs that the trainer built. A given env stays open.
 
-        Steps that were never saved are given up, unless an exception has led here.
+        Steps that no checkpoint holds stay in the journal.
         """
         try:
-            if self._background:
-                self._background.close()
+            self._background.close()
             self._loop.runners.close()
             self._loop.evaluation_runners.close()
         finally:
-            self._close_journal()
-
-    def _close_journal(self, may_rescue: bool = True) -> None:
-        # The second is an exception that has ended the program, as an `atexit` function sees it.
-        error = sys.exception() or getattr(sys, "last_value", None)
-        with self._loop.exclusive():
-            if may_rescue and sys.exception() and self._journal.is_behind:
-                with suppress(Exception):  # The journal still has the steps.
-                    self._rescue()
-            self._journal.close(is_voluntary=error is None)
+            self._persistence.close()
 
     def __enter__(self) -> Self:
         return self
@@ -362,12 +273,6 @@ def _read(
     settings = options.parse(options.merged(stored or {}, given))
     options.warn_without_effect(reasons | ({} if stored else options.overruled(settings)))
     return settings, options.labels(given)
-
-
-def _journal_folder(settings: Settings) -> JournalSetting:
-    return (
-        Path(settings.journal).resolve() if isinstance(settings.journal, str) else settings.journal
-    )
 
 
 def _drop_named_envs(stored: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, str]:
@@ -399,7 +304,16 @@ def _absent(
         )
         unknown = []
     description = checkpoint.description
-    return Absent(code, unknown, description["env_name"], description["uses_env_methods"])
+    env = None if "env" in supplied else checkpoint.options.get("env")
+    is_ours = str(env).startswith("rllib_mbmpo.env.mbmpo_env.")
+    return Absent(
+        code,
+        unknown,
+        description["env_name"],
+        description["uses_env_methods"],
+        None if "env" in supplied else description["horizon"],
+        None if env in gym.registry or is_ours else env,
+    )
 
 
 def _runners(

@@ -30,6 +30,7 @@ import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True, database=None)
+settings.register_profile("long", max_examples=500, deadline=None, derandomize=False, database=None)
 settings.load_profile("quick")
 
 CPUS = 4

@@ -8,7 +8,7 @@ from torch import nn
 
 from benchmarks.tasks import TASKS
 from rllib_mbmpo import Trainer, load_model, load_policy
-from rllib_mbmpo.logs.export import write_log
+from rllib_mbmpo.cli.tables import write_log
 from rllib_mbmpo.nets.optimisers import PreconditionedAdam
 from tests.helpers import JUDGED, Run, arrays_of, small, steps_to
 from tests.mock_gpu import MockGPU
@@ -96,7 +96,7 @@ def test_it_learns_from_a_log_alone(tmp_path):
     spaces = {"observation_space": Point.observation_space, "action_space": Point.action_space}
     write_log(tmp_path / "log.npz", Run().trained(3).agent.buffer.data)
     given = {"initial_data": tmp_path / "log.npz", "max_real_steps": 0, **spaces}
-    assert Run(None, num_gpus=1, **given).trained(2).agent.counters.updates
+    assert Run(None, num_gpus=1, **given).trained(2).agent.policy_state.updates
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")

@@ -5,7 +5,7 @@ import pytest
 from benchmarks.tasks import TASKS
 from rllib_mbmpo import Trainer
 from rllib_mbmpo.algorithm import processes
-from rllib_mbmpo.logs.export import write_log
+from rllib_mbmpo.cli.tables import write_log
 from tests.helpers import JUDGED, Run, python, steps_to
 
 pytestmark = pytest.mark.slow

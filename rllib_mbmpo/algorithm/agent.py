@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 from copy import deepcopy
-from dataclasses import fields
+from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
@@ -14,11 +14,13 @@ from torch.nn import functional as F
 from rllib_mbmpo.algorithm.averaging import Averaging
 from rllib_mbmpo.algorithm.critic import Critic
 from rllib_mbmpo.algorithm.exploration import (
+    REGRESSED_STEPS,
     BlendingController,
     Controller,
     PolicyController,
     RandomController,
     Shielded,
+    TurningBack,
 )
 from rllib_mbmpo.algorithm.observer import Observed, Observer
 from rllib_mbmpo.algorithm.policy import Policy
@@ -26,6 +28,7 @@ from rllib_mbmpo.algorithm.update import MetaOptimiser
 from rllib_mbmpo.config.choosing import at_start, left_open
 from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.data.columns import num_features
+from rllib_mbmpo.data.ledger import Ledger
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.data.spaces import FlatSpace
 from rllib_mbmpo.data.window import Window
@@ -45,6 +48,28 @@ MOST_RESCALING = 4.0
 MAX_WORKING_BYTES = 8 * 2**30
 
 
+@dataclass(slots=True)
+class PolicyState:
+    """What the meta-steps have counted and decided. The `draws` number their random streams.
+
+    Attributes:
+        updates: The meta-steps that have ended.
+        updates_undone: Those that diverged.
+        best_return: That of the real episodes under `Averaging.best`.
+        share: The policy's share of the real actions, beside the baseline's.
+    """
+
+    updates: int = 0
+    updates_undone: int = 0
+    failed_updates_in_a_row: int = 0
+    imagined_steps: int = 0
+    imagine_draws: int = 0
+    update_draws: int = 0
+    weights_draws: int = 0
+    best_return: float | None = None
+    share: float = 0.0
+
+
 class Agent(ModelLearner):
     """Adds the policy, the critic and their optimisers.
 
@@ -54,10 +79,13 @@ class Agent(ModelLearner):
 
     adapted: Tensor
 
-    def __init__(self, obs: FlatSpace, action: FlatSpace, settings: Settings) -> None:
-        super().__init__(obs, action, settings)
+    def __init__(
+        self, obs: FlatSpace, action: FlatSpace, settings: Settings, ledger: Ledger | None = None
+    ) -> None:
+        super().__init__(obs, action, settings, ledger)
+        self.policy_state = PolicyState()
         if self.has_baseline:
-            Baseline.of(self)  # One that cannot be copied is refused now.
+            Baseline.imagined(self)  # One that cannot be copied is refused now.
 
     @classmethod
     def choosing(
@@ -70,7 +98,7 @@ class Agent(ModelLearner):
     ) -> Agent:
         """Builds a new run's agent, and chooses the settings that are not `given`."""
         agent = cls(obs, action, at_start(settings, facts_of(obs, action, horizon), given))
-        agent.counters.left_open = left_open(settings, given)
+        agent.left_open = left_open(settings, given)
         return agent
 
     def _build_networks(self, generator: torch.Generator) -> None:
@@ -86,18 +114,10 @@ class Agent(ModelLearner):
     @own_torch_modes()
     def copy(self) -> Agent:
         """Returns what learning changes, as it is now. The real steps are shared."""
-        shared = (self.buffer, self.settings, self.obs, self.action, self.window)
+        shared = (self.ledger, self._view, self.settings, self.obs, self.action, self.window)
         return deepcopy(self, {id(part): part for part in shared})
 
-    def revert_to(self, earlier: Agent) -> None:
-        """Undoes the learning since `earlier` was copied. The faults that it met stay counted."""
-        counters = self.counters
-        for field in fields(counters):
-            if field.name not in ("fits_undone", "updates_undone", "clock_length"):
-                setattr(counters, field.name, getattr(earlier.counters, field.name))
-        vars(self).update(vars(earlier), counters=counters)
-        self.take_codes(self.codes)
-
+    @own_torch_modes()
     def explorer(
         self,
         episode: int,
@@ -115,8 +135,10 @@ class Agent(ModelLearner):
             unit: Its name, in a fleet.
             baseline: The copy that is in step with the plant; by default that of `previous`.
         """
-        seed, counters = derive_seed(self.seed, Purpose.EPISODE, episode), self.counters
-        shield = deepcopy(self.ensemble).cpu() if counters.fits and self.window.limited else None
+        seed = derive_seed(self.seed, Purpose.EPISODE, episode)
+        shield = (
+            deepcopy(self.ensemble).cpu() if self.fit_state.fits and self.window.limited else None
+        )
         policy, colour, is_new = (
             self.cpu_policy(),
             self.settings.meta.noise_colour,
@@ -124,13 +146,16 @@ class Agent(ModelLearner):
         )
         share = 1.0
         if self.has_baseline:
-            share = 0.0 if is_new else counters.policy_share
+            share = 0.0 if is_new else self.policy_state.share
             baseline = baseline or getattr(previous, "baseline", None)
             chosen: Controller = BlendingController(
                 baseline or Baseline.of(self), policy, share, shield, seed
             )
-        elif not counters.updates:
-            return RandomController(self.window, seed, colour)
+        elif not self.policy_state.updates:
+            chosen = random = RandomController(self.window, seed, colour)
+            if self.window.limited:
+                chosen = TurningBack(random, self.buffer.recent(REGRESSED_STEPS))
+            return chosen
         else:
             tasks = self.tasks_of(unit)
             weights = self.adapted[[tasks[episode % len(tasks)]]] if tasks else self.policy.weights
@@ -139,6 +164,7 @@ class Agent(ModelLearner):
                 chosen = Shielded(chosen, policy, shield)
         return self._observed(chosen, unit, previous, trims=share == 1)
 
+    @own_torch_modes()
     def meta_policy(
         self, seed: int | None = None, unit: str = "", previous: Controller | None = None
     ) -> Controller:
@@ -178,8 +204,8 @@ class Agent(ModelLearner):
 
         Those that no longer take steps share half of the tasks, so that they are not forgotten.
         """
-        names, count = self.counters.units[: len(self.codes)], len(self.adapted)
-        places = {name: index for index, name in enumerate(names) if index in self.buffer.units}
+        regimes, count = self.ledger.monitor.regimes[: len(self.codes)], len(self.adapted)
+        places = {regime.unit: index for index, regime in enumerate(regimes)}
         given = self.settings.environment.units or places
         active = [index for name, index in places.items() if name in given]
         others = [index for name, index in places.items() if name not in given]
@@ -191,7 +217,7 @@ class Agent(ModelLearner):
         """Returns the tasks whose adapted policies may act on `unit`."""
         if not self.settings.is_fleet:
             return [*range(len(self.adapted))]
-        index = -1 if self.is_new(unit) else self.counters.unit_index(unit)
+        index = -1 if self.is_new(unit) else self.ledger.monitor.latest_regimes[unit]
         return [task for task, units in enumerate(self.task_units()) if index in units]
 
     def cpu_policy(self) -> Policy:
@@ -200,15 +226,15 @@ class Agent(ModelLearner):
 
     def model_to_learn_in(self, known: KnownFunctions, report: FitReport) -> LearnedModel:
         """Follows a fit: the policy and the critic take its scaling, and its meaning of the reward."""
-        counters = self.counters
+        state = self.fit_state
         rescale_inputs(self.policy, self.averaging.buffers(), self.critic, self.ensemble.encoder)
-        meaning = (counters.is_shaped, counters.reward_offset)
+        meaning = (state.is_shaped, state.reward_offset)
         self.note_goal(known)
         known = known._replace(reward=known.reward or tracking_reward(self))
         model = self.learned_model(known, report)
-        if meaning != (counters.is_shaped, counters.reward_offset):
-            counters.weights_draws += 1
-            seed = derive_seed(self.seed, Purpose.WEIGHTS, counters.weights_draws)
+        if meaning != (state.is_shaped, state.reward_offset):
+            self.policy_state.weights_draws += 1
+            seed = derive_seed(self.seed, Purpose.WEIGHTS, self.policy_state.weights_draws)
             self.critic.forget(torch_generator(seed))
         return with_costs(model, self.settings)
 
@@ -236,8 +262,7 @@ def rescale_inputs(policy: Policy, leads: Iterable[Tensor], critic: Critic, new:
         for matrix, bias in [*firsts, critic.network.unpack(critic.weights)[0]]:
             bias += shift @ matrix
             matrix *= ratio[:, None]
-    own.mean.copy_(mean)
-    own.scale.copy_(scale)
+    own.set_scaling(mean, scale)
 
 
 def check_memory(window: Window, settings: Settings) -> None:
@@ -268,8 +293,12 @@ def check_memory(window: Window, settings: Settings) -> None:
     per_member = 14 if settings.dynamics.precondition else 8
     copies = per_member * settings.dynamics.ensemble_size + settings.task_count
     needed = 4 * (copies * in_models + 8 * settings.task_count * in_policies)
+    # The preconditioner holds several square matrices in float64 for each network's first layer.
+    inputs = num_features(window.columns + action) + 2 * num_features(window.obs)
+    needed += 48 * inputs**2 * (settings.dynamics.ensemble_size + 2)
     if needed > MAX_WORKING_BYTES:
         raise InputError(
             f"The networks and their gradients need about {needed / 2**30:,.0f} GiB; the limit is "
-            f"{MAX_WORKING_BYTES / 2**30:g} GiB. Lower fcnet_hiddens, ensemble_size or num_tasks."
+            f"{MAX_WORKING_BYTES / 2**30:g} GiB. Lower history_length, fcnet_hiddens, ensemble_size or "
+            "num_tasks."
         )

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.algorithm.policy import Policy, clone
-from rllib_mbmpo.data.buffer import RealBuffer
-from rllib_mbmpo.data.counters import Comparison
+from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.episodes import as_float
+from rllib_mbmpo.data.progress import Comparison
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.plant.baseline import Baseline
 from rllib_mbmpo.plant.verdict import BETTER, UNTRIED, WORSE
@@ -23,15 +23,18 @@ def start_from_baseline(agent: Agent) -> None:
     """Teaches the policy what the baseline would have done at each stored step."""
     buffer, actions = agent.buffer, []
     rows = np.arange(max(0, len(buffer) - CLONED_ROWS), len(buffer))
-    for row, first in zip(rows, buffer.first_rows(rows), strict=True):
-        if row in (first, rows[0]):
-            baseline = Baseline.of(agent)
+    readings = buffer.data.obs[rows]
+    Baseline.imagined(agent).check_copies(readings[[*readings.argmin(0), *readings.argmax(0)]])
+    rows = rows[np.argsort(buffer.first_rows(rows), kind="stable")]
+    for row, begins in zip(rows, np.diff(buffer.first_rows(rows), prepend=-1), strict=True):
+        if begins:
+            baseline = Baseline.imagined(agent)
         actions.append(baseline(buffer.data.obs[row]))
     _teach(agent, rows, as_float(np.array(actions)))
 
 
 @torch.no_grad()
-def _actions_of(policy: Policy, buffer: RealBuffer, rows: np.ndarray) -> Tensor:
+def _actions_of(policy: Policy, buffer: ReplayBuffer, rows: np.ndarray) -> Tensor:
     return policy.forward(buffer.states(rows, policy.window).to(policy.weights.device))
 
 

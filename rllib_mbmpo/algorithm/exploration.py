@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+from collections import deque
 from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from rllib_mbmpo.algorithm.policy import Policy
-from rllib_mbmpo.data.episodes import as_float
+from rllib_mbmpo.data.episodes import Transitions, as_float
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.data.spaces import FlatSpace, unusable_entry
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.errors import TrainingError
 from rllib_mbmpo.model.ensemble import Ensemble
+from rllib_mbmpo.model.regression import ridge
 from rllib_mbmpo.nets.actions import ActionHead
+from rllib_mbmpo.nets.encoder import Encoder
 from rllib_mbmpo.nets.modes import own_torch_modes
 from rllib_mbmpo.plant.baseline import Baseline
 from rllib_mbmpo.plant.shield import is_safe, safest
@@ -24,6 +28,7 @@ from rllib_mbmpo.plant.shield import is_safe, safest
 NOISE_BLOCK = 256
 PERTURBATION = 0.08  # Of half the action's range.
 RANDOM_CLASS_SHARE = 0.1
+REGRESSED_STEPS, LAGS, LOOK_AHEAD, CANDIDATES = 300, 16, 3, 32  # Of `TurningBack`.
 
 
 class Controller(Protocol):
@@ -47,15 +52,69 @@ class RandomController:
 
     def __init__(self, window: Window, seed: int, colour: float = 0.0) -> None:
         self.window, self._head = window, ActionHead(window.action)
-        self._draws = Draws(self._head, seed, colour)
+        self._seed, self._draws = seed, Draws(self._head, seed, colour)
 
     def act(self, state: Tensor, step: int, offset: Tensor | float = 0.0) -> Tensor:
         """Takes from the state only what is allowed."""
+        return self._allowed(self._draws.at(step), state)
+
+    def several(self, state: Tensor, step: int, count: int) -> Tensor:
+        """Returns `count` independent actions for `state` [1, S]."""
+        generator = torch_generator(derive_seed(self._seed, Purpose.ACT, step))
+        return self._allowed(self._head.noise((count,), generator), state)
+
+    def _allowed(self, noise: Tensor, state: Tensor) -> Tensor:
         head, window = self._head, self.window
-        action = head.to_env(head.uniform(self._draws.at(step), window.forbidden(state)))
+        action = head.to_env(head.uniform(noise, window.forbidden(state)))
         return (
             head.limited(action, window.last_action(state)) if window.with_last_action else action
         )
+
+
+class TurningBack:
+    """Acts at random, but turns back from a limit that the plant is past or is heading for.
+
+    No model has been fitted yet. Which way is back comes from a regression of each limited entry's
+    change on the latest actions, over the steps so far.
+    """
+
+    def __init__(self, random: RandomController, earlier: Transitions) -> None:
+        self.window, self._random = random.window, random
+        self._encoder = Encoder(self.window.action, {})
+        self._limits = torch.tensor([self.window.obs[i].limits for i in self.window.limited]).T
+        readings = (as_float(x[:, self.window.limited]) for x in (earlier.obs, earlier.next_obs))
+        steps = zip(next(readings), as_float(earlier.action), next(readings), strict=True)
+        self._steps = deque(steps, maxlen=REGRESSED_STEPS)
+        self._last: tuple[Tensor, Tensor] | None = None
+
+    def act(self, state: Tensor, step: int, offset: Tensor | float = 0.0) -> Tensor:
+        """Near a limit, takes the one of several random actions that leads away from it best."""
+        reading, action = state[0, self.window.limited], self._random.act(state, step)
+        heading = reading
+        if self._last is not None:
+            self._steps.append((*self._last, reading))
+            heading = reading + LOOK_AHEAD * (reading - self._last[0])
+        low, high = self._limits
+        sides = (reading.maximum(heading) > high).float() - (reading.minimum(heading) < low).float()
+        if sides.any() and len(self._steps) > 1:
+            actions = self._random.several(state, step, CANDIDATES)
+            action = actions[(self._effects(actions) @ sides).argmin(), None]
+        self._last = reading, action[0]
+        return action
+
+    def _effects(self, candidates: Tensor) -> Tensor:
+        """Returns how each of `candidates` [C, A] would move the limited entries if held, [C, L]."""
+        before, actions, after = map(torch.stack, zip(*self._steps, strict=True))
+        self._encoder.calibrate(actions)
+        taken, count = self._encoder(actions), len(actions)
+        lagged = [F.pad(taken, (0, 0, lag, 0))[:count] for lag in range(1 + min(count // 5, LAGS))]
+        levels, changes = (_standardised(x) for x in (before, after - before))
+        weights = ridge(torch.cat([levels, *lagged], dim=1), changes)[levels.shape[1] :]
+        return self._encoder(candidates) @ weights.unflatten(0, (len(lagged), -1)).sum(0)
+
+
+def _standardised(values: Tensor) -> Tensor:
+    return (values - values.mean(0)) / (values.std(0) + 1e-30)
 
 
 class PolicyController:
@@ -130,6 +189,7 @@ def _coloured_gumbel(white: Tensor, exponent: float) -> Tensor:
     return log_ranks.neg().log().neg().to(white)
 
 
+@own_torch_modes()
 def real_action(controller: Controller, state: Tensor, step: int, space: FlatSpace) -> Any:
     """Returns the controller's action in the env's structure: finite, and within the space."""
     chosen = controller.act(state, step).numpy()[0]

@@ -21,7 +21,7 @@ from rllib_mbmpo.algorithm.critic import (
 )
 from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.config.settings import MetaSettings
-from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.model.rollouts import LearnedModel
 
@@ -153,7 +153,7 @@ def imagine(
 
 
 def imagine_from(
-    buffer: RealBuffer,
+    buffer: ReplayBuffer,
     rows: np.ndarray,
     model: LearnedModel,
     policy: Policy,

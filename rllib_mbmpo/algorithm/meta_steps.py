@@ -56,7 +56,7 @@ class MetaSteps:
             Their median drift over the full length, and the share of rollouts that they agree on.
         """
         agent, meta, policy = self._agent, self.settings, self._agent.policy
-        seed = derive_seed(agent.seed, Purpose.PROBE, agent.counters.fits)
+        seed = derive_seed(agent.seed, Purpose.PROBE, agent.fit_state.fits)
         shape, rng = (
             (len(self.context), PROBE_ROLLOUTS, meta.rollout_length),
             np.random.default_rng(seed),
@@ -90,8 +90,8 @@ class MetaSteps:
     def job(self) -> ImaginationJob:
         """Plans the next one's rollouts."""
         agent = self._agent
-        agent.counters.imagine_draws += 1
-        seed = derive_seed(agent.seed, Purpose.IMAGINE, agent.counters.imagine_draws)
+        agent.policy_state.imagine_draws += 1
+        seed = derive_seed(agent.seed, Purpose.IMAGINE, agent.policy_state.imagine_draws)
         starts, meta = self._starts.draw(self._last, np.random.default_rng(seed)), self.settings
         outside = agent.buffer.outside(self._starts.rows, meta.rollout_length, agent.window)
         starts, outside = (
@@ -107,10 +107,10 @@ class MetaSteps:
         real env is not a noisy one.
         """
         agent, after, self._last = self._agent, sampled.batch, sampled
-        policy, counters = agent.policy, agent.counters
-        counters.update_draws += 1
-        counters.imagined_steps += int(after.mask.sum())
-        generator = torch_generator(derive_seed(agent.seed, Purpose.UPDATE, counters.update_draws))
+        policy, state = agent.policy, agent.policy_state
+        state.update_draws += 1
+        state.imagined_steps += int(after.mask.sum())
+        generator = torch_generator(derive_seed(agent.seed, Purpose.UPDATE, state.update_draws))
         meta = replace(self.settings, lr=self.settings.lr * min(1.0, 2 * (1 - step / self.count)))
         snapshot = Snapshot(policy, agent.critic, agent.meta_optimiser)
         metrics = agent.meta_optimiser.update(
@@ -129,17 +129,17 @@ class MetaSteps:
             snapshot.restore()
             self._count_failure(after)
             return {}
-        counters.failed_updates_in_a_row = 0
-        counters.updates += 1
+        state.failed_updates_in_a_row = 0
+        state.updates += 1
         self.before, self.context = before if meta.inner_adaptation_steps else None, context
         with torch.no_grad():
             agent.adapted.copy_(policy.with_context(policy.weights, context))
         return metrics
 
     def _count_failure(self, batch: Batch) -> None:
-        counters, meta = self._agent.counters, self.settings
-        counters.updates_undone += 1
-        counters.failed_updates_in_a_row += 1
+        state, meta = self._agent.policy_state, self.settings
+        state.updates_undone += 1
+        state.failed_updates_in_a_row += 1
         if not batch.mask.any():
             cause = "the reward function gives NaN or infinity for imagined steps"
         else:
@@ -147,6 +147,6 @@ class MetaSteps:
                 f"the gradient is not finite; check the size of the rewards, lr={meta.lr:g}, "
                 f"critic_lr={meta.critic_lr:g} and inner_lr={meta.inner_lr:g}"
             )
-        if counters.failed_updates_in_a_row >= MAX_FAILED_UPDATES:
+        if state.failed_updates_in_a_row >= MAX_FAILED_UPDATES:
             raise TrainingError(f"{MAX_FAILED_UPDATES} policy updates in a row failed: {cause}.")
         warn(f"A policy update was undone: {cause}.")

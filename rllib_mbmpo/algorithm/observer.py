@@ -8,13 +8,17 @@ from torch import Tensor, nn
 from rllib_mbmpo.algorithm.exploration import Controller, PolicyController
 from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.model.units import Identifier
+from rllib_mbmpo.nets.actions import ActionHead
 from rllib_mbmpo.plant.tracking import Tracker
+
+OVERRULED = 0.1  # Of half an action's range.
 
 
 class Observer(nn.Module):
     """A memory row holds the tracker's, and then the identifier's belief. Zeros start an episode."""
 
     code: Tensor | None
+    slack: Tensor
 
     def __init__(self, tracker: Tracker, unit: Tensor | Identifier | None = None) -> None:
         """`unit` is the code [K] of a known unit of a fleet, or what finds that of another."""
@@ -22,6 +26,9 @@ class Observer(nn.Module):
         self.tracker, self.window = tracker, tracker.window
         self.identifier = unit if isinstance(unit, Identifier) else None
         self.register_buffer("code", unit if isinstance(unit, Tensor) else None)
+        head = ActionHead(self.window.action)
+        slack = OVERRULED * head.in_column_order(head.radius)
+        self.register_buffer("slack", slack, persistent=False)
         self.width = tracker.width + (len(self.identifier.candidates) if self.identifier else 0)
 
     def forward(
@@ -51,6 +58,10 @@ class Observer(nn.Module):
             parts.append(torch.where(has_begun, belief, memory[:, split:]))
         return torch.cat(parts, dim=-1)
 
+    def is_as_asked(self, asked: Tensor, applied: Tensor) -> Tensor:
+        """Says that no operator or interlock has overruled the actions [N, A], [N, 1]."""
+        return ((applied - asked).abs() <= self.slack.to(asked)).all(-1, keepdim=True)
+
     def coded(self, state: Tensor, memory: Tensor) -> Tensor:
         """Returns `state` with the unit's code."""
         code = (
@@ -75,10 +86,10 @@ class Observed:
     ) -> None:
         """Goes on with the trims of the `previous` controller of the same plant, if there is one."""
         self.window, self._controller, self._observer = controller.window, controller, observer
-        self.baseline, self._trims = getattr(controller, "baseline", None), torch.tensor([[trims]])
+        self.baseline, self._trims = getattr(controller, "baseline", None), trims
         self._kept = previous.memory if isinstance(previous, Observed) else None
         self.memory: Tensor | None = None
-        self._last: tuple[Tensor, Tensor] | None = None
+        self._last: tuple[Tensor, Tensor, Tensor] | None = None  # A state, asked and applied.
 
     @torch.no_grad()
     def act(self, state: Tensor, step: int, offset: Tensor | float = 0.0) -> Tensor:
@@ -89,19 +100,20 @@ class Observed:
             if self._kept is not None:
                 self.memory[:, :count] = self._kept[:, :count]
         if observer.width:
-            before, action = self._last or (
-                state,
-                state.new_zeros(len(state), len(self.window.action)),
-            )
+            no_action = state.new_zeros(len(state), len(self.window.action))
+            before, asked, applied = self._last or (state, no_action, no_action)
             has_begun = torch.tensor([[self._last is not None]], device=state.device)
-            self.memory = observer(
-                self.memory, before, action, state, has_begun, self._trims.to(state.device)
-            )
+            is_free = observer.is_as_asked(asked, applied) & self._trims
+            self.memory = observer(self.memory, before, applied, state, has_begun, is_free)
         action = self._controller.act(
             observer.coded(state, self.memory), step, observer.offset(self.memory)
         )
-        self._last = state, action
+        self._last = state, action, action
         return action
+
+    def note_applied(self, action: Tensor) -> None:
+        """Says what the plant has really got of the last action."""
+        self._last = self._last and (*self._last[:2], action)
 
 
 def in_service(policy: Policy, observer: Observer, seed: int | None = None) -> Controller:

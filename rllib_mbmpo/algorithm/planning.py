@@ -36,7 +36,10 @@ class Planner:
         self._policy, self._model = policy, agent.plain_model(known)
         # The critic knows the policy as it was before any refining.
         self._critic = None if refined_reward(agent) else agent.critic
-        self._gamma, self._move_cost = settings.meta.gamma, settings.action_change_cost
+        self._gamma, self._move_cost = (
+            settings.meta.at(agent.fit_state.fitted_rows).gamma,
+            settings.action_change_cost,
+        )
         length = min(max(LEAST_STEPS, policy.window.length), MOST_STEPS)
         self._shapes = (-torch.arange(length)[:, None] / torch.tensor(TIME_CONSTANTS)).exp()
         shape = (ROUNDS, CANDIDATES, len(TIME_CONSTANTS), policy.head.width)

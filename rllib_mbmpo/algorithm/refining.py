@@ -16,12 +16,13 @@ from torch.nn import functional as F
 
 from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
+from rllib_mbmpo.data.set_points import errors
 from rllib_mbmpo.model.rollouts import LearnedModel
 from rllib_mbmpo.model.scoring import evenly
 from rllib_mbmpo.model.units import mixed_codes
 from rllib_mbmpo.nets.optimisers import Adam, Learned, minimise
 from rllib_mbmpo.plant.limits import excess, margins, move_sizes
-from rllib_mbmpo.plant.tracking import TrackingReward, errors, tracking_reward
+from rllib_mbmpo.plant.tracking import TrackingReward, tracking_reward
 
 STEPS, LR, STARTS = 60, 5e-3, 32
 LEAST_LENGTH, STEPS_PER_FRAME, MOST_LENGTH = 25, 2, 70
@@ -55,7 +56,7 @@ def refine(agent: Agent, model: LearnedModel, effort: float) -> None:
     policy, reward = agent.policy, refined_reward(agent)
     if reward is None:
         return
-    rng = np.random.default_rng(derive_seed(agent.seed, Purpose.REFINE, agent.counters.fits))
+    rng = np.random.default_rng(derive_seed(agent.seed, Purpose.REFINE, agent.fit_state.fits))
     test, count = _scenarios(agent, model, 4 * STARTS, rng), math.ceil(effort * STEPS)
 
     @torch.no_grad()

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.algorithm.imagination import draw_noise, imagine_from
-from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.model.rollouts import LearnedModel
 from rllib_mbmpo.plant.limits import violated
@@ -41,14 +41,14 @@ def trial(agent: Agent, model: LearnedModel, horizon: int) -> TrialOutcome:
     The policy that set the record takes part once all recent real episodes fall short of it. So ground
     counts as lost only if the env and the models agree: one may be unlucky, the other wrong.
     """
-    averaging, counters = agent.averaging, agent.counters
+    averaging, state = agent.averaging, agent.policy_state
     recent = (
         [] if agent.settings.is_fleet else _recent_returns(agent.buffer)
     )  # Units' returns differ.
-    if recent and (counters.best_return is None or fmean(recent) >= counters.best_return):
-        counters.best_return = fmean(recent)
+    if recent and (state.best_return is None or fmean(recent) >= state.best_return):
+        state.best_return = fmean(recent)
         averaging.best.copy_(averaging.former)
-    falls_short = bool(recent) and max(recent) < (counters.best_return or 0.0)
+    falls_short = bool(recent) and max(recent) < (state.best_return or 0.0)
     rivals = [agent.policy.weights.detach(), averaging.former, *[averaging.best] * falls_short]
     new, former, *best = episode_gains(agent, model, torch.cat(rivals), min(horizon, LONGEST))
     has_lost = falls_short and all(_earns_less(each, best[0], SURELY) for each in (new, former))
@@ -61,13 +61,14 @@ def go_back(agent: Agent) -> None:
     agent.policy.weights.copy_(agent.averaging.best)
     agent.adapted.copy_(agent.averaging.best)
     agent.averaging.forget()
-    agent.counters.best_return = None
+    agent.policy_state.best_return = None
 
 
-def _recent_returns(buffer: RealBuffer) -> list[float]:
+def _recent_returns(buffer: ReplayBuffer) -> list[float]:
     """Returns those of the last whole episodes, or none while there are too few."""
     bounds = np.append(buffer.episode_starts[-RECENT_EPISODES - 1 :], len(buffer))
-    bounds = bounds[bounds <= buffer.open_rows.start][-RECENT_EPISODES - 1 :]
+    has_ended = buffer.data.terminated[-1] or buffer.data.truncated[-1]
+    bounds = (bounds if has_ended else bounds[:-1])[-RECENT_EPISODES - 1 :]
     returns = [float(buffer.data.reward[start:stop].sum()) for start, stop in pairwise(bounds)]
     return returns if len(returns) == RECENT_EPISODES else []
 
@@ -79,7 +80,7 @@ def _earns_less(gains: Tensor, others: Tensor, errors: float) -> bool:
 
 def episode_gains(agent: Agent, model: LearnedModel, weights: Tensor, length: int) -> Tensor:
     """Runs each of `weights` [W, P] from the same real states and with common random numbers; [W, N]."""
-    seed = derive_seed(agent.seed, Purpose.TRIAL, agent.counters.fits)
+    seed = derive_seed(agent.seed, Purpose.TRIAL, agent.fit_state.fits)
     buffer, size, policy = agent.buffer, model.size, agent.policy
     count = max(2, ROLLOUTS // size)
     rows = buffer.draw_starts(size * count, 1.0, RESET_SHARE, np.random.default_rng(seed))
@@ -102,7 +103,7 @@ def forecast(agent: Agent, model: LearnedModel, horizon: int) -> tuple[float, fl
     Returns:
         Their mean return, and the share of their steps that break a limit.
     """
-    seed = derive_seed(agent.seed, Purpose.DIAGNOSE, agent.counters.fits)
+    seed = derive_seed(agent.seed, Purpose.DIAGNOSE, agent.fit_state.fits)
     rows = np.tile(agent.buffer.episode_starts[-5:], (len(agent.adapted), 1))
     shape, model = (*rows.shape, min(horizon, MAX_FORECAST_STEPS)), replace(model, shaping=None)
     noise = draw_noise(agent.policy, model, shape, torch_generator(seed))

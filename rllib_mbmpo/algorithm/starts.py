@@ -38,7 +38,9 @@ class Starts:
         recent = buffer.data.reward[-MAX_WORKING_ROWS:]
         self._rewarded_rows = np.flatnonzero(rare_rewards(recent)) + len(buffer) - len(recent)
         self._unit_rows = [
-            np.flatnonzero(np.isin(buffer.units, units)) for units in agent.task_units() if units
+            np.flatnonzero(np.isin(buffer.row_regimes, units))
+            for units in agent.task_units()
+            if units
         ]
         self._walks: tuple[Tensor, np.ndarray, np.ndarray] | None = None
 
@@ -48,7 +50,7 @@ class Starts:
         Known physics holds beyond the data, whose few steps may all be alike.
         """
         agent, policy, length = self._agent, self._agent.policy, min(horizon, LONGEST_WALK)
-        seed = derive_seed(agent.seed, Purpose.WALK, agent.counters.fits)
+        seed = derive_seed(agent.seed, Purpose.WALK, agent.fit_state.fits)
         starts, rows = self._real(WALKS, np.random.default_rng(seed))
         noise = draw_noise(policy, model, (*starts.shape[:2], length), torch_generator(seed))
         on_actions = noise[..., : policy.head.width]
@@ -107,5 +109,5 @@ class Starts:
         return states.unflatten(0, (-1, each)).to(agent.device), rows
 
     def _later(self, rows: np.ndarray, steps: np.ndarray | int) -> np.ndarray:
-        later: np.ndarray = np.minimum(rows + steps, self._agent.buffer.last_rows(rows))
-        return later
+        later, _ = self._agent.buffer.ahead(rows, int(np.max(steps)) + 1)
+        return np.asarray(later[np.arange(len(rows)), steps])

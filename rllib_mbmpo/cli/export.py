@@ -29,9 +29,9 @@ def export(
     dynamics_model: MemberModel = None,
 ) -> None:
     """Write the policy as ONNX, or the real steps as a table."""
+    from rllib_mbmpo.cli.tables import SUFFIXES, write_log
     from rllib_mbmpo.deploy.loading import load_actor, load_guard
     from rllib_mbmpo.deploy.onnx_export import export_onnx
-    from rllib_mbmpo.logs.export import SUFFIXES, write_log
     from rllib_mbmpo.storage.resuming import latest_state
 
     suffix = output.suffix.lower()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,12 @@ def plan(experiment: Experiment, resume: bool) -> list[TrialPlan]:
         hint = suggestion(experiment.run.upper(), ALGORITHMS)
         raise InputError(
             f"run is {experiment.run!r}, but must be one of {', '.join(ALGORITHMS)}.{hint}"
+        )
+    parts = re.split(r"[/\\]", experiment.name)
+    if ".." in parts or not parts[0] or PureWindowsPath(experiment.name).drive:
+        raise InputError(
+            f"The experiment's name {experiment.name!r} would lead out of {experiment.local_dir}. "
+            "Give a plain name, and choose the folder with --local-dir."
         )
     is_ours, is_remote = experiment.run in legacy.TUNE_NAMES, is_uri(experiment.local_dir)
     folder = folder_of(experiment) if resume or not is_remote else scratch_folder()

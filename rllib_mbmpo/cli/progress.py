@@ -1,7 +1,7 @@
 """Prints one line per iteration."""
 
 import math
-import re
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +13,7 @@ from rllib_mbmpo.mbmpo.tuning import check_result_keys
 
 COLUMNS = (
     ("iteration", "training_iteration", ",.0f"),
-    ("real steps", "num_env_steps_sampled_lifetime", ",.0f"),
+    ("real steps", "num_real_steps_lifetime", ",.0f"),
     ("return", "env_runners/episode_return_mean", ".5g"),
     ("evaluation", "evaluation/env_runners/episode_return_mean", ".5g"),
     ("model error", "dynamics/validation_error", ".2g"),
@@ -37,7 +37,7 @@ class ProgressTable(Callback):
     ) -> None:
         self._labels, self._watched, self._stop, self._bar = labels, watched, stop, bar
         self._shares: dict[str, float] = {}
-        self._has_header, self._announced = False, set[str]()
+        self._has_header = False
 
     def on_trial_result(
         self, trials: list[Any], trial: Any, result: dict[str, Any], **info: Any
@@ -48,12 +48,10 @@ class ProgressTable(Callback):
         if done := sum(self._shares.values()):
             self._bar.show(done / len(trials))
         flat = flattened({key: value for key, value in result.items() if key != "config"})
-        choices = re.split(r", (?=[a-z])", flat.get("chosen_settings", ""))
-        chosen = {choice.partition("=")[0]: choice for choice in choices if choice}
-        if new := [choice for name, choice in chosen.items() if name not in self._announced]:
-            print(f"Chosen for this env: {', '.join(new)}")
-            self._announced.update(chosen)
+        flat.setdefault("num_real_steps_lifetime", flat.get("num_env_steps_sampled_lifetime", 0))
         if not self._has_header:
+            if chosen := flat.get("chosen_settings"):
+                print(textwrap.fill(f"Chosen for this env: {chosen}", 100, subsequent_indent="  "))
             print("".join(f"{title:>13}" for title, _, _ in COLUMNS))
             self._has_header = True
         if flat.get("timers/evaluation_s") == 0:  # It only repeats the last evaluation.

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from rllib_mbmpo.cli.files import replacing
+from rllib_mbmpo.cli.tables import SUFFIXES, write_log
 from rllib_mbmpo.data.episodes import Transitions
 from rllib_mbmpo.env.episodes import Step
 from rllib_mbmpo.env.making import Env
 from rllib_mbmpo.errors import InputError, require
-from rllib_mbmpo.logs.export import SUFFIXES, write_log
 
 
 class Recorder:

@@ -54,7 +54,7 @@ def settle_resumption(
         if not is_ours:
             trial.restore = checkpoints[-1] if checkpoints else trial.restore
         elif state := _last_state(trial, checkpoints):
-            trial.start, trial.resumed_steps = None, state.counters.real_steps
+            trial.start, trial.resumed_steps = None, state.account.real_steps
             trial.is_finished = _has_stopped(state, stop)
         elif trial.journal is None or not trial.journal.is_dir():
             name = run_folders.first_folder(Path(trial.folder))

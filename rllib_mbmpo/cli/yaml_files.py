@@ -15,6 +15,7 @@ MAX_FILE_BYTES = 2**20
 MAX_VALUES = 100_000
 MAX_DEPTH = 50
 TAG = "tag:yaml.org,2002:"
+JSON_NUMBERS = {"Infinity": ".inf", "-Infinity": "-.inf", "NaN": ".nan"}  # As Python writes them.
 TRUTH_WORDS = re.compile("yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF")  # Those of YAML 1.1.
 
 
@@ -37,6 +38,8 @@ def parse_flag(flag: str, text: str | None) -> dict[str, Any]:
 def _parse(text: str, source: str) -> tuple[dict[str, Any], dict[tuple[str, ...], int]]:
     if text.lstrip().startswith("{"):  # JSON may be indented with tabs, which YAML may not.
         text = re.sub(r"(?m)^\t+", " ", text)
+    if len(re.findall(r",|\n[ \t]*[^\s#]", text)) > MAX_VALUES:  # Parsing those takes long.
+        raise InputError(f"{source} has more values than a config may have.")
     try:
         loader = yaml.YAML(typ="safe", pure=True)
         root = loader.compose(text)
@@ -81,13 +84,15 @@ def _key_lines(root: yaml.Node, source: str) -> dict[tuple[str, ...], int]:
 
 
 def _read_former_spellings(node: yaml.Node, source: str, is_envs: bool) -> None:
-    """Gives Python's `None` and tuples, and YAML 1.1's truth values, the tags of YAML 1.2.
+    """Gives Python's `None`, `NaN` and tuples, and YAML 1.1's truth values, the tags of YAML 1.2.
 
     We know which of our settings are truth values, but not which of an env's.
     """
     word = node.value if isinstance(node, yaml.ScalarNode) and not node.style else ""
     if word == "None":
         node.tag = TAG + "null"
+    elif word in JSON_NUMBERS:
+        node.tag, node.value = TAG + "float", JSON_NUMBERS[word]
     elif node.tag == TAG + "python/tuple":
         node.tag = TAG + "seq"
     elif TRUTH_WORDS.fullmatch(word):

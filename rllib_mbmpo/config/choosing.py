@@ -109,12 +109,16 @@ def anew(settings: Settings, facts: Facts, is_open: Collection[str]) -> Settings
     count = max(settings.dynamics.ensemble_size, min(settings.task_count, MOST_UNIT_TASKS))
     chosen, group = rates(facts, count), settings.meta.rollouts_per_start
     chosen["rollouts_per_task"] = math.ceil(chosen["rollouts_per_task"] / group) * group
-    if not settings.learn_every:
+    if not settings.learn_every or _is_guarded(settings):  # It must not be left alone to run on.
         chosen["learn_every"] = 0
-    plant = settings.environment
-    if plant.limits or plant.baseline is not None or settings.max_real_steps == 0:
+    if _is_guarded(settings) or settings.max_real_steps == 0:
         chosen["optimism"] = 0.0  # Either the unknown is a danger, or no step will explore it.
     return _with(settings, chosen, is_open)
+
+
+def _is_guarded(settings: Settings) -> bool:
+    """Says whether the plant has limits to keep, or a controller in service."""
+    return bool(settings.environment.limits) or settings.environment.baseline is not None
 
 
 def _with(settings: Settings, chosen: dict[str, Any], is_open: Collection[str]) -> Settings:
@@ -126,3 +130,15 @@ def described(settings: Settings, is_open: Collection[str]) -> str:
     """Lists the choices that differ from the defaults of docs/config.md."""
     values, defaults = labelled(as_options(settings)), labelled(as_options(Settings()))
     return ", ".join(f"{k}={values[k]}" for k in is_open if values[k] != defaults[k])
+
+
+def chosen_numbers(settings: Settings) -> dict[str, float]:
+    """Returns the values that run, of the settings that a run may choose, for results and curves."""
+    values, found = labelled(as_options(settings)), dict[str, float]()
+    for label in CHOOSABLE:
+        key, value = label.replace("['", "/").removesuffix("']"), values[label]
+        if label.endswith("['fcnet_hiddens']"):
+            found |= {f"{key}/depth": len(value or ()), f"{key}/width": max(value or [0])}
+        elif label != "angles":
+            found[key] = value or 0
+    return found

@@ -115,7 +115,7 @@ Units = Annotated[
 _Bound = Annotated[float, NUMERIC, AfterValidator(_open_if_infinite)] | None
 Limits = Annotated[
     dict[Entry, Annotated[tuple[_Bound, _Bound], LISTED]],
-    described("a dict from entry to (low, high)"),
+    described("a dict from entry to (low, high), each a number or None"),
 ]
 Moves = Annotated[
     Positive | Annotated[tuple[Positive | None, ...], _only(list | tuple | np.ndarray)],

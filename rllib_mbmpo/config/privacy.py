@@ -9,8 +9,10 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -25,16 +27,31 @@ _SECRET_WORD = (
     r"|(?<![a-z])(pass|pwd?|auth|authori[sz]ation|cookie|bearer|jwt|psk|sig|signature)"
 )
 SECRET_KEY = re.compile(rf"({_SECRET_WORD})s?([\W_]?(key|id|value|hash))?[\W\d_]*$", re.IGNORECASE)
-NUMERIC_SECRET_KEY = re.compile(r"pass(word|wd|code)$", re.IGNORECASE)
-# The user of a URL, a value in a query or a connection string, and an HTTP header's token.
+# These words make a secret of a key wherever they stand in it, as in `password_plc`.
+PLAIN_SECRET_KEY = re.compile(
+    r"pass(word|wd|phrase)|(?<![a-z])(pwd|secret|token|credentials?|api[\W_]?key)(?![a-z])",
+    re.IGNORECASE,
+)
+NUMERIC_SECRET_KEY = re.compile(r"pass(word|wd|code)", re.IGNORECASE)
+_NAMED = rf"({_SECRET_WORD}|(pass(word|wd|phrase)|secret|token)[_-][\w-]+)"
+# The user of a URL; and the value after a flag, or after a key in a query, a header, a DSN or JSON.
 SECRET_IN_TEXT = re.compile(
-    rf"(?<=://)[^/\s]+(?=@)|(?P<kept>({_SECRET_WORD})\s*=\s*|\bbearer\s+)[^;&\s]+", re.IGNORECASE
+    rf"(?<=://)[^/\s]+(?=@)|(?P<kept>{_NAMED}[\"']?\s*[=:]\s*(?:bearer |basic )?|--[\w-]*{_NAMED} +"
+    r"""|\bbearer\s+)("(\\.|[^"])*"|'[^']*'|[^;&\s]+)""",
+    re.IGNORECASE,
 )
 
 
 def state_folder() -> Path:
     """Returns where this user's runs keep what has no other place."""
-    return platformdirs.user_state_path("rllib-mbmpo", appauthor=False)
+    try:
+        return platformdirs.user_state_path("rllib-mbmpo", appauthor=False)
+    except RuntimeError:  # The user has no home folder, as in many a container.
+        folder = Path(tempfile.gettempdir(), f"rllib-mbmpo-{os.getuid()}")
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if folder.lstat().st_uid != os.getuid():
+            raise InputError(f"{folder} is another user's. Set HOME or XDG_STATE_HOME.") from None
+        return folder
 
 
 def masked(value: Any) -> Any:
@@ -80,13 +97,26 @@ def _mapped(change: Callable[[Any, tuple[Any, ...]], Any], value: Any, keys: Any
         items = {key: _mapped(change, item, (*keys, key)) for key, item in value.items()}
         return value if all(items[key] is value[key] for key in value) else items
     if type(value) in (list, tuple):
-        return type(value)(_mapped(change, item, keys) for item in value)
+        pairs = pairwise([None, *value])  # The item after a flag, or a pair's second, is its value.
+        return type(value)(
+            _mapped(change, item, (*keys, before) if names_next(before, len(value)) else keys)
+            for before, item in pairs
+        )
     return change(value, keys)
 
 
+def names_next(item: Any, length: int) -> bool:
+    """Says whether `item` of a list of that `length` is the key of the one after it."""
+    return isinstance(item, str) and bool(
+        re.fullmatch(r"--?[\w-]+", item) or (length == 2 and PLAIN_SECRET_KEY.fullmatch(item))
+    )
+
+
 def _masked_leaf(value: Any, keys: tuple[Any, ...]) -> Any:
+    keys = keys[2:] if keys[:1] == ("units",) else keys  # A unit's name is no key.
     names = [re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(key)) for key in keys]
-    if isinstance(value, str | bytes) and value and any(map(SECRET_KEY.search, names)):
+    is_named = any(SECRET_KEY.search(name) or PLAIN_SECRET_KEY.search(name) for name in names)
+    if isinstance(value, str | bytes) and value and is_named:
         return SECRET
     if type(value) is int and names and NUMERIC_SECRET_KEY.search(names[-1]):
         return SECRET
@@ -100,7 +130,7 @@ def _masked_leaf(value: Any, keys: tuple[Any, ...]) -> Any:
 
 def _is_local(text: str) -> bool:
     """Tells a path of this machine from other text with slashes, such as a ROS topic."""
-    path, home = PurePath(text.removeprefix("file://")), Path.home()
+    path, home = PurePath(text.removeprefix("file://")), Path(os.path.expanduser("~"))
     is_here = path.is_absolute() and len(path.parts) > 1 and os.path.exists(Path(*path.parts[:2]))
     return is_here or (len(home.parts) > 1 and f"{home}{os.sep}" in text)
 

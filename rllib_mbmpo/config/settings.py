@@ -337,7 +337,7 @@ class Settings:
         None,
         "real steps between [updates inside an episode](algorithm.md#learning-inside-an-episode), "
         "or 0 for a plant that cannot wait; "
-        "by default from 100 to 300, but 0 if `train_batch_size` is set",
+        "by default from 100 to 300, but 0 if `train_batch_size`, `limits` or `baseline` is set",
     )
     max_real_steps: CountOrZero | None = setting(
         None, "a [hard cap](clusters.md#the-cap-on-real-steps), evaluation included"

@@ -13,7 +13,15 @@ from rllib_mbmpo.config.privacy import is_withheld
 from rllib_mbmpo.errors import InputError, suggestion
 
 Headings = tuple[str, ...]
-SECONDS = {"ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3_600.0, "days": 86_400.0}
+SECONDS = {
+    "ns": 1e-9,
+    "us": 1e-6,
+    "ms": 1e-3,
+    "s": 1.0,
+    "min": 60.0,
+    "h": 3_600.0,
+    "days": 86_400.0,
+}
 CHOICES = {"decimal": (".", ","), "time_unit": tuple(SECONDS)}
 FLAGS = ("dayfirst", "hold", "late_actions", "normalized_actions")
 

@@ -1,105 +1,153 @@
-"""Keeps every real transition."""
+"""The real steps as the learner sees them: with what it has inferred, and ready to be sampled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from rllib_mbmpo.data.dataset import NO_ROW, Rows
 from rllib_mbmpo.data.episodes import Transitions, as_float
 from rllib_mbmpo.data.window import Window
-from rllib_mbmpo.errors import InputError, warn
+from rllib_mbmpo.errors import warn
 
-MAX_BUFFER_BYTES = 8 * 2**30
 EARLY = 0.3
 # A few short episodes may well be equally long by chance.
 CONVINCING_STEPS, LEAST_LENGTH = 60, 5
 
 
-class RealBuffer:
-    """All real data, in episode order and env units. Nothing is ever dropped.
+class Regime(NamedTuple):
+    """A fleet's unit from a row on. After drift the unit has a new regime, with a code of its own."""
+
+    unit: str
+    first_row: int
+
+
+@dataclass(frozen=True)
+class ReplayBuffer:
+    """A view of the dataset at one moment. A row has the same number here as there.
 
     Attributes:
-        spoilt_rows: Those that a dead reading makes unfit to learn from.
-        codes: Those of a fleet's units, [U, K], on the CPU. The model learner sets them.
+        stored: The steps as they were given.
+        regimes: Those of a fleet's units.
+        codes: Those of the regimes that have been fitted, [R, K], on the CPU.
+        clock_length: An episode that terminates after this many steps is taken to be truncated.
+        implied_reward: Stands in for each stored reward of 0, given `(obs, next_obs)`.
+        spoilt_rows: The rows that a dead reading makes unfit to learn from.
     """
 
-    def __init__(self, obs_width: int, action_width: int) -> None:
-        self._widths = (obs_width, action_width)
-        self._store = Transitions.zeros(0, *self._widths)
-        self._size, self._units = 0, np.zeros(0, dtype=np.int32)
-        self.codes = torch.zeros(0, 0)
-        self.episode_starts = np.zeros(0, dtype=np.int64)
-        self.terminal_rows = self.spoilt_rows = np.zeros(0, dtype=np.int64)
+    stored: Rows
+    regimes: Sequence[Regime] = ()
+    codes: Tensor = field(default_factory=lambda: torch.zeros(0, 0))
+    clock_length: int = 0
+    implied_reward: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
+    spoilt_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=np.int64))
 
     def __len__(self) -> int:
-        return self._size
+        return self.stored.size
 
-    @property
+    def __getitem__(self, rows: np.ndarray | slice) -> Transitions:
+        """Returns those steps. One that its episode was cut off after is truncated."""
+        steps = self.stored.steps[rows]
+        rows = np.arange(len(self))[rows] if isinstance(rows, slice) else rows
+        is_time_up = steps.terminated & (self.positions(rows) + 1 == self.clock_length)
+        is_cut = (self._following(rows) == NO_ROW) & ~np.isin(rows, [*self.stored.latest.values()])
+        truncated = steps.truncated | is_time_up | (is_cut & ~steps.terminated)
+        steps = replace(steps, terminated=steps.terminated & ~is_time_up, truncated=truncated)
+        if self.implied_reward is None:
+            return steps
+        implied = self.implied_reward(steps.obs, steps.next_obs)
+        return replace(steps, reward=np.where(steps.reward == 0, implied, steps.reward))
+
+    @cached_property
     def data(self) -> Transitions:
-        """A view of all rows."""
-        return self._store[: self._size]
+        """All rows. In a fleet, neighbours may be of different episodes: see `in_episodes`."""
+        return self[:]
 
-    @property
-    def units(self) -> np.ndarray:
-        """A view of each row's unit, as an index into `Counters.units`; 0 outside a fleet."""
-        return self._units[: self._size]
+    def in_episodes(self, rows: np.ndarray) -> Transitions:
+        """Returns those steps with each episode in one piece, and an end flag wherever one stops."""
+        rows = rows[np.argsort(self.first_rows(rows), kind="stable")]
+        steps, stops = self[rows], self._following(rows) != np.roll(rows, -1)
+        stops[-1:] = False  # The last episode may be open.
+        return replace(steps, truncated=steps.truncated | (stops & ~steps.terminated))
 
-    def check_room(self, count: int) -> None:
-        """Refuses if `count` more rows would pass the limit. Ask before taking the steps."""
-        row_bytes = 8 * (2 * self._widths[0] + self._widths[1] + 1) + 2
-        if (self._size + count) * row_bytes > MAX_BUFFER_BYTES:
-            raise InputError(
-                f"{self._size + count:,} real steps of {row_bytes} bytes pass the buffer's limit of "
-                f"{MAX_BUFFER_BYTES / 2**30:g} GiB. Use fewer steps or a smaller observation."
-            )
+    def recent(self, count: int, first_row: int = 0) -> Transitions:
+        """Is `in_episodes` for the newest `count` rows, but none before `first_row`."""
+        return self.in_episodes(np.arange(max(first_row, len(self) - count), len(self)))
 
-    @property
-    def open_rows(self) -> slice:
-        """The rows of the last episode if it has not ended, or else none."""
-        last = self.data[-1:]
-        is_open = len(last) and not (last.terminated[0] or last.truncated[0])
-        return slice(self.episode_starts[-1] if is_open else self._size, self._size)
+    @cached_property
+    def episode_starts(self) -> np.ndarray:
+        """The first row of each episode."""
+        return np.flatnonzero(self.stored.column("position") == 0)
 
-    def end_episode(self) -> None:
-        """Truncates the open episode, if there is one."""
-        self._store.truncated[self.open_rows][-1:] = True
+    @cached_property
+    def terminal_rows(self) -> np.ndarray:
+        """The rows at which an episode terminates."""
+        return np.flatnonzero(self.data.terminated)
 
-    def truncate_instead(self, rows: np.ndarray) -> None:
-        """Turns the terminations at `rows` into truncations."""
-        self._store.terminated[rows], self._store.truncated[rows] = False, True
-        self.terminal_rows = np.setdiff1d(self.terminal_rows, rows)
+    def first_rows(self, rows: np.ndarray) -> np.ndarray:
+        """Returns where the episode of each of `rows` begins."""
+        return self.stored.column("first")[rows].astype(np.int64)
 
-    def add(self, episodes: Transitions, units: int | np.ndarray = 0) -> None:
-        """Appends steps. They continue their unit's open episode, and may leave their last one open."""
-        if not len(episodes):
-            return
-        if self._size and self.units[-1] != np.ravel(units)[0]:
-            self.end_episode()
-        continues = self.open_rows.start < self._size
-        start, stop = self._size, self._size + len(episodes)
-        if stop > len(self._store):
-            old = self.data
-            self._store = Transitions.zeros(max(stop, start * 3 // 2), *self._widths)
-            self._write(0, old)
-            self._units = np.resize(self._units, len(self._store))
-        self._write(start, episodes)
-        self._size, self._units[start:stop] = stop, units
-        firsts = start + episodes.episode_bounds()[0][int(continues) :]
-        self.episode_starts = np.append(self.episode_starts, firsts)
-        terminal = start + np.flatnonzero(episodes.terminated)
-        self.terminal_rows = np.append(self.terminal_rows, terminal)
+    def positions(self, rows: np.ndarray) -> np.ndarray:
+        """Counts the earlier steps in the episode of each of `rows`."""
+        return self.stored.column("position")[rows].astype(np.int64)
 
-    def _write(self, start: int, rows: Transitions) -> None:
-        for name, array in vars(rows).items():
-            getattr(self._store, name)[start : start + len(rows)] = array
+    def _following(self, rows: np.ndarray) -> np.ndarray:
+        following = self.stored.storage["following"][rows]
+        return np.where(following < len(self), following, NO_ROW)
+
+    def ahead(self, rows: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """Follows each of `rows` through its episode, whose last row repeats once it is reached.
+
+        Returns:
+            `length` rows from each on, [N, H], and which of those are no such repeat.
+        """
+        later = np.repeat(rows[None], length, axis=0)
+        for step in range(1, length):
+            later[step] = np.maximum(later[step - 1], self._following(later[step - 1]))
+        return later.T, np.diff(later, axis=0, prepend=NO_ROW).T > 0
+
+    def behind(self, rows: np.ndarray, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Lists the `count` steps before `rows`, oldest first: their rows, and which of them exist."""
+        steps = []
+        for _ in range(count):
+            previous = self.stored.storage["previous"][rows]
+            rows = np.where(previous == NO_ROW, rows, previous)
+            steps.append((rows, previous != NO_ROW))
+        return steps[::-1]
+
+    def regimes_of(self, rows: np.ndarray) -> np.ndarray:
+        """Returns each row's place in `regimes`; the next free place for a unit that has none yet."""
+        names, units = self.stored.unit_names, self.stored.column("unit")[rows]
+        found = np.full(rows.shape, len(self.regimes))
+        for index, (name, first_row) in enumerate(self.regimes):
+            found[(units == names.index(name)) & (rows >= first_row)] = index
+        return found
+
+    @cached_property
+    def row_regimes(self) -> np.ndarray:
+        """`regimes_of` all rows."""
+        return self.regimes_of(np.arange(len(self)))
+
+    def rows_of(self, unit: str) -> np.ndarray:
+        """Returns the rows of one of a fleet's units; outside a fleet, "" has all."""
+        names = self.stored.unit_names
+        return np.flatnonzero(self.stored.column("unit") == (*names, unit).index(unit))
 
     def completed(self, rows: np.ndarray, window: Window) -> Transitions:
         """Returns the steps `rows`. One that `is_unfinished` is taken to go on as the one before."""
-        steps = self.data[rows]
+        steps = self[rows]
         if (unknown := steps.is_unfinished).any():
-            before = self.data.obs[np.maximum(rows - 1, self.first_rows(rows))[unknown]]
+            ((before, _),) = self.behind(rows[unknown], 1)
             is_quantity = [not column.classes for column in window.obs]
-            steps.next_obs[unknown] += (steps.obs[unknown] - before) * is_quantity
+            steps.next_obs[unknown] += (steps.obs[unknown] - self[before].obs) * is_quantity
         return steps
 
     def sound(self, rows: np.ndarray) -> np.ndarray:
@@ -107,34 +155,23 @@ class RealBuffer:
         kept = rows[~np.isin(rows, self.spoilt_rows)]
         return kept if len(kept) else rows
 
-    def first_rows(self, rows: np.ndarray) -> np.ndarray:
-        """Returns where the episode of each of `rows` begins."""
-        return self.episode_starts[np.searchsorted(self.episode_starts, rows, side="right") - 1]
-
-    def last_rows(self, rows: np.ndarray) -> np.ndarray:
-        """Returns the last row of the episode of each of `rows`."""
-        stops = np.append(self.episode_starts, self._size)
-        return stops[np.searchsorted(self.episode_starts, rows, side="right")] - 1
-
     def states(self, rows: np.ndarray, window: Window) -> Tensor:
         """Returns the state at each of `rows`, [N, S], by replaying its own episode's last steps."""
-        first, data = self.first_rows(rows), self._store
-        state = window.start(as_float(data.obs[np.maximum(rows - window.lookback, first)]))
-        for back in range(window.lookback, 0, -1):
-            step = data[np.maximum(rows - back, first)]
+        past, stored = self.behind(rows, window.lookback), self.stored.steps
+        state = window.start(as_float(stored.obs[past[0][0] if past else rows]))
+        for earlier, exists in past:
+            step = self[earlier] if window.with_rewards else stored[earlier]
             shifted = window.shift(state, *map(as_float, (step.action, step.reward, step.next_obs)))
-            state = torch.where(torch.from_numpy(rows - back >= first)[:, None], shifted, state)
-        if window.code_size:
-            state = window.with_code(state, self.codes_of(self._units[rows]))
+            state = torch.where(torch.from_numpy(exists)[:, None], shifted, state)
+        if window.code_size:  # A regime that has not been fitted yet has zeros.
+            regimes = np.minimum(self.regimes_of(rows), len(self.codes))
+            state = window.with_code(state, F.pad(self.codes, (0, 0, 0, 1))[regimes])
         return state
-
-    def codes_of(self, units: np.ndarray) -> Tensor:
-        """Returns the code of each of `units`; zeros for one that has not been fitted yet."""
-        return F.pad(self.codes, (0, 0, 0, 1))[np.minimum(units, len(self.codes))]
 
     def latest_state(self, window: Window) -> Tensor:
         """Returns the state that the last row has led to, [1, S]."""
-        last, before = self.data[-1:], self.states(np.array([self._size - 1]), window)
+        row = np.array([len(self) - 1])
+        last, before = self[row], self.states(row, window)
         return window.shift(before, *map(as_float, (last.action, last.reward, last.next_obs)))
 
     def outside(self, rows: np.ndarray, length: int, window: Window) -> Tensor:
@@ -144,8 +181,8 @@ class RealBuffer:
         """
         if not window.exogenous:
             return torch.zeros(len(rows), length, 0)
-        later = np.minimum(rows[:, None] + np.arange(length), self.last_rows(rows)[:, None])
-        return as_float(self._store.next_obs[later[..., None], window.exogenous])
+        later, _ = self.ahead(rows, length)
+        return as_float(self.stored.column("next_obs")[later[..., None], window.exogenous])
 
     def draw_starts(
         self,
@@ -167,16 +204,14 @@ class RealBuffer:
                 episode has no start to speak of.
             among: The rows to draw from, in order; by default all.
         """
-        size = self._size if among is None else len(among)
-        if recency == 1:
-            rows = rng.integers(size, size=count)
-        else:
-            rows = size - 1 - (size * rng.random(count) ** recency).astype(np.int64)
+        size = len(self) if among is None else len(among)
+        rows = size - 1 - (size * rng.random(count) ** recency).astype(np.int64)
         rows = rows if among is None else among[rows]
         if early_share and len(self.episode_starts) > 1:
             first = self.first_rows(rows)
             early = first + (EARLY * (rows - first) * rng.random(count)).astype(np.int64)
-            rows = np.where(rng.random(count) < early_share, early, rows)
+            is_early = (rng.random(count) < early_share) & (self.first_rows(early) == first)
+            rows = np.where(is_early, early, rows)
         resets = rng.choice(self.episode_starts, count) if among is None else self.first_rows(rows)
         return np.resize(self.sound(np.where(rng.random(count) < reset_share, resets, rows)), count)
 
@@ -184,36 +219,39 @@ class RealBuffer:
         self, rows: np.ndarray, count: int, reach: int, rng: np.random.Generator
     ) -> np.ndarray:
         """Draws `count` rows, each up to `reach` steps before one of `rows` in the same episode."""
-        later = rng.choice(rows, count)
-        return np.maximum(later - rng.integers(1, reach + 1, count), self.first_rows(later))
+        past = np.stack([earlier for earlier, _ in self.behind(rng.choice(rows, count), reach)])
+        return np.asarray(past[rng.integers(reach, size=count), np.arange(count)])
 
     def held_out(self, rows: np.ndarray, ratio: float, block: int = 1) -> np.ndarray:
-        """Says which of `rows` are validation data, which comes in runs of `block` rows.
+        """Says which of `rows` are validation data, which comes in runs of `block` steps.
 
         The answer depends on the row alone, so it never changes and validation data is never
         trained on. Multiples of the golden ratio spread it evenly without following any period of
         the env. Terminal steps are too rare to spare.
         """
-        position = ((rows // block + 1) * 0.6180339887498949) % 1.0
-        return (position < ratio) & ~self._store.terminated[rows] & (rows > 0)
+        return self._is_in_share(rows, block, 0.6180339887498949, 0.0, ratio)
 
     def left_out(self, rows: np.ndarray, share: float, block: int, member: int) -> np.ndarray:
         """Says which of `rows` one member never trains on. Each member's part follows the last one's."""
-        position = ((rows // block + 1) * 0.41421356237309515 - member * share) % 1.0
-        return (position < share) & ~self._store.terminated[rows] & (rows > 0)
+        return self._is_in_share(rows, block, 0.41421356237309515, member * share, share)
+
+    def _is_in_share(
+        self, rows: np.ndarray, block: int, stride: float, start: float, share: float
+    ) -> np.ndarray:
+        blocks = (self.first_rows(rows) + self.positions(rows)) // block
+        is_drawn = ((blocks + 1) * stride - start) % 1.0 < share
+        return np.asarray(is_drawn & ~self.stored.column("terminated")[rows] & (rows > 0))
 
 
-def mend_clock_ends(buffer: RealBuffer, known: int) -> int:
-    """Makes truncations of the ends at that limit. Returns it: `known`, one found now, or 0."""
-    ends = buffer.terminal_rows
-    lengths = ends + 1 - buffer.first_rows(ends)
-    if not known and len(ends) > 1 and lengths.min() == lengths.max() >= LEAST_LENGTH:
-        starts, stops = buffer.data.episode_bounds()
-        if lengths.sum() >= CONVINCING_STEPS and (stops - starts).max() == lengths[0]:
-            known = int(lengths[0])
-            warn(
-                f"Every episode terminates after exactly {known} steps. That is taken for a time "
-                "limit, and so for a truncation. Return it as `truncated`, or set horizon."
-            )
-    buffer.truncate_instead(np.asarray(ends[lengths == known]))
-    return known
+def find_clock_length(buffer: ReplayBuffer) -> int:
+    """Returns the length of a time limit that the env reports as a termination, or 0."""
+    lengths = buffer.positions(buffer.terminal_rows) + 1
+    if len(lengths) < 2 or lengths.sum() < CONVINCING_STEPS or lengths.min() < LEAST_LENGTH:
+        return 0
+    if lengths.min() <= buffer.stored.column("position").max():  # Some episode has gone on longer.
+        return 0
+    warn(
+        f"Every episode terminates after exactly {lengths[0]} steps. That is taken for a time "
+        "limit, and so for a truncation. Return it as `truncated`, or set horizon."
+    )
+    return int(lengths[0])

@@ -30,7 +30,8 @@ class Transition(NamedTuple):
 class Transitions:
     """Real steps in episode order and env units. An episode's last row has an end flag.
 
-    Only the last episode may still be open, and so lack one.
+    Only the last episode may still be open, and so lack one. Rows that are picked from the dataset
+    by their numbers are in no such order.
 
     Shapes: `obs` and `next_obs` [N, O], `action` [N, A], the others [N].
     """

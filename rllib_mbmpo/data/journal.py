@@ -9,10 +9,13 @@ from __future__ import annotations
 import base64
 import json
 import os
+import shutil
+import sys
 import time
+import uuid
 import zlib
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,28 +51,23 @@ class JournalFile:
 
     def write(self, record: Mapping[str, Any]) -> None:
         """Appends one record."""
-        text = json.dumps(record).encode()
+        encoded = {**record, "step": _encoded(record["step"])} if "step" in record else record
+        text = json.dumps(encoded).encode()
         self._crc = zlib.crc32(text, self._crc)
         line = _line(self._crc, text) + b"\n"
         try:
             while line:
                 line = line[self._file.write(line) :]
             if time.monotonic() - self._synced_at > SYNC_EVERY_S:
-                os.fsync(self._file.fileno())
+                sync(self._file.fileno())
                 self._synced_at = time.monotonic()
-        except OSError as error:
-            self.close()  # The torn record must stay the last.
-            raise self._failure(error) from None
+        except BaseException as error:
+            self.close()  # A torn record must stay the last.
+            raise self._failure(error) if isinstance(error, OSError) else error from None
 
-    def write_step(self, row: Transition, **notes: Any) -> None:
-        """Appends a step, as little-endian float64 in Base64: exact, and far quicker than digits."""
-        rest = (row.reward, row.terminated, row.truncated)
-        values = np.concatenate([row.obs, row.next_obs, row.action, rest], dtype="<f8")
-        self.write({"step": base64.b64encode(values.tobytes()).decode(), **notes})
-
-    def finish(self, record: Mapping[str, Any]) -> None:
-        """Appends the last record, and marks the file as whole."""
-        self.write(record)
+    def finish(self) -> None:
+        """Marks the file as whole."""
+        self.write({"end": 1})
         self.close()
         with suppress(FileNotFoundError):  # Its folder has moved. The last record says as much.
             self.path.replace(finished(self.path))
@@ -82,6 +80,16 @@ class JournalFile:
         return TrainingError(f"Cannot write the journal {self.path}: {error.strerror}.")
 
 
+def sync(descriptor: int) -> None:
+    """Returns once a file is on the disk. On macOS, `fsync` leaves it in the drive's cache."""
+    os.fsync(descriptor)
+    if sys.platform == "darwin":
+        import fcntl
+
+        with suppress(OSError):  # Not every file system has it.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
 def force_to_disk(*paths: Path) -> None:
     """Makes files, and the entries of folders, survive a power cut."""
     for path in paths:
@@ -90,7 +98,7 @@ def force_to_disk(*paths: Path) -> None:
         with suppress(*[OSError] * is_folder):
             descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
             try:
-                os.fsync(descriptor)
+                sync(descriptor)
             finally:
                 os.close(descriptor)
 
@@ -129,8 +137,32 @@ def damaged(path: Path, problem: str) -> InputError:
     )
 
 
-def step_of(record: Record, obs_width: int) -> Transition:
-    """Undoes `JournalFile.write_step`."""
+def _encoded(step: Transition) -> str:
+    """Gives little-endian float64 in Base64: exact, and far quicker than digits."""
+    rest = (step.reward, step.terminated, step.truncated)
+    values = np.concatenate([step.obs, step.next_obs, step.action, rest], dtype="<f8")
+    return base64.b64encode(values.tobytes()).decode()
+
+
+def with_step(record: Record, obs_width: int) -> Record:
+    """Decodes the step of a record that has been read, if it has one."""
+    if "step" not in record:
+        return record
     values = np.frombuffer(base64.b64decode(record["step"]), dtype="<f8")
     obs, next_obs, action, rest = np.split(values, [obs_width, 2 * obs_width, -3])
-    return Transition(obs, action, float(rest[0]), next_obs, bool(rest[1]), bool(rest[2]))
+    step = Transition(obs, action, float(rest[0]), next_obs, bool(rest[1]), bool(rest[2]))
+    return record | {"step": step}
+
+
+@contextmanager
+def staging_folder(parent: Path) -> Iterator[Path]:
+    """Yields a hidden folder in `parent`, for files that are to be moved into place, and removes it.
+
+    On Windows, files from a folder of `tempfile` would stay closed to other accounts.
+    """
+    folder = parent / f".partial-{uuid.uuid4().hex}"
+    try:
+        folder.mkdir()
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -20,6 +20,7 @@ LEAST_FREEDOM = 0.003  # The share of an action's variance that the observation 
 DOUBT = 1.3  # What a score must exceed the largest of chance by, in standard deviations.
 EXPLAINS_MUCH, EXPLAINS_LITTLE = 0.3, 0.85  # The shares of a residual that are left.
 PAST_STEPS = 4
+JUMP = 4.0  # In changes that four steps in five stay within.
 ORDER, TERMS, CLEAR_DELAY = 8, 3, 25.0  # Past observations, past actions, and a gain in the score.
 Residuals = Callable[[np.ndarray], np.ndarray]
 
@@ -44,9 +45,8 @@ def responses(steps: Transitions, obs: Columns, action: Columns) -> list[Respons
     state = _features(steps.obs, obs)
     if len(steps) < max(LEAST_ROWS, 4 * state.shape[1]) or state.shape[1] > MOST_FEATURES:
         return None
-    change = _features(steps.next_obs, obs) - state
+    change = _without_jumps(_features(steps.next_obs, obs) - state)
     beyond_state = _residuals(state)
-    outcomes = _unit(beyond_state(np.column_stack([change, steps.reward])))
     centred, found = state - state.mean(0), []
     is_plants = np.repeat(
         [not (c.exogenous or c.classes) for c in obs], [c.classes or 1 for c in obs]
@@ -68,7 +68,12 @@ def responses(steps: Transitions, obs: Columns, action: Columns) -> list[Respons
         lagged = [_earlier(own, steps, lag) for lag in range(LONGEST_DELAY + 1)]
         # An effect may be even, or change its sign with the state.
         others = np.hstack([own**2, (own[:, :, None] * centred[:, None]).reshape(len(own), -1)])
-        scores = np.abs(_unit(beyond_state(np.hstack([*lagged, others]))).T @ outcomes)
+        # What the other actions explain is no chance, and would pass for this one's effect.
+        rivals = _features(steps.action, action, without=index)
+        beyond_rest = _residuals(np.hstack([state, rivals]))
+        outcomes = _unit(beyond_rest(np.column_stack([change, steps.reward])))
+        tried = _unit(beyond_rest(np.hstack([*lagged, others])))
+        scores = np.abs(tried.T @ outcomes) / _inflation(tried, outcomes)
         chance = (np.sqrt(2 * np.log(scores.size)) + DOUBT) / np.sqrt(len(steps))
         by_delay = scores[: -others.shape[1], :-1].reshape(len(lagged), -1).max(1)
         inputs = [each[rows] for each in lagged[: reach + 1]]
@@ -141,13 +146,27 @@ def is_logged_late(steps: Transitions, obs: Columns, action: Columns) -> bool:
     return bool(needs_later.any() and not needs_past.any())
 
 
-def _features(values: np.ndarray, columns: Columns) -> np.ndarray:
+def _without_jumps(change: np.ndarray) -> np.ndarray:
+    """Clips rare, large changes, such as an angle's at its seam, which would drown the rest."""
+    most = JUMP * np.quantile(np.abs(change), 0.8, axis=0)
+    return np.where(most > 0, change.clip(-most, most), change)
+
+
+def _inflation(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Returns by how much slow columns of unit length correlate more by chance (Bartlett), [F, S]."""
+    lags = range(1, 1 + len(first) // 10)[:LONGEST_DELAY]
+    own = [np.array([np.vecdot(x[lag:].T, x[:-lag].T) for lag in lags]) for x in (first, second)]
+    return np.asarray(np.sqrt(np.maximum(1, 1 + 2 * own[0].T @ own[1])))
+
+
+def _features(values: np.ndarray, columns: Columns, without: int | None = None) -> np.ndarray:
     """Makes categories one-hot."""
     parts = [
         values[:, [i]] == c.low + np.arange(c.classes) if c.classes else values[:, [i]]
         for i, c in enumerate(columns)
+        if i != without
     ]
-    return np.hstack(parts).astype(np.float64)
+    return np.hstack([values[:, :0], *parts]).astype(np.float64)
 
 
 def _earlier(values: np.ndarray, steps: Transitions, lag: int) -> np.ndarray:

@@ -21,6 +21,8 @@ from rllib_mbmpo.errors import InputError
 MAX_FEATURES = 4_096
 MASK_KEY = "action_mask"
 LARGEST_VALUE = 1e30
+MOST_ROUNDING = 0.25  # Of a reading's standard deviation.
+NEGLIGIBLE_STD = 1e-3  # A large constant may jitter by this much, as from a solver.
 LEAF_TYPES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 Path = tuple[str | int, ...]
 Leaf = Any  # One of LEAF_TYPES. Their annotations allow a shape of None, which they never have.
@@ -351,3 +353,15 @@ def space_from_json(data: Mapping[str, Any]) -> spaces.Space[Any]:
     if np.issubdtype(dtype, np.floating):
         low, high = low.astype(dtype), high.astype(dtype)
     return spaces.Box(low, high, dtype=dtype)
+
+
+def check_resolution(space: FlatSpace, rows: np.ndarray) -> None:
+    """Refuses readings `rows` [N, O] whose changes are lost in float32, beside their large offset."""
+    stds = rows.std(0)
+    rounding = np.sqrt(np.square(rows - rows.astype(np.float32)).mean(0))
+    for index in np.flatnonzero((rounding > MOST_ROUNDING * stds) & (stds > NEGLIGIBLE_STD)):
+        raise InputError(
+            f"{space.names[index]} varies by about {stds[index]:.3g} around {rows[:, index].mean():.6g}, "
+            "which the networks' float32 cannot resolve. Subtract that offset from the reading. The "
+            "steps so far are kept: `rllib export` writes them out, to be shifted and given as a log."
+        )

@@ -15,8 +15,7 @@ from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.spaces import FlatSpace, read_back
 from rllib_mbmpo.errors import InputError
-
-OVERRULED = 0.1  # Of half an action's range.
+from rllib_mbmpo.nets.modes import own_torch_modes
 
 
 class Actor(nn.Module):
@@ -71,9 +70,7 @@ class Actor(nn.Module):
             applied = asked if prev_action is None else prev_action
             state = torch.where(chooser > 0, window.shift(before, applied, prev_reward, obs), state)
         if self.observer.width:
-            # An operator or an interlock may have overruled the policy.
-            slack = OVERRULED * self.policy.head.in_column_order(self.policy.head.radius)
-            is_own = (chooser == 1) & ((applied - asked).abs() <= slack).all(-1, keepdim=True)
+            is_own = (chooser == 1) & self.observer.is_as_asked(asked, applied)
             observed = self.observer(observed, before, applied, state, chooser > 0, is_own)
         return self.observer.coded(state, observed), observed
 
@@ -95,6 +92,7 @@ class Actor(nn.Module):
         )
         return memory[:, : self.memory_width]
 
+    @own_torch_modes()
     @torch.no_grad()
     def act(
         self,

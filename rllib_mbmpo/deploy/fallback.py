@@ -12,6 +12,7 @@ from rllib_mbmpo.data.spaces import read_back
 from rllib_mbmpo.deploy.actor import LoadedPolicy
 from rllib_mbmpo.deploy.guard import DEAD, FAR, STATUSES, Guard
 from rllib_mbmpo.errors import InputError, warn
+from rllib_mbmpo.nets.modes import own_torch_modes
 from rllib_mbmpo.plant.baseline import checked_action
 from rllib_mbmpo.plant.bumpless import in_step
 
@@ -28,7 +29,7 @@ class GuardedPolicy(LoadedPolicy):
         self._follow = getattr(self._fallback, "follow", None)
         self._good = guard.usual.double().numpy()
         self._last: tuple[np.ndarray, np.ndarray] | None = None  # The reading and the action.
-        self._hold = torch.zeros(1, guard.hold_width)
+        self._hold = guard.usual.new_zeros(1, guard.hold_width)
         self._in_charge: Any = None  # The fallback, or a copy of it that is in step.
 
     def reset(self) -> None:
@@ -37,6 +38,7 @@ class GuardedPolicy(LoadedPolicy):
         self._last = self._in_charge = None
         self._hold = torch.zeros_like(self._hold)
 
+    @own_torch_modes()
     @torch.no_grad()
     def __call__(self, obs: Any, prev_reward: Any = None, applied_action: Any = None) -> Any:
         """Like a plain policy's, for one observation. Afterwards `status` says who acted, and why."""

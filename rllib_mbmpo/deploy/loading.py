@@ -14,7 +14,7 @@ from rllib_mbmpo.algorithm.observer import Observer
 from rllib_mbmpo.algorithm.planning import Planner
 from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.config.options import NESTED, parse, refuse_unknown
-from rllib_mbmpo.data.counters import Counters
+from rllib_mbmpo.data.ledger import Monitor
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.deploy.actor import Actor, LoadedPolicy
 from rllib_mbmpo.deploy.fallback import GuardedPolicy
@@ -58,7 +58,7 @@ def load_policy(
         agent = _fitted_agent(path, code, "load_policy")
         actor = _actor(agent, unit)
         actor.planner = _planner(agent, reward_fn) if plan else None
-        guard = None if fallback is None else _guard(agent, actor)
+        guard = None if fallback is None else _guard(agent, actor, unit)
     return LoadedPolicy(actor) if guard is None else GuardedPolicy(guard, fallback)
 
 
@@ -67,8 +67,7 @@ def load_actor(path: PathLike, unit: str | None = None, **code: Any) -> Actor:
     """Reads the policy; and the models, only if it has to identify its unit."""
     with checkpoint_at(path) as folder:
         checkpoint = Checkpoint.read(folder, prefixes=("agent/policy.", "agent/codes"))
-    is_fleet, counters = checkpoint.settings.is_fleet, checkpoint.counters
-    if is_fleet and unit is None:
+    if checkpoint.settings.is_fleet and unit is None:
         return _actor(_fitted_agent(path, code, "load_policy"), unit)
     settings = checkpoint.settings_with(
         labelled_code(code, checkpoint), "load_policy", [POLICY_CODE]
@@ -84,14 +83,16 @@ def load_actor(path: PathLike, unit: str | None = None, **code: Any) -> Actor:
     if unit is None:
         return Actor(policy, obs, action)
     codes = torch.from_numpy(checkpoint.arrays.get("agent/codes", np.zeros(0)))
-    return Actor(policy, obs, action, Observer(policy.tracker, _code_of(unit, counters, codes)))
+    return Actor(
+        policy, obs, action, Observer(policy.tracker, _code_of(unit, checkpoint.monitor, codes))
+    )
 
 
 @own_torch_modes()
 def load_guard(path: PathLike, unit: str | None = None, **code: Any) -> Guard:
     """Reads the policy with all that it takes to guard it."""
     agent = _fitted_agent(path, code, "load_policy")
-    return _guard(agent, _actor(agent, unit))
+    return _guard(agent, _actor(agent, unit), unit)
 
 
 @own_torch_modes()
@@ -107,10 +108,10 @@ def load_model(path: PathLike, *, unit: str | None = None, **code: Any) -> Loade
     buffer, name = agent.buffer, agent.settings.unit(unit)
     model = LearnedModel(agent.ensemble, terminal_rewards=agent.terminal_rewards())
     misses = known_misses(model, buffer, agent.calibration, agent.settings.dynamics)
-    starts, stops = buffer.data.episode_bounds()
-    horizon = agent.counters.episode_limit or int((stops - starts).max())  # Format 1 lacks it.
-    own = _code_of(name, agent.counters, agent.codes) if name else torch.zeros(0)
-    starts = starts[agent.counters.steps_of(name, buffer.units[starts])] if name else starts
+    rows = buffer.rows_of(name)
+    horizon = agent.fit_state.episode_limit or 1 + int(buffer.positions(rows).max())  # Format 1.
+    own = _code_of(name, agent.ledger.monitor, agent.codes) if name else torch.zeros(0)
+    starts = rows[buffer.positions(rows) == 0]
     return LoadedModel(
         model, (agent.obs, agent.action), misses, buffer.data.obs[starts], horizon, own
     )
@@ -119,14 +120,14 @@ def load_model(path: PathLike, *, unit: str | None = None, **code: Any) -> Loade
 def _fitted_agent(path: PathLike, code: Mapping[str, Any], call: str) -> Agent:
     with checkpoint_at(path) as folder:
         checkpoint = Checkpoint.read(folder)
-    if not checkpoint.counters.fits:
+    if not checkpoint.fit_state.fits:
         raise InputError(
             f"The run in {path} has not fitted its models yet. Call train() or learn()."
         )
     given = labelled_code(code, checkpoint)
     if call == "load_model" and POLICY_CODE not in given:
         checkpoint = checkpoint.without_policy()
-    return checkpoint.agent(checkpoint.settings_with(given, call))
+    return checkpoint.agent_with(given, call)
 
 
 def labelled_code(code: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
@@ -142,9 +143,9 @@ def labelled_code(code: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, 
     return {label: value for label, value in given.items() if value is not None}
 
 
-def _code_of(unit: object, counters: Counters, codes: Tensor) -> Tensor:
+def _code_of(unit: object, monitor: Monitor, codes: Tensor) -> Tensor:
     """Refuses a unit that no fit has seen."""
-    places = {name: index for index, name in enumerate(counters.units[: len(codes)])}
+    places = {name: index for index, (name, _) in enumerate(monitor.regimes[: len(codes)])}
     if str(unit) not in places:
         known = (
             f"It knows {', '.join(places):.400}.{suggestion(str(unit), places)}"
@@ -159,20 +160,21 @@ def _actor(agent: Agent, unit: str | None) -> Actor:
     own = (
         None
         if unit is None
-        else Observer(agent.policy.tracker, _code_of(unit, agent.counters, agent.codes))
+        else Observer(agent.policy.tracker, _code_of(unit, agent.ledger.monitor, agent.codes))
     )
     return Actor(agent.policy, agent.obs, agent.action, own or agent.observer())
 
 
-def _guard(agent: Agent, actor: Actor) -> Guard:
-    return Guard(actor, LearnedModel(agent.ensemble), agent.buffer.data)
+def _guard(agent: Agent, actor: Actor, unit: str | None) -> Guard:
+    steps = agent.ledger.steps_of(None if unit is None else str(unit))
+    return Guard(actor, LearnedModel(agent.ensemble), steps)
 
 
 def _planner(agent: Agent, reward_fn: Callable[..., Any] | str | None) -> Planner:
     if function := parse({"reward_fn": reward_fn}).environment.reward_fn:
         flats = (agent.obs, agent.action, agent.obs)
         return Planner(agent, UserFunction(function, "reward_fn", flats, np.float32))
-    if agent.counters.has_new_goal:
+    if agent.fit_state.has_new_goal:
         raise InputError(
             "This policy has learned from a reward_fn that differs from the stored rewards, and the "
             "models know only those. Pass it again: load_policy(folder, plan=True, reward_fn=...)."

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from rllib_mbmpo.algorithm.agent import Agent
-from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.episodes import Transitions
 from rllib_mbmpo.data.responses import without_effect
 from rllib_mbmpo.env.functions import disagreements
@@ -28,14 +28,20 @@ def check_functions(agent: Agent, simulator: Simulator) -> None:
     """Tries the user's functions on the first real steps, and compares them with those."""
     for note in simulator.pass_over_failing(agent.buffer.data):
         warn(note)
-    if not agent.counters.fits:
+    if not agent.fit_state.fits:
         for message in disagreements(simulator.reward, simulator.termination, agent.buffer.data):
             warn(message)
 
 
-def advise(agent: Agent, model: LearnedModel, report: FitReport, reward_is_learned: bool) -> None:
-    """Warns about rewards that mislead, about what cannot be predicted, and about hidden state."""
-    counters, steps = agent.counters, agent.buffer.data[-MAX_WORKING_ROWS:]
+def advise(
+    agent: Agent,
+    model: LearnedModel,
+    report: FitReport,
+    reward_is_learned: bool,
+    advised: list[str],
+) -> None:
+    """Warns about misleading rewards, unpredictable entries and hidden state, unless `advised` of it."""
+    steps = agent.buffer.recent(MAX_WORKING_ROWS)
     topics: dict[str, Callable[[], str | None]] = {
         "reward": lambda: _on_reward(report) if reward_is_learned else None,
         "freak": lambda: _on_outlying_reward(agent),
@@ -44,15 +50,13 @@ def advise(agent: Agent, model: LearnedModel, report: FitReport, reward_is_learn
         "outliers": lambda: _on_outliers(agent),
         "memory": lambda: _on_memory(agent),
     }
-    if (
-        counters.fits.bit_count() == 1
-    ):  # These cost more, so they wait for fits 1, 2, 4, 8 and so on.
+    if agent.fit_state.fits.bit_count() == 1:  # These cost more: only fits 1, 2, 4, 8 and so on.
         topics["actions"] = lambda: without_effect(steps, agent.obs, agent.action)
         topics["wraps"] = lambda: _on_wraps(agent, steps)
         topics["history"] = lambda: _on_history(agent)
     for topic, look in topics.items():
-        if topic not in counters.advised and (message := look()):
-            counters.advised.append(topic)
+        if topic not in advised and (message := look()):
+            advised.append(topic)
             warn(message)
 
 
@@ -90,7 +94,7 @@ def _on_failure(model: LearnedModel) -> str | None:
 
 def _on_entries(agent: Agent) -> str | None:
     # One fit on little data may simply be a poor one. A log alone gets no more data.
-    if agent.counters.fits <= 1 and len(agent.buffer) < MUCH_DATA:
+    if agent.fit_state.fits <= 1 and len(agent.buffer) < MUCH_DATA:
         return None
     rows = evenly(held_out_rows(agent.buffer, agent.settings.dynamics), MUCH_DATA)
     if not (entries := unpredictable_entries(agent.ensemble, agent.buffer, rows)):
@@ -105,7 +109,7 @@ def _on_entries(agent: Agent) -> str | None:
 
 
 def _on_outliers(agent: Agent) -> str | None:
-    if not (rows := agent.counters.outliers):
+    if not (rows := agent.fit_state.outliers):
         return None
     return (
         f"{len(rows):,} stored step(s), first step {rows[0]:,}, have a "
@@ -116,7 +120,7 @@ def _on_outliers(agent: Agent) -> str | None:
 
 def _on_wraps(agent: Agent, steps: Transitions) -> str | None:
     obs = agent.window.obs
-    found = find_wraps(obs, steps) if "angles" in agent.counters.left_open else {}
+    found = find_wraps(obs, steps) if "angles" in agent.left_open else {}
     for name, period in ((agent.obs.names[i], p) for i, p in found.items() if not obs[i].period):
         return (
             f"{name} seems to wrap around, which showed too late to rebuild the models. For "
@@ -126,9 +130,9 @@ def _on_wraps(agent: Agent, steps: Transitions) -> str | None:
 
 
 def _on_memory(agent: Agent) -> str | None:
-    if "history_length" not in agent.counters.left_open or agent.settings.history_length == 1:
+    if "history_length" not in agent.left_open or agent.settings.history_length == 1:
         return None
-    delay = f", with a delay of {agent.counters.delay} step(s)" * bool(agent.counters.delay)
+    delay = f", with a delay of {agent.fit_state.delay} step(s)" * bool(agent.fit_state.delay)
     return (
         f"The steps show hidden state{delay}, so the models and the policy now see the last "
         f"{agent.window.length}. Reset a loaded policy at each episode's start. history_length=1 "
@@ -137,7 +141,7 @@ def _on_memory(agent: Agent) -> str | None:
 
 
 def _on_history(agent: Agent) -> str | None:
-    if "history_length" in agent.counters.left_open:
+    if "history_length" in agent.left_open:
         return None
     length = history_needed(agent.ensemble, agent.buffer)
     if length == agent.window.length:
@@ -148,7 +152,7 @@ def _on_history(agent: Agent) -> str | None:
     )
 
 
-def unpredictable_entries(ensemble: Ensemble, buffer: RealBuffer, rows: np.ndarray) -> list[int]:
+def unpredictable_entries(ensemble: Ensemble, buffer: ReplayBuffer, rows: np.ndarray) -> list[int]:
     """Returns the entries on which, at the held-out `rows`, the models barely beat a mean.
 
     That is the mean value, or the last value plus the mean change, whichever is better.

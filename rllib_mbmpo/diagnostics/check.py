@@ -24,7 +24,7 @@ from rllib_mbmpo.env.functions import disagreements
 from rllib_mbmpo.env.interrupts import Watchdog
 from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.env.simulator import Simulator
-from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.errors import InputError, printable
 
 STEP_TIMEOUT_S = 60.0
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ def check_env(
     except Exception:
         report.errors.append(traceback.format_exc())
     if verbose:
-        print(report)
+        print(printable(str(report)))
     return report
 
 

@@ -14,8 +14,9 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from rllib_mbmpo.algorithm.agent import Agent
-from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.episodes import as_float
+from rllib_mbmpo.errors import printable
 from rllib_mbmpo.model.rollouts import LearnedModel
 from rllib_mbmpo.model.scoring import unseen_stretch
 
@@ -52,7 +53,7 @@ def styled(axes: Axes) -> Axes:
 
 
 def _iterations(history: History) -> np.ndarray:
-    return np.arange(1, len(history) + 1)
+    return series(history, "training_iteration")
 
 
 def learning_curve(history: History) -> Figure:
@@ -68,7 +69,8 @@ def learning_curve(history: History) -> Figure:
 
 def imagined_against_real(history: History) -> Figure:
     """Each iteration's policies: their return in the models, and then in the next real episodes."""
-    real = np.append(series(history, "env_runners/new_episode_return_mean"), np.nan)[1:]
+    real, when = series(history, "env_runners/new_episode_return_mean"), _iterations(history)
+    real = np.interp(when + 1, when, real, right=np.nan) if history else real
     lines = {"real": real, "imagined": series(history, "imagination/episode_return_mean")}
     return _plot(_iterations(history), lines, "iteration", "episode return")
 
@@ -130,7 +132,7 @@ def trajectories(agent: Agent, names: Sequence[str]) -> Figure:
         axes.fill_between(steps, low[:, i], high[:, i], color="C1", alpha=0.25, label="90% band")
         axes.plot(steps, real[:, i], ".-", color="C0", label="real")
         axes.plot(steps, mean[:, i], "--", color="C1", label="predicted")
-        axes.set_title(name, parse_math=False, fontsize=10)
+        axes.set_title(printable(name), parse_math=False, fontsize=10)
     figure.legend(
         *axes.get_legend_handles_labels(), frameon=False, loc="outside upper center", ncols=3
     )
@@ -139,23 +141,24 @@ def trajectories(agent: Agent, names: Sequence[str]) -> Figure:
 
 @torch.no_grad()
 def replay(
-    model: LearnedModel, buffer: RealBuffer, rows: np.ndarray, length: int
+    model: LearnedModel, buffer: ReplayBuffer, rows: np.ndarray, length: int
 ) -> tuple[Tensor, Tensor]:
     """Predicts `length` steps from each of `rows`, feeding each member its own predictions.
 
     Returns:
         The predicted observations [E, N, length, O] and the real ones [N, length, O].
     """
-    steps = buffer.data[rows[:, None] + np.arange(length)]
+    steps = buffer[buffer.ahead(rows, length)[0]]
     actions = as_float(steps.action).expand(model.size, -1, -1, -1)
     starts = buffer.states(rows, model.window).expand(model.size, -1, -1)
     paths = model.roll_out(torch.arange(model.size), starts, lambda _, t: actions[:, :, t], length)
     return model.window.latest(paths.states[:, :, 1:]), as_float(steps.next_obs)
 
 
-def segment_starts(buffer: RealBuffer, longest: int) -> tuple[np.ndarray, int]:
+def segment_starts(buffer: ReplayBuffer, longest: int) -> tuple[np.ndarray, int]:
     """Returns a length of at most `longest`, and all rows with that many steps left in their episode."""
-    starts, stops = buffer.data.episode_bounds()
-    length = min(longest, int((stops - starts).max()))
-    steps_left = stops.repeat(stops - starts) - np.arange(len(buffer))
+    rows = np.arange(len(buffer))
+    episodes, positions = buffer.first_rows(rows), buffer.positions(rows)
+    steps_left = np.bincount(episodes)[episodes] - positions
+    length = min(longest, int(steps_left.max()))
     return np.flatnonzero(steps_left >= length), length

@@ -14,6 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.diagnostics.check import EnvReport
 from rllib_mbmpo.diagnostics.figures import styled
+from rllib_mbmpo.errors import printable
 from rllib_mbmpo.model import bands
 from rllib_mbmpo.model.rollouts import LearnedModel
 from rllib_mbmpo.model.scoring import evenly, known_misses
@@ -32,7 +33,7 @@ def _shown_entries(agent: Agent, most: int) -> list[int]:
 def step_responses(agent: Agent) -> Figure:
     """A row per action, and a panel per observed entry."""
     model, buffer, window = LearnedModel(agent.ensemble), agent.buffer, agent.window
-    rows = evenly(np.arange(agent.counters.drift_row, len(buffer)), 5_000)
+    rows = evenly(np.arange(agent.ledger.monitor.drift_row, len(buffer)), 5_000)
     steps = np.hstack([buffer.data.obs[rows], buffer.data.action[rows]])
     typical = rows[[np.square((steps - steps.mean(0)) / (steps.std(0) + 1e-12)).sum(1).argmin()]]
     columns, entries = window.action[:MAX_ACTIONS], _shown_entries(agent, MAX_ENTRIES)
@@ -68,7 +69,7 @@ def step_responses(agent: Agent) -> Figure:
             )
             axes.plot(ahead, predicted.mean[-1, :, entry], "--", color="C0", label="not moved")
             title = f"{agent.obs.names[entry]}, {agent.action.names[index]} {move:+.3g}"
-            axes.set_title(title, parse_math=False, fontsize=10)
+            axes.set_title(printable(title), parse_math=False, fontsize=10)
             axes.set_xlabel("steps ahead")
     figure.legend(
         *axes.get_legend_handles_labels(), frameon=False, loc="outside upper center", ncols=3
@@ -96,7 +97,7 @@ def coverage(agent: Agent) -> Figure:
         axes.hist(values, bins=30 if np.ptp(values) > 1e-9 * np.abs(values).max() else 1, log=True)
         for limit in filter(math.isfinite, limits):
             axes.axvline(limit, color="C3", linestyle="--")
-        axes.set_title(name, parse_math=False, fontsize=10)
+        axes.set_title(printable(name), parse_math=False, fontsize=10)
     return figure
 
 
@@ -131,7 +132,7 @@ def plot_logs(report: EnvReport, path: Path) -> None:
                 transform=axes.get_xaxis_transform(),
             )
             title = fill(f"{name}: {report.facts[name + suffix]}", 130 // len(logs) + 20)
-            axes.set_title(title, loc="left", fontsize=8, parse_math=False)
+            axes.set_title(printable(title), loc="left", fontsize=8, parse_math=False)
         period = report.facts.get(f"Period{suffix}")
         unit = log.units.get("time", "its own unit")
         column[-1].set_xlabel(f"Time in {unit}. The period is {period}" if period else "Step")

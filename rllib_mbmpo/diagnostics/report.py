@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import base64
 import io
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import jinja2
+import matplotlib
 from matplotlib.figure import Figure
 
 from rllib_mbmpo.algorithm.agent import Agent
-from rllib_mbmpo.data.counters import Comparison
+from rllib_mbmpo.data.ledger import IN_SERVICE
+from rllib_mbmpo.data.progress import Comparison
 from rllib_mbmpo.diagnostics import figures, plant_figures
 from rllib_mbmpo.diagnostics.results import unit_figures
 from rllib_mbmpo.plant.evidence import BLOCK_STEPS, Intervals, real_figures
@@ -38,7 +41,7 @@ def render(checkpoint: Checkpoint, code: Mapping[str, Any], source: str) -> str:
     progress = checkpoint.progress
     history, agent = (
         progress.history,
-        checkpoint.agent(checkpoint.settings_with(code, "rllib report")),
+        checkpoint.agent_with(code, "rllib report"),
     )
     names = agent.obs.names
     sections = [
@@ -64,7 +67,7 @@ def render(checkpoint: Checkpoint, code: Mapping[str, Any], source: str) -> str:
             figures.time_per_phase(history),
         ),
     ]
-    if agent.counters.fits:
+    if agent.fit_state.fits:
         shown = min(len(names), figures.MAX_PANELS)
         sections += [
             _section(
@@ -102,9 +105,11 @@ def render(checkpoint: Checkpoint, code: Mapping[str, Any], source: str) -> str:
             ),
         ]
     last = history[-1] if history else {}
-    facts = {"Iterations": len(history)} | {label: last.get(key) for label, key in SUMMARY.items()}
+    facts = {"Iterations": progress.iteration} | {
+        label: last.get(key) for label, key in SUMMARY.items()
+    }
     comparison = progress.comparison
-    if comparison and agent.counters.drifting:
+    if comparison and len(agent.ledger.monitor.alarms) > agent.fit_state.alarms_seen:
         comparison = comparison._replace(
             verdict=UNCLEAR, reason="the plant has changed since the models were fitted"
         )
@@ -123,14 +128,17 @@ def render(checkpoint: Checkpoint, code: Mapping[str, Any], source: str) -> str:
         headline=comparison and HEADLINES[comparison.verdict],
         controllers=comparison and _controllers(agent, comparison),
         block_steps=BLOCK_STEPS,
-        units=unit_figures(agent, progress),
+        units=unit_figures(agent, progress, ()),
         sections=sections,
     )
 
 
 def _section(title: str, advice: str, figure: Figure, wide: bool = False) -> dict[str, Any]:
     svg = io.BytesIO()
-    figure.savefig(svg, format="svg", metadata={"Date": None})
+    # Text stays text, so the browser's fonts show the characters that Matplotlib's lack.
+    with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(svg, format="svg", metadata={"Date": None})
     return {
         "title": title,
         "advice": advice,
@@ -144,7 +152,8 @@ def _controllers(agent: Agent, comparison: Comparison) -> list[tuple[str, str, I
         ("Policy", "imagined", comparison.policy),
         ("Baseline", "imagined", comparison.baseline),
     ]
-    for share, who in ((1.0, "Policy, perturbed"), (0.0, "Baseline, perturbed"), (None, "The log")):
+    names = {1.0: "Policy, perturbed", 0.0: "Baseline, perturbed", IN_SERVICE: "Policy, in service"}
+    for share, who in [*names.items(), (None, "The log")]:
         real, count = real_figures(agent, share)
         rows += [(who, f"real, {count:,} steps", real)] * bool(count)
     return rows

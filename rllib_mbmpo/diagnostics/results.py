@@ -10,21 +10,24 @@ import math
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
 from statistics import fmean
 from typing import Any
 
+from rllib_mbmpo.algorithm.agent import PolicyState
 from rllib_mbmpo.algorithm.meta_steps import MetaSteps
-from rllib_mbmpo.config.choosing import described
+from rllib_mbmpo.config.choosing import chosen_numbers, described
 from rllib_mbmpo.config.settings import Settings
-from rllib_mbmpo.data.counters import Counters, Progress, Score, numbers
+from rllib_mbmpo.data.dataset import Dataset
+from rllib_mbmpo.data.ledger import Ledger
+from rllib_mbmpo.data.progress import Progress, Score, numbers
 from rllib_mbmpo.legacy import RENAMED_RESULTS
 from rllib_mbmpo.model.assessment import Assessment
 from rllib_mbmpo.model.fitting import FitReport
-from rllib_mbmpo.model.learner import ModelLearner
+from rllib_mbmpo.model.learner import FitState, ModelLearner
 from rllib_mbmpo.model.rollouts import LearnedModel
 from rllib_mbmpo.model.scoring import Scorecard
 
@@ -35,15 +38,6 @@ UPDATE_METRICS = (
     "vf_loss",
     "entropy",
     "gradient_norm",
-)
-FAULTS = (
-    "runners_lost",
-    "learners_lost",
-    "jobs_redone",
-    "env_errors",
-    "non_finite_steps",
-    "fits_undone",
-    "updates_undone",
 )
 ENTRIES, UNITS = "dynamics/entries/", "units/"
 MAX_ENTRY_KEYS_IN_HISTORY = 120
@@ -78,7 +72,7 @@ class Iteration:
 
 def episode_statistics(scores: Scores) -> dict[str, float]:
     """Summarises their returns and lengths."""
-    returns = [score.gain for score in scores] or [math.nan]
+    returns = [score.episode_return for score in scores] or [math.nan]
     lengths = [float(score.length) for score in scores] or [math.nan]
     return {
         "episode_return_mean": fmean(returns),
@@ -99,26 +93,35 @@ def evaluation_result(scores: Scores) -> dict[str, Any]:
 
 
 def _mean_return(scores: Scores, unit: str) -> dict[str, float]:
-    return {"episode_return_mean": fmean([s.gain for s in scores if s.unit == unit] or [math.nan])}
+    return {
+        "episode_return_mean": fmean(
+            [s.episode_return for s in scores if s.unit == unit] or [math.nan]
+        )
+    }
 
 
-def unit_results(learner: ModelLearner, progress: Progress) -> dict[str, Any]:
+def unit_results(
+    learner: ModelLearner, progress: Progress, down: Collection[str]
+) -> dict[str, Any]:
     """Returns the flat keys of each unit of a fleet."""
-    units = unit_figures(learner, progress)
+    units = unit_figures(learner, progress, down)
     return flattened(dict(zip(_as_keys([*units]), units.values(), strict=True)), UNITS)
 
 
-def unit_figures(learner: ModelLearner, progress: Progress) -> dict[str, dict[str, float]]:
-    """Returns those of each unit, by its name."""
-    counters = learner.counters
-    names = [*dict.fromkeys([*counters.units, *(learner.settings.environment.units or ())])]
+def unit_figures(
+    learner: ModelLearner, progress: Progress, down: Collection[str]
+) -> dict[str, dict[str, float]]:
+    """Returns those of each unit, by its name. The units `down` failed in the last collection."""
+    regimes = [regime.unit for regime in learner.ledger.monitor.regimes]
+    stored = filter(None, learner.ledger.dataset.rows.unit_names)
+    names = [*dict.fromkeys([*stored, *(learner.settings.environment.units or ())])]
     return {
         name: {
-            "num_steps": int(counters.steps_of(name, learner.buffer.units).sum()),
+            "num_steps": len(learner.buffer.rows_of(name)),
             **_mean_return(progress.recent_episodes, name),
-            "is_down": int(name in counters.down_units),
-            "is_unlike_fleet": int(name in counters.unlike_units),
-            "num_drift_alarms": max(0, counters.units.count(name) - 1),
+            "is_down": int(name in down),
+            "is_unlike_fleet": int(name in learner.fit_state.unlike_units),
+            "num_drift_alarms": max(0, regimes.count(name) - 1),
         }
         for name in names
     }
@@ -126,9 +129,12 @@ def unit_figures(learner: ModelLearner, progress: Progress) -> dict[str, dict[st
 
 def iteration_result(
     iteration: Iteration,
-    counters: Counters,
+    ledger: Ledger,
+    fit_state: FitState,
+    policy_state: PolicyState,
     progress: Progress,
     settings: Settings,
+    left_open: Collection[str],
     obs_names: Sequence[str],
 ) -> dict[str, Any]:
     """Returns the result as a flat dict with "/" in its keys, the 2023 names included."""
@@ -141,25 +147,30 @@ def iteration_result(
     errors = (
         assessment.member_errors if assessment else [math.nan] * settings.dynamics.ensemble_size
     )
-    new = episode_statistics(progress.new_episodes)
+    account, monitor = ledger.account, ledger.monitor
+    new = episode_statistics(account.scores)
+    faults = dict.fromkeys(("runners_lost", "learners_lost", "jobs_redone"), 0) | progress.faults
+    faults |= {"env_errors": account.env_errors, "non_finite_steps": account.non_finite_steps}
+    faults |= {"fits_undone": fit_state.fits_undone, "updates_undone": policy_state.updates_undone}
     result: dict[str, Any] = {
-        "num_env_steps_sampled_lifetime": counters.sampled_steps,
-        "num_env_steps_evaluated_lifetime": counters.evaluation_steps,
-        "num_env_steps_lost_lifetime": counters.lost_steps,
-        "num_real_steps_lifetime": counters.real_steps,
-        "num_logged_steps": counters.logged_steps,
-        "num_imagined_steps_lifetime": counters.imagined_steps,
+        "num_env_steps_sampled_lifetime": account.sampled_steps,
+        "num_env_steps_evaluated_lifetime": account.evaluation_steps,
+        "num_env_steps_lost_lifetime": account.lost_steps,
+        "num_real_steps_lifetime": account.real_steps,
+        "num_logged_steps": ledger.dataset.rows.logs.num_steps,
+        "num_imagined_steps_lifetime": policy_state.imagined_steps,
         "env_runners": {
             **episode_statistics(progress.recent_episodes),
             "new_episode_return_mean": new["episode_return_mean"],
-            "num_episodes": len(progress.new_episodes),
-            "num_episodes_lifetime": counters.episodes,
-            "num_env_steps_sampled_lifetime": counters.sampled_steps,
+            "num_episodes": len(account.scores),
+            "num_episodes_lifetime": account.episodes,
+            "num_env_steps_sampled_lifetime": account.sampled_steps,
         },
-        "chosen_settings": described(settings, counters.left_open),
+        "chosen_settings": described(settings, left_open),
+        "chosen": chosen_numbers(settings),
         "dynamics": {
             "history_length": settings.history_length,
-            "delay": math.nan if counters.delay is None else counters.delay,
+            "delay": math.nan if fit_state.delay is None else fit_state.delay,
             "train_loss": fit.train_loss if fit else math.nan,
             "validation_error": fmean(errors),
             "member_validation_error": {str(i): error for i, error in enumerate(errors)},
@@ -169,16 +180,16 @@ def iteration_result(
             "disagreement_weight": shaping.weight if shaping else 0.0,
         },
         "limits": {
-            "num_violations": counters.violations - counters.reported_violations,
-            "num_violations_lifetime": counters.violations,
+            "num_violations": monitor.violations - progress.reported_violations,
+            "num_violations_lifetime": monitor.violations,
             "imagined_violation_share": iteration.imagined_violations,
         },
         "drift": {
             "alarm": int(bool(iteration.drifting)),
-            "num_alarms_lifetime": counters.drift_alarms,
+            "num_alarms_lifetime": len(monitor.alarms),
         },
         "baseline": {
-            "policy_share": counters.policy_share if comparison else math.nan,
+            "policy_share": policy_state.share if comparison else math.nan,
             "is_beaten": int(comparison.verdict == "better") if comparison else math.nan,
             **_interval("gain", comparison and comparison.gain),
             **_interval("real_gain", comparison and comparison.real_gain),
@@ -195,7 +206,7 @@ def iteration_result(
         },
         "learners": {"default_policy": {name: mean(name) for name in UPDATE_METRICS}},
         "fault_tolerance": {
-            **{f"num_{name}": getattr(counters, name) for name in FAULTS},
+            **{f"num_{name}": count for name, count in faults.items()},
             "num_healthy_workers": 0,
             "num_remote_worker_restarts": 0,
         },
@@ -242,12 +253,14 @@ def for_history(flat: Mapping[str, Any]) -> dict[str, Any]:
     """Keeps what every later checkpoint repeats. With many entries, theirs would be most of it."""
     per_entry = [key for key in flat if key.startswith((ENTRIES, UNITS))]
     dropped = set(per_entry) if len(per_entry) > MAX_ENTRY_KEYS_IN_HISTORY else set()
+    dropped |= {*RENAMED_RESULTS, *(key for key in flat if key.startswith("chosen/"))}
     return numbers({key: value for key, value in flat.items() if key not in dropped})
 
 
 def result_keys(settings: Settings) -> list[str]:
     """Lists what MB-MPO itself puts in a result, apart from the keys under `ENTRIES`."""
-    return list(iteration_result(Iteration(), Counters(), Progress(), settings, ()))
+    blank = (Iteration(), Ledger(Dataset(0, 0)), FitState(), PolicyState(), Progress())
+    return list(iteration_result(*blank, settings, (), ()))
 
 
 def flattened(result: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -3,34 +3,43 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from rllib_mbmpo.algorithm.agent import Agent
-from rllib_mbmpo.data.counters import Score
-from rllib_mbmpo.data.journal import JournalFile
+from rllib_mbmpo.data.progress import Score
 from rllib_mbmpo.data.seeds import Purpose, derive_seed
 from rllib_mbmpo.env import interrupts
-from rllib_mbmpo.env.jobs import Episode, EpisodeJob, is_journalled, recover, write_episode
-from rllib_mbmpo.env.ledger import Journal, Ledger
+from rllib_mbmpo.env.jobs import Episode, EpisodeJob, recover, write_episode
+from rllib_mbmpo.env.recorder import Journal, Recorder
 from rllib_mbmpo.env.runners import Runners
 from rllib_mbmpo.errors import InputError, TrainingError, warn
 from rllib_mbmpo.plant.drift import watch
 from rllib_mbmpo.plant.limits import violated
 
-CHARGE = "charge"
 LEAST_SHARE = 0.25
 
 
 class Collector:
-    """Takes real steps for an agent, within its `max_real_steps`."""
+    """Takes real steps for an agent, within its `max_real_steps`.
 
-    def __init__(self, agent: Agent, ledger: Ledger, journal: Journal) -> None:
-        self._agent, self._ledger, self._journal = agent, ledger, journal
+    Attributes:
+        is_stepping: Whether the journal may hold steps that the ledger still lacks.
+        paused_at: The steps so far of an episode that is waiting for a round of learning, or 0.
+        down_units: Those of a fleet that have failed in the present collection.
+    """
+
+    def __init__(self, agent: Callable[[], Agent], journal: Journal, recorder: Recorder) -> None:
+        self._present_agent, self._journal, self._recorder = agent, journal, recorder
         self._failures_in_a_row = self._losses_in_a_row = 0
-        self.is_stepping = False  # Whether the journal may hold steps that the buffer still lacks.
+        self.is_stepping, self.paused_at, self.down_units = False, 0, list[str]()
+
+    @property
+    def _agent(self) -> Agent:
+        return self._present_agent()
 
     def collect(self, runners: Runners) -> Iterator[float]:
         """Adds whole episodes to the buffer until there are `train_batch_size` new steps.
@@ -41,20 +50,22 @@ class Collector:
         Yields:
             Whenever it is time to learn: the share of a whole update that the new steps are worth.
         """
-        agent, counters = self._agent, self._agent.counters
-        every, learned_at = agent.settings.learn_every or 0, None
-        counters.down_units = []
-        goal = len(agent.buffer) + agent.settings.train_batch_size - counters.unfitted_steps
-        while (
-            not counters.is_collected
-            and (missing := min(goal - len(agent.buffer), agent.budget)) > 0
-        ):
+        agent, dataset, account = (
+            self._agent,
+            self._agent.ledger.dataset,
+            self._agent.ledger.account,
+        )
+        every, learned_at, self.down_units = agent.settings.learn_every or 0, None, []
+        fitted = agent.fit_state.fitted_rows
+        has_new_log = dataset.rows.logs.last_size > fitted  # It stands in for this collection.
+        goal = 0 if has_new_log else fitted + agent.settings.train_batch_size
+        while (missing := min(goal - len(dataset), agent.budget)) > 0:
             horizon = _horizon(runners)
-            agent.buffer.check_room(int(missing))
+            dataset.check_room(int(missing))
             jobs: list[EpisodeJob] = []
-            # The buffer holds one open episode, so those that may pause run one at a time.
+            # A runner keeps its paused env, so episodes that may pause run one at a time.
             while len(jobs) * horizon < (1 if _pause(every, horizon) else missing):
-                number = counters.episodes_started + len(jobs)
+                number = account.episodes_started + len(jobs)
                 allowance = int(min(horizon, agent.budget - len(jobs) * horizon))
                 seed = derive_seed(agent.seed, Purpose.EPISODE, number)
                 unit = self._next_unit(jobs)
@@ -65,8 +76,9 @@ class Collector:
                 jobs.append(replace(job, pause_after=_pause(every, allowance)))
             episodes = self._run(runners, jobs)
             while 0 in episodes and (position := episodes[0].paused_at):
+                self.paused_at = position.step
                 yield 1.0
-                every, learned_at = agent.settings.learn_every or every, len(agent.buffer)
+                every, learned_at = agent.settings.learn_every or every, len(dataset)
                 left = int(min(horizon - position.step, agent.budget))
                 controller, pause = (
                     agent.explorer(job.number, position.controller, job.unit),
@@ -76,9 +88,10 @@ class Collector:
                     position = position._replace(state=agent.buffer.latest_state(agent.window))
                 job = replace(job, max_steps=left, controller=controller, pause_after=pause)
                 episodes = self._run(runners, [replace(job, start=position)])
+        self.paused_at = 0
         if learned_at is None:
             yield 1.0
-        elif new_steps := len(agent.buffer) - learned_at:
+        elif new_steps := len(dataset) - learned_at:
             yield min(1.0, max(LEAST_SHARE, new_steps / every))
 
     def _units(self) -> list[str]:
@@ -86,13 +99,13 @@ class Collector:
         units = self._agent.settings.environment.units
         if units == {}:
             raise InputError("units is empty, so there is nothing to step. Name a unit there.")
-        return [name for name in units or [""] if name not in self._agent.counters.down_units]
+        return [name for name in units or [""] if name not in self.down_units]
 
     def _next_unit(self, planned: list[EpisodeJob]) -> str:
         """Returns the unit with the fewest steps, stored and planned."""
-        counters, steps = self._agent.counters, Counter[str]()
-        for name, count in zip(counters.units, np.bincount(self._agent.buffer.units), strict=False):
-            steps[name] = count  # Those from before a drift do not count.
+        buffer, steps = self._agent.buffer, Counter[str]()
+        for regime, count in zip(buffer.regimes, np.bincount(buffer.row_regimes), strict=False):
+            steps[regime.unit] = count  # Those from before a drift do not count.
         for job in planned:
             steps[job.unit] += job.max_steps
         return min(self._units(), key=steps.__getitem__)
@@ -111,14 +124,14 @@ class Collector:
             The score of each complete episode.
         """
         agent, settings = self._agent, self._agent.settings
-        agent.counters.down_units = []
+        self.down_units = []
         options, units = settings.evaluation_config or {}, self._units()
         count = max(settings.evaluation_duration, len(units))
         horizon, jobs = options.get("horizon") or _horizon(runners), []
         is_stated = options.get("horizon") or runners.simulator.stated_horizon
-        length = horizon if is_stated else agent.counters.own_length(horizon)
+        length = horizon if is_stated else agent.own_length(horizon)
         for index in range(int(min(count * length, agent.budget)) // length):
-            number = agent.counters.evaluation_episodes + index
+            number = agent.ledger.account.evaluation_episodes + index
             seed = derive_seed(agent.seed, Purpose.EVALUATE, number + 1)
             seed = seed if options.get("seed") is None else options["seed"] + index
             unit, limit = units[index % len(units)], options.get("horizon")
@@ -138,56 +151,55 @@ class Collector:
         ]
         return [Score(float(steps.reward.sum()), len(steps), unit) for unit, steps in ended]
 
-    def charge(self, steps: int, counter: str) -> None:
-        """Counts real steps of which nothing is kept, as "lost_steps" or "evaluation_steps"."""
-        self._journal.begin()
-        counters = self._agent.counters
-        setattr(counters, counter, getattr(counters, counter) + steps)
-        self._journal_charge(steps, counter)
-
-    def _journal_charge(self, steps: int, counter: str) -> None:
-        if path := self._journal.new_file():
-            JournalFile(path).finish({"kind": CHARGE, "counter": counter, "end": steps})
-
     def _run(self, runners: Runners, jobs: list[EpisodeJob]) -> dict[int, Episode]:
         """Runs the jobs in waves, and books their episodes in the jobs' order whatever happens."""
         if not jobs:
             return {}
         self._journal.begin()
-        done: dict[int, Episode] = {}
+        done, lost = dict[int, Episode](), list[Episode]()
         self.is_stepping = True
         try:
-            self._run_side_by_side(runners, jobs, done)
+            self._run_side_by_side(runners, jobs, done, lost)
         finally:
-            for index in sorted(done):
-                self._ledger.add_episode(done[index], jobs[index].is_evaluation, jobs[index].unit)
-                self._ledger.count_start(jobs[index].number, jobs[index].is_evaluation)
-                if jobs[index].is_evaluation:
-                    reached = done[index].transitions.next_obs
-                    self._agent.counters.violations += int(
-                        violated(self._agent.window.obs, reached).sum()
-                    )
-            self.is_stepping = False
+            with interrupts.held(firmly=True):
+                self._book([*lost, *(done[index] for index in sorted(done))], jobs[0].is_evaluation)
+                self.is_stepping = False
         self._journal.begin()  # In case its folder has gone meanwhile.
         watch(self._agent)
         return dict(sorted(done.items()))
 
+    def _book(self, episodes: list[Episode], is_evaluation: bool) -> None:
+        ledger = self._agent.ledger
+        for episode in episodes:
+            for record in episode.records:
+                ledger.book(record)
+            self._recorder.is_behind |= bool(episode.records) and not episode.is_journalled
+            if is_evaluation:  # `watch` counts those of the stored steps.
+                reached = episode.transitions.next_obs
+                ledger.monitor.violations += int(violated(self._agent.window.obs, reached).sum())
+
     def _run_side_by_side(
-        self, runners: Runners, jobs: list[EpisodeJob], done: dict[int, Episode]
+        self,
+        runners: Runners,
+        jobs: list[EpisodeJob],
+        done: dict[int, Episode],
+        lost: list[Episode],
     ) -> None:
+        """Fills `done`, by each job's place. An attempt that brought no step is `lost`, and redone."""
         tolerance = self._agent.settings.num_consecutive_env_runner_failures_tolerance
         losses: Counter[int] = Counter()
-        down = self._agent.counters.down_units
         while pending := [
-            i for i, job in enumerate(jobs) if i not in done and job.unit not in down
+            i for i, job in enumerate(jobs) if i not in done and job.unit not in self.down_units
         ]:
             interrupts.check()
-            left = self._agent.budget - sum(e.num_steps + e.lost_steps for e in done.values())
-            wave = {}
+            left = self._agent.budget - sum(each.num_steps for each in (*done.values(), *lost))
+            wave, share = {}, self._agent.policy_state.share
             for index in pending[: runners.available()]:
                 if (allowance := int(min(jobs[index].max_steps, left))) > 0:
                     file = self._journal.new_file()
-                    wave[index] = replace(jobs[index], max_steps=allowance, journal=file)
+                    wave[index] = replace(
+                        jobs[index], max_steps=allowance, journal=file, share=share
+                    )
                     left -= allowance
             if not wave:
                 return
@@ -195,22 +207,14 @@ class Collector:
             try:
                 outcomes = runners.run_episodes([*wave.values()])
             finally:  # Also if that call never returned.
-                returned = dict(zip(wave, outcomes, strict=True))
-                done |= {index: episode for index, episode in returned.items() if episode}
-                lost = [index for index in wave if index not in done]
-                for index in lost:
-                    if kept := self._salvage(wave[index]):
-                        done[index] = kept
-            for index, episode in returned.items():
-                if episode is not None and not is_journalled(wave[index]):
-                    write_episode(wave[index], episode)
-            for index, episode in returned.items():
+                with interrupts.held(firmly=True):
+                    self._take_in(wave, outcomes, done, lost)
+            for (index, job), episode in zip(wave.items(), outcomes, strict=True):
                 if episode is not None:
-                    self._review(episode, jobs[index].unit)
-            for index in lost:
-                if jobs[index].unit and losses[index]:
-                    self._set_aside(jobs[index].unit, "two runners died on it")
-            losses.update(lost)
+                    self._review(episode, job.unit)
+                elif job.unit and losses[index]:
+                    self._set_aside(job.unit, "two runners died on it")
+                losses[index] += episode is None
             self._losses_in_a_row = 0 if any(outcomes) else self._losses_in_a_row + 1
             if max([self._losses_in_a_row, *losses.values()]) >= tolerance:
                 raise TrainingError(
@@ -219,21 +223,29 @@ class Collector:
                     "their logs."
                 )
 
-    def _salvage(self, job: EpisodeJob) -> Episode | None:
-        """Returns the journalled steps of a lost job, or charges for it so that it can be redone."""
-        episode = recover(job, self._ledger.buffer.data[:0])
-        if episode is None:  # Nobody knows how far it got.
-            self._agent.counters.lost_steps += job.max_steps
-            self._journal_charge(job.max_steps, "lost_steps")
-        elif job.is_evaluation or not len(episode.transitions):
-            self._ledger.add_episode(episode, job.is_evaluation, job.unit)
-        else:
-            return episode
-        return None
+    def _take_in(
+        self,
+        wave: dict[int, EpisodeJob],
+        outcomes: list[Episode | None],
+        done: dict[int, Episode],
+        lost: list[Episode],
+    ) -> None:
+        """Keeps each job's episode, or as much as the journal has of one whose runner was lost."""
+        no_steps = self._agent.ledger.dataset.rows.steps[:0]
+        for (index, job), outcome in zip(wave.items(), outcomes, strict=True):
+            episode = outcome or recover(job, no_steps)
+            if outcome or len(episode.transitions):
+                done[index] = episode
+            else:
+                lost.append(episode)
+            if job.journal and not (episode.is_journalled or job.journal.exists()):
+                with suppress(TrainingError):  # The journal then starts anew from the books.
+                    write_episode(job.journal, episode)
+                    episode.is_journalled = True
 
     def _set_aside(self, unit: str, problem: str) -> None:
         """Goes on without a unit until the next iteration, unless it is the last."""
-        self._agent.counters.down_units.append(unit)
+        self.down_units.append(unit)
         if not self._units():
             raise TrainingError(f"Every unit is down. The last was {unit!r}:\n{problem}")
         warn(f"The unit {unit!r} is down, and the others go on: {problem.strip().splitlines()[-1]}")

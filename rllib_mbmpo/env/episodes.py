@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rllib_mbmpo.algorithm.exploration import real_action
+from rllib_mbmpo.algorithm.observer import Observed
 from rllib_mbmpo.data.episodes import Transition, Transitions, as_float
+from rllib_mbmpo.data.journal import JournalFile
 from rllib_mbmpo.data.seeds import seeded_globals
 from rllib_mbmpo.data.spaces import read_back, untracked, unusable_entry
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.env.interrupts import Watchdog
-from rllib_mbmpo.env.jobs import Episode, EpisodeJob, EpisodeWriter, Position
+from rllib_mbmpo.env.jobs import Episode, EpisodeJob, Position
+from rllib_mbmpo.env.recorder import Recorder, is_stepping
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import InputError, TrainingError
 
@@ -59,28 +62,48 @@ def run_episode(
         The steps taken, and whatever went wrong. Only a signal's exception is raised.
     """
     episode, watchdog = Episode(simulator.no_steps()), watchdog or Watchdog(None)
-    episode.continues, seed = job.start is not None, job.seed + (job.start.step if job.start else 0)
-    rows: list[Transition] = []
-    writer = None
+    seed, rows, file = job.seed + (job.start.step if job.start else 0), list[Transition](), None
+    recorder = Recorder(lambda: file, episode.records.append)
     try:
         with interrupts.deferred(), simulator.in_use(job.horizon), seeded_globals(seed):
             with watchdog, _reporting_faults(episode):
-                writer = EpisodeWriter.of(job)
-                for step, row in _steps(simulator, job, episode, watchdog.excusing(permit), writer):
-                    if row:
-                        rows.append(row)
-                        if writer:
-                            writer.add(row)
+                if job.journal and job.journal.parent.is_dir():  # Another node may not see it.
+                    file = JournalFile(job.journal)
+                share = {} if job.is_evaluation else {"share": job.share}
+                recorder.note(job.unit, episode=job.number, evaluation=job.is_evaluation, **share)
+                for step in _steps(
+                    simulator, job, episode, watchdog.excusing(permit), recorder, rows
+                ):
                     if observer:
                         observer(step)
     finally:
-        if writer:
-            with _reporting_faults(episode):
-                writer.finish(episode)
+        with _reporting_faults(episode):
+            _record_end(job, episode, recorder, file)
     if rows:
         episode.transitions = Transitions.of_rows(rows)
         episode.transitions.truncated[-1] |= not (rows[-1].terminated or episode.paused_at)
     return episode
+
+
+def _record_end(
+    job: EpisodeJob, episode: Episode, recorder: Recorder, file: JournalFile | None
+) -> None:
+    """Counts a fault, and the step that it or a signal has cut short."""
+    counts = {
+        "env_errors": int(bool(episode.error)),
+        "non_finite_steps": int(bool(episode.bad_value)),
+    }
+    if is_stepping(episode.records):
+        kind = "evaluation" if job.is_evaluation else "sampled"
+        counts["lost_steps" if episode.interrupted else f"{kind}_steps"] = 1
+    if recorder.is_behind:  # The journal takes no more.
+        episode.records.append({"counts": counts})
+        return
+    if any(counts.values()):
+        recorder.note(counts=counts)
+    if file:
+        file.finish()
+        episode.is_journalled = True
 
 
 @contextmanager
@@ -90,9 +113,7 @@ def _reporting_faults(episode: Episode) -> Iterator[None]:
     except BaseException as error:
         if error is interrupts.pending() or isinstance(error, KeyboardInterrupt):
             episode.interrupted = True
-            return
-        episode.num_steps, episode.lost_steps = episode.num_steps + episode.lost_steps, 0
-        if isinstance(error, _BadValue):
+        elif isinstance(error, _BadValue):
             episode.bad_value = str(error)
         elif isinstance(error, InputError | TrainingError):
             episode.error = str(error)
@@ -105,30 +126,28 @@ def _steps(
     job: EpisodeJob,
     episode: Episode,
     permit: Callable[[], None],
-    writer: EpisodeWriter | None,
-) -> Iterator[tuple[Step, Transition | None]]:
+    recorder: Recorder,
+    rows: list[Transition],
+) -> Iterator[Step]:
     env, window, horizon = simulator.env, job.controller.window, job.horizon or simulator.horizon
     if job.start is None:
         permit()
         raw_obs, info = _unpack(env.reset(seed=job.seed), "reset", "obs, info")
         obs = _reading(simulator, window, raw_obs, "reset()")
-        yield Step(raw_obs, None, 0.0, False, False, info), None
+        yield Step(raw_obs, None, 0.0, False, False, info)
         state, first = window.start(as_float(obs[None])), 0
     else:
         obs, state, first, _ = job.start
-    while not episode.complete and episode.num_steps < job.max_steps:
-        if episode.num_steps == job.pause_after:
-            episode.paused_at = Position(obs, state, first + episode.num_steps, job.controller)
+    for step in range(first, first + job.max_steps):
+        if step - first == job.pause_after:
+            episode.paused_at = Position(obs, state, step, job.controller)
             return
-        raw_action = real_action(job.controller, state, first + episode.num_steps, simulator.action)
+        raw_action = real_action(job.controller, state, step, simulator.action)
         raw_action = simulator.within_space(raw_action)
         action = simulator.action.flatten(raw_action)
         permit()
-        if writer:
-            writer.begin_step()
-        episode.lost_steps = 1  # Until the call has ended.
+        recorder.begin(job.unit)
         result = env.step(raw_action)
-        episode.num_steps, episode.lost_steps = episode.num_steps + 1, 0
         raw_obs, reward, terminated, truncated, info = _unpack(
             result, "step", "obs, reward, terminated, truncated, info"
         )
@@ -136,13 +155,21 @@ def _steps(
         if terminated or truncated:
             raw_obs = next((notes[k] for k in FINAL_OBS_KEYS if notes.get(k) is not None), raw_obs)
         next_obs, reward = _reading(simulator, window, raw_obs, "step()"), _reward(reward)
-        is_time_up = first + episode.num_steps >= horizon
+        is_time_up = step + 1 >= horizon
         action = read_back(notes.get("applied_action"), action, simulator.action)
         # An env that ends itself just then is reporting its time limit.
         terminated, truncated = bool(terminated) and not is_time_up, bool(truncated) or is_time_up
         episode.complete = terminated or truncated
-        row = Transition(obs, action, reward, next_obs, terminated, truncated)
-        yield Step(raw_obs, raw_action, reward, terminated, truncated, info), row
+        rows.append(Transition(obs, action, reward, next_obs, terminated, truncated))
+        if job.is_evaluation:
+            recorder.note(counts={"evaluation_steps": 1})
+        else:
+            recorder.end(job.unit, rows[-1], **{"reset": True} if step == 0 else {})
+        yield Step(raw_obs, raw_action, reward, terminated, truncated, info)
+        if episode.complete:
+            return
+        if isinstance(job.controller, Observed):
+            job.controller.note_applied(as_float(action[None]))
         obs = next_obs
         state = window.shift(state, *(as_float(np.array([x])) for x in (action, reward, obs)))
 

@@ -1,4 +1,4 @@
-"""Ends a step of an env that hangs, and lets Ctrl-C and SIGTERM end training between two steps."""
+"""Ends a step of an env that hangs, and keeps signals away from a step that is being stored."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -20,25 +19,68 @@ PATIENCE_S = 2.0
 GRACE_S = 2.0
 
 
+ENDING = (signal.SIGINT, signal.SIGTERM)
+# Programs also save, or run their loop, in handlers of these. Windows has none of them.
+OTHERS = [
+    signal.Signals[n] for n in ("SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2") if hasattr(signal, n)
+]
+
+
 class _Deferral:
-    """What a signal's handler raised, kept until the code reaches a safe point."""
+    """Stands in for the signals' handlers.
 
-    def __init__(self) -> None:
+    Attributes:
+        pending: What a handler has raised, kept until the code reaches a safe point.
+        holds: For each enclosing block in which no handler may run, whether even a second signal
+            must wait.
+        is_over: Whether its block has ended. An interrupt may have left it installed even so.
+    """
+
+    def __init__(self, handlers: dict[signal.Signals, Any]) -> None:
         self.pending: BaseException | None = None
-        self.timer: threading.Timer | None = None
+        self.holds: list[bool] = []
+        self.is_over, self._handlers = False, handlers
+        self._waiting: dict[int, FrameType | None] = {}
+        self._timer: threading.Timer | None = None
 
-    def handle(self, handler: Any, number: int, frame: FrameType | None) -> None:
-        if self.pending is not None:  # A second signal, or our patience has run out.
+    def handle(self, number: int, frame: FrameType | None) -> None:
+        if self.is_over:
+            signal.signal(number, self._handlers[signal.Signals(number)])
+            signal.raise_signal(number)
+            return
+        is_urgent = self._timer is not None  # A second signal, or our patience has run out.
+        self._waiting[number] = frame
+        if any(self.holds):
+            return
+        if self.holds and not is_urgent:
+            self._repeat_later(number)
+            return
+        self.run_handlers()
+        if is_urgent and self.pending is not None:
             raise self.pending
-        try:
-            if handler == signal.SIG_DFL:
-                raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
-            handler(number, frame)  # One of the user's that raises nothing lets training go on.
-        except BaseException as error:
-            self.pending = error
-            self.timer = threading.Timer(PATIENCE_S, _repeat, (threading.get_ident(), number))
-            self.timer.daemon = True
-            self.timer.start()
+
+    def run_handlers(self) -> None:
+        while self._waiting and self.pending is None:
+            self.stop_timer()
+            number, frame = self._waiting.popitem()
+            try:
+                if (handler := self._handlers[signal.Signals(number)]) == signal.SIG_DFL:
+                    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+                handler(number, frame)  # One of the user's that raises nothing lets the work go on.
+            except BaseException as error:
+                self.pending = error
+                self._repeat_later(number)
+
+    def _repeat_later(self, number: int) -> None:
+        self.stop_timer()
+        self._timer = threading.Timer(PATIENCE_S, _repeat, (threading.get_ident(), number))
+        self._timer.daemon = True
+        self._timer.start()
+
+    def stop_timer(self) -> None:
+        timer, self._timer = self._timer, None
+        if timer is not None:
+            timer.cancel()
 
 
 def _repeat(thread: int, number: int) -> None:
@@ -57,24 +99,51 @@ def deferred() -> Iterator[None]:
     if _active or threading.current_thread() is not threading.main_thread():
         yield
         return
-    deferral = _Deferral()
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    handlers = {number: signal.getsignal(number) for number in (*ENDING, *OTHERS)}
     handlers = {
-        n: handler for n, handler in handlers.items() if handler not in (None, signal.SIG_IGN)
+        number: handler
+        for number, handler in handlers.items()
+        if callable(handler) or (handler == signal.SIG_DFL and number in ENDING)
     }
-    _active.append(deferral)
+    deferral = _Deferral(handlers)
     try:
-        for number, handler in handlers.items():
-            signal.signal(number, partial(deferral.handle, handler))
-        yield
+        try:
+            _active.append(deferral)
+            for number in handlers:
+                signal.signal(number, deferral.handle)
+            yield
+        finally:  # Even if a signal raises here, what follows is done.
+            deferral.holds.append(True)
     finally:
-        if deferral.timer is not None:
-            deferral.timer.cancel()
+        deferral.stop_timer()
         _active.clear()
+        deferral.is_over = True
         for number, handler in handlers.items():
             signal.signal(number, handler)
+        deferral.run_handlers()
+        deferral.stop_timer()
         if deferral.pending is not None:
             raise deferral.pending
+
+
+@contextmanager
+def held(firmly: bool = False) -> Iterator[None]:
+    """Is `deferred`, and runs no handler within the block: one might save or close the run.
+
+    Args:
+        firmly: Whether a second signal and `PATIENCE_S` change nothing. Only for code that ends.
+    """
+    with deferred():
+        is_main = threading.current_thread() is threading.main_thread()
+        holds = _active[0].holds if is_main else []
+        depth = len(holds)
+        try:
+            holds.append(firmly)
+            yield
+        finally:
+            del holds[depth:]
+            if is_main and not depth:
+                _active[0].run_handlers()
 
 
 def pending() -> BaseException | None:
@@ -121,7 +190,10 @@ class Watchdog:
         self._exits = bool(timeout) and expendable
         self._armed_at = -GRACE_S
         if timeout not in (None, DEFAULT_TIMEOUT_S) and not (self._signals or self._exits):
-            warn("The env's time-out only works in the main thread, or on a remote env runner.")
+            warn(
+                "sample_timeout_s needs a timer's signal, which only the main thread gets, and none "
+                "on Windows. Here it has no effect. Step the env on a remote env runner."
+            )
 
     def __enter__(self) -> Watchdog:
         if self._signals:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import traceback
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Protocol
 
 from rllib_mbmpo.algorithm.imagination import ImaginationJob, MetaBatch, imagine_share
 from rllib_mbmpo.config.settings import Settings
-from rllib_mbmpo.data.counters import Counters
 from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.env.episodes import Step, run_episode
 from rllib_mbmpo.env.interrupts import Watchdog
@@ -103,7 +103,13 @@ class EpisodeRunner:
 
 
 class Runners(Protocol):
-    """Somewhere to run jobs. Each job brings its weights and seeds."""
+    """Somewhere to run jobs. Each job brings its weights and seeds.
+
+    Attributes:
+        faults: Counts the lost runners and redone jobs that no result has reported yet.
+    """
+
+    faults: Counter[str]
 
     @property
     def simulator(self) -> Simulator:
@@ -122,9 +128,6 @@ class Runners(Protocol):
     def imagine(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch:
         """Does one meta-step's sampling."""
 
-    def count_faults(self, counters: Counters) -> None:
-        """Adds the losses since the last call to `counters`."""
-
     def prepare(self) -> None:
         """Opens their envs."""
 
@@ -139,7 +142,7 @@ class LocalRunners:
     """Runs every job in this process."""
 
     def __init__(self, runner: EpisodeRunner) -> None:
-        self._runner = runner
+        self._runner, self.faults = runner, Counter[str]()
 
     @property
     def simulator(self) -> Simulator:
@@ -165,9 +168,6 @@ class LocalRunners:
     def imagine(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch:
         """Does all tasks at once."""
         return MetaBatch.join([imagine_share(job, model)])
-
-    def count_faults(self, counters: Counters) -> None:
-        """Adds nothing: this process cannot be lost and go on."""
 
     def prepare(self) -> None:
         """Opens the env."""

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -282,3 +283,18 @@ def _checked(env: Any) -> Env:
         if not isinstance(getattr(env, name, None), gym.Space):
             raise InputError(f"{type(inner).__name__} must set self.{name} to a Gymnasium space.")
     return env
+
+
+def without_env(
+    settings: EnvSettings, obs: FlatSpace, action: FlatSpace, horizon: int | None
+) -> EnvSettings:
+    """Returns `settings` with the env's spaces and time limit in its place: enough to learn."""
+    return replace(
+        settings,
+        env=None,
+        env_config={},
+        units=settings.units and {name: {} for name in settings.units},
+        observation_space=obs.space,
+        action_space=action.space,
+        horizon=settings.horizon or horizon,
+    )

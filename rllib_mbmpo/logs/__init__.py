@@ -25,32 +25,28 @@ from rllib_mbmpo.logs.table import Plant, Table, agreed_units, check_size
 __all__ = ["Plant", "Reading", "agreed_units", "read_logs"]
 
 READERS: dict[str, Callable[[Path, str, Request], Table]] = {
-    **dict.fromkeys([".csv", ".tsv", ".txt", ".lvm"], delimited.read),
+    **dict.fromkeys([".csv", ".tsv", ".txt"], delimited.read),
     **dict.fromkeys([".xlsx", ".xlsm"], arrays.read_workbook),
     **dict.fromkeys([".h5", ".hdf5"], arrays.read_hdf5),
     **dict.fromkeys([".json", ".jsonl"], arrays.read_json),
+    ".lvm": arrays.read_labview,
+    ".mat": arrays.read_matlab,
     ".npz": arrays.read_npz,
     ".parquet": lambda path, *rest: arrays.read_parquet([path], *rest),
 }
-SUFFIXES = tuple(READERS)
+SUFFIXES, HIDDEN = tuple(READERS), re.compile(r"(^|/)[._~]")
 
 
 def read_logs(sources: list[Source], plant: Plant) -> list[Reading]:
     """Reads every table of every source. Runs no code from them."""
     readings: list[Reading] = []
     for options, alike in groupby(sources, lambda source: replace(source, path=None)):
-        paths, request = (
-            [source.path for source in alike],
-            Request(options, plant.obs, plant.action),
-        )
+        paths = [source.path for source in alike]
+        request = Request(options, plant.obs, plant.action)
         tables = [table for path in paths for table in _tables(path, request, len(paths) > 1)]
         if any(_is_partial(table, plant) for table in tables):
-            tables = [
-                _joined(
-                    [table.as_long(request.tags()) for table in tables],
-                    tables[0].label + " and the rest" * (len(tables) > 1),
-                )
-            ]
+            label = tables[0].label + " and the rest" * (len(tables) > 1)
+            tables = [_joined([table.as_long(request.tags()) for table in tables], label)]
         for table in tables:
             period = plant.period or next((reading.period for reading in readings), 0.0)
             readings.append(to_reading(table, options, replace(plant, period=period)))
@@ -66,9 +62,8 @@ def _is_partial(table: Table, plant: Plant) -> bool:
 
 def _tables(location: Any, request: Request, has_others: bool) -> list[Table]:
     if is_frame(location):
-        return [
-            arrays.read_frame(location, replace(request, stem="DataFrame" if has_others else None))
-        ]
+        request = replace(request, stem="DataFrame" if has_others else None)
+        return [arrays.read_frame(location, request)]
     with _local(location) as path:
         if minari_data.is_dataset(path) or (is_minari_id(location) and not path.exists()):
             return [minari_data.read(path, request)]
@@ -77,11 +72,8 @@ def _tables(location: Any, request: Request, has_others: bool) -> list[Table]:
             raise InputError(f"{location} is no workbook, so it has no sheet {sheet!r}.")
         parts = [file for file in files if file.suffix.lower() == ".parquet"]
         # Parquet files are parts of one table, unless each may hold other tags of a trend.
-        is_one = parts and (
-            not request.source.obs
-            or (len(parts) == 1 and not has_others)
-            or "=" in parts[0].parent.name
-        )
+        is_alone = len(parts) == 1 and not has_others
+        is_one = parts and (not request.source.obs or is_alone or "=" in parts[0].parent.name)
         tables = [arrays.read_parquet(parts, location, request)] if is_one else []
         passed = []
         for file in [file for file in files if not (is_one and file in parts)]:
@@ -102,13 +94,8 @@ def _tables(location: Any, request: Request, has_others: bool) -> list[Table]:
     are_alike = all(
         t.columns.keys() == first.columns.keys() and _has_dates(t, request.source) for t in tables
     )
-    is_series = (
-        len(tables) > 1
-        and are_alike
-        and first.is_trend
-        and not {"episode", "tag"} & first.columns.keys()
-    )
-    return [_joined(tables, location)] if is_series else tables
+    is_series = are_alike and first.is_trend and not {"episode", "tag"} & first.columns.keys()
+    return [_joined(tables, location)] if is_series and len(tables) > 1 else tables
 
 
 def _files(path: Path, label: str) -> list[Path]:
@@ -116,12 +103,14 @@ def _files(path: Path, label: str) -> list[Path]:
         raise InputError(f"The data file {label} does not exist.")
     found = [path]
     if path.is_dir():
-        shown = [f for f in path.rglob("*") if not re.search(r"/[._~]", f"/{f.relative_to(path)}")]
+        if (path / "meta" / "info.json").exists():  # A LeRobot dataset describes its steps there.
+            path = path / "data"
+        shown = [f for f in path.rglob("*") if not HIDDEN.search(f.relative_to(path).as_posix())]
         found = sorted(shown, key=lambda f: re.sub(r"\d+", lambda n: n[0].zfill(20), str(f)))
     if not (files := [f for f in found if f.suffix.lower() in SUFFIXES and f.is_file()]):
         raise InputError(
             f"{label} must end in {', '.join(SUFFIXES)}; or be a folder of such files, or of a "
-            "Minari dataset."
+            "Minari dataset. Read any other format yourself, and pass a DataFrame."
         )
     tabular = [file for file in files if file.suffix.lower() != ".json"]
     files = tabular or files  # Beside tables, a .json file only describes them.
@@ -142,9 +131,8 @@ def _local(location: str) -> Iterator[Path]:
                 entries = [filesystem.get_file_info(path)]
                 copy = Path(folder, entries[0].base_name)
                 if entries[0].type == pyarrow.fs.FileType.Directory:
-                    entries = filesystem.get_file_info(
-                        pyarrow.fs.FileSelector(path, recursive=True)
-                    )
+                    selector = pyarrow.fs.FileSelector(path, recursive=True)
+                    entries = filesystem.get_file_info(selector)
                     copy.mkdir()
                 check_size(location, sum(entry.size or 0 for entry in entries))
                 pyarrow.fs.copy_files(path, str(copy), source_filesystem=filesystem)
@@ -158,19 +146,15 @@ def _joined(tables: list[Table], label: str) -> Table:
     first, units = tables[0], dict[str, str]()
     for table in tables:
         units = agreed_units(table.label, units, table.units)
-    return (
-        first
-        if len(tables) == 1
-        else replace(
-            first,
-            label=f"{label} (rows are numbered in each file)",
-            columns={n: np.concatenate([t.columns[n] for t in tables]) for n in first.columns},
-            rows=np.concatenate([table.rows for table in tables]),
-            is_dead=np.concatenate([table.is_dead for table in tables]),
-            times=pd.concat([table.times for table in tables], ignore_index=True),
-            units=units,
-            warnings=[warning for table in tables for warning in table.warnings],
-        )
+    return replace(
+        first,
+        label=f"{label} (rows are numbered in each file)" if len(tables) > 1 else first.label,
+        columns={n: np.concatenate([t.columns[n] for t in tables]) for n in first.columns},
+        rows=np.concatenate([table.rows for table in tables]),
+        is_dead=np.concatenate([table.is_dead for table in tables]),
+        times=pd.concat([table.times for table in tables], ignore_index=True),
+        units=units,
+        warnings=[warning for table in tables for warning in table.warnings],
     )
 
 

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pandas as pd
-import torch
 
 from rllib_mbmpo.config.sources import Source
+from rllib_mbmpo.data.columns import Columns
+from rllib_mbmpo.data.dataset import Dataset, Logs
 from rllib_mbmpo.data.episodes import Transitions
+from rllib_mbmpo.data.ledger import Ledger
+from rllib_mbmpo.data.set_points import tracking_rewards
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import InputError, warn
 from rllib_mbmpo.logs import read_logs
 from rllib_mbmpo.logs.steps import Reading
 from rllib_mbmpo.logs.table import Plant, agreed_units
 from rllib_mbmpo.model.learner import ModelLearner
-from rllib_mbmpo.plant.drift import watch
-from rllib_mbmpo.plant.tracking import tracking_rewards
 
 SAME_PERIOD = 0.1  # Two periods may differ by this share.
 
@@ -67,11 +68,13 @@ def only(steps: Transitions, is_kept: np.ndarray) -> Transitions:
 
 def read(sources: list[Source], learner: ModelLearner, simulator: Simulator) -> list[Reading]:
     """Reads all of `sources` before anything is added, and says what they leave out."""
-
+    window, period = learner.window, learner.ledger.dataset.rows.logs.period
     units = [learner.settings.unit(source.unit) for source in sources]
-    implied = partial(tracking_rewards, learner.window) if learner.window.targets else None
+    implied = (
+        (lambda obs, _, reached: tracking_rewards(window, obs, reached)) if window.targets else None
+    )
     reward = simulator.reward.on_rows if simulator.reward else implied
-    known = (simulator.stated_horizon, reward, learner.window.obs, learner.counters.log_period)
+    known = (simulator.stated_horizon, reward, window.obs, period)
     plant, readings = Plant(learner.obs, learner.action, *known), []
     for unit in dict.fromkeys(units):
         own = [source for source, name in zip(sources, units, strict=True) if name == unit]
@@ -82,11 +85,10 @@ def read(sources: list[Source], learner: ModelLearner, simulator: Simulator) -> 
     return readings
 
 
-def add(readings: Sequence[Reading], learner: ModelLearner) -> int:
-    """Adds the steps that `learner` lacks, and counts them. They stand in for the next collection."""
-
-    buffer, counters, before = learner.buffer, learner.counters, len(learner.buffer)
-    period, units = counters.log_period, counters.log_units
+def add(readings: Sequence[Reading], dataset: Dataset, obs: Columns) -> int:
+    """Adds all the steps that `dataset` lacks, or none, and counts them."""
+    grown, logs = copy(dataset), dataset.rows.logs
+    period, units, held = logs.period, logs.units, logs.keys
     for reading in readings:
         period, units = period or reading.period, agreed_units(reading.label, units, reading.units)
         if reading.period and abs(reading.period - period) > SAME_PERIOD * period:
@@ -96,29 +98,21 @@ def add(readings: Sequence[Reading], learner: ModelLearner) -> int:
                 f"have a period of {period:g}. One model cannot learn both. Give period={period:g} to "
                 "resample a finer log, or time_unit if its times are not in seconds."
             )
-    buffer.check_room(sum(len(reading.steps) for reading in readings))
-    counters.log_period, counters.log_units = period, units
-    watch(learner)
+    dataset.check_room(sum(len(reading.steps) for reading in readings))
     for reading in readings:
-        held, is_new = learner.logged_keys.cpu().numpy(), np.ones(len(reading.steps), dtype=bool)
-        if not reading.times or (counters.logged_steps and not len(held)):
-            is_discrete = all(column.classes or column.integer for column in learner.obs.columns)
-            own = counters.steps_of(reading.unit, buffer.units) if reading.unit else slice(None)
-            is_new = unseen(reading.steps, buffer.data[own], is_discrete)
+        is_new = np.ones(len(reading.steps), dtype=bool)
+        if not reading.times or (logs.num_steps and not len(held)):
+            is_discrete = all(column.classes or column.integer for column in obs)
+            is_new = unseen(reading.steps, Ledger(grown).steps_of(reading.unit), is_discrete)
         if reading.times:
             keys = np.stack([timed_keys(reading.steps, times) for times in reading.times])
             keys ^= zlib.crc32(reading.unit.encode())
             is_known = np.isin(keys, held).any(0)
-            learner.logged_keys = torch.from_numpy(np.append(held, keys[:, ~is_known])).to(
-                learner.device
-            )
-            is_new &= ~is_known
+            held, is_new = np.append(held, keys[:, ~is_known]), is_new & ~is_known
         if is_new.any():
-            buffer.end_episode()
-            buffer.add(only(reading.steps, is_new), counters.unit_index(reading.unit))
-    if added := len(buffer) - before:
-        counters.logged_steps += added
-        counters.unfitted_steps += added
-        counters.is_collected = True
-        watch(learner, is_logged=True)
+            grown.extend(only(reading.steps, is_new), reading.unit)
+    added = len(grown) - len(dataset)
+    last_size = len(grown) if added else logs.last_size
+    logs = Logs(held, period, units, logs.num_steps + added, last_size)
+    dataset.rows = replace(grown.rows, logs=logs)
     return added

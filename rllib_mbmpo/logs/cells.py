@@ -69,16 +69,12 @@ class CellReader:
         """Converts `cells`, whose index is their rows. Returns the values, and which are dead."""
         takes_words = self.is_lenient or name in FLAG_COLUMNS
         if cells.dtype.kind in "iuf" or (cells.dtype.kind == "b" and takes_words):
-            return cells.to_numpy(np.float64, na_value=np.nan, copy=True), np.zeros(
-                len(cells), bool
-            )
+            values = cells.to_numpy(np.float64, na_value=np.nan, copy=True)
+            return values, np.zeros(len(cells), bool)
         texts = self._plain(name, cells)
         is_number = texts.str.fullmatch(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)")
-        values = (
-            texts.where(is_number)
-            .astype("float64[pyarrow]")
-            .to_numpy(float, na_value=np.nan, copy=True)
-        )
+        parsed = texts.where(is_number).astype("float64[pyarrow]")
+        values = parsed.to_numpy(float, na_value=np.nan, copy=True)
         if cells.dtype == object:  # As from a workbook, where a number has no spelling.
             values[_are_floats(cells)] = cells[_are_floats(cells)]
         rest = texts[~is_number & ~texts.isin(NOTHING)]
@@ -101,17 +97,15 @@ class CellReader:
         )
         if self.decimal is None:
             # With three decimals throughout, 900 would be 900.000.
-            dotted = (
-                texts.str.fullmatch(r"-?[1-9]\d?\.\d{3}") & texts.str.fullmatch(r"-?\d{3}").any()
-            )
+            has_hundreds = texts.str.fullmatch(r"-?\d{3}").any()
+            dotted = texts.str.fullmatch(r"-?[1-9]\d?\.\d{3}") & has_hundreds
             if len(doubtful := cells[grouped | dotted]):
                 raise InputError(
                     f"{self.label}, row {doubtful.index[0]}: {name} is {doubtful.iloc[0]!r}, where the "
                     "mark may separate thousands or decimals. Give decimal as '.' or ','."
                 )
-        texts = (
-            texts.mask(grouped, texts.str.replace(OTHER_MARK[mark], "")) if grouped.any() else texts
-        )
+        if grouped.any():
+            texts = texts.mask(grouped, texts.str.replace(OTHER_MARK[mark], ""))
         return texts.str.replace(".", "·").str.replace(",", ".") if mark == "," else texts
 
 

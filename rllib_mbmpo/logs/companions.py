@@ -1,4 +1,4 @@
-"""The columns that a wide export may give each tag beside its value: a quality, and a time."""
+"""The columns that an export may have beside a tag's value: a quality, a time and a machine."""
 
 from __future__ import annotations
 
@@ -8,11 +8,14 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import pandas as pd
 
+from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.logs.cells import TEXT
-from rllib_mbmpo.logs.layout import USUAL, Layout, without_unit
+from rllib_mbmpo.logs.layout import USUAL, Layout, Request, listed, matches, without_unit
+from rllib_mbmpo.logs.stamps import read_stamps
 
 GOOD = r"good.*|ok|true|gut|valid|19[2-9]|2[01]\d|"  # The numbers are those of OPC DA.
 STACKED = ("time", "tag", "value")
+MACHINE = r"(?i).*(id|no|nr|number|device|machine|asset|unit|line|plant|serial)"
 
 
 def with_qualities(
@@ -57,3 +60,30 @@ def stacked(
         for place in layout.readings.values():
             rows = pd.DataFrame({0: block[place - 1], 1: str(headings[place]), 2: block[place]})
             yield rows.dropna(subset=[0])
+
+
+def refuse_several_plants(
+    label: str, headings: Sequence[object], layout: Layout, rows: pd.DataFrame, request: Request
+) -> None:
+    """Refuses `rows` in which the labels of an unused column take turns, each with its own readings."""
+    places = dict(layout.positions)
+    if "tag" in places:  # Its episodes are not kept apart.
+        tags = rows[places["tag"]].dropna().unique()
+        rows = rows[rows[places["tag"]].isin(tags[matches(request.tags()["obs_0"], tags)])]
+        places.pop("episode", None)
+    cells = rows[places.get("value", next(iter(layout.readings.values())))].astype(TEXT)
+    unused = [p for p in rows if p not in places.values() and p < len(headings)]
+    for place, column in () if "episode" in places else rows[unused].items():
+        is_label = column.dtype.kind not in "biuf" or re.fullmatch(MACHINE, str(headings[place]))
+        if is_label and 1 < column.nunique() < len(rows) / 5:
+            values = pd.to_numeric(cells.str.replace(",", "."), errors="coerce").astype(float)
+            order = read_stamps(layout.times(rows), request.source)[0][0].argsort(kind="stable")
+            values, names = values.iloc[order], column.iloc[order].astype(TEXT).fillna("")
+            is_smoother = (
+                values.groupby(names).diff().abs().mean() < 0.7 * values.diff().abs().mean()
+            )
+            if is_smoother and (names != names.shift()).mean() > 0.3:
+                raise InputError(
+                    f"{label} mixes several plants: {listed(names.unique())} in its column "
+                    f"{headings[place]!r}. Read it with pandas, and pass a DataFrame for each."
+                )

@@ -67,6 +67,8 @@ def table_of(
             return table_of(label, companions.STACKED, blocks, request, decimal)
     cells = CellReader(label, layout.is_trend, request.source.decimal or decimal)
     converter = _Converter(headings, layout, request, cells)
+    if layout.is_trend and layout.stamps:
+        companions.refuse_several_plants(label, headings, layout, first, request)
     parts = [converter.convert(block) for block in blocks]
     stamps = [part.pop("time") for part in parts if "time" in part]
     columns = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
@@ -127,12 +129,7 @@ class _Converter:
         for name, position in readings.items():
             part[name], is_dead = self._cells.numbers(name, block[position])
             part["dead"] |= is_dead & (not self._layout.is_trend)
-        if len(stamps := self._layout.stamps) > 1:
-            date, *rest = (block[position].astype(TEXT).str.strip() for position in stamps)
-            part["time"] = date.str.removesuffix(" 00:00:00").str.cat(rest, sep=" ")
-        elif stamps:
-            part["time"] = block[stamps[0]]
-        return part
+        return part | ({"time": self._layout.times(block)} if self._layout.stamps else {})
 
     def _numbered(self, name: str, block: pd.DataFrame) -> np.ndarray:
         """Numbers a column's labels in the order of their first rows. No episode is NaN."""
@@ -140,10 +137,8 @@ class _Converter:
         known, texts = self.labels[name], ["" if pd.isna(x) else str(x).strip() for x in labels]
         if name != "episode":
             return np.array([known.setdefault(t, len(known)) for t in texts], np.int32)[codes]
-        numbers = [
-            np.nan if t.lower() in NOTHING else known.setdefault(t, len(known)) for t in texts
-        ]
-        return np.array(numbers, dtype=float)[codes]
+        found = [np.nan if t.lower() in NOTHING else known.setdefault(t, len(known)) for t in texts]
+        return np.array(found, dtype=float)[codes]
 
     def places(self) -> np.ndarray:
         """Returns, for each tag met so far, its place among the wanted ones or -1."""
@@ -171,16 +166,17 @@ class _Converter:
         texts = block[[*self._layout.readings.values()]].select_dtypes(exclude=["number", "bool"])
         names = {without_unit(self._headings[p]) for p in self._layout.positions.values()}
         is_header = np.zeros(len(block), dtype=bool)
-        for position, column in texts.items():
-            cells, heading = column.astype(TEXT).str.strip(), str(self._headings[position]).strip()
-            is_header |= (cells == heading).to_numpy(bool, na_value=False)
-            words = cells[cells.str.contains(r"[^\d.,eE+-]", na=False)].drop_duplicates()
-            for row, word in words[words != heading].items():
-                if without_unit(word) in names:
-                    raise InputError(
-                        f"{self._cells.label}, row {row}: a second header has {word!r} where the first "
-                        f"has {heading!r}. Save each table as a file of its own."
-                    )
+        for _, column in texts.items():
+            cells = column.astype(TEXT)
+            words = cells[cells.str.contains(r"[^\d.,eE+-]", na=False)].unique()
+            is_header |= cells.isin([w for w in words if without_unit(w) in names]).to_numpy(bool)
+        for position, column in texts[is_header].items():
+            heading = str(self._headings[position]).strip()
+            for row, word in column[column.astype(TEXT).fillna("").str.strip() != heading].items():
+                raise InputError(
+                    f"{self._cells.label}, row {row}: a second header has {word!r} where the first "
+                    f"has {heading!r}. Save each table as a file of its own."
+                )
         starts = [0] * self._is_below_header + list(np.flatnonzero(is_header) + 1)
         self._is_below_header &= not len(block)
         for start in starts if texts.shape[1] and not self._tags else ():

@@ -13,6 +13,7 @@ from rllib_mbmpo.config.sources import Headings, Source
 from rllib_mbmpo.data.entries import out_of_place
 from rllib_mbmpo.data.spaces import FlatSpace
 from rllib_mbmpo.errors import InputError, suggestion
+from rllib_mbmpo.logs.cells import TEXT
 
 OURS = re.compile(r"episode|reward|terminated|truncated|(obs|action|next_obs)_\d+")
 # What D4RL, RLlib and others call them. These count only where our own name is missing.
@@ -24,16 +25,16 @@ OTHER_NAMES = {
     "terminated": "terminateds terminal terminals terminations",
     "truncated": "truncateds truncations timeout timeouts time_out timelimit.truncated",
     "done": "done dones",
-    "episode": "eps_id episode_id",
+    "episode": "eps_id episode_id episode_index",
 }
 WIDE = ("obs", "action", "next_obs")
 USUAL = {
     "date": "date|datum",
     "time": "(date|local|utc|event|sample|unix|elapsed)?time(stamp|string)?(utc|local|m?s|sec|min|h)?"
-    "|zeit(stempel)?|uhrzeit|xvalue|ts?|epoch|elapsed|seconds|minutes",
+    "|zeit(stempel)?|uhrzeit|xvalue|ts?|epoch|elapsed|seconds|minutes|last(changed|updated)",
     "tag": "(tag|point|item|signal|var|variable|sensor|channel|parameter|node|entity|metric)"
     "(name|id|path)?|name|field|mess(stelle|punkt)",
-    "value": "(tag|var|raw|num|float)?value|val|(mess)?wert|valeur|reading",
+    "value": "(tag|var|raw|num|float)?value|val|(mess)?wert|valeur|reading|state",
     "quality": "(opc|data)?quality|status(code)?|validity|qualität",
     "unit": "(eng)?units?|uom|einheit",
 }
@@ -112,6 +113,13 @@ class Layout(NamedTuple):
         """The time's columns."""
         return [position for name, position in self.positions.items() if "time" in name]
 
+    def times(self, block: pd.DataFrame) -> pd.Series:
+        """Returns the cells of the time in `block`; a date and a time of day are joined."""
+        if len(self.stamps) == 1:
+            return block[self.stamps[0]]
+        date, *rest = (block[position].astype(TEXT).str.strip() for position in self.stamps)
+        return date.str.removesuffix(" 00:00:00").str.cat(rest, sep=" ")
+
     @property
     def readings(self) -> dict[str, int]:
         """The columns of numbers."""
@@ -150,12 +158,12 @@ class Request:
 
     def _usual(self, headings: Sequence[object]) -> dict[str, int]:
         """Finds the columns of the long format and of the time: as they were named, or are usually."""
-        found = {usual_role(heading): i for i, heading in reversed([*enumerate(headings)])}
+        # The first of each role counts. Beside a value, a state is something else.
+        ranked = sorted(enumerate(headings), key=lambda pair: plain(pair[1]) == "state")
+        found = {usual_role(heading): i for i, heading in reversed(ranked)}
         for role in ("time", "tag", "value"):
             for name in getattr(self.source, role)[:1]:
-                found |= (
-                    dict.fromkeys([role], places[0]) if (places := matches(name, headings)) else {}
-                )
+                found |= dict(zip([role], matches(name, headings), strict=False))
         return {role: position for role, position in found.items() if role}
 
     def layout(
@@ -249,21 +257,16 @@ def _unnamed_time(unused: pd.DataFrame, usual: dict[str, int]) -> list[int]:
     """Takes a date and a time of day; or else dates, times, or a count that is called the time."""
     texts = {position: cells.astype("string").dropna() for position, cells in unused.items()}
     dates, clocks = (
-        [
-            position
-            for position, cells in texts.items()
-            if cells.str.contains(pattern).sum() > len(cells) / 2
-        ]
-        for pattern in (DATE, CLOCK)
+        [place for place, cells in texts.items() if 2 * cells.str.contains(form).sum() > len(cells)]
+        for form in (DATE, CLOCK)
     )
     if both := [position for position in dates if position in clocks]:
         is_split = usual.get("date") in both and usual.get("time") in set(clocks) - set(dates)
         return [usual["date"], usual["time"]] if is_split else both[:1]
     if dates or clocks or usual.get("time") not in texts:
         return dates[:1] + clocks[:1]
-    counts = (
-        pd.to_numeric(texts[usual["time"]].str.replace(",", "."), errors="coerce").dropna().diff()
-    )
-    return [usual["time"]] * bool(
-        len(counts) and min((counts > 0).mean(), (counts < 0).mean()) < 0.1
-    )
+    cells = texts[usual["time"]].str.replace(",", ".")
+    numbers = pd.to_numeric(cells, errors="coerce").dropna().astype(float)
+    is_monotonic = min((numbers.diff() > 0).mean(), (numbers.diff() < 0).mean()) < 0.1
+    is_a_setting = len(numbers) < 2 or (numbers.nunique() == 1 and "tag" not in usual)  # As `Ts`.
+    return [usual["time"]] * bool(is_monotonic and not is_a_setting)

@@ -46,9 +46,8 @@ def read(path: Path, request: Request) -> Table:
     folder, obs, action = _data_folder(path), request.obs, request.action
     minari = require("minari", "minari", "Reading a Minari dataset")
     try:
-        episodes = _episodes(
-            folder or _data_folder(minari.storage.get_dataset_path(str(path))), request
-        )
+        folder = folder or _data_folder(minari.storage.get_dataset_path(str(path)))
+        episodes = _episodes(folder, request)
     except (AssertionError, OSError, KeyError, ValueError) as error:
         raise InputError(f"Cannot read the Minari dataset {path}: {error}") from None
     parts = []

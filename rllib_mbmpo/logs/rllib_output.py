@@ -49,14 +49,9 @@ class _Array:
 
 class _ArraysOnly(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] == "numpy" and name == "dtype":
-            return _Dtype
-        if module.partition(".")[0] == "numpy" and name in (
-            "_frombuffer",
-            "_reconstruct",
-            "ndarray",
-        ):
-            return _Array
+        stand_ins = dict.fromkeys(["_frombuffer", "_reconstruct", "ndarray"], _Array)
+        if module.partition(".")[0] == "numpy" and name in ("dtype", *stand_ins):
+            return stand_ins.get(name, _Dtype)
         raise ValueError(f"it asks for {module}.{name}, and only arrays of numbers are unpickled")
 
 
@@ -74,9 +69,8 @@ def is_packed(cell: Any) -> bool:
 def unpacked(label: str, cell: str) -> np.ndarray:
     """Returns the array in a packed cell. Its pickle can name no function of its own."""
     try:
-        data = lz4.frame.LZ4FrameDecompressor().decompress(
-            base64.b64decode(cell), MAX_UNPACKED_BYTES
-        )
+        packed = base64.b64decode(cell)
+        data = lz4.frame.LZ4FrameDecompressor().decompress(packed, MAX_UNPACKED_BYTES)
         return np.asarray(_ArraysOnly(io.BytesIO(data)).load().array)
     except (pickle.UnpicklingError, *_FAULTS) as error:
         raise InputError(f"{label} has a packed cell that is refused: {error}.") from None
@@ -101,31 +95,21 @@ def in_env_units(table: Table, arrays: dict[str, Any], request: Request) -> None
     }
     if not scaled or not scaled.keys() <= table.columns.keys():
         return
-    sizes, wanted = (
-        np.abs([table.columns[name] for name in scaled]),
-        request.source.normalized_actions,
-    )
+    sizes = np.abs([table.columns[name] for name in scaled])
+    wanted = request.source.normalized_actions
     if wanted is None:  # Without a policy's own outputs beside them, they may be anyone's actions.
-        is_drawn = pd.notna(
-            arrays.get("action_logp", arrays.get("action_dist_inputs", [None]))
-        ).any()
+        outputs = arrays.get("action_logp", arrays.get("action_dist_inputs", [None]))
+        is_drawn = pd.notna(outputs).any()
         is_rllibs = is_drawn or {"action_logp", "eps_id"} & arrays.keys()
-        wanted = bool(is_rllibs) and bool(
-            np.nanmedian(sizes) < 3 if is_drawn else (sizes <= 1).all()
-        )
+        wanted = bool(is_rllibs and (np.nanmedian(sizes) < 3 if is_drawn else (sizes <= 1).all()))
         if wanted and any((c.low, c.high) != (-1, 1) for c in scaled.values()):
             table.warnings.append(
                 f"{table.label}: its actions are taken as normalised, as RLlib stores them by default, "
                 "and are scaled to the env's range. If they are not, give normalized_actions=False."
             )
     for name, column in scaled.items() if wanted else ():
-        table.columns[name] = (
-            column.centre + table.columns[name].clip(-1, 1) * (column.high - column.low) / 2
-        )
-
-
-def _as_arrays(columns: dict[str, list[Any]]) -> dict[str, np.ndarray]:
-    return {name: np.fromiter(cells, object, len(cells)) for name, cells in columns.items()}
+        radius = (column.high - column.low) / 2
+        table.columns[name] = column.centre + table.columns[name].clip(-1, 1) * radius
 
 
 def of_episodes(label: str, items: np.ndarray, request: Request) -> dict[str, np.ndarray]:
@@ -134,9 +118,7 @@ def of_episodes(label: str, items: np.ndarray, request: Request) -> dict[str, np
     numbers: dict[Any, int] = {}
     try:
         for block in range(0, len(items), CHUNKS_AT_ONCE):
-            parts = [
-                _chunk(item, numbers, request) for item in items[block : block + CHUNKS_AT_ONCE]
-            ]
+            parts = [_chunk(item, numbers, request) for item in items[block:][:CHUNKS_AT_ONCE]]
             for name in parts[0]:
                 columns[name].append(np.concatenate([part[name] for part in parts]))
         whole = {name: np.concatenate(blocks) for name, blocks in columns.items()}
@@ -192,4 +174,4 @@ def of_batches(path: Path, label: str) -> dict[str, np.ndarray]:
                 raise InputError(
                     f"{label}, line {number}, is not one agent's batch from RLlib: {error}."
                 ) from None
-    return _as_arrays(columns)
+    return {name: np.fromiter(cells, object, len(cells)) for name, cells in columns.items()}

@@ -25,6 +25,10 @@ REWRITES = {
     "[\\s\xa0\u202f]+": " ",
     r"^[ ']+| +$": "",
     r"(:\d\d),(\d)|(:\d\d:\d\d):(\d{3})": r"\1\3.\2\4",
+    r"(\d) ?\(?(?:GMT|UTC)([+-])(\d\d?):?(\d\d)?\)?": r"\1 \2#\3:\4#",  # As in GMT+2.
+    r"#(\d):": r"#0\1:",
+    r":#": ":00",
+    r"#|([+-]\d\d:?\d\d) \(?[A-Z][A-Za-z ]+\)?$": r"\1",  # An offset says all that letters would.
     r"(:\d\d) ?\(?([A-Z]{3,5})\)?( \d{4})?$": r"\1\3 \2",  # A zone's letters go last.
     # A year of two digits, or none. The @ stands for 20, which cannot follow a group's number.
     r"^(\d{1,2}[-/. ]\w+[-/. ])(\d\d)( |$)": r"\1@\2\3",
@@ -39,7 +43,7 @@ def read_stamps(cells: pd.Series, source: Source) -> tuple[list[np.ndarray], boo
     if cells.dtype.kind == "m":
         return [cells.dt.total_seconds().to_numpy()], True
     if cells.dtype.kind == "M":
-        return [_seconds(pd.to_datetime(cells, utc=True))], True
+        return [_parsed(cells)], True
     if source.time_format:
         texts = cells.astype(TEXT).str.strip()
         try:
@@ -50,9 +54,8 @@ def read_stamps(cells: pd.Series, source: Source) -> tuple[list[np.ndarray], boo
     is_number = sample.str.fullmatch(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?")
     if (is_number & ~sample.str.fullmatch(r"(19|20)\d\d[01]\d[0-3]\d{7}")).sum() > len(sample) / 2:
         numbers = cells if cells.dtype.kind in "iuf" else cells.astype(TEXT).str.replace(",", ".")
-        return _counted(
-            pd.to_numeric(numbers, errors="coerce").to_numpy(float, na_value=np.nan), source
-        )
+        numbers = pd.to_numeric(numbers, errors="coerce").to_numpy(float, na_value=np.nan)
+        return _counted(numbers, source)
     prefix = "2000-01-01 " if sample.str.fullmatch(CLOCK).sum() > len(sample) / 2 else ""
     readings = []
     for dayfirst, formats in _formats(_rewritten(prefix + sample)[0], source.dayfirst).items():
@@ -73,14 +76,12 @@ def _counted(numbers: np.ndarray, source: Source) -> tuple[list[np.ndarray], boo
         step = np.median(np.diff(known))
         is_fraction = step < 0.3 and abs(float(f"{step:.2g}") / step - 1) > 1e-3  # As 1/1440 is.
         ranges = {"s": (1e9, 4e9), "ms": (1e12, 4e12), "days": (2e4, 8e4 * is_fraction)}
-        unit = next(
-            (k for k, (low, high) in ranges.items() if low < known[0] < known[-1] < high), None
-        )
+        ranges |= {"us": (1e15, 4e15), "ns": (1e18, 4e18)}
+        unit = next((k for k, (a, b) in ranges.items() if a < known[0] < known[-1] < b), None)
     if unit is None:
         return [numbers], False
-    return [
-        ((numbers - SERIAL_EPOCH) * DAY).round(2) if unit == "days" else numbers * SECONDS[unit]
-    ], True
+    serial = ((numbers - SERIAL_EPOCH) * DAY).round(2)
+    return [serial if unit == "days" else numbers * SECONDS[unit]], True
 
 
 def _rewritten(texts: pd.Series) -> tuple[pd.Series, np.ndarray]:
@@ -123,11 +124,7 @@ def _dates(cells: pd.Series, formats: set[str], dayfirst: bool) -> np.ndarray:
     odd = np.flatnonzero(np.isnan(seconds) & texts.str.contains(r"\d.*\d{4}|\d{4}.*\d"))
     odd = odd[: MOST_ODD if formats else None]
     with warnings.catch_warnings(action="ignore"):
-        seconds[odd] = _seconds(
-            pd.to_datetime(
-                texts.iloc[odd], format="mixed", dayfirst=dayfirst, utc=True, errors="coerce"
-            )
-        )
+        seconds[odd] = _parsed(texts.iloc[odd], format="mixed", dayfirst=dayfirst)
     plain[np.isnan(plain)] = seconds + added
     return np.asarray(plain[codes])
 
@@ -136,11 +133,10 @@ def _in_formats(texts: pd.Series, formats: Collection[str]) -> np.ndarray:
     seconds = np.full(len(texts), np.nan)
     for form in sorted(formats, key=lambda form: (form != "ISO8601", form)):
         left = np.isnan(seconds)
-        seconds[left] = _seconds(
-            pd.to_datetime(texts[left], format=form, utc=True, errors="coerce")
-        )
+        seconds[left] = _parsed(texts[left], format=form)
     return seconds
 
 
-def _seconds(stamps: pd.Series) -> np.ndarray:
+def _parsed(cells: pd.Series, **options: object) -> np.ndarray:
+    stamps = pd.to_datetime(cells, utc=True, errors="coerce", **options)
     return np.array((stamps - pd.Timestamp(0, tz="UTC")).dt.total_seconds(), dtype=np.float64)

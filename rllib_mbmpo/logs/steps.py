@@ -51,9 +51,8 @@ class Reading:
 def to_reading(table: Table, source: Source, plant: Plant) -> Reading:
     """Checks every cell against the env's spaces, and pairs each step with what followed it."""
     has_next = any(name.startswith("next_obs_") for name in table.positions)
-    groups = {"obs": plant.obs, "action": plant.action} | (
-        {"next_obs": plant.obs} if has_next else {}
-    )
+    groups = {"obs": plant.obs, "action": plant.action}
+    groups |= {"next_obs": plant.obs} if has_next else {}
     _check_columns(table, groups, plant)
     facts, line = _describe(table, plant), None
     if table.times is not None and table.is_trend:
@@ -64,9 +63,8 @@ def to_reading(table: Table, source: Source, plant: Plant) -> Reading:
         table.times is not None
         and np.mean(np.diff(read_stamps(table.times, source)[0][0]) < 0) > 0.5
     ):
-        table.refuse(
-            0, "its time runs backwards. Put the oldest row first, or name that column as time"
-        )
+        advice = "Put the oldest row first, or name that column as time"
+        table.refuse(0, f"its time runs backwards. {advice}")
     elif "episode" in table.columns and not has_next:
         _check_order(table)
     dead_shares = _mark_dead(table, plant)
@@ -113,19 +111,16 @@ def to_reading(table: Table, source: Source, plant: Plant) -> Reading:
     facts["Steps"] = f"{len(steps):,}, in {len(steps.episode_bounds()[0]):,} segment(s)"
     times, period = ([t[kept] for t in line.times], line.period) if line else ([], 0.0)
     units = table.units | ({"time": line.unit.strip()} if line and line.unit else {})
-    return Reading(
-        table.label, steps, times, period, units, dead_shares, facts | table.facts, table.warnings
-    )
+    facts |= table.facts
+    return Reading(table.label, steps, times, period, units, dead_shares, facts, table.warnings)
 
 
 def _mark_dead(table: Table, plant: Plant) -> dict[str, float]:
     """Makes a gap of each error code, far outlier and invalid reading, and returns their shares."""
-    shares = {}
+    shares, far = {}, FAR if table.is_trend else ABSURD
     for name in [name for name in table.columns if name.startswith(WIDE)]:
         values, is_action = table.columns[name], name.startswith("action")
-        is_dead = dead_readings(
-            values, plant.column(name), FAR if table.is_trend else ABSURD, is_action
-        )
+        is_dead = dead_readings(values, plant.column(name), far, is_action)
         if (is_wild := is_dead & (np.abs(values) < LARGEST_VALUE)).any():
             table.warnings.append(
                 f"{table.label}: {table.heading(name)!r} is taken as dead in {is_wild.sum():,} "
@@ -151,19 +146,13 @@ def _mend_late_actions(
             for f in (plant.obs, plant.action)
         )
         is_ended = np.any([columns[n][: len(obs)] == 1 for n in FLAG_COLUMNS if n in columns], 0)
-        rows = np.flatnonzero(
-            (
-                ~(is_last | table.is_dead)[: len(obs)]
-                & ~is_ended
-                & np.isfinite(np.hstack([obs, action])).all(1)
-            )[:-1]
-            & np.isfinite(obs[1:]).all(1)
-        )
+        goes_on = ~(is_last | table.is_dead)[: len(obs)] & ~is_ended
+        goes_on &= np.isfinite(np.hstack([obs, action])).all(1)
+        rows = np.flatnonzero(goes_on[:-1] & np.isfinite(obs[1:]).all(1))
         cuts = np.diff(rows, append=-1) != 1
         steps = Transitions(obs[rows], action[rows], 0.0 * rows, obs[rows + 1], cuts & False, cuts)
-        if is_late := len(rows) > 0 and is_logged_late(
-            steps, plant.obs.columns, plant.action.columns
-        ):
+        is_late = len(rows) > 0 and is_logged_late(steps, plant.obs.columns, plant.action.columns)
+        if is_late:
             table.warnings.append(
                 f"{table.label}: each change follows from the next row's {table.heading('action_0')!r}, "
                 "so actions are shifted one row earlier. If that is wrong, give late_actions=False."
@@ -217,9 +206,7 @@ def _pair_rows(
     is_step: np.ndarray,
 ) -> tuple[Transitions, np.ndarray]:
     closes = is_last | ~is_step | ((terminated | truncated) & np.roll(is_step, -1))
-    is_final = (
-        closes & is_step & terminated
-    )  # Its reward and its end are known, but not where it led.
+    is_final = closes & is_step & terminated  # Its reward is known, but not where it led.
     kept = np.flatnonzero(~closes | is_final)
     if (unpaired := int((closes & is_step & ~is_final).sum())) and len(kept) and not table.is_trend:
         table.warnings.append(
@@ -227,14 +214,10 @@ def _pair_rows(
             "serve as the next observation of the row before."
         )
     later = kept + ~is_final[kept]
-    is_cut, (obs, action, reward) = (
-        (closes & ~is_final)[later],
-        (arrays[n] for n in ("obs", "action", "reward")),
-    )
+    is_cut, obs = (closes & ~is_final)[later], arrays["obs"]
     ended = terminated[kept] | (is_cut & terminated[later])
-    return Transitions(
-        obs[kept], action[kept], reward[kept], obs[later], ended, is_cut & ~ended
-    ), kept
+    taken = obs[kept], arrays["action"][kept], arrays["reward"][kept]
+    return Transitions(*taken, obs[later], ended, is_cut & ~ended), kept
 
 
 def _check_columns(table: Table, groups: dict[str, FlatSpace], plant: Plant) -> None:
@@ -250,9 +233,7 @@ def _check_columns(table: Table, groups: dict[str, FlatSpace], plant: Plant) -> 
                 f"{wanted[0]} to {wanted[-1]} unless you name them, and the file has {len(found)}. {has}"
             )
     if "reward" not in columns and plant.reward is None:
-        raise InputError(
-            f"{table.label} has no column reward. Name one, or give a reward_fn. {has}"
-        )
+        raise InputError(f"{table.label} has no column reward. Name one or give a reward_fn. {has}")
     if not (table.is_trend or {"episode", "next_obs_0", *FLAG_COLUMNS} & columns.keys()):
         raise InputError(
             f"{table.label} has no column episode, nor anything else that shows where one ends. Add "
@@ -287,10 +268,8 @@ def _group(table: Table, group: str, flat: FlatSpace, needed: np.ndarray) -> np.
         outside = needed & ((values < column.low - slack) | (values > column.high + slack))
         bounds = f"{column.low:g} to {column.high:g}"
         if column.classes and (bad := outside | (needed & (values != np.round(values)))).any():
-            value = values[bad.argmax()]
-            table.refuse(
-                int(bad.argmax()), f"{name} is {value:g}, not a whole number from {bounds}"
-            )
+            row = int(bad.argmax())
+            table.refuse(row, f"{name} is {values[row]:g}, not a whole number from {bounds}")
         if outside.any():
             table.warnings.append(
                 f"{table.label}: {name} ({entry}) is outside the env's range of {bounds} in "

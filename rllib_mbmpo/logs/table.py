@@ -10,8 +10,8 @@ from typing import NoReturn
 import numpy as np
 import pandas as pd
 
-from rllib_mbmpo.data.buffer import MAX_BUFFER_BYTES
 from rllib_mbmpo.data.columns import Column, Columns
+from rllib_mbmpo.data.dataset import MAX_BYTES
 from rllib_mbmpo.data.spaces import FlatSpace
 from rllib_mbmpo.errors import InputError
 
@@ -102,9 +102,7 @@ class Table:
         if not len(self.rows) and self.times is None:
             raise InputError(f"{self.label} has a header but no rows.")
         if self.times is None:
-            raise InputError(
-                f"{self.label} has tags to be joined, but no time column. Name it as time."
-            )
+            raise InputError(f"{self.label} has tags to join, but no time column. Name it as time.")
         positions = {name: index for index, name in enumerate(tags)}
         table = replace(self, headings=list(tags.values()), positions=positions)
         if "tag" in self.columns:
@@ -120,10 +118,10 @@ class Table:
 
 def check_size(label: object, size: int) -> None:
     """Refuses a log of `size` bytes, as stored or unpacked, before it is read."""
-    if size > MAX_BUFFER_BYTES:
+    if size > MAX_BYTES:
         raise InputError(
             f"{label} holds {size / 2**30:,.1f} GiB, and the limit for a log is "
-            f"{MAX_BUFFER_BYTES / 2**30:g} GiB. Export fewer rows or columns."
+            f"{MAX_BYTES / 2**30:g} GiB. Export fewer rows or columns."
         )
 
 

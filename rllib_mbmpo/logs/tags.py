@@ -18,7 +18,7 @@ JITTER, SKEW = 0.25, 0.05  # Of a period: what an interval may be off by, and a 
 MOSTLY, RARELY, LEAST_INTERVALS = 0.8, 0.02, 5
 SLOW = 6  # In periods. A reading that is sampled less often is held, not interpolated.
 LONG = 10  # A silence of this many long intervals is a gap.
-CLOCK_CHANGE_S = 3_600
+CLOCK_CHANGE_S, MOST_ROWS_PER_SAMPLE = 3_600, 1_000
 
 
 @dataclass
@@ -62,9 +62,14 @@ def shortest_common(gaps: np.ndarray) -> float:
     return float(np.median(gaps[(gaps >= (1 - JITTER) * near) & (gaps <= (1 + 2 * JITTER) * near)]))
 
 
+def _is_multiple(gaps: np.ndarray, period: float) -> np.ndarray:
+    return np.asarray(np.abs(gaps / period - (gaps / period).round().clip(1)) <= JITTER)
+
+
 def _are_multiples(gaps: np.ndarray, period: float) -> bool:
-    counts = gaps[gaps > SKEW * period] / period
-    return not len(counts) or np.mean(np.abs(counts - counts.round().clip(1)) <= JITTER) >= MOSTLY
+    return (
+        not len(gaps := gaps[gaps > SKEW * period]) or _is_multiple(gaps, period).mean() >= MOSTLY
+    )
 
 
 def are_apart(table: Table, times: np.ndarray, source: Source) -> bool:
@@ -99,11 +104,14 @@ def resample(
             f"{table.label} has a row every {own:g} s over {np.ptp(union):,g} s, so it has no steps "
             f"with a period of {period:,.10g}."
         )
-    grid = _grid(table, union, lead, period, source.max_gap)
+    grid = _grid(table, union, lead, period, source)
     table.columns, table.times, notes = {}, None, []
     for name, tag in tags.items():
         column = plant.column(name) if "obs" in name else None
         bridged, held = _reaches(tag, column, period, scan, of_changes, source.max_gap)
+        if not (column or source.hold or source.max_gap) and _is_busy(tag, scan):
+            # Its silence is no steady action, but rows that the export lacks.
+            held = min(held, tag.gaps[tag.gaps <= _long_silence(tag.gaps)].max() - SKEW * period)
         table.columns[name] = _at(tag, grid, SKEW * period, bridged, held)
         notes.append(f"{table.heading(name)} is {'interpolated' if bridged else 'held'}")
     table.rows = lead.rows[(np.searchsorted(lead.times, grid + SKEW * period) - 1).clip(0)]
@@ -134,12 +142,19 @@ def _reaches(
         is_smooth &= tag.repeats < 0.5 and tag.interval <= SLOW * max(period, scan)
     usual = tag.interval * (1 + 2 * JITTER if tag.is_regular else LONG / 2)
     if is_by_event if hold is None else hold:
-        is_busy = reading and is_long and tag.interval <= SLOW * scan  # Its silence is suspect.
-        held = most or (LONG * np.quantile(tag.gaps, 0.9, method="lower") if is_busy else np.inf)
+        held = most or (_long_silence(tag.gaps) if reading and _is_busy(tag, scan) else np.inf)
         return usual * (is_smooth and tag.is_regular) if len(tag.gaps) else 0.0, float(held)
     if is_smooth:
         return most or usual, JITTER * period
     return 0.0, most or (tag.interval - SKEW * period if tag.is_regular else usual)
+
+
+def _is_busy(tag: Tag, scan: float) -> bool:
+    return len(tag.gaps) > 4 * LEAST_INTERVALS and tag.interval <= SLOW * scan
+
+
+def _long_silence(gaps: np.ndarray) -> float:
+    return LONG * float(np.quantile(gaps, 0.9, method="lower"))
 
 
 def _tag(table: Table, name: str, times: np.ndarray, plant: Plant) -> Tag:
@@ -165,21 +180,33 @@ def _tag(table: Table, name: str, times: np.ndarray, plant: Plant) -> Tag:
     return Tag(at[is_new], values, table.rows[order[is_new]])
 
 
-def _grid(
-    table: Table, union: np.ndarray, lead: Tag, period: float, silence: float | None
-) -> np.ndarray:
-    """Lists the times one `period` apart, in step with `lead`, outside the long silences of all tags."""
-    turn = np.exp(2j * np.pi * (lead.times % period) / period).mean()
-    phase = np.angle(turn) / (2 * np.pi) * (abs(turn) > MOSTLY)
-    phase *= abs(phase) > SKEW / 2  # So that overlapping exports share their grid.
-    usual = LONG * np.quantile(np.diff(union), 0.9, method="lower")
-    breaks = np.flatnonzero(np.diff(union) > (silence or max(usual, period, 2 * lead.interval)))
-    firsts = np.ceil(union[np.append(0, breaks + 1)] / period - phase - JITTER)
-    lasts = np.floor(union[np.append(breaks, -1)] / period - phase + JITTER)
-    counts = (lasts - firsts + 1).clip(0).astype(np.int64)
-    check_size(f"{table.label}, resampled,", 8 * int(counts.sum()) * len(table.positions))
-    numbers = np.arange(counts.sum()) + (firsts - counts.cumsum() + counts).repeat(counts)
-    return np.asarray((numbers + phase) * period)
+def _grid(table: Table, union: np.ndarray, lead: Tag, period: float, source: Source) -> np.ndarray:
+    """Lists times one `period` apart, outside the long silences of all tags.
+
+    Where `lead` keeps to that period they count from its own stamps, and otherwise from time 0. So
+    neither jitter nor a longer export moves them.
+    """
+    silence = source.max_gap or max(_long_silence(np.diff(union)), period, 2 * lead.interval)
+    breaks = np.flatnonzero(np.diff(union) > silence)
+    starts, stops = union[np.append(0, breaks + 1)], union[np.append(breaks, -1)]
+    is_on_time = _is_multiple(lead.gaps, period)
+    stamps = lead.times[np.append(is_on_time, False) | np.append(False, is_on_time)]
+    stamps = stamps if len(stamps) and _are_multiples(lead.gaps, period) else stamps[:0]
+    origins = (
+        stamps[np.searchsorted(stamps, starts).clip(max=len(stamps) - 1)] if len(stamps) else 0
+    )
+    anchors = np.union1d(origins - np.floor((origins - starts) / period + JITTER) * period, stamps)
+    ends = stops[np.searchsorted(starts - 2 * JITTER * period, anchors, side="right") - 1]
+    counts = np.floor((ends - anchors) / period + JITTER + 1).clip(0)
+    counts = np.minimum(counts, (np.diff(anchors, append=np.inf) / period).round()).astype(np.int64)
+    if counts.sum() > MOST_ROWS_PER_SAMPLE * len(union) + 1e6 and not source.period:
+        raise InputError(
+            f"{table.label} has {len(union):,} stamps, which its shortest interval of {period:g} "
+            f"would turn into {counts.sum():,} steps. Give the period of a step."
+        )
+    check_size(f"{table.label}, resampled,", 32 * int(counts.sum()) * len(table.positions))
+    places = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+    return np.asarray(anchors.repeat(counts) + places * period)
 
 
 def _at(tag: Tag, grid: np.ndarray, skew: float, bridged: float, held: float) -> np.ndarray:

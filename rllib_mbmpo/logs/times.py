@@ -51,9 +51,8 @@ def put_in_order(table: Table, source: Source, plant: Plant) -> Timeline:
             _ask_for_dayfirst(table, readings)
         grid, period = tags.resample(table, readings[0], source, plant)
         readings = [grid + shift for shift in shifts]
-    (order, follows, period, is_conflicting), *others = (
-        _ordered(table, t, period) for t in readings
-    )
+    orderings = [_ordered(table, times, period) for times in readings]
+    (order, follows, period, is_conflicting), *others = orderings
     if any(not np.array_equal(_pairs(order, follows), _pairs(*other[:2])) for other in others):
         _ask_for_dayfirst(table, readings)
     if is_conflicting.any() and is_conflicting.mean() > 0.5:
@@ -100,12 +99,17 @@ def _ordered(
     # Stamps that jitter do not quite repeat, in the hour that a clock is put back.
     is_repeat = gaps <= JITTER * period
     first, second = order[:-1][is_repeat], order[1:][is_repeat]
+    # A simulator writes one row before an input jumps and one after, with one time and state.
+    is_event = (second == first + 1) & (times[first] == times[second])
     differs = np.zeros(len(first), dtype=bool)
-    for column in table.columns.values():
-        differs |= ~np.isclose(column[first], column[second], rtol=0, atol=0, equal_nan=True)
+    for name, column in table.columns.items():
+        is_other = ~np.isclose(column[first], column[second], rtol=0, atol=0, equal_nan=True)
+        differs |= is_other & ~(is_event & ("obs" not in name))
+    order[:-1][is_repeat] = np.where(is_event, second, first)
     is_new = np.append(True, ~is_repeat)[: len(order)]
     groups, is_conflicting = is_new.cumsum(), np.zeros(len(times), dtype=bool)
     is_conflicting[order] = np.isin(groups, groups[1:][is_repeat][differs])
+    is_conflicting[first[differs]] = True
     order = order[is_new & ~is_conflicting[order]]
     follows = np.abs(np.diff(times[order]) - period) <= JITTER * period
     follows = np.append(follows & (np.diff(episodes[order]) == 0), False)[: len(order)]

@@ -7,11 +7,12 @@ import io
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from ray import cloudpickle
 
-from rllib_mbmpo.config.privacy import is_secret, masked
+from rllib_mbmpo.config.privacy import is_secret, masked, names_next
 from rllib_mbmpo.errors import InputError
 
 
@@ -60,6 +61,8 @@ class _SecretFinder(cloudpickle.CloudPickler):
 
     def persistent_id(self, part: Any) -> None:
         entries = part.items() if isinstance(part, dict) else [("", part)]
+        if type(part) in (list, tuple):
+            entries = [pair for pair in pairwise(part) if names_next(pair[0], len(part))]
         self._has_found |= any(is_secret(key, value) for key, value in entries)
 
 

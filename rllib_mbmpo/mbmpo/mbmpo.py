@@ -20,7 +20,7 @@ from ray.rllib.core import COMPONENT_LEARNER_GROUP, COMPONENT_METRICS_LOGGER, DE
 
 from rllib_mbmpo import ray_hooks
 from rllib_mbmpo.algorithm.agent import Agent
-from rllib_mbmpo.config.options import warn_without_effect
+from rllib_mbmpo.config.options import warn_without_effect, with_seed
 from rllib_mbmpo.diagnostics.results import flattened, nested
 from rllib_mbmpo.env.making import Creator
 from rllib_mbmpo.env.runners import EpisodeRunner
@@ -30,13 +30,20 @@ from rllib_mbmpo.loop import Loop
 from rllib_mbmpo.mbmpo import effective, leases, live_objects, rllib_files, tuning, validation
 from rllib_mbmpo.mbmpo.config import MBMPOConfig
 from rllib_mbmpo.mbmpo.env_runner import make_simulator
-from rllib_mbmpo.mbmpo.persistence import COMPONENT, Persistence, Trial
+from rllib_mbmpo.mbmpo.persistence import (
+    COMPONENT,
+    AlgorithmPersistence,
+    Trial,
+    journal_folder,
+    run_in_journal,
+)
 from rllib_mbmpo.mbmpo.policy_view import PolicyView
 from rllib_mbmpo.mbmpo.remote_learners import RemoteLearners
 from rllib_mbmpo.mbmpo.runner_pool import RunnerPool
 from rllib_mbmpo.storage.checkpoint import Checkpoint
+from rllib_mbmpo.storage.journal_folders import announce_left_behind
 from rllib_mbmpo.storage.locations import location_of
-from rllib_mbmpo.storage.resuming import STORED, Resumption, journal_to_go_on_in
+from rllib_mbmpo.storage.resuming import STORED, Resumption, journal_to_go_on_in, warn_of_resumption
 from rllib_mbmpo.trainer import Trainer
 
 __all__ = ["MBMPO", "MBMPOConfig"]
@@ -99,7 +106,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
                     agent.cpu_policy(), deepcopy(agent.observer()).cpu()
                 )
                 result, steps, _ = function(self, self._evaluation_pool.group)
-            self._loop.collector.charge(steps, "evaluation_steps")
+            self._loop.recorder.note(counts={"evaluation_steps": steps})
         else:
             result = self._loop.evaluate()
         self._take_logged(self._evaluation_pool, "evaluation", "env_runners")
@@ -143,10 +150,13 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         config = effective.for_rllib(self._requested_config)
         storage = kwargs.get("storage")
         self._trial = Trial(*self.trial_places(storage)) if storage else None
-        self._persistence = Persistence(
-            self, self._requested_config, self._trial, _OPENING.get(), self._follow_trainer
+        wanted, opening = validation.settings_of(self._requested_config), _OPENING.get()
+        self._found = (
+            None if opening else run_in_journal(journal_folder(wanted, self._trial), self._trial)
         )
-        config.__dict__["__run_seed__"] = self._persistence.seed
+        earlier = self._found.checkpoint if self._found else opening
+        # The run's seed is needed before its env is built.
+        config.__dict__["__run_seed__"] = (earlier.settings if earlier else with_seed(wanted)).seed
         # The env comes first, so that one which cannot work is refused before Ray's slow start.
         make = partial(make_simulator, self.env_creator_of(config), config, 0)
         self._first_simulator = simulator = EpisodeRunner(
@@ -198,15 +208,18 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         """Builds the trainer over the runners, on the learner's device."""
         simulator, config = self._first_simulator, self.config
         self._learner = next(iter(self.learner_group.foreach_learner(lambda local: local))).get()
-        persistence = self._persistence
-        persistence.settings = replace(
-            persistence.settings,
+        requested = self._requested_config
+        wanted = replace(
+            validation.settings_of(requested),
             num_cpus_for_main_process=config.num_cpus_for_main_process,
             cluster=validation.settings_of(config).cluster,
         )
-        seeded = replace(persistence.settings, seed=persistence.seed)
+        seeded, given = (
+            replace(wanted, seed=config.get("__run_seed__")),
+            validation.given_by_user(requested),
+        )
         agent = Agent.choosing(
-            simulator.obs, simulator.action, seeded, persistence.given, simulator.horizon
+            simulator.obs, simulator.action, seeded, given, simulator.horizon
         ).to(self._learner.device)
         self.env_runner.adopt(simulator)
         self._pool = self._evaluation_pool = self._pool_of(self.env_runner_group)
@@ -216,20 +229,27 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         self._loop = Loop(agent, self._pool, self._evaluation_pool)
         if config.num_learners:
             self._loop.learners = self._remote_learners = RemoteLearners(config.num_learners)
-        self.trainer = Trainer._around(self._loop, persistence.journal)
-        self._follow_trainer()
+        self._persistence = AlgorithmPersistence(self, self._loop, requested, wanted, self._trial)
+        self.trainer = Trainer.around(self._persistence)
+        self.follow_run()
         with self._loop.evaluating():  # An evaluation env that cannot work is refused now.
             self._evaluation_pool.inspect()
         for note in simulator.notes:
             warn(note)
-        persistence.start()
+        found, self._found = self._found, None
+        if _OPENING.get() is None:
+            self._persistence.start(found)
+        if self._trial is None:
+            if found:
+                warn_of_resumption(found)
+            announce_left_behind(journal_folder(wanted, None) or None)
 
     def cleanup(self) -> None:
         """Ends the learners too, and lets go of the journal."""
         if hasattr(self, "_remote_learners"):
             self._remote_learners.close()
-        if hasattr(self, "trainer"):
-            self.trainer._close_journal(may_rescue=False)
+        if hasattr(self, "_persistence"):
+            self._persistence.close(may_rescue=False)
         super().cleanup()
 
     def _pool_of(self, group: Any) -> RunnerPool:
@@ -237,7 +257,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         group.local_env_runner.controller_for = lambda seed: self._loop.agent.meta_policy(seed)
         return RunnerPool(group, self.config.env_runner_health_probe_timeout_s, own)
 
-    def _follow_trainer(self) -> None:
+    def follow_run(self) -> None:
         """Points RLlib's module and clock at what the trainer holds now."""
         self.set_clock(self._loop.progress.iteration, self._loop.progress.time_total_s)
         self._learner.adopt(self._loop.agent)
@@ -307,7 +327,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         """Writes a checkpoint for `load_policy`. The journal stays as it is."""
         PolicyView.check_id(policy_id)
         checkpoint = Checkpoint.of(self._loop)
-        with self.trainer._staging(checkpoint, location_of(export_dir)) as folder:
+        with self._persistence.staging(checkpoint, location_of(export_dir)) as folder:
             checkpoint.write(folder)
 
     def get_policy(self, policy_id: str = DEFAULT_MODULE_ID) -> PolicyView:
@@ -325,7 +345,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         agent = self._loop.agent
         agent.adapted.copy_(agent.policy.weights.detach())
         agent.averaging.forget()
-        agent.counters.updates = max(1, agent.counters.updates)
+        agent.policy_state.updates = max(1, agent.policy_state.updates)
 
     # Saving and restoring
 
@@ -356,7 +376,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
     def set_state(self, state: dict[str, Any]) -> None:
         """Takes over what `get_state` returned. The next call to each runner carries it there."""
         if COMPONENT in state:
-            self._persistence.take_over(state[COMPONENT], None)
+            self._persistence.restore(state[COMPONENT], None)
         if COMPONENT_LEARNER_GROUP in state:
             self.learner_group.set_state(state[COMPONENT_LEARNER_GROUP])
         if COMPONENT_METRICS_LOGGER in state:
@@ -386,7 +406,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         with rllib_files.opened(path, filesystem) as (folder, resumed):
             ours = resumed.checkpoint if resumed else Checkpoint.read(folder)
             self.set_state(rllib_files.read_state(folder))
-            self._persistence.take_over(ours, resumed, folder)
+            self._persistence.restore(ours, resumed, folder)
 
     def restore(self, checkpoint_path: Any) -> None:
         """Like `restore_from_path`. Also takes whatever `save()` returned."""
@@ -429,4 +449,4 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         """Loads as Tune does, with RLlib's callback and any subclass's files; then adds the journal."""
         super().restore(tune.Checkpoint(folder))
         if resumed:
-            self._persistence.take_over(resumed.checkpoint, resumed)
+            self._persistence.restore(resumed.checkpoint, resumed)

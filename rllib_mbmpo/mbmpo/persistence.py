@@ -9,21 +9,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rllib_mbmpo.config.options import with_seed
 from rllib_mbmpo.config.settings import Settings
-from rllib_mbmpo.data.entries import check_name_order
 from rllib_mbmpo.data.journal import force_to_disk
 from rllib_mbmpo.errors import InputError, TrainingError
+from rllib_mbmpo.loop import Loop
 from rllib_mbmpo.mbmpo import rllib_files, validation
 from rllib_mbmpo.mbmpo.config import MBMPOConfig
 from rllib_mbmpo.mbmpo.tuning import IS_CLONE
+from rllib_mbmpo.persistence import Persistence, journal_setting
 from rllib_mbmpo.storage import journal_folders, run_folders
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 from rllib_mbmpo.storage.locations import checkpoint_at, is_remote, location_of
-from rllib_mbmpo.storage.resuming import Resumption, resumption, warn_of_resumption
+from rllib_mbmpo.storage.resuming import Resumption, resumption
 from rllib_mbmpo.storage.run_folders import RESCUE_FOLDER
-from rllib_mbmpo.storage.run_journal import JournalSetting, rescuing
-from rllib_mbmpo.trainer import Trainer
+from rllib_mbmpo.storage.run_journal import JournalSetting
 
 COMPONENT = "mbmpo"
 LAST_ATTEMPT_S = 60.0  # Ray may take this long to end the process of a trial that is retried.
@@ -66,96 +65,60 @@ class Trial:
         except InputError:
             return is_own
         if is_own:  # The trial may have come further on another node meanwhile.
-            return named.counters.real_steps <= resumed.checkpoint.counters.real_steps
+            return named.account.real_steps <= resumed.checkpoint.account.real_steps
         return named.id in (resumed.about.origin, resumed.about.checkpoint)
 
 
 def journal_folder(settings: Settings, trial: Trial | None) -> JournalSetting:
     """Returns where the journal is. A cloud store cannot be appended to, so there it is on the node."""
     if trial is None or settings.journal is False:
-        return (
-            Path(settings.journal).resolve()
-            if isinstance(settings.journal, str)
-            else settings.journal
-        )
+        return journal_setting(settings)
     return run_folders.journal_of(
         Path(trial.folder if trial.is_local else trial.staging), settings.journal
     )
 
 
-class Persistence:
-    """An algorithm that is built on a journal continues it, so a retry needs no checkpoint.
+def run_in_journal(journal: JournalSetting, trial: Trial | None) -> Resumption | None:
+    """Returns the run that an algorithm's journal holds, so that a retry needs no checkpoint."""
+    if trial and journal:
+        journal_folders.is_live(journal, LAST_ATTEMPT_S)
+    return resumption(journal) if journal else None
 
-    Attributes:
-        settings: Those that a restored run goes on with.
-        given: Labels those that the user set.
-        journal: The journal's folder; None for the default places, or False.
-        seed: The run's seed, which is needed before its env is built.
-    """
+
+class AlgorithmPersistence(Persistence):
+    """Adds RLlib's files to each checkpoint, and knows Tune's retries and clones."""
 
     def __init__(
-        self,
-        algorithm: Any,
-        config: MBMPOConfig,
-        trial: Trial | None,
-        opening: Checkpoint | None,
-        on_restore: Callable[[], None],
+        self, algorithm: Any, loop: Loop, config: MBMPOConfig, wanted: Settings, trial: Trial | None
     ) -> None:
-        """Reads the journal, unless the algorithm is being built to open the checkpoint `opening`."""
-        self._algorithm, self._trial, self._on_restore = algorithm, trial, on_restore
-        self.settings, self.given = (
-            validation.settings_of(config),
-            validation.given_by_user(config),
+        """`config` is as the user gave it, and `wanted` are its settings on this cluster."""
+        super().__init__(
+            loop, journal_folder(wanted, trial), wanted, validation.given_by_user(config)
         )
-        self.journal = journal_folder(self.settings, trial)
-        self._is_clone = bool(config.get(IS_CLONE))
-        self._is_opening = opening is not None
-        self._readings: list[
-            Any
-        ] = []  # Kept until training begins, for a restore to add them again.
-        if trial and self.journal:
-            journal_folders.is_live(self.journal, LAST_ATTEMPT_S)
-        # What the journal held at the start. It is forgotten with the first step or save.
-        self._found = resumption(self.journal) if self.journal and not opening else None
-        earlier = self._found.checkpoint if self._found else opening
-        self.seed = (earlier.settings if earlier else with_seed(self.settings)).seed
+        self._algorithm, self._trial, self._is_clone = algorithm, trial, bool(config.get(IS_CLONE))
+        self.how_to_resume = None if trial else "MBMPO.from_checkpoint"  # Tune's driver says it.
+        self._found: Resumption | None = None  # In the journal; until the first step or save.
 
-    @property
-    def _trainer(self) -> Trainer:
-        trainer: Trainer = self._algorithm.trainer
-        return trainer
+    def start(self, resumed: Resumption | None) -> None:
+        """See `Persistence`."""
+        self._found = resumed
+        super().start(resumed)
 
-    def start(self) -> None:
-        """Fills a new trainer: from the journal, or else with `initial_data`."""
-        if self._found:
-            self.take_over(self._found.checkpoint, self._found)
-            if self._trial is None:
-                warn_of_resumption(self._found)
-        elif not self._is_opening:
-            check_name_order(self._trainer._loop.agent.obs, self._trainer._loop.agent.action)
-            self._readings = self._trainer._read_logs(self.settings.initial_data)
-            self._trainer._add(self._readings)
-        if self._trial is None:
-            journal_folders.announce_left_behind(self.journal or None)
-
-    def take_over(
+    def restore(
         self, checkpoint: Checkpoint, resumed: Resumption | None, source: Path | None = None
     ) -> None:
-        """Continues from `checkpoint`; or from a retried trial's journal, if that set out from it."""
+        """Goes on from `checkpoint`; or from a retried trial's journal, if that set out from it."""
         if resumed is None and self._trial and (own := self._found):
             if checkpoint.id in (own.about.origin, own.about.checkpoint):
                 checkpoint, resumed = own.checkpoint, own
-        self._trainer._restore(checkpoint, resumed, source, self.settings, self.given)
+        super().restore(checkpoint, resumed, source)
         if (
             self._trial and self._is_clone and resumed is None
-        ):  # Or it would repeat its source's episodes.
-            agent = self._trainer._loop.agent
+        ):  # Or it repeats its source's episodes.
+            agent = self.loop.agent
             seed = zlib.crc32(f"{agent.seed} {Path(self._trial.folder).name}".encode())
             agent.settings = replace(agent.settings, seed=seed)
-        if not self._readings and checkpoint.lacks_log(self.settings):
-            self._readings = self._trainer._read_logs(self.settings.initial_data)
-        self._trainer._add(self._readings)
-        self._on_restore()
+        self._algorithm.follow_run()
 
     @contextmanager
     def to_restore(self, source: Any) -> Iterator[tuple[Path, Resumption | None]]:
@@ -174,7 +137,7 @@ class Persistence:
         """Calls Tune's `save`. In a trial, the checkpoint is safe only once Tune has stored it."""
         if (trial := self._trial) is None:
             return save()
-        state = Checkpoint.of(self._trainer._loop)
+        state = Checkpoint.of(self.loop)
         with self._handing_over(state, "" if trial.is_local else None, is_rescue=False):
             saved = save()
             if trial.is_local:
@@ -184,7 +147,7 @@ class Persistence:
 
     def write(self, path: Any, filesystem: Any, state: Any = None, is_rescue: bool = False) -> str:
         """Writes `state`, by default the present one, and returns where."""
-        with self._trainer._loop.exclusive():
+        with self.loop.exclusive():
             rest = dict(state or self._algorithm.get_state())
             ours, location = rest.pop(COMPONENT), location_of(path, filesystem)
             journal: AbstractContextManager[None] = nullcontext()
@@ -192,7 +155,7 @@ class Persistence:
             if is_rescue or not (state or self._trial):
                 is_readable = filesystem is None or not is_remote(path, filesystem)
                 journal = self._handing_over(ours, location if is_readable else None, is_rescue)
-            with journal, self._trainer._staging(ours, location, filesystem) as folder:
+            with journal, self.staging(ours, location, filesystem) as folder:
                 rllib_files.write(self._algorithm, folder, rest)
                 ours.write(folder, rllib_files=True)
         return location
@@ -201,22 +164,22 @@ class Persistence:
         self, state: Checkpoint, location: str | None, is_rescue: bool
     ) -> AbstractContextManager[None]:
         self._found = None
-        return self._trainer._journal.handing_over(state, location, is_rescue)
+        return self.journal.handing_over(state, location, is_rescue)
+
+    def rescue(self) -> str:
+        """Saves a run that was cut short in its trial's folder, or else beside its journal."""
+        trial = self._trial
+        run = trial.folder if trial else self.journal.rescue_folder() or self._algorithm.logdir
+        return self.write(f"{run}/{RESCUE_FOLDER}", trial and trial.filesystem, is_rescue=True)
 
     @contextmanager
     def rescuing(self) -> Iterator[None]:
-        """Surrounds an iteration. If it is cut short, the run is saved in its folder."""
-        self._found, self._readings, trial = None, [], self._trial
-        loop, journal = self._trainer._loop, self._trainer._journal
-
-        def save() -> str:
-            run = trial.folder if trial else journal.rescue_folder() or self._algorithm.logdir
-            return self.write(f"{run}/{RESCUE_FOLDER}", trial and trial.filesystem, is_rescue=True)
-
+        """See `Persistence`."""
+        self._found = None
         try:
-            with rescuing(loop, journal, save, None if trial else "MBMPO.from_checkpoint"):
+            with super().rescuing():
                 yield
         except KeyboardInterrupt:
-            if trial:  # Ray would take this exception for a cancelled task.
+            if self._trial:  # Ray would take this exception for a cancelled task.
                 raise TrainingError("The trial was interrupted, and its steps are saved.") from None
             raise

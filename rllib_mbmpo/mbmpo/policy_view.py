@@ -26,14 +26,14 @@ class PolicyView:
         self.observation_space, self.action_space = agent.obs.space, agent.action.space
         # Apart from training's streams, so that acting by hand does not change a run.
         self._exploration = torch_generator(derive_seed(agent.seed, Purpose.ACT))
-        self._last_actor, self._fits = Actor.of(agent), agent.counters.fits
+        self._last_actor, self._fits = Actor.of(agent), agent.fit_state.fits
         self._kept: np.ndarray | None = None
 
     @property
     def _actor(self) -> Actor:
         agent = self._loop.agent
-        if self._last_actor.policy is not agent.policy or self._fits != agent.counters.fits:
-            self._last_actor, self._fits, self._kept = Actor.of(agent), agent.counters.fits, None
+        if self._last_actor.policy is not agent.policy or self._fits != agent.fit_state.fits:
+            self._last_actor, self._fits, self._kept = Actor.of(agent), agent.fit_state.fits, None
         return self._last_actor
 
     @staticmethod
@@ -81,7 +81,7 @@ class PolicyView:
             )
             agent = self._loop.agent
             if agent.settings.network.use_lstm or (
-                agent.window.length > 1 and "history_length" not in agent.counters.left_open
+                agent.window.length > 1 and "history_length" not in agent.left_open
             ):
                 raise InputError(f"This policy has a history, so it needs state. {advice}")
             warn(

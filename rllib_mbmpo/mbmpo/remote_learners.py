@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,6 @@ import ray
 import torch
 from ray.exceptions import RayError, RayTaskError
 
-from rllib_mbmpo.data.counters import Counters
 from rllib_mbmpo.errors import TrainingError, warn
 from rllib_mbmpo.model.descent import FitJob, Fitted
 
@@ -33,7 +33,7 @@ class RemoteLearners:
         kind: Any = ray.remote(num_cpus=1, max_restarts=-1)(_Learner)
         self.actors = [kind.remote() for _ in range(count)]
         self._restarts: dict[int, ray.ObjectRef[None]] = {}  # A ping to each lost learner.
-        self._num_lost = 0
+        self.faults = Counter[str]()
         try:
             ray.get([actor.ping.remote() for actor in self.actors])
         except BaseException as error:
@@ -69,16 +69,10 @@ class RemoteLearners:
         ):  # The job itself has failed. It will fail here too, with its traceback.
             return None
         except RayError:
-            self._num_lost += 1
+            self.faults.update(["learners_lost", "jobs_redone"])
             self._restarts[index] = self.actors[index].ping.remote()
             warn(f"Learner {index + 1} was lost. Its work is done here until it is back.")
             return None
-
-    def count_faults(self, counters: Counters) -> None:
-        """Adds the losses since the last call to `counters`."""
-        counters.learners_lost += self._num_lost
-        counters.jobs_redone += self._num_lost
-        self._num_lost = 0
 
     def close(self) -> None:
         """Ends the actors. Once Ray has shut down they are gone, and `ray.kill` would start it anew."""

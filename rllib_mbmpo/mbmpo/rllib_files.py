@@ -114,7 +114,7 @@ def read_algorithm(folder: Path, changes: Mapping[str, Any]) -> tuple[Any, MBMPO
 
 def _settled_options(checkpoint: Checkpoint) -> dict[str, Any]:
     """Leaves out what the run chooses, so that it goes on choosing."""
-    options, is_open = checkpoint.options, checkpoint.counters.left_open
+    options, is_open = checkpoint.options, checkpoint.left_open
     for group in NESTED:
         options[group] = {
             k: v for k, v in options[group].items() if f"{group}[{k!r}]" not in is_open

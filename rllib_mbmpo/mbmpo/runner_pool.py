@@ -7,6 +7,7 @@ kills the actor. So each reply carries its job's index, and exceptions come back
 from __future__ import annotations
 
 import traceback
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,7 +20,6 @@ from rllib_mbmpo import ray_hooks
 from rllib_mbmpo.algorithm.imagination import ImaginationJob, MetaBatch, imagine_share
 from rllib_mbmpo.algorithm.observer import Observer
 from rllib_mbmpo.algorithm.policy import Policy
-from rllib_mbmpo.data.counters import Counters
 from rllib_mbmpo.env.functions import UserFunction
 from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.env.simulator import Simulator
@@ -36,7 +36,7 @@ class RunnerPool:
         """`leases` are those under which this process itself works."""
         self._permit = Permit(leases)
         self.group, self._probe_timeout_s = group, probe_timeout_s
-        self._runners_lost = self._jobs_redone = 0
+        self.faults = Counter[str]()
         self._logged: list[Any] = []
         self._incarnations: dict[int, str] = {}
         self._shared_model: tuple[LearnedModel, ray.ObjectRef[LearnedModel]] | None = None
@@ -57,12 +57,6 @@ class RunnerPool:
     def built(self) -> Simulator | None:
         """The same, if it has been built."""
         return self.local.episodes.built
-
-    def count_faults(self, counters: Counters) -> None:
-        """Adds the losses since the last call to `counters`."""
-        counters.runners_lost += self._runners_lost
-        counters.jobs_redone += self._jobs_redone
-        self._runners_lost = self._jobs_redone = 0
 
     def take_logged(self) -> list[Any]:
         """Returns what the user's callbacks have logged on the runners since the last call."""
@@ -131,7 +125,7 @@ class RunnerPool:
 
     def _note_loss(self, runner_id: int) -> None:
         del self._incarnations[runner_id]
-        self._runners_lost += 1
+        self.faults["runners_lost"] += 1
         warn(f"Env runner {runner_id} was lost. Its work is done elsewhere until it is back.")
 
     def _call(self, method: str, jobs: Sequence[Any], *shared: Any) -> list[Any]:
@@ -147,7 +141,7 @@ class RunnerPool:
             )
         )
         for index in set(range(len(ids))) - set(replies):
-            self._jobs_redone += 1
+            self.faults["jobs_redone"] += 1
             self._note_loss(ids[index])
         return [replies.get(index) for index in range(len(jobs))]
 

@@ -31,12 +31,11 @@ class Assessor:
     """Scores the new steps when it is created, before a fit. Ask for the assessment afterwards."""
 
     def __init__(self, learner: ModelLearner, has_drifted: bool) -> None:
-        buffer, counters = learner.buffer, learner.counters
+        buffer, state = learner.buffer, learner.fit_state
         self._agent = learner
         self._new: tuple[scoring.Scorecard, Tensor] | None = None
-        first = max(counters.fitted_rows, len(buffer) - counters.unfitted_steps)
-        rows, model = np.arange(first, len(buffer)), LearnedModel(learner.ensemble)
-        if not (counters.fits and len(rows)):
+        rows, model = np.arange(state.fitted_rows, len(buffer)), LearnedModel(learner.ensemble)
+        if not (state.fits and len(rows)):
             return
         usual = learner.calibration.misses.clone()
         card = scoring.score_new_steps(

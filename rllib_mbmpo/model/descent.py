@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -10,7 +11,6 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from rllib_mbmpo.data.counters import Counters
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.loss import ModelLoss
@@ -69,16 +69,15 @@ class Fitted(NamedTuple):
 
 
 class Learners(Protocol):
-    """Other processes that share out a fit."""
+    """Other processes that share out a fit. `faults` counts those lost since the last result."""
+
+    faults: Counter[str]
 
     def __len__(self) -> int:
         """Counts them."""
 
     def run(self, jobs: Sequence[FitJob]) -> list[Fitted]:
         """Runs one job on each."""
-
-    def count_faults(self, counters: Counters) -> None:
-        """Adds the losses since the last call to `counters`."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from rllib_mbmpo.config.settings import DynamicsSettings
 from rllib_mbmpo.data.columns import Column, num_features
 from rllib_mbmpo.data.episodes import Transitions
-from rllib_mbmpo.data.seeds import gumbel_noise
+from rllib_mbmpo.data.seeds import gumbel_noise, seeded_globals
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.loss import Prediction, Target
 from rllib_mbmpo.model.outcomes import Outcomes
@@ -31,6 +31,7 @@ ERROR_OFFSET = 2.0
 NEVER_WRAPPED = -(2.0**100)
 
 
+SAMPLE_ROWS = 16  # Of the steps by which a `dynamics_fn` is known again.
 MOST_NOISE = 2.0  # In errors of the prior alone.
 ALL = slice(None)
 
@@ -82,6 +83,7 @@ class Ensemble(nn.Module):
     class_features: Tensor
     first_class: Tensor
     column_order: Tensor
+    physics_sample: Tensor
 
     def __init__(
         self,
@@ -138,6 +140,9 @@ class Ensemble(nn.Module):
         self.register_buffer("flag_values", torch.zeros(2, len(window.obs)))
         self.register_buffer("gain", torch.ones(len(window.obs)))
 
+        if dynamics_fn:
+            width = 2 * len(window.obs) + len(window.action)
+            self.register_buffer("physics_sample", torch.zeros(SAMPLE_ROWS, width))
         wishes = [int(to) for _, to in window.targets if isinstance(to, str) and self.outcomes]
         places = [
             num_features(window.columns[: first + i]) for first in window.obs_starts for i in wishes
@@ -219,6 +224,11 @@ class Ensemble(nn.Module):
         self.input_range.copy_(torch.stack(inputs.aminmax(dim=0)))
         if self.prior:
             self.prior.fit(inputs, changes, is_whole)
+        if self.dynamics_fn:
+            rows = torch.linspace(0, len(inputs) - 1, SAMPLE_ROWS).long()
+            given = self.window.latest(examples.state)[rows], examples.action[rows]
+            with seeded_globals(0):
+                self.physics_sample.copy_(torch.cat([*given, self.dynamics_fn(*given)], dim=1))
         self.can_terminate.copy_(examples.terminated.any())
         self.flag_values.copy_(flag_values(self.window.latest(examples.state), examples.next_obs))
 
@@ -236,6 +246,16 @@ class Ensemble(nn.Module):
         # The data outranks the space: some envs leave their declared bounds.
         self.low.copy_(torch.minimum(low, torch.maximum(low - margin, self.space_low)))
         self.high.copy_(torch.maximum(high, torch.minimum(high + margin, self.space_high)))
+
+    def has_its_physics(self) -> bool:
+        """Says whether `dynamics_fn` gives the results that it gave at the last fit."""
+        if not (self.dynamics_fn and self.physics_sample.any()):
+            return True
+        widths = [len(self.window.obs), len(self.window.action), len(self.window.obs)]
+        obs, action, reached = self.physics_sample.split(widths, dim=1)
+        with seeded_globals(0):
+            difference = (self.dynamics_fn(obs, action) - reached).abs()
+        return bool((difference <= 1e-3 * self.change_stds() + 1e-5 * reached.abs()).all())
 
     def inputs(self, state: Tensor, action: Tensor) -> Tensor:
         """Encodes `state` [..., S] and `action` [..., A]."""

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.columns import num_features
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.window import Window
@@ -34,19 +34,18 @@ LEAST_NOISE = (
 
 
 @torch.no_grad()
-def estimates(ensemble: Ensemble, buffer: RealBuffer, rows: np.ndarray, gain: Tensor) -> Tensor:
+def estimates(ensemble: Ensemble, buffer: ReplayBuffer, rows: np.ndarray, gain: Tensor) -> Tensor:
     """Returns the state at each of `rows`, [N, S], after filtering its episode's last steps."""
     if gain.eq(1).all():
         return buffer.states(rows, ensemble.window).to(gain.device)
-    first, data = buffer.first_rows(rows), buffer.data
-    window = ensemble.window
-    estimate = buffer.states(np.maximum(rows - SETTLING_STEPS, first), window).to(gain.device)
-    for back in range(SETTLING_STEPS, 0, -1):
-        step = data[np.maximum(rows - back, first)]
+    window, past = ensemble.window, buffer.behind(rows, SETTLING_STEPS)
+    estimate = buffer.states(past[0][0], window).to(gain.device)
+    for earlier, exists in past:
+        step = buffer.stored.steps[earlier]
         action, reading = (as_float(x).to(gain.device) for x in (step.action, step.next_obs))
         settled = _expected(ensemble, estimate, action).lerp(reading, gain)
         updated = window.shift(estimate, action, action[:, 0], settled)
-        has_begun = torch.from_numpy(rows - back >= first).to(gain.device)
+        has_begun = torch.from_numpy(exists).to(gain.device)
         estimate = torch.where(has_begun[:, None], updated, estimate)
     return estimate
 
@@ -55,12 +54,12 @@ def _expected(ensemble: Ensemble, state: Tensor, action: Tensor) -> Tensor:
     return ensemble.next_obs(ensemble.outputs_of_all(state, action), state).mean(0)
 
 
-def sensor_gain(window: Window, buffer: RealBuffer) -> Tensor:
+def sensor_gain(window: Window, buffer: ReplayBuffer) -> Tensor:
     """Returns K for each entry, [O], from the errors of a small regression on the newest steps.
 
     The members' own errors would not do: they can learn the noise by heart.
     """
-    steps, plain = buffer.data[-NOISE_ROWS:], torch.ones(len(window.obs))
+    steps, plain = buffer.recent(NOISE_ROWS), torch.ones(len(window.obs))
     goes_on = torch.from_numpy(~(steps.terminated | steps.truncated)[:-1])
     columns = window.obs + window.action
     # A history can filter by itself.

@@ -1,14 +1,14 @@
 """Fits the ensemble to the real data, at a cost that does not grow with the data."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rllib_mbmpo.config.settings import DynamicsSettings
-from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.model.descent import FitJob, Learners, SingleSteps, TrainingSet
@@ -54,7 +54,7 @@ class FitReport:
 
 
 def split_rows(
-    buffer: RealBuffer, ratio: float, rng: np.random.Generator, block: int = 1
+    buffer: ReplayBuffer, ratio: float, rng: np.random.Generator, block: int = 1
 ) -> tuple[np.ndarray, np.ndarray]:
     """Picks the training and validation rows of one fit.
 
@@ -78,7 +78,7 @@ def split_rows(
     return train, rng.permutation(rows[held_out])[:MAX_VALIDATION_ROWS]
 
 
-def gather(buffer: RealBuffer, rows: np.ndarray, ensemble: Ensemble) -> Examples:
+def gather(buffer: ReplayBuffer, rows: np.ndarray, ensemble: Ensemble) -> Examples:
     """Reads `rows` as tensors on the ensemble's device, with the states that it works on."""
     steps = buffer.completed(rows, ensemble.window)
     states = estimates(ensemble, buffer, rows, ensemble.gain)
@@ -88,7 +88,7 @@ def gather(buffer: RealBuffer, rows: np.ndarray, ensemble: Ensemble) -> Examples
 
 
 def hard_rows(
-    ensemble: Ensemble, buffer: RealBuffer, rows: np.ndarray, count: int, rng: np.random.Generator
+    ensemble: Ensemble, buffer: ReplayBuffer, rows: np.ndarray, count: int, rng: np.random.Generator
 ) -> np.ndarray:
     """Draws `count` of `rows`, in proportion to the members' error on the next observation.
 
@@ -101,15 +101,15 @@ def hard_rows(
     return rng.choice(rows, count, p=errors / errors.sum())
 
 
-def _balanced(buffer: RealBuffer, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _balanced(buffer: ReplayBuffer, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Repeats the rows of units that have few, towards the mean count."""
-    _, places, counts = np.unique(buffer.units[rows], return_inverse=True, return_counts=True)
+    _, places, counts = np.unique(buffer.regimes_of(rows), return_inverse=True, return_counts=True)
     repeats = np.clip(counts.mean() / counts, 1, MOST_REPEATS)[places]
     return rows.repeat((repeats + rng.random(len(rows))).astype(int))
 
 
 def _batches(
-    buffer: RealBuffer,
+    buffer: ReplayBuffer,
     rows: np.ndarray,
     shape: tuple[int, int, int],
     settings: DynamicsSettings,
@@ -127,7 +127,7 @@ def _batches(
 def fit(
     ensemble: Ensemble,
     optimiser: Adam,
-    buffer: RealBuffer,
+    buffer: ReplayBuffer,
     settings: DynamicsSettings,
     rng: np.random.Generator,
     stale_rows: int = 0,
@@ -167,7 +167,7 @@ def fit(
     if settings.filter_noise:
         ensemble.gain.copy_(sensor_gain(ensemble.window, buffer))
     noisy_share = ensemble.gain.lt(1).float().mean().item()
-    is_whole = train_rows - buffer.first_rows(train_rows) >= ensemble.window.length - 1
+    is_whole = buffer.positions(train_rows) >= ensemble.window.length - 1
     ensemble.calibrate(train, torch.from_numpy(is_whole | (is_whole.mean() < 0.5)).to(device))
     inputs, targets = ensemble.inputs(train.state, train.action), ensemble.targets(train)
 
@@ -194,7 +194,7 @@ def fit(
         generator = torch_generator(int(rng.integers(2**31)))
         ensemble.outcomes.fit(whole_steps, ensemble.outcome_part(targets), steps, generator)
     if codes is not None:
-        buffer.codes = codes.cpu().clone()
+        buffer = replace(buffer, codes=codes.cpu())
     if ensemble.can_terminate and ensemble.num_noisy:
         calibrate_terminations(ensemble, buffer, plain_rows[plain_rows >= stale_rows])
 
@@ -203,7 +203,7 @@ def fit(
     return _report(ensemble, examples, last_loss.item() / ensemble.size, len(validation_rows))
 
 
-def calibrate_terminations(ensemble: Ensemble, buffer: RealBuffer, rows: np.ndarray) -> None:
+def calibrate_terminations(ensemble: Ensemble, buffer: ReplayBuffer, rows: np.ndarray) -> None:
     """Makes the chance of a termination right on `rows`, among which none is repeated."""
     ended = buffer.data.terminated[rows]
     others = rows[~ended]

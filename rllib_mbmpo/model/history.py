@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.columns import num_features
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.responses import responses
@@ -39,17 +39,17 @@ Predictor = Callable[[Tensor, Tensor], Tensor]  # From states and actions to nex
 
 
 @torch.no_grad()
-def history_needed(ensemble: Ensemble, buffer: RealBuffer, first_row: int = 0) -> int:
+def history_needed(ensemble: Ensemble, buffer: ReplayBuffer, first_row: int = 0) -> int:
     """Returns the length of history that the rows from `first_row` on call for, or the present one."""
     window = ensemble.window
     rows = buffer.sound(np.arange(max(first_row, len(buffer) - MOST_ROWS), len(buffer)))
-    earlier = rows - buffer.first_rows(rows)
+    earlier = buffer.positions(rows)
     room = min(MOST_INPUTS, len(rows) / ROWS_PER_INPUT) / num_features(window.frame)
     longer = [n for n in LENGTHS if window.length < n <= min(room, np.median(earlier) + 1)]
     if not longer or not _judged_entries(window):
         return window.length
     rows = rows[earlier >= longer[-1] - 1]
-    is_judged = buffer.last_rows(rows) >= rows + STEPS_AHEAD - 1
+    is_judged = buffer.ahead(rows, STEPS_AHEAD)[1][:, -1]
     if is_judged.sum() < LEAST_JUDGED_ROWS:
         return window.length
 
@@ -71,9 +71,9 @@ def history_needed(ensemble: Ensemble, buffer: RealBuffer, first_row: int = 0) -
 
 
 @torch.no_grad()
-def is_preferred(new: Ensemble, old: Ensemble, buffer: RealBuffer, unseen: np.ndarray) -> bool:
+def is_preferred(new: Ensemble, old: Ensemble, buffer: ReplayBuffer, unseen: np.ndarray) -> bool:
     """Judges from the rows `unseen`, to which neither was fitted. A longer history must clearly win."""
-    rows = buffer.sound(unseen[buffer.last_rows(unseen) >= unseen + STEPS_AHEAD - 1])[-MOST_ROWS:]
+    rows = buffer.sound(unseen[buffer.ahead(unseen, STEPS_AHEAD)[1][:, -1]])[-MOST_ROWS:]
     is_longer = new.window.length > old.window.length
     if not len(rows):
         return is_longer
@@ -85,19 +85,23 @@ def _least_gain(window: Window) -> float:
     return GAIN_FOR_FIRST if window.length == 1 else GAIN_FOR_LONGER
 
 
-def _members_error(ensemble: Ensemble, buffer: RealBuffer, rows: np.ndarray) -> float:
+def _members_error(ensemble: Ensemble, buffer: ReplayBuffer, rows: np.ndarray) -> float:
     states = estimates(ensemble, buffer, rows, ensemble.gain)
     return _error(ensemble, buffer, rows, ensemble.window, states, ensemble.mean_next_obs)
 
 
-def dead_time(window: Window, buffer: RealBuffer, first_row: int) -> int | None:
+def dead_time(window: Window, buffer: ReplayBuffer, first_row: int) -> int | None:
     """Returns the longest of any action, in steps, if the rows from `first_row` on can tell."""
-    found = responses(buffer.data[first_row:], window.obs, window.action) or []
+    found = responses(buffer.recent(MOST_ROWS, first_row), window.obs, window.action) or []
     return max((each.delay for each in found if each.delay is not None), default=None)
 
 
 def _cross_validated(
-    ensemble: Ensemble, buffer: RealBuffer, window: Window, rows: np.ndarray, is_judged: np.ndarray
+    ensemble: Ensemble,
+    buffer: ReplayBuffer,
+    window: Window,
+    rows: np.ndarray,
+    is_judged: np.ndarray,
 ) -> float:
     folds, errors = np.arange(len(rows)) // FOLD_BLOCK % FOLDS, []
     for fold in np.unique(folds[is_judged]):
@@ -114,7 +118,7 @@ def _judged_entries(window: Window) -> list[int]:
 
 
 def _regression(
-    ensemble: Ensemble, window: Window, buffer: RealBuffer, rows: np.ndarray
+    ensemble: Ensemble, window: Window, buffer: ReplayBuffer, rows: np.ndarray
 ) -> Predictor:
     """Fits one that is linear in the past, and nonlinear in the present observation and action."""
     device, steps = ensemble.weights.device, buffer.data[rows]
@@ -138,14 +142,14 @@ def _regression(
 
 def _error(
     ensemble: Ensemble,
-    buffer: RealBuffer,
+    buffer: ReplayBuffer,
     rows: np.ndarray,
     window: Window,
     state: Tensor,
     predict: Predictor,
 ) -> float:
     """Replays the real actions from `rows`, and returns the mean over the entries of the error."""
-    steps, device = buffer.data[rows[:, None] + np.arange(STEPS_AHEAD)], ensemble.weights.device
+    steps, device = buffer[buffer.ahead(rows, STEPS_AHEAD)[0]], ensemble.weights.device
     obs, action, reward, real = (
         as_float(x).to(device) for x in (steps.obs, steps.action, steps.reward, steps.next_obs)
     )

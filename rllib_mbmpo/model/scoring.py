@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rllib_mbmpo.config.settings import DynamicsSettings
-from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.model import bands
 from rllib_mbmpo.model.bands import LEVEL, STEPS_AHEAD, UNKNOWN, Calibration, Forecast
@@ -42,23 +42,14 @@ def evenly(rows: np.ndarray, most: int) -> np.ndarray:
     return rows[np.linspace(0, len(rows) - 1, min(most, len(rows))).astype(int)]
 
 
-def held_out_rows(buffer: RealBuffer, settings: DynamicsSettings) -> np.ndarray:
+def held_out_rows(buffer: ReplayBuffer, settings: DynamicsSettings) -> np.ndarray:
     """Returns the rows that are never trained on."""
     rows = np.arange(len(buffer))
     return rows[buffer.held_out(rows, settings.valid_split_ratio, settings.valid_block_length)]
 
 
-def stretches_from(
-    buffer: RealBuffer, rows: np.ndarray, length: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns `length` rows from each of `rows` on, [N, H], and which are still of its episode."""
-    later = rows[:, None] + np.arange(length)
-    is_real = (later < len(buffer)) & (buffer.first_rows(later) == buffer.first_rows(rows)[:, None])
-    return np.where(is_real, later, rows[:, None]), is_real
-
-
 def forecast_at(
-    model: LearnedModel, buffer: RealBuffer, rows: np.ndarray, length: int
+    model: LearnedModel, buffer: ReplayBuffer, rows: np.ndarray, length: int
 ) -> tuple[Forecast, Tensor, Tensor]:
     """Replays the real actions from each of `rows`.
 
@@ -66,7 +57,7 @@ def forecast_at(
         The forecast; the real observations, [N, H, O], with each angle in the forecast's turn; and
         where the episode had not ended, [N, H].
     """
-    later, is_real = stretches_from(buffer, rows, length)
+    later, is_real = buffer.ahead(rows, length)
     steps, device = buffer.data[later], model.device
     starts = buffer.states(rows, model.window).to(device)
     predicted = bands.forecast(model, starts, as_float(steps.action).to(device))
@@ -77,7 +68,7 @@ def forecast_at(
     return predicted, real, torch.from_numpy(is_real).to(device)
 
 
-def misses_at(model: LearnedModel, buffer: RealBuffer, rows: np.ndarray) -> Tensor:
+def misses_at(model: LearnedModel, buffer: ReplayBuffer, rows: np.ndarray) -> Tensor:
     """Returns the misses from some of `rows`, laid out as `Calibration.misses`."""
     if not len(rows):
         return torch.zeros(0, len(STEPS_AHEAD), len(model.window.obs), device=model.device)
@@ -89,7 +80,7 @@ def misses_at(model: LearnedModel, buffer: RealBuffer, rows: np.ndarray) -> Tens
 
 def known_misses(
     model: LearnedModel,
-    buffer: RealBuffer,
+    buffer: ReplayBuffer,
     calibration: Calibration,
     settings: DynamicsSettings,
     before: float = np.inf,
@@ -105,7 +96,7 @@ def known_misses(
 
 
 def scorecard(
-    model: LearnedModel, buffer: RealBuffer, rows: np.ndarray, misses: Tensor, are_new: bool
+    model: LearnedModel, buffer: ReplayBuffer, rows: np.ndarray, misses: Tensor, are_new: bool
 ) -> Scorecard:
     """Scores one-step predictions at `rows`, with bands that `misses` scale."""
     picked = evenly(rows, MAX_ROWS)
@@ -126,17 +117,19 @@ def scorecard(
     )
 
 
-def preview_at(model: LearnedModel, buffer: RealBuffer, rows: np.ndarray, misses: Tensor) -> Tensor:
+def preview_at(
+    model: LearnedModel, buffer: ReplayBuffer, rows: np.ndarray, misses: Tensor
+) -> Tensor:
     """Returns the real values, the mean and the band, [4, steps, O], over a long stretch of `rows`."""
-    firsts = np.unique(np.maximum(buffer.first_rows(rows), rows[0]))
-    start = firsts[[np.diff(firsts, append=rows[-1] + 1).argmax()]]
+    _, firsts, counts = np.unique(buffer.first_rows(rows), return_index=True, return_counts=True)
+    start = rows[firsts[[counts.argmax()]]]
     predicted, real, is_real = forecast_at(model, buffer, start, STEPS_AHEAD[-1])
     curves = torch.cat([real, predicted.mean, *bands.band(model, predicted, misses, LEVEL)])
     return curves[:, is_real[0]].nan_to_num()
 
 
 def unseen_stretch(
-    model: LearnedModel, buffer: RealBuffer, calibration: Calibration, settings: DynamicsSettings
+    model: LearnedModel, buffer: ReplayBuffer, calibration: Calibration, settings: DynamicsSettings
 ) -> Tensor:
     """Returns the stored preview; before there is one, that of the last run of held-out rows."""
     if calibration.preview_length:
@@ -150,7 +143,7 @@ def unseen_stretch(
 
 def score_new_steps(
     model: LearnedModel,
-    buffer: RealBuffer,
+    buffer: ReplayBuffer,
     rows: np.ndarray,
     calibration: Calibration,
     settings: DynamicsSettings,

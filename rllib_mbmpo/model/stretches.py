@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rllib_mbmpo.config.settings import DynamicsSettings
-from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.model.descent import Evaluated
 from rllib_mbmpo.model.ensemble import Ensemble, Examples
@@ -30,7 +30,7 @@ class Stretches(NamedTuple):
         places: Those of each stretch, [N, steps].
         counts: Whether each is learned from, likewise.
         gain: For each entry, [O].
-        units: Each of those steps' unit, in a fleet.
+        units: Each of those steps' regime, in a fleet.
     """
 
     steps: Examples
@@ -42,7 +42,7 @@ class Stretches(NamedTuple):
     @classmethod
     def of(
         cls,
-        buffer: RealBuffer,
+        buffer: ReplayBuffer,
         starts: np.ndarray,
         settings: DynamicsSettings,
         ensemble: Ensemble,
@@ -50,14 +50,14 @@ class Stretches(NamedTuple):
     ) -> Stretches:
         """Reads one of `length` steps from each of the rows `starts`."""
         window, device = ensemble.window, ensemble.gain.device
-        offsets, first = np.arange(length), buffer.first_rows(starts)
-        wanted = starts[:, None] + offsets
-        rows = np.minimum(wanted, buffer.last_rows(starts)[:, None])
-        counts = (rows == wanted) & ~np.isin(rows, buffer.spoilt_rows).cumsum(1).astype(bool)
+        rows, is_real = buffer.ahead(starts, length)
+        counts = is_real & ~np.isin(rows, buffer.spoilt_rows).cumsum(1).astype(bool)
         counts &= ~buffer.held_out(rows, settings.valid_split_ratio, settings.valid_block_length)
         gain = ensemble.gain
         if gain.lt(1).any():
-            is_settled = (offsets >= UNSETTLED_STEPS) | (starts == first)[:, None]
+            is_settled = (np.arange(length) >= UNSETTLED_STEPS) | (buffer.positions(starts) == 0)[
+                :, None
+            ]
             counts &= is_settled | buffer.data.terminated[rows]
         else:
             is_given = [bool(c.classes or c.exogenous or c.period) for c in window.obs]
@@ -68,7 +68,9 @@ class Stretches(NamedTuple):
         steps = Examples(
             *(x.to(device) for x in (buffer.states(distinct, window), *map(as_float, columns)))
         )
-        indices = (torch.from_numpy(x).long().to(device) for x in (places, buffer.units[distinct]))
+        indices = (
+            torch.from_numpy(x).long().to(device) for x in (places, buffer.regimes_of(distinct))
+        )
         return cls(steps, next(indices), as_float(counts).to(device), gain, next(indices))
 
     def evaluate(

@@ -23,6 +23,8 @@ class CustomNetwork(nn.Module):
     The module's buffers and frozen parameters are this network's buffers, so checkpoints hold them.
     """
 
+    fingerprint: Tensor
+
     def __init__(self, make: Callable[[int, int], nn.Module], inputs: int, outputs: int) -> None:
         super().__init__()
         self._make, self.sizes = make, (inputs, outputs)
@@ -38,6 +40,22 @@ class CustomNetwork(nn.Module):
             self.register_buffer(f"fixed_{index}", tensor.detach().clone(), is_stored)
         self._pieces = [shape.numel() for shape in self._shapes.values()]
         self.num_weights = sum(self._pieces) + inputs
+        self.register_buffer("fingerprint", self._fingerprint())
+
+    @torch.no_grad()
+    def _fingerprint(self) -> Tensor:
+        """Returns the outputs for fixed weights and inputs. Other code would give others."""
+        values = (
+            torch.arange(self.num_weights + 3 * self.sizes[0], dtype=torch.float64).square().sin()
+        )
+        weights, x = values.float().split([self.num_weights, 3 * self.sizes[0]])
+        with seeded_globals(0):
+            return self.forward(self.unpack(0.2 * weights[None]), x.view(3, -1)).nan_to_num()
+
+    def is_as_stored(self) -> bool:
+        """Says whether the module's code is that of the checkpoint which has just been loaded."""
+        tolerance = 1e-3 * self.fingerprint.abs().max().item()
+        return torch.allclose(self._fingerprint(), self.fingerprint.cpu(), atol=tolerance)
 
     def _built(self, seed: int) -> nn.Module:
         try:
@@ -83,7 +101,7 @@ class CustomNetwork(nn.Module):
             name: piece.view(-1, shape[0] if shape else 1).T.reshape(shape)
             for (name, shape), piece in pieces
         }
-        fixed = dict(zip(self._fixed_names, self.buffers(recurse=False), strict=True))
+        fixed = dict(zip(self._fixed_names, self.buffers(recurse=False), strict=False))
         outputs: Tensor = self._call(parameters | fixed, (x,))
         return outputs
 

@@ -32,6 +32,7 @@ class Encoder(nn.Module):
     is_class: Tensor
     is_fixed: Tensor
     class_value: Tensor
+    wrap: Tensor
 
     def __init__(self, columns: Columns, successors: Mapping[int, int]) -> None:
         """Creates an encoder that leaves quantities unscaled until `calibrate`.
@@ -61,6 +62,12 @@ class Encoder(nn.Module):
         }
         for name, values in layout.items():
             self.register_buffer(name, torch.tensor(values), persistent=False)
+        # A set point of an angle differs from it by the shorter way round.
+        self._periods = [
+            0.0 if c.period else columns[successors.get(i, i)].period for i, c, _ in slots
+        ]
+        self._wraps = any(self._periods)
+        self.register_buffer("wrap", torch.zeros(self.width), persistent=self._wraps)
         self.register_buffer("mean", torch.zeros(self.width))
         self.register_buffer("scale", torch.ones(self.width))
 
@@ -72,6 +79,8 @@ class Encoder(nn.Module):
             features = torch.where(self.frequency > 0, turned, features)
         if self.has_differences:
             features = features - self.is_relative * x.index_select(-1, self.relative_to)
+        if self._wraps:
+            features = features - self.wrap * (features / self.wrap.clamp(min=1e-6)).round()
         if self.has_classes:
             one_hot = (features == self.class_value).to(x.dtype)
             features = torch.where(self.is_class, one_hot, features)
@@ -83,7 +92,15 @@ class Encoder(nn.Module):
 
     def calibrate(self, x: Tensor) -> None:
         """Takes the scaling from rows `x` [N, C]. A constant is scaled by its own size."""
+        self.set_scaling(self.mean, self.scale)
         mean, std = mean_and_std(self.unscaled(x))
         scale = torch.where(std > 0, std, mean.abs().clamp(min=1.0))
-        self.mean.copy_(torch.where(self.is_fixed, 0.0, mean))
-        self.scale.copy_(torch.where(self.is_fixed, 1.0, scale))
+        self.set_scaling(
+            torch.where(self.is_fixed, 0.0, mean), torch.where(self.is_fixed, 1.0, scale)
+        )
+
+    def set_scaling(self, mean: Tensor, scale: Tensor) -> None:
+        """Takes a new scaling. Wrapping comes with it: a stored network without it acts as it did."""
+        self.mean.copy_(mean)
+        self.scale.copy_(scale)
+        self.wrap.copy_(torch.tensor(self._periods))

@@ -2,47 +2,72 @@
 
 from __future__ import annotations
 
-from copy import deepcopy
+from collections.abc import Callable
+from copy import copy, deepcopy
 from typing import Any
 
 import numpy as np
 
+from rllib_mbmpo.data.seeds import seeded_globals
 from rllib_mbmpo.data.spaces import FlatSpace, unusable_entry
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.model.learner import ModelLearner
 from rllib_mbmpo.plant.bumpless import in_step
+from rllib_mbmpo.plant.copies import isolated
+
+SAME_ACTION = 1e-4  # Of its range. A controller that reads the clock never answers quite the same.
 
 
 class Baseline:
-    """A copy of the user's `action = baseline(obs)`, on flat rows. Their own is left as it was."""
+    """The user's `action = baseline(obs)`, on flat rows."""
 
     def __init__(
-        self, given: Any, obs: FlatSpace, action: FlatSpace, role: str = "baseline"
+        self, given: Any, obs: FlatSpace, action: FlatSpace, copied: Callable[[Any], Any]
     ) -> None:
-        """Builds a class, copies anything else, and resets it."""
-        self._obs, self._action, self._role = obs, action, role
+        """Builds a class, or else takes `copied(given)`, and resets that."""
+        self._obs, self._action = obs, action
         self._missed: tuple[np.ndarray, np.ndarray] | None = None
         try:
-            self._function = given() if isinstance(given, type) else deepcopy(given)
+            self._function = copied(given() if isinstance(given, type) else given)
         except Exception as error:
             raise InputError(
-                f"{role} must be a function, a class with no arguments, or an object that can be "
-                f"copied, since it also runs inside the models: {error!r}."
+                "baseline must be a class with no arguments, or a function or an object that can be "
+                f"copied with all that it refers to, since it also runs inside the models: {error!r}."
             ) from error
         if callable(reset := getattr(self._function, "reset", None)):
             reset()
 
     @classmethod
     def of(cls, learner: ModelLearner) -> Baseline:
-        """Returns a run's own, as it is at an episode's start."""
-        return cls(learner.settings.environment.baseline, learner.obs, learner.action)
+        """Returns the one for a real episode: a copy of an object, or the user's own function."""
+        return cls(learner.settings.environment.baseline, learner.obs, learner.action, deepcopy)
+
+    @classmethod
+    def imagined(cls, learner: ModelLearner) -> Baseline:
+        """Returns one that shares no state with the controller in service."""
+        return cls(learner.settings.environment.baseline, learner.obs, learner.action, isolated)
+
+    def check_copies(self, readings: np.ndarray) -> None:
+        """Refuses a controller whose copies answer differently to one of `readings` [N, O]."""
+        ranges = [c.high - c.low if c.bounded else 1.0 for c in self._action.columns]
+        for obs in readings:
+            answers = []
+            for _ in range(2):
+                with seeded_globals(0):
+                    answers.append(self.copy()(obs))
+            if (np.abs(answers[0] - answers[1]) > SAME_ACTION * np.array(ranges)).any():
+                raise InputError(
+                    "baseline keeps its state where it cannot be copied, such as in a class or a "
+                    "module, so running it inside the models would disturb the real controller. "
+                    "Give an object that holds its own state."
+                )
 
     def __call__(self, obs: np.ndarray) -> np.ndarray:
         """Maps [O] to [A]. If it was not in charge of the last step, it goes on from that action."""
         if self._missed is not None:
-            copy = in_step(self._function, *self._missed, (self._obs, self._action))
-            self._function, self._missed = self._function if copy is None else copy, None
-        return checked_action(self._function(self._obs.unflatten(obs)), self._action, self._role)
+            wound = in_step(self._function, *self._missed, (self._obs, self._action))
+            self._function, self._missed = self._function if wound is None else wound, None
+        return checked_action(self._function(self._obs.unflatten(obs)), self._action, "baseline")
 
     def stand_by(self, obs: np.ndarray, applied: np.ndarray) -> None:
         """Tells it that someone else has answered `obs` [O] with `applied` [A]."""
@@ -54,7 +79,9 @@ class Baseline:
 
     def copy(self) -> Baseline:
         """Returns one in the same state."""
-        return deepcopy(self, {id(space): space for space in (self._obs, self._action)})
+        twin = copy(self)
+        twin._function = isolated(self._function)
+        return twin
 
 
 def checked_action(

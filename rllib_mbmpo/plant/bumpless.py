@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rllib_mbmpo.data.spaces import FlatSpace
+from rllib_mbmpo.plant.copies import isolated
 
 WINDING_CALLS = 16
 # With the true reading, so that filters and rate limits forget the false one. In a transient many such
@@ -72,10 +73,10 @@ class _Rehearsal:
         return best.controller if left < at_first / 2 else None
 
     def _wound(self, controller: Any, error: np.ndarray, amount: float) -> Wound:
-        unsettled, false = deepcopy(controller), self._obs + min(amount, 1) * error
+        unsettled, false = isolated(controller), self._obs + min(amount, 1) * error
         for _ in range(round(WINDING_CALLS * max(amount, 1)) if amount else 0):
             unsettled(self._seen.unflatten(false))
-        copy = deepcopy(unsettled)
+        copy = isolated(unsettled)
         for _ in range(self._settling):
             action = copy(self._seen.unflatten(self._obs))
         miss = (self._done.flatten(action) - self._applied) / np.maximum(self._ranges, 1e-30)

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.data.buffer import Regime, ReplayBuffer
+from rllib_mbmpo.data.ledger import Alarm
 from rllib_mbmpo.errors import warn
 from rllib_mbmpo.model.ensemble import Ensemble, Examples
 from rllib_mbmpo.model.fitting import gather
@@ -31,7 +32,7 @@ SETTLING_ROWS = 300
 
 @torch.no_grad()
 def find_drift(
-    ensemble: Ensemble, buffer: RealBuffer, rows: np.ndarray, fitted: int
+    ensemble: Ensemble, buffer: ReplayBuffer, rows: np.ndarray, fitted: int
 ) -> tuple[int, dict[int, float]]:
     """Looks among `rows` for `WINDOW` steps whose median is far outside the band.
 
@@ -86,7 +87,7 @@ def clear_alarm(learner: ModelLearner) -> None:
 
     Then the alarm was false, or the change has passed.
     """
-    ensemble, buffer, row = learner.ensemble, learner.buffer, learner.counters.stale_rows
+    ensemble, buffer, row = learner.ensemble, learner.buffer, learner.fit_state.stale_rows
     if not row or len(buffer) - row < LEAST_FRESH_ROWS:
         return
     parts = (evenly(rows, MAX_ROWS) for rows in (np.arange(row), np.arange(row, len(buffer))))
@@ -94,51 +95,61 @@ def clear_alarm(learner: ModelLearner) -> None:
         _errors(ensemble, gather(buffer, rows, ensemble))[0].abs().median(0)[0] for rows in parts
     )
     if (old <= ALIKE * new + LEAST_SHIFT * ensemble.change_stds() + 1e-12).all():
-        learner.counters.stale_rows = 0
+        learner.fit_state.stale_rows = 0
+
+
+def take_alarms(learner: ModelLearner) -> list[int]:
+    """Lets the next fit favour the steps since any new alarm. Returns the entries that have drifted."""
+    monitor, state = learner.ledger.monitor, learner.fit_state
+    new, state.alarms_seen = monitor.alarms[state.alarms_seen :], len(monitor.alarms)
+    if new:
+        state.stale_rows = monitor.drift_row
+    return sorted({entry for alarm in new for entry in alarm.entries})
 
 
 @own_torch_modes()
 def watch(learner: ModelLearner, is_logged: bool = False) -> None:
     """Takes in the rows since the last call, which a log brought if `is_logged`."""
-    counters, buffer = learner.counters, learner.buffer
-    first, counters.watched_rows = counters.watched_rows, len(buffer)
-    if first == len(buffer):
+    monitor, rows = learner.ledger.monitor, learner.ledger.dataset.rows
+    if learner.settings.is_fleet:
+        known = monitor.latest_regimes
+        monitor.regimes += [Regime(name, 0) for name in rows.unit_names if name not in known]
+    first, monitor.watched_rows = monitor.watched_rows, rows.size
+    if first == rows.size:
         return
-    share = None if is_logged else counters.policy_share
-    if not counters.stretches or counters.stretches[-1][1] != share:
-        counters.stretches.append([first, share])
-    if learner.window.limited and not is_logged:
-        counters.violations += int(violated(learner.window.obs, buffer.data.next_obs[first:]).sum())
-    fitted = counters.fitted_rows
+    if is_logged:
+        monitor.note_share(first, None)
+    elif learner.window.limited:
+        monitor.violations += int(violated(learner.window.obs, rows.steps.next_obs[first:]).sum())
+    fitted = learner.fit_state.fitted_rows
     if fitted < LEAST_FITTED_ROWS or not learner.ensemble.usual_errors.any():
         return
     if learner.settings.is_fleet:
         _watch_units(learner, first)
-    elif not counters.drift_alarms or first >= counters.drift_row + SETTLING_ROWS:
-        rows = np.arange(max(fitted, first - WINDOW + 1, len(buffer) - MAX_ROWS), len(buffer))
-        if (row := _alarm(learner, rows, "the plant")) is not None:
-            counters.drift_row = counters.stale_rows = row
+    elif not monitor.alarms or first >= monitor.drift_row + SETTLING_ROWS:
+        start = max(fitted, first - WINDOW + 1, rows.size - MAX_ROWS)
+        _alarm(learner, np.arange(start, rows.size), "the plant")
 
 
 def _watch_units(learner: ModelLearner, first: int) -> None:
-    """A unit that has changed gets a new code. Its earlier steps stay, as those of another unit."""
-    counters, units, fitted = learner.counters, learner.buffer.units, learner.counters.fitted_rows
-    for index in np.unique(units[first:]):
-        rows, name = np.flatnonzero(units == index), counters.units[index]
-        if np.count_nonzero(rows < fitted) >= LEAST_FITTED_ROWS:
-            rows = rows[rows >= fitted][-MAX_ROWS:]
+    """Begins a new regime for each unit that has changed. Its earlier steps keep their code."""
+    buffer, fitted = learner.buffer, learner.fit_state.fitted_rows
+    for index in np.unique(buffer.regimes_of(np.arange(first, len(buffer)))):
+        name, since = buffer.regimes[index]
+        rows = buffer.rows_of(name)
+        start, unfitted, unwatched = np.searchsorted(rows, [since, fitted, first])
+        if unfitted - start >= LEAST_FITTED_ROWS:
+            rows = rows[max(unfitted, unwatched - WINDOW + 1) :][-MAX_ROWS:]
             if (row := _alarm(learner, rows, f"the unit {name!r}")) is not None:
-                units[rows[rows >= row]] = len(counters.units)
-                counters.units.append(name)
+                learner.ledger.monitor.regimes.append(Regime(name, row))
 
 
 def _alarm(learner: ModelLearner, rows: np.ndarray, who: str) -> int | None:
-    """Raises one if `rows` show drift, and returns where that begins."""
-    counters = learner.counters
-    row, shifts = find_drift(learner.ensemble, learner.buffer, rows, counters.fitted_rows)
+    """Raises an alarm if `rows` show drift, and returns where that begins."""
+    row, shifts = find_drift(learner.ensemble, learner.buffer, rows, learner.fit_state.fitted_rows)
     if not shifts:
         return None
-    counters.drift_alarms, counters.drifting = counters.drift_alarms + 1, sorted(shifts)
+    learner.ledger.monitor.alarms.append(Alarm(row, sorted(shifts)))
     listed = ", ".join(
         f"{learner.obs.names[i]} ({shift:+.3g} a step)" for i, shift in shifts.items()
     )

@@ -10,10 +10,11 @@ from scipy.special import stdtrit
 from torch import Tensor
 
 from rllib_mbmpo.data.episodes import as_float
+from rllib_mbmpo.data.ledger import IN_SERVICE
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.model.learner import ModelLearner
 from rllib_mbmpo.model.rollouts import Act, LearnedModel
-from rllib_mbmpo.model.scoring import evenly, stretches_from
+from rllib_mbmpo.model.scoring import evenly
 from rllib_mbmpo.nets.actions import ActionHead
 from rllib_mbmpo.plant.limits import violated
 
@@ -40,7 +41,7 @@ def real_figures(learner: ModelLearner, share: float | None) -> tuple[Intervals,
     data, rows = learner.buffer.data, _rows_of(learner, share)
     if not len(rows):
         return {}, 0
-    before = np.maximum(rows - 1, learner.buffer.first_rows(rows))
+    ((before, _),) = learner.buffer.behind(rows, 1)
     steps = {
         "reward": data.reward[rows],
         "violations": violated(learner.window.obs, data.next_obs[rows]),
@@ -52,23 +53,24 @@ def real_figures(learner: ModelLearner, share: float | None) -> tuple[Intervals,
 def real_gain(learner: ModelLearner) -> list[float] | None:
     """Returns the policy's real reward per step less the baseline's, and Welch's 95% interval.
 
-    Where the baseline has taken no real step, a log stands for it. That is None without steps of both.
+    It compares like with like: the policy in service with a log, or else both as they were perturbed
+    for learning. Without enough steps of such a pair, it is None.
     """
     rewards = learner.buffer.data.reward
-    ours, theirs, logged = (
-        _blocks(rewards[_rows_of(learner, share)]) for share in (1.0, 0.0, None)
+    pairs = (
+        [_blocks(rewards[_rows_of(learner, share)]) for share in shares]
+        for shares in ((IN_SERVICE, None), (1.0, 0.0))
     )
-    samples = ours, theirs if len(theirs) > 1 else logged
-    if min(map(len, samples)) < 2:
+    if (samples := next((pair for pair in pairs if min(map(len, pair)) > 1), None)) is None:
         return None
     parts = np.array([blocks.var(ddof=1) / len(blocks) for blocks in samples]) + 1e-30
     freedom = parts.sum() ** 2 / (parts**2 / [len(blocks) - 1 for blocks in samples]).sum()
-    gain, half = ours.mean() - samples[1].mean(), stdtrit(freedom, 0.975) * parts.sum() ** 0.5
+    gain, half = samples[0].mean() - samples[1].mean(), stdtrit(freedom, 0.975) * parts.sum() ** 0.5
     return [float(gain), float(gain - half), float(gain + half)]
 
 
 def _rows_of(learner: ModelLearner, share: float | None) -> np.ndarray:
-    stretches, since = learner.counters.stretches, learner.counters.drift_row
+    stretches, since = learner.ledger.monitor.shares, learner.ledger.monitor.drift_row
     stops = [first for first, _ in stretches[1:]] + [len(learner.buffer)]
     pairs = zip(stretches, stops, strict=False)
     rows = [np.arange(max(first, since), stop) for (first, own), stop in pairs if own == share]
@@ -102,8 +104,8 @@ class Misses(NamedTuple):
 def replay_misses(learner: ModelLearner, model: LearnedModel, policy: Act, length: int) -> Misses:
     """Replays up to `length` steps, as they were and with the policy correcting for the difference."""
     buffer, window, device, size = learner.buffer, learner.window, learner.device, model.size
-    rows = evenly(buffer.sound(np.arange(learner.counters.stale_rows, len(buffer))), REPLAYS)
-    later, is_real = stretches_from(buffer, rows, length)
+    rows = evenly(buffer.sound(np.arange(learner.fit_state.stale_rows, len(buffer))), REPLAYS)
+    later, is_real = buffer.ahead(rows, length)
     is_real &= ~np.isin(later, buffer.spoilt_rows).cumsum(1).astype(bool)
     steps, states = buffer.data[later.ravel()], buffer.states(later.ravel(), window).to(device)
     parts = [as_float(x).to(device) for x in (steps.obs, steps.action, steps.next_obs)]
@@ -126,7 +128,7 @@ def replay_misses(learner: ModelLearner, model: LearnedModel, policy: Act, lengt
         return head.limited(wanted, None)
 
     members, starts = torch.arange(size, device=device), states[:, 0].expand(size, -1, -1)
-    seed = derive_seed(learner.seed, Purpose.COMPARE, learner.counters.fits)
+    seed = derive_seed(learner.seed, Purpose.COMPARE, learner.fit_state.fits)
     noise, errors = model.noise((size, len(rows), length), torch_generator(seed)).to(device), []
     for act in (as_it_was, corrected):
         paths, noisy = (

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.data.buffer import ReplayBuffer
+from rllib_mbmpo.data.set_points import errors, set_points, tracking_rewards
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS
 from rllib_mbmpo.model.learner import ModelLearner
@@ -103,7 +104,7 @@ class Tracker(nn.Module):
         return is_blocked
 
     @torch.no_grad()
-    def tune(self, model: LearnedModel, policy: Act, buffer: RealBuffer) -> None:
+    def tune(self, model: LearnedModel, policy: Act, buffer: ReplayBuffer) -> None:
         """Steps each set point in the models, and takes the gains from the policy's response."""
         window, ensemble, size = self.window, model.ensemble, model.size
         members, entries = torch.arange(size, device=model.device), [i for i, _ in window.targets]
@@ -147,44 +148,12 @@ def _against(direction: Tensor, effects: Tensor, values: Tensor, bounds: Tensor)
     return (direction[:, :, None] * effects * sides[:, None]).relu().sum(-1)
 
 
-def set_points(window: Window, obs: Tensor) -> Tensor:
-    """Returns those of `obs` [..., O], [..., K]."""
-    each = [
-        obs[..., int(to)] if isinstance(to, str) else torch.full_like(obs[..., 0], to)
-        for _, to in window.targets
-    ]
-    return torch.stack(each, dim=-1)
-
-
-def errors(window: Window, obs: Tensor, next_obs: Tensor) -> Tensor:
-    """Returns how far the tracked entries of `next_obs` lie below the set points of `obs`, [..., K]."""
-    each = []
-    for wanted, (index, _) in zip(set_points(window, obs).unbind(-1), window.targets, strict=True):
-        error, period = wanted - next_obs[..., index], window.obs[index].period
-        each.append(error - period * (error / period).round() if period else error)
-    return torch.stack(each, dim=-1)
-
-
-def tracking_rewards(
-    window: Window, obs: np.ndarray, _: np.ndarray, next_obs: np.ndarray
-) -> np.ndarray:
-    """Returns minus the sum of the absolute errors."""
-    return -errors(window, torch.tensor(obs), torch.tensor(next_obs)).abs().sum(-1).numpy()
-
-
-def fill_rewards(learner: ModelLearner) -> None:
-    """Gives the new steps the reward of `track`, if the env has left all of theirs at 0."""
-    steps = learner.buffer.data[learner.counters.fitted_rows :]
-    if learner.window.targets and not steps.reward.any():
-        steps.reward[:] = tracking_rewards(learner.window, steps.obs, steps.action, steps.next_obs)
-
-
 def tracking_reward(learner: ModelLearner) -> TrackingReward | None:
     """Returns the reward, if it is a multiple of the tracking error on the real steps."""
     window, steps = learner.window, learner.buffer.data[-MAX_WORKING_ROWS:]
-    if not window.targets or learner.counters.has_new_goal or not steps.reward.std():
+    if not window.targets or learner.fit_state.has_new_goal or not steps.reward.std():
         return None
-    ours = tracking_rewards(window, steps.obs, steps.action, steps.next_obs)
+    ours = tracking_rewards(window, steps.obs, steps.next_obs)
     if not (ours.std() and np.corrcoef(ours, steps.reward)[0, 1] > SAME_REWARD):
         return None
     return TrackingReward(window, *np.polyfit(ours, steps.reward, 1).tolist())

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_mbmpo.data.counters import Comparison
 from rllib_mbmpo.data.episodes import as_float
+from rllib_mbmpo.data.ledger import IN_SERVICE
+from rllib_mbmpo.data.progress import Comparison
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.model.learner import ModelLearner
 from rllib_mbmpo.model.rollouts import Act, LearnedModel
@@ -57,7 +58,7 @@ def compare(
 
     `in_service` is the `policy` with its memory, at an episode's start.
     """
-    seed = derive_seed(learner.seed, Purpose.COMPARE, learner.counters.fits)
+    seed = derive_seed(learner.seed, Purpose.COMPARE, learner.fit_state.fits)
     buffer, window, device = learner.buffer, learner.window, learner.device
     model, length, size = replace(model, shaping=None), min(horizon, LONGEST), model.size
     rows = buffer.draw_starts(STARTS, 1.0, 0.25, np.random.default_rng(seed))
@@ -118,15 +119,15 @@ def _acting(learner: ModelLearner, baselines: list[Baseline]) -> Act:
 
 def _replayed(learner: ModelLearner, row: int) -> Baseline:
     """Returns a baseline that has seen the real steps of the episode before `row`."""
-    baseline, first = Baseline.of(learner), learner.buffer.first_rows(np.array([row]))[0]
-    for obs in learner.buffer.data.obs[max(first, row - SETTLING_STEPS) : row]:
+    baseline, dataset = Baseline.imagined(learner), learner.ledger.dataset
+    for obs in dataset.rows.steps.obs[dataset.episode_until(row, SETTLING_STEPS + 1)[:-1]]:
         baseline(obs)
     return baseline
 
 
 def _settled(learner: ModelLearner, model: LearnedModel, starts: Tensor) -> list[Baseline]:
     """Returns a baseline for each of `starts` [N, S], whose integral has had time to fill there."""
-    baselines = [Baseline.of(learner) for _ in starts]
+    baselines = [Baseline.imagined(learner) for _ in starts]
     act, members = _acting(learner, baselines), torch.arange(len(starts), device=starts.device)
     model.walk(
         members % model.size, starts[:, None], lambda s, _: act(s[:, 0])[:, None], SETTLING_STEPS
@@ -209,17 +210,16 @@ def _doubt(
             f"over {span} real steps the models miss the reward by {misses.reward:.3g} a step, and "
             f"the gain may be only {least_gain:.3g}"
         )
-    real, usual = real_figures(learner, 1.0)[0], real_figures(learner, 0.0)[0]
-    if real and usual and real["reward"][2] < usual["reward"][1]:
+    if (real := real_gain(learner)) and real[2] < 0:
         return "the models favour the policy, but the real steps do not"
-    usual = usual or real_figures(learner, None)[0]
+    usual = real_figures(learner, 0.0)[0] or real_figures(learner, None)[0]
     imagined = mean_interval(theirs.reward.sum(0) / theirs.alive.sum(0).clip(1e-9))
     is_misjudged = bool(usual) and imagined[2] < usual["reward"][1] - least_gain
     if is_misjudged or theirs.novel.mean() > MOST_NOVEL_SHARE:
         return "in the models, the baseline does not behave as it does on the plant"
     if ours.risk.mean() > (usual["violations"][0] if usual else 0.0):
         return "it comes nearer to a limit than the models can predict"
-    if learner.window.length > 1 and learner.counters.sampled_steps:
-        tried = sum(real_figures(learner, share)[1] for share in (0.5, 1.0))
+    if learner.window.length > 1 and learner.ledger.account.sampled_steps:
+        tried = sum(real_figures(learner, share)[1] for share in (0.5, 1.0, IN_SERVICE))
         return UNTRIED if tried < LEAST_TRIED else None
     return None

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import io
 import json
-import os
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,12 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from rllib_mbmpo.data.journal import sync
 from rllib_mbmpo.errors import InputError, TrainingError
 from rllib_mbmpo.storage.migrations import RENAMED_ARRAYS, migrated
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 FILE_NAME = "mbmpo_state.npz"
-DESCRIPTION = "description.json"
+DESCRIPTION, UNITS = "description.json", "data/unit"
 
 
 def write(folder: Path, description: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
@@ -36,7 +36,7 @@ def write(folder: Path, description: Mapping[str, Any], arrays: Mapping[str, np.
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                         np.lib.format.write_array(member, array, allow_pickle=False)
             file.flush()
-            os.fsync(file.fileno())
+            sync(file.fileno())
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(folder / FILE_NAME)) from None
 
@@ -55,9 +55,12 @@ def read(folder: Path, prefixes: tuple[str, ...]) -> tuple[dict[str, Any], dict[
                 arrays = {
                     RENAMED_ARRAYS.get(name, name): _array(archive, name)
                     for name in names
-                    if name.startswith(prefixes)
+                    if RENAMED_ARRAYS.get(name, name).startswith(prefixes)
                 }
-                return migrated(description), arrays
+                is_old_fleet = version < FORMAT_VERSION and UNITS in names
+                return migrated(
+                    description, _array(archive, UNITS) if is_old_fleet else None
+                ), arrays
         except MemoryError:
             raise
         except (

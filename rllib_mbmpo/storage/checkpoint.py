@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Collection, Mapping
 from copy import deepcopy
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +14,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rllib_mbmpo.algorithm.agent import Agent
+from rllib_mbmpo.algorithm.agent import Agent, PolicyState
 from rllib_mbmpo.config.choosing import left_open
 from rllib_mbmpo.config.options import as_options, continuing, parse, with_labelled
 from rllib_mbmpo.config.privacy import masked
 from rllib_mbmpo.config.settings import Settings
-from rllib_mbmpo.data.buffer import RealBuffer
-from rllib_mbmpo.data.counters import Comparison, Counters, Progress, Score, numbers
+from rllib_mbmpo.data.buffer import Regime
+from rllib_mbmpo.data.dataset import NO_ROW, Dataset, Logs
 from rllib_mbmpo.data.entries import with_indices
 from rllib_mbmpo.data.episodes import Transitions
+from rllib_mbmpo.data.ledger import Account, Alarm, Ledger, Monitor, PendingAction
+from rllib_mbmpo.data.progress import Comparison, Progress, Score, numbers
 from rllib_mbmpo.data.spaces import FlatSpace, space_from_json, space_to_json
-from rllib_mbmpo.env.ledger import Ledger
-from rllib_mbmpo.env.own_loop import PendingAction
 from rllib_mbmpo.errors import InputError, warn
+from rllib_mbmpo.model.learner import FitState
+from rllib_mbmpo.nets.custom import CustomNetwork
 from rllib_mbmpo.storage import archive
 from rllib_mbmpo.storage.migrations import digest
 from rllib_mbmpo.storage.run import Run
@@ -47,6 +49,8 @@ TRAITS = {
     *("units", "limits", "valid", "max_action_change", "action_change_cost", "exogenous"),
 }
 
+OTHER_PHYSICS = "dynamics_fn gives other results than the one that the models were fitted with."
+
 PathLike = str | os.PathLike[str]
 
 
@@ -55,7 +59,7 @@ class Checkpoint:
     """Plain values and arrays. docs/architecture.md describes the format.
 
     Attributes:
-        description: The settings, spaces, counters and progress.
+        description: The settings, spaces, counts and progress.
         arrays: `agent/...` for the networks and optimisers, `data/...` for the real steps.
     """
 
@@ -65,10 +69,9 @@ class Checkpoint:
     @classmethod
     def of(cls, run: Run) -> Checkpoint:
         """Captures a run."""
-        run.own.settle()
         agent, progress = run.accepted, run.progress
         arrays = {f"agent/{k}": v.cpu().numpy().copy() for k, v in agent.state_dict().items()}
-        arrays |= _data_arrays(agent.buffer, agent.counters)
+        evaluation = progress.evaluation and numbers(progress.evaluation)
         options, code = to_stored(agent.settings)
         env = agent.settings.environment.env
         env_name = (
@@ -84,15 +87,35 @@ class Checkpoint:
             "unknown": run.absent.unknown,
             "observation_space": space_to_json(agent.obs.space),
             "action_space": space_to_json(agent.action.space),
-            **_step_state(agent.counters, progress, run.own.pending),
+            "horizon": run.stated_horizon,
+            "left_open": agent.left_open,
+            "fit_state": asdict(agent.fit_state),
+            "policy_state": asdict(agent.policy_state),
+            "progress": {f.name: getattr(progress, f.name) for f in fields(progress)}
+            | {"evaluation": evaluation},
         }
-        return cls(_identified(description), arrays)
+        return cls(description, arrays).with_steps(agent.ledger)
 
-    def with_steps(self, ledger: Ledger, pending: Mapping[str, PendingAction]) -> Checkpoint:
-        """Returns this checkpoint as it would be after more real steps."""
-        description = self.description | _step_state(ledger.counters, ledger.progress, pending)
+    def with_steps(self, ledger: Ledger) -> Checkpoint:
+        """Returns this checkpoint with the real steps of `ledger`, which it shares."""
+        rows = ledger.dataset.rows
+        arrays = vars(rows.steps) | {"begins": rows.column("previous") == NO_ROW}
+        arrays |= {"unit": rows.column("unit"), "log_keys": rows.logs.keys}
+        description = _plain(
+            self.description
+            | {"account": asdict(ledger.account), "monitor": asdict(ledger.monitor)}
+            | {"unit_names": rows.unit_names}
+            | {"logs": {key: value for key, value in vars(rows.logs).items() if key != "keys"}}
+        )
         return Checkpoint(
-            _identified(description), self.arrays | _data_arrays(ledger.buffer, ledger.counters)
+            description | {"id": digest(description)},
+            self.arrays | {f"data/{name}": array for name, array in arrays.items()},
+        )
+
+    def without(self, *prefixes: str) -> Checkpoint:
+        """Leaves out the arrays whose names start so. On loading, those are as in a new run."""
+        return replace(
+            self, arrays={k: v for k, v in self.arrays.items() if not k.startswith(prefixes)}
         )
 
     @classmethod
@@ -115,12 +138,6 @@ class Checkpoint:
         return all(ours.get(branch, -1) >= age for branch, age in theirs.items())
 
     @property
-    def pending(self) -> dict[str, PendingAction]:
-        """Each unit's action that awaited `observe`. Whoever loads the run may know no outcome."""
-        stored = self.description["pending_actions"]
-        return {unit: PendingAction(**each | {"may_lapse": True}) for unit, each in stored.items()}
-
-    @property
     def options(self) -> dict[str, Any]:
         """The settings that it was trained with, apart from those in `code`."""
         return from_stored(self.description["settings"])
@@ -136,22 +153,40 @@ class Checkpoint:
         return parse(self.options)
 
     @property
-    def counters(self) -> Counters:
-        """The lifetime counts."""
-        return Counters(**deepcopy(self.description["counters"]))
+    def account(self) -> Account:
+        """The counts of real steps. Whoever loads the run may know no outcome of a pending action."""
+        stored = deepcopy(self.description["account"])
+        pending = stored["pending"].items()
+        stored["pending"] = {u: PendingAction(**each | {"may_lapse": True}) for u, each in pending}
+        return Account(**stored | {"scores": [Score(*score) for score in stored["scores"]]})
+
+    @property
+    def monitor(self) -> Monitor:
+        """What was seen in those steps."""
+        stored = deepcopy(self.description["monitor"])
+        stored["alarms"] = [Alarm(*alarm) for alarm in stored["alarms"]]
+        return Monitor(**stored | {"regimes": [Regime(*regime) for regime in stored["regimes"]]})
+
+    @property
+    def fit_state(self) -> FitState:
+        """What the fits had counted and inferred."""
+        return FitState(**deepcopy(self.description["fit_state"]))
+
+    @property
+    def left_open(self) -> list[str]:
+        """Labels the settings that the run chooses."""
+        return list(self.description["left_open"])
 
     @property
     def progress(self) -> Progress:
         """How far the run had come."""
-        progress = Progress(**self.description["progress"])
+        progress = Progress(**deepcopy(self.description["progress"]))
         evaluation = {
             k: math.nan if v is None else v for k, v in (progress.evaluation or {}).items()
         }
         return replace(
             progress,
-            history=list(progress.history),
             recent_episodes=[Score(*score) for score in progress.recent_episodes],
-            new_episodes=[Score(*score) for score in progress.new_episodes],
             evaluation=evaluation or None,
             comparison=progress.comparison and Comparison(*progress.comparison),
         )
@@ -194,30 +229,43 @@ class Checkpoint:
         """Returns the arrays whose names start with `prefix`, without it."""
         return {k.removeprefix(prefix): v for k, v in self.arrays.items() if k.startswith(prefix)}
 
+    def ledger(self) -> Ledger:
+        """Rebuilds the real steps and their counts."""
+        dataset, arrays = (
+            Dataset(*(len(flat.columns) for flat in self.spaces())),
+            self.part("data/"),
+        )
+        if count := len(arrays.get("obs", ())):
+            names = np.array(self.description["unit_names"] or [""], dtype=object)
+            units = names[arrays.get("unit", np.zeros(count, dtype=int))]
+            places = {name: np.flatnonzero(units == name) for name in names}
+            steps = Transitions(*(arrays[each.name] for each in fields(Transitions)))
+            dataset.append(steps, places, arrays.get("begins", np.zeros(count, dtype=bool)))
+        logs = Logs(arrays.get("log_keys", Logs().keys), **self.description["logs"])
+        dataset.rows = replace(dataset.rows, logs=logs)
+        return Ledger(dataset, self.account, self.monitor)
+
     def transitions(self) -> Transitions:
-        """Returns the real data."""
-        return Transitions(**{k: v for k, v in self.part("data/").items() if k != "unit"})
+        """Returns the real steps, with each episode in one piece."""
+        return self.ledger().steps_of()
 
     def transitions_of(self, unit: str | None) -> Transitions:
         """Returns those of one unit of a fleet, whose steps make sense only apart."""
-        steps, counters = self.transitions(), self.counters
-        if not (name := self.settings.unit(unit)):
-            return steps
-        if name not in counters.units:
-            raise InputError(
-                f"The run has no steps of {name!r}, only of {', '.join(counters.units):.400}."
-            )
-        return steps[counters.steps_of(name, np.asarray(self.units()))]
+        name, ledger = self.settings.unit(unit), self.ledger()
+        if name and name not in (names := ledger.dataset.rows.unit_names):
+            raise InputError(f"The run has no steps of {name!r}, only of {', '.join(names):.400}.")
+        return ledger.steps_of(name)
 
-    def units(self) -> np.ndarray | int:
-        """Returns each step's place in `counters.units`."""
-        return self.arrays.get("data/unit", 0)
+    def agent(self, settings: Settings, ledger: Ledger | None = None) -> Agent:
+        """Rebuilds the agent on the CPU, by default over the stored steps."""
+        return self._filled(Agent(*self.spaces(), settings, ledger or self.ledger()))
 
-    def agent(self, settings: Settings | None = None) -> Agent:
-        """Rebuilds the agent on the CPU, by default with its own settings."""
-        return self._filled(
-            Agent(*self.spaces(), settings or self.settings_with({}, "Trainer.load"))
-        )
+    def agent_with(self, code: Mapping[str, Any], call: str) -> Agent:
+        """Is `agent` with the run's own settings, and the `code` that the user has given `call`."""
+        agent = self.agent(self.settings_with(code, call))
+        if not agent.ensemble.has_its_physics():
+            raise InputError(f"{OTHER_PHYSICS} Give the function that the run was trained with.")
+        return agent
 
     def settings_with(
         self, code: Mapping[str, Any], call: str, needed: Collection[str] = NETWORK_CODE
@@ -237,23 +285,16 @@ class Checkpoint:
             for name in ("policy", "critic", "meta_optimiser", "averaging", "adapted")
         )
         code = {key: name for key, name in self.code.items() if key != POLICY_CODE}
-        return Checkpoint(
-            self.description | {"code": code},
-            {k: v for k, v in self.arrays.items() if not k.startswith(parts)},
-        )
+        return replace(self.without(*parts), description=self.description | {"code": code})
 
     def _filled(self, agent: Agent) -> Agent:
         tensors = {name: torch.from_numpy(array) for name, array in self.part("agent/").items()}
-        if (
-            tensors.get("adapted", agent.adapted).shape != agent.adapted.shape
-        ):  # The number of tasks has changed.
+        if tensors.get("adapted", agent.adapted).shape != agent.adapted.shape:  # Other num_tasks.
             tensors["adapted"] = tensors["policy.weights"].expand(len(agent.adapted), -1)
-        agent.logged_keys = tensors.get("logged_keys", agent.logged_keys).clone()
-        agent.take_codes(tensors.get("codes", agent.codes).clone())
+        agent.codes = tensors.get("codes", agent.codes).clone()
         fill(agent, tensors)
-        agent.counters = self.counters
-        if "data/obs" in self.arrays:
-            agent.buffer.add(self.transitions(), self.units())
+        agent.fit_state, agent.left_open = self.fit_state, self.left_open
+        agent.policy_state = PolicyState(**self.description["policy_state"])
         return agent
 
     def restore(self, run: Run, wanted: Settings, given: Collection[str]) -> None:
@@ -303,11 +344,13 @@ class Checkpoint:
                 (present.obs, present.action), self.spaces(), names.values(), strict=True
             )
         )
-        agent = self._filled(Agent(obs, action, settings)).to(present.device)
-        agent.counters.left_open = [k for k in agent.counters.left_open if k in is_open]
+        agent = self._filled(Agent(obs, action, settings, self.ledger())).to(present.device)
+        agent.left_open = [k for k in agent.left_open if k in is_open]
+        if not agent.ensemble.has_its_physics():
+            warn(f"{OTHER_PHYSICS} They are wrong until the run has learned once more.")
         if wanted.seed not in (None, stored.seed):
             warn(f"The run goes on with its own seed {stored.seed}, not seed={wanted.seed}.")
-        run.continue_from(agent, self.progress, self.pending)
+        run.continue_from(agent, self.progress)
         run.branch_from(self.description["lineage"])
 
 
@@ -322,32 +365,11 @@ def fill(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
             "that the run was trained with."
         )
     module.load_state_dict({name: tensors.get(name, value) for name, value in own.items()})
-
-
-def _data_arrays(buffer: RealBuffer, counters: Counters) -> dict[str, np.ndarray]:
-    """Views are as good as copies of the columns that cannot change."""
-    data = buffer.data
-    arrays = vars(data) | {
-        k: getattr(data, k).copy() for k in ("reward", "terminated", "truncated")
-    }
-    arrays |= {"unit": buffer.units.copy()} if counters.units else {}
-    return {f"data/{name}": array for name, array in arrays.items()}
-
-
-def _step_state(
-    counters: Counters, progress: Progress, pending: Mapping[str, PendingAction]
-) -> dict[str, Any]:
-    evaluation = progress.evaluation and numbers(progress.evaluation)
-    return {
-        "counters": asdict(counters),
-        "progress": asdict(replace(progress, evaluation=evaluation)),
-        "pending_actions": {unit: asdict(each) for unit, each in pending.items()},
-    }
-
-
-def _identified(description: dict[str, Any]) -> dict[str, Any]:
-    plain = _plain(description)
-    return plain | {"id": digest(plain)}
+    if not all(part.is_as_stored() for part in module.modules() if isinstance(part, CustomNetwork)):
+        raise InputError(
+            "custom_model gives other results with the same weights than the run's own did. Give the "
+            "same code. A random tensor in it must be a buffer, so that the checkpoint holds it."
+        )
 
 
 def _plain(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
 import tempfile
@@ -10,13 +11,14 @@ from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from rllib_mbmpo.config.privacy import state_folder
 from rllib_mbmpo.errors import InputError, warn
 from rllib_mbmpo.storage.segments import Segment
 
-LOCK = "lock"
+LOCK, SOFT_LOCK = "lock", "soft-lock"
+QUIET = "quiet"  # A journal with this file is not announced: its run ended well, or it has been.
 PROBE_S = 0.2  # A reader holds the lock for far less, to see whether a writer has it.
 MOST_NAMED = 3
 
@@ -44,16 +46,16 @@ class HeldFolder(TrackedFolder):
     """A journal that this process alone may write to. The lock ends with the process."""
 
     def __init__(self, path: Path) -> None:
-        """Makes the folder and locks it. Raises OSError if it is in use or cannot be written."""
+        """Makes the folder and locks it. Raises `Timeout` if it is in use, or another OSError."""
         path.mkdir(parents=True, exist_ok=True)
-        self._lock = _lock_of(path)
-        self._lock.acquire(PROBE_S)
+        self._lock = _acquired(path, PROBE_S)
         super().__init__(path)
         try:
             tempfile.TemporaryFile(dir=path).close()
         except OSError:
             self.release()
             raise
+        (path / QUIET).unlink(missing_ok=True)
         for debris in [*path.glob(".partial-*"), *path.glob(".deleted-*")]:
             shutil.rmtree(debris, ignore_errors=True)
 
@@ -87,8 +89,24 @@ class HeldFolder(TrackedFolder):
             path.rmdir()
 
 
-def _lock_of(journal: Path) -> BaseFileLock:
-    return FileLock(journal / LOCK, thread_local=False)
+def _acquired(journal: Path, wait_s: float) -> BaseFileLock:
+    """Locks a journal. Where the file system has no locks, as NFS without its daemon, a file does."""
+    lock: BaseFileLock = FileLock(journal / LOCK, thread_local=False)
+    try:
+        lock.acquire(wait_s)
+    except OSError as error:
+        if error.errno != errno.ENOLCK:
+            raise
+        lock = SoftFileLock(journal / SOFT_LOCK, thread_local=False)
+        lock.acquire(wait_s)
+    return lock
+
+
+def silence(journal: Path) -> None:
+    """Keeps a journal in the state folder from being announced, until a run writes to it again."""
+    if is_in_state_folder(journal):
+        with suppress(OSError):
+            (journal / QUIET).touch()
 
 
 def _homeless() -> Path:
@@ -103,9 +121,8 @@ def is_in_state_folder(journal: Path) -> bool:
 def is_live(journal: Path, wait_s: float = 0.0) -> bool:
     """Says whether a run is writing to `journal`, and still is after `wait_s`."""
     try:
-        if (journal / LOCK).exists():
-            with _lock_of(journal).acquire(wait_s):
-                pass
+        if (journal / LOCK).exists() or (journal / SOFT_LOCK).exists():
+            _acquired(journal, wait_s).release()
     except OSError as error:
         return isinstance(error, Timeout)
     return False
@@ -121,13 +138,16 @@ def check_writable(journal: Path) -> None:
 
 
 def announce_left_behind(besides: Path | None) -> None:
-    """Says how to recover the runs that ended with their steps in the state folder."""
+    """Says once how to recover the runs that died with their steps in the state folder."""
     folders = sorted(_homeless().glob("*"), reverse=True)
-    found = [f for f in folders if f != besides and Segment.all_in(f) and not is_live(f)]
+    unheard = [f for f in folders if f != besides and not (f / QUIET).exists()]
+    found = [folder for folder in unheard if Segment.all_in(folder) and not is_live(folder)]
     if found:
         calls = ", ".join(f"Trainer.load({str(folder)!r})" for folder in found[:MOST_NAMED])
         warn(
-            f"{len(found)} earlier run(s) ended with real steps that only a journal in "
+            f"{len(found)} earlier run(s) died with real steps that only a journal in "
             f"{_homeless()} holds. To recover one, load and save it; the newest first: {calls}. "
             "Delete the folder of one that you do not need."
         )
+    for folder in found:
+        silence(folder)

@@ -12,13 +12,15 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from rllib_mbmpo.data.journal import force_to_disk
+from rllib_mbmpo.data.journal import force_to_disk, staging_folder
+from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.storage.archive import FILE_NAME
 from rllib_mbmpo.storage.checkpoint import PathLike
 from rllib_mbmpo.storage.run_folders import find_checkpoint
 
-OBJECT_STORES = ("s3", "gcs", "abfs")  # An upload to these replaces a file in one step.
+# These show a file only once its upload has been completed. Azure empties it at the start.
+COMPLETING_STORES = ("s3", "gcs")
 ABANDONED_S = 3_600
 
 
@@ -33,7 +35,14 @@ def location_of(path: PathLike, filesystem: Any = None) -> str:
     text = os.fspath(path)
     if is_remote(text, filesystem):
         return text
-    text = url2pathname(urlsplit(text).path) if text.startswith("file://") else text
+    if text.startswith("file://"):
+        parts = urlsplit(text)
+        if parts.netloc not in ("", "localhost"):
+            raise InputError(
+                f"{text} names the host {parts.netloc!r}, which a file URI cannot reach. Give the "
+                "path at which that share is mounted, or write file:/// before an absolute path."
+            )
+        text = url2pathname(parts.path)
     return os.fspath(Path(text).expanduser().absolute())
 
 
@@ -77,7 +86,7 @@ def folder_for(
         for debris in folder.glob(".partial-*/"):  # Of a save that was killed.
             if time.time() - debris.stat().st_mtime > ABANDONED_S:
                 shutil.rmtree(debris, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
+    with staging_folder(folder) if folder else tempfile.TemporaryDirectory() as staging:
         yield Path(staging)
         files = [file for file in Path(staging).rglob("*") if file.is_file()]
         files.sort(key=lambda file: file.name == FILE_NAME)
@@ -95,12 +104,19 @@ def folder_for(
 
 
 def _upload(names: dict[Path, Path], filesystem: Any, target: str) -> None:
+    import pyarrow
+
     for file, name in names.items():
-        final = f"{target}/{name.as_posix()}"
-        is_atomic = filesystem.type_name in OBJECT_STORES
-        first = final if is_atomic else f"{final}.partial-{uuid.uuid4().hex}"
+        final, kind = f"{target}/{name.as_posix()}", filesystem.type_name
+        first = final if kind in COMPLETING_STORES else f"{final}.partial-{uuid.uuid4().hex}"
         filesystem.create_dir(final.rpartition("/")[0])
-        with file.open("rb") as source, filesystem.open_output_stream(first) as sink:
-            shutil.copyfileobj(source, sink)
-        if not is_atomic:
+        content = pyarrow.py_buffer(file.read_bytes())
+        # pyarrow completes an upload when its stream is closed or dropped, after an exception too.
+        # So nothing may come between opening it and its one write.
+        with interrupts.held(firmly=True), filesystem.open_output_stream(first) as sink:
+            sink.write(content)
+        if kind == "abfs":  # Most of its accounts cannot move a file.
+            filesystem.copy_file(first, final)
+            filesystem.delete_file(first)
+        elif first != final:
             filesystem.move(first, final)

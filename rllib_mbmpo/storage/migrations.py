@@ -1,14 +1,20 @@
-"""Brings the description of an older checkpoint up to today's format. Arrays that it lacks start afresh.
+"""Brings older checkpoints and journals up to today's format. Arrays that they lack start afresh.
 
 A stored run keeps its networks and the settings that its user gave, and trains on with today's learner.
 """
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
+
+from rllib_mbmpo.config.choosing import CHOOSABLE
 from rllib_mbmpo.data.columns import num_features
+from rllib_mbmpo.data.journal import Record
 from rllib_mbmpo.data.spaces import FlatSpace, space_from_json
 
 Description = dict[str, Any]
@@ -63,7 +69,17 @@ FORMAT_3_CHOICES = """angles average_over entropy_coeff gamma learn_every max_lo
     dynamics_model['lr'] dynamics_model['train_steps'] dynamics_model['weight_decay']""".split()
 FORMAT_2_COUNTERS = ("was_myopic", "breaks_down", "exact_fits", "idle_trials")
 
+# Format 3's counters, by their owners of today.
+ACCOUNT = """sampled_steps evaluation_steps lost_steps episodes episodes_started evaluation_episodes
+    env_errors non_finite_steps longest_truncated actuators""".split()
+FIT_STATE = """fits fits_undone fitted_rows episode_limit clock_length outliers stale_rows
+    searched_rows delay unlike_units has_new_goal is_shaped reward_offset""".split()
+POLICY_STATE = """updates updates_undone failed_updates_in_a_row imagined_steps imagine_draws
+    update_draws weights_draws best_return""".split()
+FAULTS = ("runners_lost", "learners_lost", "jobs_redone")
+
 RENAMED_ARRAYS = {
+    "agent/logged_keys": "data/log_keys",
     "agent/ensemble.ending_scale": "agent/ensemble.termination_scale",
     "agent/ensemble.obs_spread": "agent/ensemble.obs_std",
     "agent/ensemble.outcomes.change_spread": "agent/ensemble.outcomes.change_std",
@@ -132,11 +148,93 @@ def _from_format_2(old: Description) -> Description:
     }
 
 
-_STEPS: dict[int, Callable[[Description], Description]] = {1: _from_format_1, 2: _from_format_2}
+def _from_format_3(old: Description, units: np.ndarray | None) -> Description:
+    counters, progress = defaultdict[str, Any](int, old["counters"]), dict(old["progress"])
+
+    def part(names: Sequence[str]) -> Description:
+        return {name: old["counters"][name] for name in names if name in old["counters"]}
+
+    rows = counters["sampled_steps"] + counters["logged_steps"] - counters["non_finite_steps"]
+    names, drifting = counters["units"] or [], counters["drifting"] or []
+    # A name came again for a unit that had drifted, and the steps since then were relabelled.
+    regimes = [
+        [name, int(np.argmax(units == index)) if name in names[:index] else 0]
+        for index, name in enumerate(names)
+    ]
+    alarms = counters["drift_alarms"]
+    fit_state = {
+        "fitted_rows": max(0, rows - counters["env_errors"] - counters["unfitted_steps"]),
+        "attempts": counters["fit_draws"],
+        "alarms_seen": alarms - bool(drifting),
+    }
+    history = [each | {"training_iteration": n} for n, each in enumerate(progress["history"], 1)]
+    scores = progress.pop("new_episodes", [])
+    kept = {key: value for key, value in old.items() if key not in ("counters", "pending_actions")}
+    return kept | {
+        "format_version": 4,
+        "horizon": counters["episode_limit"] or None,
+        "left_open": [label for label in counters["left_open"] or [] if label in CHOOSABLE],
+        "account": part(ACCOUNT) | {"scores": scores, "pending": old["pending_actions"]},
+        "monitor": part(["watched_rows", "violations"])
+        | {"alarms": [[counters["drift_row"], drifting]] * alarms}
+        | {"regimes": regimes, "shares": counters["stretches"] or []},
+        "unit_names": names,
+        "logs": {
+            "period": counters["log_period"],
+            "units": counters["log_units"] or {},
+            "num_steps": counters["logged_steps"],
+            "last_size": (counters["fitted_rows"] + 1) * counters["is_collected"],
+        },
+        "fit_state": fit_state | part(FIT_STATE),
+        "policy_state": part(POLICY_STATE) | {"share": counters["policy_share"]},
+        "progress": progress
+        | part(["reported_violations", "advised"])
+        | {"history": history, "faults": part(FAULTS)},
+    }
 
 
-def migrated(description: Description) -> Description:
-    """Applies each migration from the description's version on."""
-    while step := _STEPS.get(description["format_version"]):
-        description = step(description)
+def migrated(description: Description, units: np.ndarray | None) -> Description:
+    """Applies each migration from the description's version on. `units` is an old fleet's array."""
+    steps: dict[int, Callable[[Description], Description]] = {
+        1: _from_format_1,
+        2: _from_format_2,
+        3: partial(_from_format_3, units=units),
+    }
+    while (version := description["format_version"]) in steps:
+        description = steps[version](description)
     return description
+
+
+def migrated_records(records: list[Record]) -> list[Record]:
+    """Translates a journal's file of 0.2 or 0.3, whose first record says which kind it is."""
+    if not (records and "kind" in records[0]):
+        return records
+    header, *rest = records
+    if header["kind"] == "charge":
+        return [{"counts": {header["counter"]: header["end"]}, "end": 1}]
+    if header["kind"] == "own loop":
+        return [_own_loop_record(record) for record in rest]
+    unit, is_evaluation = header.get("unit", ""), header["kind"] == "evaluation"
+    paid = "evaluation_steps" if is_evaluation else "sampled_steps"
+    found: list[Record] = [{"episode": header["number"], "evaluation": is_evaluation, "unit": unit}]
+    taken = 0
+    for record in rest:
+        if "begun" in record:
+            record = {"begun": None}
+        elif "end" in record:
+            counts = {paid: record["end"] - taken, "lost_steps": record["lost"]}
+            faults = {"env_errors": record["error"], "non_finite_steps": record["bad_value"]}
+            record = {"counts": counts | faults, "end": 1}
+        else:
+            step = record | {"unit": unit, "reset": not (taken or header["continues"])}
+            record, taken = {"counts": {paid: 1}} if is_evaluation else step, taken + 1
+        found.append(record)
+    return found
+
+
+def _own_loop_record(record: Record) -> Record:
+    found = {"unit": record.get("unit", ""), "answers": 1, "begun": record.get("act", False)}
+    if (step := record.get("step")) is None:
+        return found | {"counts": {"lost_steps": record.get("lost", 0)}}
+    runs_on = not step.terminated and (not step.truncated or "cut" in record)
+    return found | {"step": step, "runs_on": runs_on}

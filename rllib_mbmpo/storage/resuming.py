@@ -11,17 +11,14 @@ from typing import Any
 
 from rllib_mbmpo.config.privacy import is_withheld
 from rllib_mbmpo.config.sources import absolute
-from rllib_mbmpo.data.buffer import RealBuffer
-from rllib_mbmpo.data.journal import OPEN_SUFFIX, Record, damaged, read_records, step_of
-from rllib_mbmpo.env.collection import CHARGE
-from rllib_mbmpo.env.jobs import EVALUATION, episode_of
-from rllib_mbmpo.env.ledger import Ledger
-from rllib_mbmpo.env.own_loop import OWN, PendingAction
+from rllib_mbmpo.data.journal import OPEN_SUFFIX, damaged, read_records, with_step
+from rllib_mbmpo.env.recorder import with_lost_step
 from rllib_mbmpo.errors import InputError, warn
 from rllib_mbmpo.storage import journal_folders, run_folders
 from rllib_mbmpo.storage.archive import FILE_NAME
 from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike
 from rllib_mbmpo.storage.locations import checkpoint_at, is_remote, location_of
+from rllib_mbmpo.storage.migrations import migrated_records
 from rllib_mbmpo.storage.segments import PATTERN, About, Extent, Segment, extent_of
 
 STORED = object()  # Stands for the journal that a checkpoint names.
@@ -73,7 +70,7 @@ def _resumption(journal: Path, near: PathLike | None) -> Resumption | None:
             checkpoint, location = _checkpoint_of(segment, about, near)
         except InputError:
             # A save that was cut short has left the segment before it in place.
-            if segment.files or not segments or segments[-1].folder.name != about.replaces:
+            if segment.files or about.replaces not in [each.folder.name for each in segments]:
                 raise
         else:
             return Resumption(_with_steps(checkpoint, segment), location, segment, about, extent)
@@ -84,7 +81,7 @@ def warn_of_resumption(resumed: Resumption) -> None:
     """Tells a user who asked for a new run that its journal already has one."""
     warn(
         f"The journal {resumed.segment.folder.parent} holds a run of "
-        f"{resumed.checkpoint.counters.real_steps:,} real steps, which goes on here. For a new run, "
+        f"{resumed.checkpoint.account.real_steps:,} real steps, which goes on here. For a new run, "
         "give another folder."
     )
 
@@ -113,7 +110,7 @@ def _follows_its_home(journal: Path) -> bool:
 
 
 def _has_last_save(journal: Path, checkpoint: Checkpoint) -> bool:
-    return checkpoint.id in [segment.about.last_save for segment in Segment.all_in(journal)[-2:]]
+    return any(checkpoint.id in segment.about.saves for segment in Segment.all_in(journal)[-2:])
 
 
 def state_to_load(folder: PathLike, journal: Any = STORED) -> tuple[Checkpoint, Resumption | None]:
@@ -137,7 +134,7 @@ def state_to_load(folder: PathLike, journal: Any = STORED) -> tuple[Checkpoint, 
         if not is_named and journal_folders.is_live(place):
             warn(f"Another run is going on from {place.parent}. This one starts without its steps.")
             return _alone(place.parent), None
-        if steps := checkpoint.counters.real_steps - saved.counters.real_steps:
+        if steps := checkpoint.account.real_steps - saved.account.real_steps:
             warn(
                 f"The run goes on with the {steps:,} real steps that it took after the save, from "
                 f"{place}. journal=None takes the checkpoint alone."
@@ -175,7 +172,7 @@ def _continued_elsewhere(checkpoint: Checkpoint, source: PathLike, given: Any) -
                 raise
             continue
         resumed = resumption(journal, near=folder)
-        if resumed and resumed.about.last_save == checkpoint.id:
+        if resumed and checkpoint.id in resumed.about.saves:
             is_original = folder is None or Path(resumed.location) == folder.resolve()
             if is_original or resumed.about.checkpoint != checkpoint.id:
                 return resumed
@@ -218,41 +215,12 @@ def _candidates(segment: Segment, about: About, near: PathLike | None) -> Iterat
 def _with_steps(checkpoint: Checkpoint, segment: Segment) -> Checkpoint:
     if not (files := segment.files):
         return checkpoint
-    obs, action = checkpoint.spaces()
-    buffer = RealBuffer(len(obs.columns), len(action.columns))
-    buffer.add(checkpoint.transitions(), checkpoint.units())
-    ledger, pending = Ledger(buffer, checkpoint.counters, checkpoint.progress), checkpoint.pending
+    ledger, obs_width = checkpoint.ledger(), len(checkpoint.spaces()[0].columns)
     for path in files:
-        records = read_records(path)
+        records = migrated_records([with_step(record, obs_width) for record in read_records(path)])
         is_cut = not path.name.endswith(OPEN_SUFFIX) and not (records and "end" in records[-1])
         if is_cut and path != files[-1]:
             raise damaged(path, "its end is missing")
-        if records:
-            _book(records, ledger, pending)
-    ledger.settle()
-    return checkpoint.with_steps(ledger, pending)
-
-
-def _book(records: list[Record], ledger: Ledger, pending: dict[str, PendingAction]) -> None:
-    """Books one file as it was booked when it was written, and keeps `pending` up to date."""
-    header, counters = records[0], ledger.counters
-    if header["kind"] == CHARGE:
-        setattr(counters, header["counter"], getattr(counters, header["counter"]) + header["end"])
-    elif header["kind"] == OWN:
-        for record in records[1:]:
-            pending.pop(unit := record.get("unit", ""), None)
-            counters.lost_steps += record.get("lost", 0)
-            if "act" in record:
-                pending[unit] = PendingAction(**record["act"])
-            if "step" in record:
-                ledger.add_step(
-                    step_of(record, ledger.buffer.data.obs.shape[1]), "cut" in record, unit
-                )
-    else:
-        ledger.settle()
-        episode, is_evaluation = (
-            episode_of(records, ledger.buffer.data[:0]),
-            header["kind"] == EVALUATION,
-        )
-        ledger.add_episode(episode, is_evaluation, header.get("unit", ""))
-        ledger.count_start(header["number"], is_evaluation)
+        for record in with_lost_step(records):
+            ledger.book(record)
+    return checkpoint.with_steps(ledger)

@@ -81,7 +81,7 @@ def newest_checkpoint(folders: Iterable[Path]) -> Path | None:
             checkpoint = Checkpoint.read(folder, prefixes=())
         except InputError:
             continue
-        progress = checkpoint.progress.iteration, checkpoint.counters.sampled_steps
+        progress = checkpoint.progress.iteration, checkpoint.account.sampled_steps
         ranked.append((progress, len(list(folder.iterdir())), folder))
     return max(ranked)[-1] if ranked else None
 

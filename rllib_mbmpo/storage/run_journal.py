@@ -1,18 +1,19 @@
-"""Keeps a run's journal in step with its checkpoints, and saves a run that is cut short."""
+"""Keeps a run's journal in step with its checkpoints. Only a save that holds its steps removes it."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+from filelock import Timeout
+
 from rllib_mbmpo.config.privacy import is_withheld, masked
-from rllib_mbmpo.data.journal import OPEN_SUFFIX
-from rllib_mbmpo.env import interrupts
-from rllib_mbmpo.errors import InputError, warn
+from rllib_mbmpo.data.journal import OPEN_SUFFIX, JournalFile
+from rllib_mbmpo.errors import InputError, TrainingError, warn
 from rllib_mbmpo.storage import journal_folders
 from rllib_mbmpo.storage.archive import FILE_NAME
 from rllib_mbmpo.storage.checkpoint import Checkpoint
@@ -25,6 +26,7 @@ from rllib_mbmpo.storage.segments import About, Extent, Segment, extent_of, plac
 
 # A folder that the user named, None for the default places, or False for no journal.
 JournalSetting = Path | Literal[False] | None
+OPTIMISERS = ("agent/model_optimiser", "agent/meta_optimiser", "agent/ensemble.outcomes.optimiser")
 
 
 class RunJournal:
@@ -45,7 +47,7 @@ class RunJournal:
         self._name: str | None = None  # Of our segment.
         self._about = About("", [], None, None, None)
         self._files = self._booked_files = self.saved_age = 0
-        self._is_precious = False  # Whether the user counts on it, so that a close must keep it.
+        self._file: JournalFile | None = None  # For the records of this process.
         if self._named:
             journal_folders.check_writable(self._named)
 
@@ -55,7 +57,7 @@ class RunJournal:
         return self._held.path if self._held else None
 
     @property
-    def is_behind(self) -> bool:
+    def is_unsaved(self) -> bool:
         """Whether the run has a journal, and has changed since it was last saved or loaded."""
         return self._is_on and self._run.age > self.saved_age
 
@@ -64,8 +66,10 @@ class RunJournal:
         return Segment(self._held.path / self._name) if self._held and self._name else None
 
     def begin(self) -> None:
-        """Makes sure that the state which the next steps follow is on disk, even if it was deleted."""
-        if self._is_on and not self._is_whole():
+        """Makes sure that all which has been booked is on disk, even if that was deleted."""
+        if self._is_on and self._run.recorder.is_behind:
+            self._keep_copy()
+        elif self._is_on and not self._is_whole():
             held = self._claim()
             if self._name is None and self._lies_at_home() and self._about.checkpoint:
                 self._about = replace(self._about, places=[os.pardir], replaces=None)
@@ -87,13 +91,25 @@ class RunJournal:
         """Returns a name that sorts after all earlier ones, or None if nothing is journalled."""
         if (segment := self._segment) is None:
             return None
+        self._close_file()
         self._files += 1
         return segment.folder / f"{self._files:09d}{OPEN_SUFFIX}"
+
+    def own_file(self) -> JournalFile | None:
+        """Does `begin`, and returns the open file for this process's records."""
+        self.begin()
+        if (self._file is None or self._file.is_closed) and (path := self.new_file()):
+            self._file, self._booked_files = JournalFile(path), self._files
+        return self._file if self._is_on else None
+
+    def _close_file(self) -> None:
+        if self._file:
+            self._file.close()
 
     def follow(self, restored: Checkpoint, resumed: Resumption | None, source: Path | None) -> None:
         """Notes that the run now continues from `restored`, which was read in the folder `source`."""
         self.release()
-        self._left, self._name, self._is_precious = None, None, False
+        self._left = self._name = None
         self._settle_at(restored, source)
         self._about = replace(self._about, origin=restored.id)
         if resumed is None:
@@ -101,7 +117,7 @@ class RunJournal:
         journal = resumed.segment.folder.parent
         if journal == self._named or (self._named is None and resumed.is_default):
             self._left, self._name = (journal, resumed.extent), resumed.segment.folder.name
-            self._about, self._is_precious = resumed.about, True
+            self._about = resumed.about
 
     def _settle_at(self, checkpoint: Checkpoint, folder: Path | None) -> None:
         self._home, self.saved_age = TrackedFolder(folder) if folder else None, self._run.age
@@ -125,7 +141,7 @@ class RunJournal:
     def _give_up_name(self, outcome: str) -> None:
         if self._named:
             warn(f"The journal {self._named} is in use by another run. {outcome}")
-            self._named, self._is_precious = None, True
+            self._named = None
 
     def _take_up(self) -> None:
         """Locks the journal that we resumed or closed, unless another run has written to it since."""
@@ -147,10 +163,15 @@ class RunJournal:
             self._give_up_name("This one's steps go to a journal of its own.")
 
     def _first_choice(self) -> HeldFolder | None:
-        with suppress(OSError, InputError):
-            if self._named:
+        if self._named:
+            try:
                 return HeldFolder(self._named)
-            if self._home and Checkpoint.read(self._home.path, ()).id == self._about.last_save:
+            except Timeout:
+                return None
+            except OSError as error:
+                raise TrainingError(f"Cannot write the journal {self._named}: {error}.") from None
+        with suppress(OSError, InputError):
+            if self._home and Checkpoint.read(self._home.path, ()).id in self._about.saves:
                 held = HeldFolder(self._home.path / JOURNAL)
                 if not Segment.all_in(held.path):
                     return held
@@ -176,6 +197,10 @@ class RunJournal:
         is_home = target is not None and self.folder == target / JOURNAL
         is_stepping = self._run.collector.is_stepping  # A signal's handler may save meanwhile.
         stays = self._held and (self._named or is_rescue or is_stepping)
+        # Until this has ended, it is not known which checkpoint is there and which segment follows it.
+        recorder, before = self._run.recorder, self._about
+        recorder.is_behind = True
+        self._about = replace(before, failed_saves=[*before.failed_saves, checkpoint.id])
         try:
             if stays or is_home:
                 is_last = (self._named or is_home) and not is_rescue
@@ -188,10 +213,11 @@ class RunJournal:
             if self._segment:
                 error.add_note(f"The real steps are still in the journal {self.folder}")
             raise
-        self._is_precious, self.saved_age = is_rescue, self._run.age
+        self.saved_age = self._run.age
         if not stays:
             self._remove()
             self._settle_at(checkpoint, target)
+        recorder.is_behind = False
 
     @contextmanager
     def _next_segment(
@@ -208,6 +234,7 @@ class RunJournal:
             old.folder.name if old else None,
             checkpoint.id if is_last_save else self._about.last_save,
             self._about.origin,
+            [] if is_last_save else self._about.failed_saves,
         )
         if old is None and (last := Segment.all_in(journal)[-1:]) and last[0].files:
             warn(f"This run does not continue from the steps in {last[0].folder}. They stay there.")
@@ -218,7 +245,8 @@ class RunJournal:
             yield
             new.force_to_disk()
         except BaseException:
-            new.delete()
+            if old is None:  # Otherwise both stay, as after a kill: the save may have got through.
+                new.delete()
             raise
         self._about = about
         self._switch_to(new)
@@ -228,84 +256,56 @@ class RunJournal:
 
     def _switch_to(self, new: Segment) -> None:
         self._name = new.folder.name
-        self._run.own.close_file()
+        self._close_file()
 
     def _keep_copy(self) -> None:
-        with self._next_segment(Checkpoint.of(self._run), None, is_last_save=False):
+        """Starts a segment that holds the present state. That of a run never saved is kept small."""
+        copy, agent, recorder = Checkpoint.of(self._run), self._run.accepted, self._run.recorder
+        if not (agent.fit_state.fits or agent.policy_state.updates):
+            copy = copy.without("agent/")  # The seed gives the same networks again.
+        elif self._about.last_save is None:
+            copy = copy.without(*OPTIMISERS)
+        recorder.is_behind = True
+        with self._next_segment(copy, None, is_last_save=False):
             pass
+        recorder.is_behind = False
 
-    def note_change(self) -> None:
-        """Keeps a copy of the present state, which has changed by more than journalled steps."""
-        self._take_up()
-        if self._segment:
-            self._keep_copy()
-        else:
-            self._about = replace(self._about, checkpoint="")
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Surrounds a change that is no journalled step, and then keeps a copy of the whole state.
+
+        A run that has no journal and no folder yet has nothing to lose but what its user still has.
+        """
+        recorder, age = self._run.recorder, self._run.age
+        was_behind, recorder.is_behind = recorder.is_behind, True
+        try:
+            yield
+        finally:
+            recorder.is_behind = was_behind or self._run.age > age
+        if recorder.is_behind and self.is_begun:
+            self.begin()
+
+    @property
+    def is_begun(self) -> bool:
+        """Whether the run has been saved or loaded, or has journalled a step."""
+        return bool(self._held or self._left or self._about.last_save)
 
     def rescue_folder(self) -> Path | None:
         """Returns the journal's folder, in which to save a run that was cut short."""
         return self._claim().path if self._is_on else None
 
     def _remove(self) -> None:
-        self._run.own.close_file()
+        self._close_file()
         if self._held:
             self._held.remove(RESCUE_FOLDER)
         self._held = self._name = None
 
-    def release(self) -> None:
-        """Unlocks it. If the run goes on after all, so does the journal."""
-        self._run.own.close_file()
+    def release(self, has_died: bool = False) -> None:
+        """Unlocks it, and deletes nothing. If the run goes on after all, so does the journal."""
+        self._close_file()
         if self._held:
             self._left = self._held.path, extent_of(self._held.path)
+            if not has_died:
+                journal_folders.silence(self._held.path)
             self._held.release()
             self._held = None
-
-    def close(self, is_voluntary: bool) -> None:
-        """Unlocks it. A run that is left unsaved on purpose leaves nothing in the state folder."""
-        if is_voluntary and not self._is_precious and (folder := self.folder):
-            if journal_folders.is_in_state_folder(folder):
-                self._remove()
-                self.note_change()
-        self.release()
-
-
-@contextmanager
-def rescuing(
-    run: Run, journal: RunJournal, save: Callable[[], str], how_to_resume: str | None
-) -> Iterator[None]:
-    """Saves what would be lost: steps, added data and learning. After a signal it first closes the envs.
-
-    Args:
-        run: The run.
-        journal: Knows when it was last saved.
-        save: Writes a checkpoint, and returns where.
-        how_to_resume: A call that takes that place, as in "Trainer.load"; None if the driver says it.
-    """
-    with run.exclusive():
-        try:
-            with interrupts.deferred():
-                yield
-        except Exception as error:
-            if run.age > journal.saved_age:
-                error.add_note(_saved(save)[1])
-            raise
-        except (KeyboardInterrupt, SystemExit):
-            try:
-                run.runners.release()
-                run.evaluation_runners.release()
-            finally:
-                if run.age > journal.saved_age:
-                    path, outcome = _saved(save)
-                    advice = f"All real steps are saved. To go on: {how_to_resume}({path!r})"
-                    if how_to_resume or not path:
-                        warn(f"Interrupted. {advice if path else outcome}")
-            raise
-
-
-def _saved(save: Callable[[], str]) -> tuple[str | None, str]:
-    try:
-        path = save()
-    except Exception as error:
-        notes = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
-        return None, f"Saving the real steps taken so far failed too: {error}.{notes}"
-    return path, f"All real steps taken so far are saved in {path}"

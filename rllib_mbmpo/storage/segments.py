@@ -8,13 +8,18 @@ from __future__ import annotations
 
 import os
 import shutil
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from rllib_mbmpo.data.journal import OPEN_SUFFIX, JournalFile, force_to_disk, read_records
+from rllib_mbmpo.data.journal import (
+    OPEN_SUFFIX,
+    JournalFile,
+    force_to_disk,
+    read_records,
+    staging_folder,
+)
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.storage.archive import FILE_NAME
 from rllib_mbmpo.storage.checkpoint import Checkpoint
@@ -34,6 +39,7 @@ class About:
         replaces: The segment whose steps that checkpoint holds. It goes once the save has ended.
         last_save: The last checkpoint that the user saved, as opposed to a rescue.
         origin: The checkpoint of another run, or of an earlier time, that this run set out from.
+        failed_saves: Those begun since `last_save` that raised, and may have been written all the same.
     """
 
     checkpoint: str
@@ -41,6 +47,12 @@ class About:
     replaces: str | None
     last_save: str | None
     origin: str | None
+    failed_saves: list[str] = field(default_factory=list)
+
+    @property
+    def saves(self) -> list[str | None]:
+        """The saved checkpoints that stand for this run."""
+        return [self.last_save, *self.failed_saves]
 
 
 @dataclass(frozen=True)
@@ -67,8 +79,8 @@ class Segment:
             carried: Files of another segment that are still being written to.
         """
         numbers = [int(s.folder.name.rpartition("-")[2]) for s in cls.all_in(journal)]
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=journal) as staging:
-            (staged := Path(staging, "new")).mkdir()
+        with staging_folder(journal) as staging:
+            (staged := staging / "new").mkdir()
             file = JournalFile(staged / ABOUT)
             file.write(asdict(about))
             file.close()

@@ -39,7 +39,7 @@ def to_stored(settings: Settings) -> tuple[dict[str, Any], dict[str, str]]:
         if key == "units" and (foreign := _foreign_parts(value)):  # It is still a fleet.
             code[key], value = ", ".join(dict.fromkeys(foreign)), {name: {} for name in value}
         value = anchored(value) if key == "initial_data" else value
-        value = masked(value) if key in PRIVATE else value
+        value = masked({key: value})[key] if key in PRIVATE else value
         if foreign := _foreign_parts(value):
             if key != "initial_data":  # Its steps are stored, so it is not needed again.
                 code[key] = ", ".join(dict.fromkeys(foreign))

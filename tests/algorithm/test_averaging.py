@@ -13,7 +13,7 @@ from tests.toy_envs import Point
 def old_run(average_over):
     """A run whose age does not shorten the mean."""
     run = Run(Point, small(average_over=average_over, hold_back=False)).trained()
-    run.agent.counters.updates = 1_000
+    run.agent.policy_state.updates = 1_000
     return run
 
 
@@ -34,7 +34,7 @@ def test_learning_goes_on_as_without_the_mean():
 @pytest.mark.parametrize("age, reach", [(1_000, 8), (38, 4)])
 def test_the_mean_forgets_over_its_span_or_a_tenth_of_the_run(age, reach):
     run = Run(Point, small(average_over=8, hold_back=False)).trained().fit()
-    run.agent.counters.updates, before = age, run.agent.averaging._mean.clone()
+    run.agent.policy_state.updates, before = age, run.agent.averaging._mean.clone()
     for step in range(2):
         run.loop.update_meta_policy(run.loop.imagine_adapted(step), step)
     expected = learning_weights(run).lerp(before, math.exp(-2 / reach))

@@ -14,7 +14,7 @@ def test_effort_multiplies_the_steps_of_the_fit_and_of_the_policy(monkeypatch, e
     fitted, fit = [], learner.fit
     monkeypatch.setattr(learner, "fit", lambda *args: fitted.append(args[3]) or fit(*args))
     run = Run(settings=small(dynamics={"train_steps": 4}, num_maml_steps=4, effort=effort))
-    assert run.trained().agent.counters.updates == expected
+    assert run.trained().agent.policy_state.updates == expected
     assert [settings.train_steps for settings in fitted] == [expected]
 
 

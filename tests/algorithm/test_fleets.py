@@ -90,7 +90,7 @@ def test_units_take_turns_in_the_own_loop_and_the_journal_keeps_them_apart(tmp_p
             run.observe(seen[name], reward, unit=name)
     log = pd.DataFrame({"x": np.arange(9) / 9, "y": 0.0, "u": np.cos(range(9)), "reward": 0.0})
     assert run.add_data(log, obs=["x", "y"], action=["u"], unit="c") == 8
-    run._journal.release()
+    run.close()
     units = Trainer.load(tmp_path).learn()["units"]
     assert {name: unit["num_steps"] for name, unit in units.items()} == {"a": 15, "b": 15, "c": 8}
 

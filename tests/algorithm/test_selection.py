@@ -53,7 +53,7 @@ def test_neither_learning_nor_the_mean_is_affected(monkeypatch):
     def trained(verdicts):
         monkeypatch.setattr(loop, "trial", lambda *_: (verdicts.pop(0), False))
         run = Run(Point, small(average_over=8)).trained()
-        run.agent.counters.updates = 1_000
+        run.agent.policy_state.updates = 1_000
         return run.trained(3)
 
     plain, held = trained([False] * 3), trained([True, True, False])
@@ -89,7 +89,7 @@ def test_a_run_goes_back_to_its_best_policy_if_env_and_models_find_ground_lost(
         averaging.forget()
         for part in policy.unpack(policy.weights).layers[-1] if is_imagined else ():
             part.neg_()
-    run.agent.counters.best_return = 0.0 if is_real else -1e9
+    run.agent.policy_state.best_return = 0.0 if is_real else -1e9
     run.change_meta(lr=1e-9)
     assert run.train()["imagination"]["has_gone_back"] == (is_real and is_imagined)
     assert (run.act([1.5], explore=False) < 0) == (is_real or not is_imagined)

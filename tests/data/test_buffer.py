@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
-from rllib_mbmpo.data import buffer as buffer_module
-from rllib_mbmpo.data.buffer import RealBuffer
+from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.columns import Column
+from rllib_mbmpo.data.dataset import MAX_BYTES, Dataset
 from rllib_mbmpo.data.episodes import Transitions
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.errors import InputError
@@ -22,10 +24,10 @@ def episode(first, length, terminated=False):
 
 
 def filled(*episodes):
-    buffer = RealBuffer(1, 1)
+    dataset = Dataset(1, 1)
     for steps in episodes:
-        buffer.add(steps)
-    return buffer
+        dataset.extend(steps)
+    return ReplayBuffer(dataset.rows)
 
 
 def test_keeps_every_step_in_order_far_beyond_ten_thousand():
@@ -36,9 +38,9 @@ def test_keeps_every_step_in_order_far_beyond_ten_thousand():
 
 
 def test_validation_rows_never_become_training_rows():
-    buffer, trained, held = filled(), set(), set()
+    trained, held = set(), set()
     for i in range(8):
-        buffer.add(episode(0, 100, terminated=True))
+        buffer = filled(*[episode(0, 100, terminated=True)] * (i + 1))
         train, validation = split_rows(buffer, 0.2, np.random.default_rng(i))
         trained |= set(train)
         held |= set(validation)
@@ -61,9 +63,9 @@ def test_windows_shift_exactly_and_stop_at_the_start_of_an_episode():
 
 
 def test_refuses_to_pass_its_limit():
-    filled().check_room(10_000_000)
+    Dataset(1, 1).check_room(10_000_000)
     with pytest.raises(InputError, match="limit of 8 GiB"):
-        filled().check_room(buffer_module.MAX_BUFFER_BYTES // 30)
+        Dataset(1, 1).check_room(MAX_BYTES // 30)
 
 
 @pytest.mark.parametrize(("recency", "newest_eighth"), [(1, 1 / 8), (3, 1 / 2)])
@@ -84,3 +86,33 @@ def test_a_share_of_the_starts_lie_early_unless_there_is_only_one_episode(episod
     buffer = filled(*(episode(500 * index, 500) for index in range(episodes)))
     rows = buffer.draw_starts(20_000, 1, 0, np.random.default_rng(0), early_share=0.5)
     assert (rows % 500 < 150).mean() == pytest.approx(early, abs=0.02)
+
+
+def test_a_stored_step_cannot_be_written_to_and_a_view_does_not_change():
+    dataset = Dataset(1, 1)
+    dataset.extend(episode(0, 3)[:2])
+    early = ReplayBuffer(dataset.rows)
+    dataset.extend(episode(10, 2, terminated=True))
+    late = ReplayBuffer(dataset.rows, clock_length=2, implied_reward=lambda obs, _: obs[:, 0] - 7)
+    assert early.data.truncated.tolist() == [False, False]
+    assert late.data.truncated.tolist() == [False, True, False, True]
+    assert (late.data.terminated.any(), late.data.reward[0]) == (False, -7)
+    stored = dataset.rows.steps
+    assert (stored.truncated.any(), stored.terminated[3], stored.reward[0]) == (False, True, 0)
+    with pytest.raises(ValueError, match="read-only"):
+        stored.reward[0] = 1
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.booleans()), min_size=1, max_size=40))
+def test_units_that_take_turns_have_the_episodes_that_they_would_have_alone(turns):
+    fleet, alone = Dataset(1, 1), {unit: Dataset(1, 1) for unit, _ in turns}
+    for number, (unit, begins) in enumerate(turns):
+        for dataset in (fleet, alone[unit]):
+            dataset.extend(episode(number, 2)[:1], unit, begins)
+    mixed, window = ReplayBuffer(fleet.rows), Window((Column(),), (Column(),), length=3)
+    for unit, dataset in alone.items():
+        rows, own = mixed.rows_of(unit), ReplayBuffer(dataset.rows)
+        places = np.arange(len(own))
+        assert torch.equal(mixed.states(rows, window), own.states(places, window))
+        assert mixed.ahead(rows, 4)[0].tolist() == rows[own.ahead(places, 4)[0]].tolist()
+        assert mixed.in_episodes(rows).truncated.tolist() == own.data.truncated.tolist()

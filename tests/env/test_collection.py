@@ -34,10 +34,10 @@ def test_the_cap_holds_and_the_counts_cover_every_step(width, lose, cap):
     run = Run("CartPole-v1", small(max_real_steps=cap, train_batch_size=100), horizon=25)
     runners = Unreliable(run, width, lose)
     run.collect()
-    counters = run.agent.counters
-    assert counters.sampled_steps == len(run.agent.buffer)
-    assert counters.sampled_steps <= runners.stepped <= counters.real_steps <= cap
-    assert len(run.agent.buffer) >= 100 or counters.real_steps == cap
+    account = run.agent.ledger.account
+    assert account.sampled_steps == len(run.agent.buffer)
+    assert account.sampled_steps <= runners.stepped <= account.real_steps <= cap
+    assert len(run.agent.buffer) >= 100 or account.real_steps == cap
 
 
 @given(st.integers(1, 5), st.sets(st.integers(1, 9), max_size=4))
@@ -88,10 +88,10 @@ def test_non_finite_values_stay_out_of_the_data(tmp_path, fault, named):
     run = Run(Faulty, env_config={"log": tmp_path / "log", "fault": fault, "at": [4]})
     with pytest.warns(MBMPOWarning, match=named):
         run.trained()
-    data, counters = run.agent.buffer.data, run.agent.counters
+    data, account = run.agent.buffer.data, run.agent.ledger.account
     assert all(np.isfinite(array).all() for array in vars(data).values())
-    assert data.truncated[2] and counters.non_finite_steps == 1
-    assert counters.sampled_steps == steps_taken(tmp_path / "log") == len(data) + 1
+    assert data.truncated[2] and account.non_finite_steps == 1
+    assert account.sampled_steps == steps_taken(tmp_path / "log") == len(data) + 1
 
 
 def test_an_env_that_gives_only_nan_stops_training(tmp_path):
@@ -120,7 +120,7 @@ def test_ctrl_c_keeps_the_steps_so_far(tmp_path):
     run = Run(Faulty, env_config={"log": tmp_path / "log", "fault": "interrupt", "at": [15]})
     with pytest.raises(KeyboardInterrupt):
         run.trained()
-    assert (len(run.agent.buffer), run.agent.counters.lost_steps) == (14, 1)
+    assert (len(run.agent.buffer), run.agent.ledger.account.lost_steps) == (14, 1)
 
 
 def test_evaluation_starts_no_episode_that_the_cap_would_cut():

@@ -149,9 +149,9 @@ def test_a_new_set_point_is_no_drift_and_an_alarm_wears_off():
             return self.state, -abs(self.state[0] - self.state[1]), False, False, {}
 
     run = Run(env := Held(), FITTED, train_batch_size=200).trained(4)
-    assert run.agent.counters.drift_alarms == 0 and env.leak == 0
-    run.agent.counters.stale_rows = 600  # As after a false alarm.
-    assert run.trained().agent.counters.stale_rows == 0
+    assert not run.agent.ledger.monitor.alarms and env.leak == 0
+    run.agent.fit_state.stale_rows = 600  # As after a false alarm.
+    assert run.trained().agent.fit_state.stale_rows == 0
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, "float64"])

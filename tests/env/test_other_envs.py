@@ -23,13 +23,13 @@ LONG = small(learn_every=10, horizon=44)
 def test_a_long_episode_pauses_to_learn_and_stays_one_episode(tmp_path):
     run = Run(Point, LONG, journal=tmp_path)
     result, data = run.train(), run.agent.buffer.data
-    assert (run.agent.counters.fits, len(data)) == (4, 44)
+    assert (run.agent.fit_state.fits, len(data)) == (4, 44)
     assert np.flatnonzero(data.truncated).tolist() == [43]
     assert (data.obs[1:] == data.next_obs[:-1]).all()
     assert result["episode_reward_mean"] == pytest.approx(data.reward.sum())
     resumed = Run.load(tmp_path, Point)
     assert_same_arrays(vars(resumed.agent.buffer.data), vars(data))
-    assert resumed.agent.counters.episodes == 1
+    assert resumed.agent.ledger.account.episodes == 1
 
 
 def test_a_remote_runner_pauses_too(build):

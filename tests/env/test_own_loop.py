@@ -69,7 +69,7 @@ def test_no_episode_spans_an_end_or_a_jump(events):
     buffer = trainer.agent.buffer
     assert buffer.episode_starts.tolist() == buffer.data.episode_bounds()[0].tolist() == starts
     assert (buffer.data.next_obs - buffer.data.obs == 0.25).all()
-    assert trainer.agent.counters.episodes == sum(event.endswith("ted") for event in events)
+    assert trainer.agent.ledger.account.episodes == sum(event.endswith("ted") for event in events)
 
 
 def test_the_applied_action_is_what_is_stored():

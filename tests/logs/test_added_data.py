@@ -2,8 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from rllib_mbmpo.cli.tables import write_log
 from rllib_mbmpo.errors import InputError
-from rllib_mbmpo.logs.export import write_log
 from tests.helpers import Run, small_config
 from tests.toy_envs import Point
 

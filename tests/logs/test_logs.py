@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from rllib_mbmpo.cli.tables import write_log
 from rllib_mbmpo.data.spaces import FlatSpace
 from rllib_mbmpo.errors import InputError, MBMPOWarning
-from rllib_mbmpo.logs.export import write_log
 from tests.helpers import Run, assert_same_arrays, read_log, simulator_of, small
 from tests.toy_envs import SPACES, AnySpaces
 

@@ -14,10 +14,10 @@ from typer.testing import CliRunner
 
 from rllib_mbmpo import MBMPO, Trainer, load_policy
 from rllib_mbmpo.cli import app
+from rllib_mbmpo.cli.tables import write_log
 from rllib_mbmpo.config.options import parse
 from rllib_mbmpo.diagnostics.results import flattened, result_keys
 from rllib_mbmpo.errors import InputError, MBMPOWarning, TrainingError
-from rllib_mbmpo.logs.export import write_log
 from tests.helpers import ROOT, Run, arrays_of, small, small_config
 from tests.toy_envs import BOX, AnySpaces, Endless, Faulty, Point, steps_taken
 

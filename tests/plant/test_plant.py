@@ -82,7 +82,7 @@ def test_a_limit_is_kept_and_violations_are_counted():
         state = torch.tensor([[0.0, 1.0]])
         for _ in range(15):
             state[:, :1] += 0.3 * run.agent.policy(state).detach()
-        return state[0, 0].item(), run.agent.counters.violations, (reached > 0.5).sum()
+        return state[0, 0].item(), run.agent.ledger.monitor.violations, (reached > 0.5).sum()
 
     level, counted, real = highest(limits={"level": (None, 0.5)})
     assert 0.1 < level < 0.5 < highest()[0] and counted == real > 0
@@ -168,7 +168,7 @@ def test_leaving_the_declared_space_is_no_drift():
             return np.float32([self.steps / 20, 0.0]), {}
 
     run = Run(Rising(), LEARNING, num_maml_steps=1, learn_every=0, history_length=1)
-    assert run.trained(3).agent.counters.drift_alarms == 0
+    assert not run.trained(3).agent.ledger.monitor.alarms
 
 
 class Ledge(Follower):

@@ -79,7 +79,7 @@ def test_the_baseline_and_the_move_limit_outlast_a_stored_episode(tmp_path, even
         run.observe(obs, earned, applied_action=dead)
     assert np.abs(np.diff(flows, axis=0)).max() <= 6 and min(flows[120:]) > 10 * env.target - 8
     assert run.agent.buffer.data.action[-10:].tolist() == np.array(flows[-10:]).tolist()
-    assert (run.agent.counters.sampled_steps, run.agent.counters.lost_steps) == (140, 0)
+    assert (run.agent.ledger.account.sampled_steps, run.agent.ledger.account.lost_steps) == (140, 0)
     run.act(obs), run.observe(obs, 0.0, truncated=True)
     assert run.act(obs) < 10  # The user has ended the run, so the baseline starts afresh.
 
@@ -176,9 +176,9 @@ def test_a_gain_counts_only_beyond_what_the_models_miss_over_the_span():
 def test_with_a_history_a_policy_must_have_acted_to_be_called_better():
     settings = small(train_batch_size=400, dynamics={"train_steps": 200})
     run = Run(Basin, settings, history_length=3, baseline=Integrating, **PLANT).trained()
-    run.agent.counters.stretches = [[0, 0.0]]
+    run.agent.ledger.monitor.shares = [[0, 0.0]]
     misses = replay_misses(run.agent, run.model, run.agent.policy, 100)
     level = verdict.Figures(*np.zeros((6, 3, 16)), np.ones((3, 16)))
     assert verdict._doubt(run.agent, level, level, 1.0, misses, 100) == verdict.UNTRIED
-    run.agent.counters.stretches = [[0, 0.0], [100, 0.5]]
+    run.agent.ledger.monitor.shares = [[0, 0.0], [100, 0.5]]
     assert verdict._doubt(run.agent, level, level, 1.0, misses, 100) is None

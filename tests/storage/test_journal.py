@@ -38,7 +38,8 @@ def test_a_resumed_run_equals_the_unbroken_one_and_takes_its_steps_once(tmp_path
         again = Run.load(tmp_path / "run")
         assert_same_arrays(arrays_of(again), arrays_of(run))
         watch(again.agent)  # The next fit would look at the journalled steps.
-        assert again.agent.counters == run.agent.counters
+        assert again.agent.ledger.account == run.agent.ledger.account
+        assert again.agent.ledger.monitor == run.agent.ledger.monitor
     assert again.train()["env_runners"] == run.train()["env_runners"]
     assert_same_arrays(arrays_of(again), arrays_of(run))
 
@@ -49,7 +50,10 @@ def test_a_run_that_never_saved_resumes_by_load_and_by_running_the_script_again(
         again = Run(POINT, journal=tmp_path, seed=None)
     for each in (again, Run.load(tmp_path)):
         assert_same_arrays(vars(each.agent.buffer.data), vars(run.agent.buffer.data))
-        assert (each.agent.seed, each.agent.counters.evaluation_steps) == (run.agent.seed, 200)
+        assert (each.agent.seed, each.agent.ledger.account.evaluation_steps) == (
+            run.agent.seed,
+            200,
+        )
 
 
 def test_the_journal_holds_only_what_the_last_checkpoint_lacks(tmp_path):
@@ -105,7 +109,7 @@ def test_whatever_a_users_loop_does_a_reload_finds_the_same_run(tmp_path_factory
         loaded = Run.load(folder).agent
         assert_same_arrays(vars(loaded.buffer.data), vars(run.agent.buffer.data))
         for name in ("real_steps", "episodes", "episodes_started"):
-            assert getattr(loaded.counters, name) == getattr(run.agent.counters, name)
+            assert getattr(loaded.ledger.account, name) == getattr(run.agent.ledger.account, name)
 
 
 SCRIPT = """
@@ -126,7 +130,7 @@ def test_a_signal_loses_at_most_the_step_in_flight_and_the_cap_holds(tmp_path, n
     if name != "SIGKILL":
         assert done.stdout == "closed\n" and f"To go on: Trainer.load('{tmp_path}')" in done.stderr
     run, lost = Run.load(tmp_path), int(name == "SIGKILL")
-    assert (len(run.agent.buffer), run.agent.counters.lost_steps) == (15 - lost, lost)
+    assert (len(run.agent.buffer), run.agent.ledger.account.lost_steps) == (15 - lost, lost)
     while not (result := run.train())["done"]:
         pass
     assert result["num_real_steps_lifetime"] == steps_taken(tmp_path / "log") == 50
@@ -145,7 +149,7 @@ def test_a_signal_ends_a_step_that_does_not_return(tmp_path, monkeypatch):
     run = Run(Stuck, journal=tmp_path)
     with pytest.raises(KeyboardInterrupt), pytest.warns(MBMPOWarning, match="Interrupted"):
         run.train()
-    assert Run.load(tmp_path).agent.counters.lost_steps == 1 and not returned
+    assert Run.load(tmp_path).agent.ledger.account.lost_steps == 1 and not returned
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
@@ -199,14 +203,14 @@ def test_a_save_that_fails_names_its_cause_and_the_steps_survive(tmp_path, monke
 
 def test_a_journal_that_cannot_be_written_stops_the_stepping(tmp_path, monkeypatch):
     run = Run(Faulty, env_config={"log": tmp_path / "log"}, journal=tmp_path)
-    write_step = JournalFile.write_step
+    write = JournalFile.write
 
-    def on_a_full_disk(file, row):
-        if steps_taken(tmp_path / "log") == 4:
+    def on_a_full_disk(file, record):
+        if steps_taken(tmp_path / "log") == 4 and "step" in record:
             file._file = open("/dev/full", "wb", buffering=0)
-        write_step(file, row)
+        write(file, record)
 
-    monkeypatch.setattr(JournalFile, "write_step", on_a_full_disk)
+    monkeypatch.setattr(JournalFile, "write", on_a_full_disk)
     with pytest.raises(TrainingError, match=r"Cannot write the journal .*No space left"):
         run.train()
     assert len(run.agent.buffer) == steps_taken(tmp_path / "log") == 4
@@ -233,7 +237,7 @@ def test_a_torn_last_record_is_dropped_and_the_run_goes_on(tmp_path):
     lines = last.read_bytes().splitlines(keepends=True)
     last.write_bytes(b"".join(lines[:12]) + lines[12][:20])
     again = Run.load(tmp_path)
-    assert (len(again.agent.buffer), again.agent.counters.lost_steps) == (25, 1)
+    assert (len(again.agent.buffer), again.agent.ledger.account.lost_steps) == (25, 1)
     assert len(Run.load(again.trained() and tmp_path).agent.buffer) == 35
 
 

@@ -13,9 +13,9 @@ import pytest
 import rllib_mbmpo
 from rllib_mbmpo import MBMPO, Trainer
 from rllib_mbmpo.cli.export import export
+from rllib_mbmpo.cli.tables import write_log
 from rllib_mbmpo.config.privacy import masked, revealed
 from rllib_mbmpo.errors import InputError
-from rllib_mbmpo.logs.export import write_log
 from rllib_mbmpo.mbmpo import rllib_files
 from tests.helpers import ROOT, Run, small_config
 from tests.toy_envs import Point
