@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint ci/constraints.txt
 
-.PHONY: train test test-all benchmarks install-check
+.PHONY: train test test-all test-oldest benchmarks install-check
 
 train: .venv/installed
 	$(BIN)/rllib train --run MBMPO -f tuned_examples/pendulum-mbmpo.yaml --local-dir runs
@@ -15,6 +15,13 @@ test: .venv/installed-dev
 
 test-all: test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --disable-warnings -m thorough
+
+# The quick tests, with each dependency at the lower bound of pyproject.toml.
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	$(PYTHON) ci/oldest.py > .venv-oldest/constraints.txt
+	.venv-oldest/bin/pip install --quiet --no-compile --constraint .venv-oldest/constraints.txt --editable '.[dev,export,minari,mujoco,video]'
+	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile --disable-warnings -m "not slow and not thorough"
 
 benchmarks: .venv/installed-dev
 	$(INSTALL) stable-baselines3 sbx-rl dm_control shimmy box2d highway-env gymnasium-robotics gym-electric-motor

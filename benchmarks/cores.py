@@ -23,15 +23,14 @@ EFFORT = 4.0
 
 
 def timed(trainer: Trainer, iterations: int) -> dict[str, float]:
-    """Returns an iteration's mean seconds, whole and by phase; its updates, and its traffic."""
+    """Returns an iteration's mean seconds, whole and by phase; and its updates."""
     trainer.train()
     loop, sums = trainer._loop, Counter[str]()
-    updates, traffic = loop.agent.policy_state.updates, loop.learners.traffic
+    updates = loop.agent.policy_state.updates
     for _ in range(iterations):
         result = trainer.train()
         sums.update({"seconds": result["time_this_iter_s"], **result["timers"]})
     sums["updates"] = loop.agent.policy_state.updates - updates
-    sums["megabytes"] = (loop.learners.traffic - traffic) // 10**6
     return {name: value / iterations for name, value in sums.items()}
 
 

@@ -27,7 +27,7 @@ from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.model.bands import forecast
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.fitting import fit
-from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.nets.optimisers import Adam
 from rllib_mbmpo.storage.migrations import FORMAT_1_DYNAMICS
 

@@ -32,7 +32,7 @@ from rllib_mbmpo import MBMPOConfig, Trainer
 from rllib_mbmpo.cli.tables import write_log
 from rllib_mbmpo.data.episodes import Transition, Transitions
 from rllib_mbmpo.data.journal import JournalFile
-from rllib_mbmpo.env.jobs import BEGUN
+from rllib_mbmpo.env.recorder import Recorder
 
 PENDULUM = TASKS["pendulum"]
 
@@ -126,14 +126,14 @@ def _iterate_with(copies: int, seed: int) -> tuple[float, int]:
     """Returns the median of three iterations' seconds, and the most resident bytes after one."""
     work = {"num_maml_steps": 30, "dynamics_model": {"train_steps": 300}}  # Never cut short.
     (steps, _), trainer = _random_steps(10), Trainer("Pendulum-v1", seed=seed, **work)
-    buffer, times, beside = trainer._loop.agent.buffer, [], []
-    buffer.add(Transitions.join([steps] * copies))
+    agent, times, beside = trainer._loop.agent, [], []
+    agent.ledger.dataset.extend(Transitions.join([steps] * copies))
     trainer.train()  # The first one also scores the members on all that is new.
     for _ in range(3):
         start = time.process_time()
         trainer.train()
         times.append(time.process_time() - start)
-        stored = sum(array.nbytes for array in vars(buffer.data).values())
+        stored = sum(array.nbytes for array in vars(agent.buffer.data).values())
         beside.append(psutil.Process().memory_info().rss - stored)
     return median(times), max(beside)
 
@@ -213,9 +213,10 @@ def journal() -> None:
         row = Transition(np.ones(width), np.ones(width // 3), 1.0, np.ones(width), False, False)
         with tempfile.TemporaryDirectory() as folder:
             file, start = JournalFile(Path(folder, "file")), time.perf_counter()
+            recorder = Recorder(lambda file=file: file, lambda _: None)
             for _ in range(10_000):
-                file.write(BEGUN)
-                file.write_step(row)
+                recorder.begin("")
+                recorder.end("", row)
             print(f"{width} entries: {(time.perf_counter() - start) * 100:.0f} µs a step")
     extra = {}
     for is_on in (False, True):
@@ -224,11 +225,9 @@ def journal() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 trainer = Trainer("Pendulum-v1", seed=0, journal=None if is_on else False)
                 start = time.perf_counter()
-                for _ in range(
-                    3
-                ):  # All that the journal touches; the learning would only add noise.
+                for _ in range(3):  # Learning would only add noise.
                     list(trainer._loop.collect())
-                    trainer._loop.agent.counters.unfitted_steps = 0
+                    trainer._loop.agent.fit_state.fitted_rows = len(trainer._loop.agent.buffer)
                     trainer.save(Path(folder, "saved"))
                 seconds.append(time.perf_counter() - start)
         extra[is_on] = median(seconds)

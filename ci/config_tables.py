@@ -3,8 +3,7 @@
 import re
 from pathlib import Path
 
-from rllib_mbmpo.config.choosing import RATES, Facts, shapes
-from rllib_mbmpo.config.options import FLAT, NESTED, as_options
+from rllib_mbmpo.config.options import AUTOMATIC, FLAT, NESTED, as_options
 from rllib_mbmpo.config.settings import Settings
 
 PAGE = Path(__file__).parent.parent / "docs" / "config.md"
@@ -19,12 +18,10 @@ def table(sections: list[str]) -> str:
     else:
         listed = [d for section in sections for d in FLAT.values() if d.section == section]
     label = sections[0] + "[{!r}]" if sections[0] in NESTED else "{}"
-    chosen = {*RATES, *shapes(Facts(1, 1, 1, 1))}
-    rows = [
-        f"| `{d.name}` | `{defaults[d.name]!r}`{' *' * (label.format(d.name) in chosen)} | {d.help} "
-        f"| {d.takes} |\n"
-        for d in listed
-    ]
+    rows = []
+    for d in listed:
+        default = "automatic" if label.format(d.name) in AUTOMATIC else f"`{defaults[d.name]!r}`"
+        rows.append(f"| `{d.name}` | {default} | {d.help} | {d.takes} |\n")
     return "| Setting | Default | Meaning | Takes |\n|---|---|---|---|\n" + "".join(rows)
 
 

@@ -122,6 +122,8 @@ class Trainer:
             persistence = Persistence(loop, journal_setting(wanted), wanted, given)
             source = None if resumed or is_remote(folder) else find_checkpoint(location_of(folder))
             persistence.restore(checkpoint, resumed, source)
+            reopened = options.labels(options.read_keywords(changes)[0], automatic=True)
+            loop.agent.left_open = sorted({*loop.agent.left_open, *reopened})
             if "initial_data" in given and not checkpoint.lacks_log(
                 wanted
             ):  # It may have grown, under the same name.

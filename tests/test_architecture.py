@@ -8,7 +8,7 @@ PACKAGE = ROOT / "rllib_mbmpo"
 # Each part imports only from those before it.
 ORDER = (
     "errors legacy importing ray_hooks config data nets model plant algorithm env logs storage "
-    "deploy diagnostics loop background trainer mbmpo cli __main__"
+    "deploy diagnostics loop background persistence trainer mbmpo cli __main__"
 ).split()
 
 

@@ -1,6 +1,10 @@
+import subprocess
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 
 from rllib_mbmpo import Trainer
@@ -49,3 +53,38 @@ def test_a_function_that_cannot_be_sent_is_named():
         go_on(run, env, env.reset(seed=0)[0], 20)
         with pytest.raises(InputError, match="cannot be copied"):
             run.learn(wait=False)
+
+
+def test_a_process_that_has_died_is_replaced():
+    env, others = Lag(), set(psutil.Process().children())
+    with Run(None, small(**SPACES)) as run:
+        go_on(run, env, env.reset(seed=0)[0], 20)
+        run.learn(wait=False).result()
+        own = set(psutil.Process().children()) - others
+        (worker := max(own, key=lambda child: child.memory_info().rss)).kill()
+        psutil.wait_procs([worker], 2)
+        assert run.learn(wait=False).result()["training_iteration"] == 2
+
+
+def test_threads_that_start_learning_at_once_share_one_round():
+    env = Lag()
+    with Run(None, small(**SPACES)) as run, ThreadPoolExecutor(3) as threads:
+        go_on(run, env, env.reset(seed=0)[0], 20)
+        futures = {*threads.map(lambda _: run.learn(wait=False), range(3))}
+        assert [future.result()["training_iteration"] for future in futures] == [1]
+
+
+ORPHANING = """
+import os, psutil
+from tests.helpers import Run
+run = Run(journal=False).trained()
+run.learn(wait=False)
+print(*(child.pid for child in psutil.Process().children()), flush=True)
+os.kill(os.getpid(), 9)
+"""
+
+
+def test_no_process_outlives_a_killed_parent():
+    # The output ends only once every process that has inherited the pipe has ended.
+    done = subprocess.run([sys.executable, "-c", ORPHANING], capture_output=True, timeout=120)
+    assert done.returncode == -9 and done.stdout.split()

@@ -4,7 +4,6 @@ import pytest
 
 from benchmarks.tasks import TASKS
 from rllib_mbmpo import Trainer
-from rllib_mbmpo.algorithm import processes
 from rllib_mbmpo.cli.tables import write_log
 from tests.helpers import JUDGED, Run, python, steps_to
 
@@ -24,12 +23,6 @@ pytestmark = pytest.mark.slow
 def test_solves(task, history, steps):
     trainer = Trainer(TASKS[task].make, seed=0, history_length=history, **JUDGED)
     assert steps_to(trainer, TASKS[task].target, steps) <= steps
-
-
-def test_solves_on_two_cores_with_rollouts_that_lag_an_update(monkeypatch):
-    monkeypatch.setattr(processes, "WEIGHTS_FOR_CORES", 0)
-    with Trainer("Pendulum-v1", seed=0, num_cpus_for_main_process=2, **JUDGED) as trainer:
-        assert steps_to(trainer, -200, 2_000) <= 2_000 and trainer._loop.learners.others
 
 
 def test_a_solved_task_stays_solved():

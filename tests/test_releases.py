@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from rllib_mbmpo import MBMPO, MBMPOConfig, Trainer, load_policy
+from rllib_mbmpo import MBMPO, MBMPOConfig, Trainer, load_model, load_policy
 from rllib_mbmpo.errors import InputError, MBMPOWarning
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 from rllib_mbmpo.storage.migrations import RENAMED_ARRAYS
@@ -93,3 +93,32 @@ def test_format_1_needs_its_env_to_train_and_says_what_it_cannot_know(tmp_path):
 def test_format_1_keeps_the_defaults_of_its_time():
     settings = Checkpoint.read(DATA / "format-1" / "plain").settings
     assert settings.dynamics.fcnet_hiddens == (64, 64) and not settings.dynamics.probabilistic
+
+
+@pytest.mark.parametrize("folder", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_a_stored_model_predicts_as_it_did(folder):
+    then = json.loads((DATA / "predictions.json").read_text())[
+        f"{folder.parent.name}/{folder.name}"
+    ]
+    now = load_model(folder).predict([1, 0, 0.5], [[0.5]] * 3).mean
+    np.testing.assert_allclose(now, then, atol=1e-5)
+
+
+@pytest.mark.parametrize("unit", ["a", "b"])
+def test_a_fleet_of_0_3_with_a_unit_that_has_drifted(unit):
+    folder = DATA / "fleet-0.3.0"
+    then = json.loads((folder / "answers.json").read_text())[unit]
+    actions = load_policy(folder / "saved", unit=unit)(np.array([[-0.2], [0], [0.3]]))
+    predicted = load_model(folder / "saved", unit=unit).predict([0.1], [[0.5]] * 3).mean
+    np.testing.assert_allclose([actions[:, 0], predicted[:, 0]], [*then.values()], atol=1e-5)
+
+
+def test_a_runners_journal_of_0_3_opens_with_all_its_steps_and_counts(tmp_path):
+    folder = shutil.copytree(DATA / "journal-0.3.0", tmp_path / "copy")
+    trainer = Trainer.load(folder / "run")
+    with np.load(folder / "steps.npz") as steps:
+        arrays = {name.removeprefix("data/"): x for name, x in arrays_of(trainer).items()}
+        for name in ("obs", "action", "reward", "next_obs"):
+            np.testing.assert_array_equal(arrays[name], steps[name])
+    account = Checkpoint.read(trainer.save(tmp_path / "saved")).account
+    assert (account.sampled_steps, account.evaluation_steps, account.lost_steps) == (27, 6, 1)

@@ -8,10 +8,9 @@ import torch
 from gymnasium.wrappers import TimeLimit
 from typer.testing import CliRunner
 
-from rllib_mbmpo import MBMPO, Trainer, check_env
+from rllib_mbmpo import MBMPO, Trainer, check_env, model_loss
 from rllib_mbmpo.cli import app
 from rllib_mbmpo.cli.experiments import read_experiments
-from rllib_mbmpo.config.choosing import THREADS
 from rllib_mbmpo.env.mbmpo_env import PendulumWrapper
 from rllib_mbmpo.errors import InputError, MBMPOWarning
 from tests.helpers import DATA, Run, arrays_of, assert_same_arrays, python, small, small_config
@@ -154,15 +153,18 @@ def test_what_the_user_passed_in_is_not_changed(build):
     assert config.env is Point
 
 
-@pytest.mark.parametrize(
-    ("width", "given", "expected"), [(16, {}, 1), (200, {}, 2), (200, {THREADS: 1}, 1)]
-)
-def test_only_large_networks_take_all_cores(width, given, expected):
-    before, dynamics = torch.get_num_threads(), {"fcnet_hiddens": [width, width], "train_steps": 1}
-    torch.set_num_threads(2)
+@pytest.mark.parametrize(("given", "expected"), [({}, 1), ({"num_cpus_for_main_process": 2}, 2)])
+def test_learning_takes_the_cores_that_it_is_given_and_leaves_the_users_threads(given, expected):
+    before, used = torch.get_num_threads(), set()
+
+    def loss(*arguments):
+        used.add(torch.get_num_threads())
+        return model_loss(*arguments)
+
+    torch.set_num_threads(3)
     try:
-        with Run(settings=small(dynamics=dynamics), **given) as run:
-            assert (run.trained().loop.learners.count, torch.get_num_threads()) == (expected, 2)
+        Run(model_loss=loss, **given).train()
+        assert (used, torch.get_num_threads()) == ({expected}, 3)
     finally:
         torch.set_num_threads(before)
 
@@ -181,3 +183,28 @@ def test_a_loaded_run_takes_named_entries_again(tmp_path, key):
     with Trainer.load(tmp_path, limits={key: (None, 4.0)}, **names) as changed:
         limits = changed._loop.agent.settings.environment.limits
         assert limits == {0: (None, 4.0), 1: (-5.0, None)}
+
+
+def test_torchs_global_modes_change_nothing():
+    expected = arrays_of(Run().trained())
+    with torch.autocast("cpu"), torch.device("meta"):
+        run = Run().trained()
+    assert_same_arrays(arrays_of(run), expected)
+
+
+def test_none_leaves_a_setting_to_the_run_also_after_loading(tmp_path):
+    chosen = Run(gamma=None).train()["chosen"]["gamma"]
+    saved = Run(gamma=0.3).trained().save(tmp_path)
+    assert Run.load(saved, Point).train()["chosen"]["gamma"] == 0.3
+    assert Run.load(saved, Point, gamma=None).train()["chosen"]["gamma"] == pytest.approx(
+        chosen, 0.05
+    )
+
+
+def test_a_control_character_in_a_name_stays_text(tmp_path):
+    Run(obs_names=["\x1b[2J\x00温度"]).trained().save(tmp_path / "run")
+    done = CliRunner().invoke(
+        app, ["report", str(tmp_path / "run"), "-o", str(tmp_path / "a.html")]
+    )
+    page = (tmp_path / "a.html").read_text()
+    assert done.exit_code == 0 and "温度" in page and "\x1b" not in page + done.output

@@ -34,8 +34,8 @@ from rllib_mbmpo.data.spaces import FlatSpace
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.model.fitting import FitReport
+from rllib_mbmpo.model.learned_model import KnownFunctions, LearnedModel
 from rllib_mbmpo.model.learner import ModelLearner, facts_of
-from rllib_mbmpo.model.rollouts import KnownFunctions, LearnedModel
 from rllib_mbmpo.model.units import Identifier
 from rllib_mbmpo.nets.encoder import Encoder
 from rllib_mbmpo.nets.modes import own_torch_modes
@@ -98,7 +98,7 @@ class Agent(ModelLearner):
     ) -> Agent:
         """Builds a new run's agent, and chooses the settings that are not `given`."""
         agent = cls(obs, action, at_start(settings, facts_of(obs, action, horizon), given))
-        agent.left_open = left_open(settings, given)
+        agent.left_open = left_open(given)
         return agent
 
     def _build_networks(self, generator: torch.Generator) -> None:

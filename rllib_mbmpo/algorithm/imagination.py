@@ -23,7 +23,7 @@ from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.config.settings import MetaSettings
 from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.seeds import torch_generator
-from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.model.learned_model import LearnedModel
 
 
 @dataclass(frozen=True)

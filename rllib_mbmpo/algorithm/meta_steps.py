@@ -15,7 +15,7 @@ from rllib_mbmpo.algorithm.objective import adapt, policy_loss
 from rllib_mbmpo.algorithm.starts import Starts
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.errors import TrainingError, warn
-from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.nets.optimisers import Snapshot
 
 MAX_FAILED_UPDATES = 10

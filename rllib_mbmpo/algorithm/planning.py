@@ -9,7 +9,7 @@ from torch import Tensor
 from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.algorithm.refining import refined_reward
 from rllib_mbmpo.data.seeds import torch_generator
-from rllib_mbmpo.model.rollouts import KnownFunctions, Reward
+from rllib_mbmpo.model.learned_model import KnownFunctions, Reward
 from rllib_mbmpo.nets.modes import own_torch_modes
 from rllib_mbmpo.plant.limits import excess, margins, move_sizes
 from rllib_mbmpo.plant.tracking import tracking_reward

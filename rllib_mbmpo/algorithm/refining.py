@@ -17,7 +17,8 @@ from torch.nn import functional as F
 from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.data.set_points import errors
-from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.model.learned_model import LearnedModel
+from rllib_mbmpo.model.rollout import replaying, rollout
 from rllib_mbmpo.model.scoring import evenly
 from rllib_mbmpo.model.units import mixed_codes
 from rllib_mbmpo.nets.optimisers import Adam, Learned, minimise
@@ -133,29 +134,29 @@ def _cost(
     """
     policy, ensemble, window = agent.policy, model.ensemble, agent.window
     views, members = policy.unpack(weights), ensemble.network.unpack(ensemble.weights.detach())
-    seen = state = given.starts  # The members get the actions that the actuators make of them.
-    no_reward, steps, first = torch.zeros_like(state[..., 0]), [], None
-    for outside, noise in zip(given.outside.unbind(2), given.noise.unbind(2), strict=True):
-        outputs = policy.outputs(views, policy.encoder(seen).flatten(0, 1)[None])
-        outputs = outputs[0].unflatten(0, seen.shape[:2])
-        action = policy.head.to_env(outputs, window.last_action(seen))
-        first = action.detach() if first is None else first
-        acting = first.lerp(action, given.gains) + given.loads
-        reached = ensemble.next_obs(ensemble(members, state, acting), state, noise)
-        if window.exogenous:
-            reached = reached.index_copy(
-                -1, torch.tensor(window.exogenous).to(agent.device), outside
-            )
-        steps.append((seen, outputs, action, reached))
-        seen = window.shift(seen, action, no_reward, reached)
-        state = window.shift(state, acting, no_reward, reached)
-    states, outputs, actions, reached = map(torch.stack, zip(*steps, strict=True))
+    outputs: list[Tensor] = []
+    first: list[Tensor] = []
+
+    def act(states: Tensor, _: int) -> Tensor:
+        features = policy.encoder(states).flatten(0, 1)[None]
+        outputs.append(policy.outputs(views, features)[0].unflatten(0, states.shape[:2]))
+        return policy.head.to_env(outputs[-1], window.last_action(states))
+
+    def actuate(action: Tensor, _: int) -> Tensor:
+        first.append(action.detach())
+        return first[0].lerp(action, given.gains) + given.loads
+
+    length, correct = given.noise.shape[2], replaying(ensemble, given.outside)
+    walk = rollout(ensemble, members, given.starts, act, length, given.noise, correct, actuate)
+    states, actions, reached = walk.states, walk.actions, walk.next_obs
     costs = scale * errors(window, window.latest(states), reached).abs().sum(-1)
     if move_cost := agent.settings.action_change_cost:
         costs = costs + move_cost * move_sizes(window, states, actions)
-    costs = costs / ensemble.target_std[-1] + OVERSHOOT_COST * policy.head.overshoot(outputs)
+    costs = costs / ensemble.target_std[-1] + OVERSHOOT_COST * policy.head.overshoot(
+        torch.stack(outputs, 2)
+    )
     if window.limited:
         depth = (excess(ensemble, reached) / margins(ensemble) + 1).relu()
         costs = costs + LIMIT_COST * F.smooth_l1_loss(depth, 0 * depth, reduction="none").sum(-1)
-    moves = actions.diff(dim=0) / policy.head.radius.clamp(min=1e-12)
-    return costs.mean() + CHATTER_COST * moves.square().sum(-1).mean(), seen.detach()
+    moves = actions.diff(dim=2) / policy.head.radius.clamp(min=1e-12)
+    return costs.mean() + CHATTER_COST * moves.square().sum(-1).mean(), walk.last_state.detach()

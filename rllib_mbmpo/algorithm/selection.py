@@ -18,12 +18,13 @@ from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.algorithm.imagination import draw_noise, imagine_from
 from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
-from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.plant.limits import violated
 
 ROLLOUTS, LONGEST = 40, 500  # Of each policy, over all members.
 RESET_SHARE = 0.5
 CLEARLY, SURELY = 1.0, 2.0  # In standard errors of a difference.
+ROUNDING = 1e-4  # Of the gains. Equal policies differ by less.
 RECENT_EPISODES = 3
 MAX_FORECAST_STEPS = 1_000
 
@@ -75,7 +76,7 @@ def _recent_returns(buffer: ReplayBuffer) -> list[float]:
 
 def _earns_less(gains: Tensor, others: Tensor, errors: float) -> bool:
     std, lead = torch.std_mean(others - gains)
-    return bool(lead > errors * std / len(gains) ** 0.5)
+    return bool(lead > errors * std / len(gains) ** 0.5 + ROUNDING * others.abs().mean())
 
 
 def episode_gains(agent: Agent, model: LearnedModel, weights: Tensor, length: int) -> Tensor:

@@ -13,8 +13,8 @@ from rllib_mbmpo.algorithm.imagination import MetaBatch, draw_noise, imagine
 from rllib_mbmpo.config.settings import MetaSettings
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS
+from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.model.rewards import rare_rewards
-from rllib_mbmpo.model.rollouts import LearnedModel
 from rllib_mbmpo.model.units import mixed_codes
 
 # Shares of the start states: moved back towards their episode's start, and just before a rare reward.

@@ -88,6 +88,7 @@ def _step_critic(
     critic: Critic, moments: Adam, batches: list[Batch], settings: MetaSettings
 ) -> Tensor:
     """Returns the last step's loss."""
+    moments.resume()
     for batch in batches:
         loss = critic.loss(batch)
         moments.step(

@@ -12,7 +12,7 @@ from rllib_mbmpo.cli.check import check
 from rllib_mbmpo.cli.evaluate import evaluate
 from rllib_mbmpo.cli.export import export, report
 from rllib_mbmpo.cli.train import train
-from rllib_mbmpo.errors import InputError, MBMPOWarning, TrainingError
+from rllib_mbmpo.errors import InputError, MBMPOWarning, TrainingError, printable
 
 app = typer.Typer(
     help="Train, check, evaluate and export MB-MPO.",
@@ -44,6 +44,6 @@ def main() -> None:
     try:
         app(prog_name="rllib")
     except (InputError, TrainingError, OSError) as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(printable(f"Error: {error}"))
     finally:
         gc.freeze()  # Or Python's exit would spend a second on torch's and Ray's objects.

@@ -9,7 +9,7 @@ import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from rllib_mbmpo.config.options import as_options, labelled, parse, with_labelled
+from rllib_mbmpo.config.options import AUTOMATIC, as_options, labelled, parse, with_labelled
 from rllib_mbmpo.config.settings import MOST_UNIT_TASKS, Settings
 
 LONGEST_EPISODE = 1_000  # A longer one gets no longer effective horizon.
@@ -87,25 +87,20 @@ def rates(facts: Facts, tasks: int) -> dict[str, Any]:
     }
 
 
-RATES = sorted(rates(Facts(1, 1, 1, 1), 1))
-CHOOSABLE = sorted({*shapes(Facts(1, 1, 1, 1)), *RATES, "angles", "history_length"})
-
-
-def left_open(settings: Settings, given: Collection[str]) -> list[str]:
-    """Labels the settings that are ours to choose. None, where a setting takes it, says so too."""
-    values = labelled(as_options(settings))
-    return [label for label in CHOOSABLE if label not in given or values[label] is None]
+def left_open(given: Collection[str]) -> list[str]:
+    """Labels the settings that are ours to choose."""
+    return [label for label in AUTOMATIC if label not in given]
 
 
 def at_start(settings: Settings, facts: Facts, given: Collection[str]) -> Settings:
     """Chooses all that can be known before the first step."""
-    is_open = left_open(settings, given)
+    is_open = left_open(given)
     chosen = shapes(facts) | {"learn_every": int("train_batch_size" not in given)}
     return anew(_with(settings, chosen, is_open), facts, is_open)
 
 
 def anew(settings: Settings, facts: Facts, is_open: Collection[str]) -> Settings:
-    """Chooses those of `RATES` that are in `is_open`."""
+    """Chooses those of the `rates` that are in `is_open`."""
     count = max(settings.dynamics.ensemble_size, min(settings.task_count, MOST_UNIT_TASKS))
     chosen, group = rates(facts, count), settings.meta.rollouts_per_start
     chosen["rollouts_per_task"] = math.ceil(chosen["rollouts_per_task"] / group) * group
@@ -135,7 +130,7 @@ def described(settings: Settings, is_open: Collection[str]) -> str:
 def chosen_numbers(settings: Settings) -> dict[str, float]:
     """Returns the values that run, of the settings that a run may choose, for results and curves."""
     values, found = labelled(as_options(settings)), dict[str, float]()
-    for label in CHOOSABLE:
+    for label in AUTOMATIC:
         key, value = label.replace("['", "/").removesuffix("']"), values[label]
         if label.endswith("['fcnet_hiddens']"):
             found |= {f"{key}/depth": len(value or ()), f"{key}/width": max(value or [0])}

@@ -25,6 +25,11 @@ FLAT: dict[str, Declaration] = declarations(Settings) | {
 }
 NESTED = {key: declarations(_KINDS[name]) for name, key in _KEYS.items()}
 BUILT_IN_KEYS = "fcnet_hiddens fcnet_activation layer_norm residual skip_connection waves".split()
+# The settings that a run chooses, unless the user gives a value other than None.
+AUTOMATIC = """angles average_over entropy_coeff gamma history_length lambda_ learn_every max_log_std
+    num_maml_steps optimism rollout_length rollouts_per_task model['fcnet_hiddens']
+    dynamics_model['batch_size'] dynamics_model['ensemble_size'] dynamics_model['fcnet_hiddens']
+    dynamics_model['lr'] dynamics_model['train_steps'] dynamics_model['weight_decay']""".split()
 LSTM_KEYS = ("lstm_cell_size", "max_seq_len", "lstm_use_prev_action", "lstm_use_prev_reward")
 
 
@@ -32,8 +37,11 @@ def parse(options: Mapping[str, Any]) -> Settings:
     """Checks each declared setting in `options`. Other keys are the caller's to judge."""
 
     def values(kind: type, given: Mapping[str, Any], label: str = "{}") -> dict[str, Any]:
-        declared = declarations(kind).items()
-        return {k: d.checked(given[k], label.format(k)) for k, d in declared if k in given}
+        return {
+            key: declared.checked(given[key], label.format(key))
+            for key, declared in declarations(kind).items()
+            if key in given and not (given[key] is None and label.format(key) in AUTOMATIC)
+        }
 
     for name in SCHEDULED:  # RLlib takes a schedule under the plain name too.
         if isinstance(options.get(name), list | tuple):
@@ -110,10 +118,16 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
     return options
 
 
-def labels(options: Mapping[str, Any]) -> list[str]:
-    """Names the declared settings in `options` as messages do, such as `model['use_lstm']`."""
-    nested = [f"{key}[{k!r}]" for key in NESTED for k in options.get(key) or {} if k in NESTED[key]]
-    return [key for key in options if key in FLAT] + nested
+def labels(options: Mapping[str, Any], automatic: bool = False) -> list[str]:
+    """Names the settings that `options` fix, or else those that they leave `automatic` by a None.
+
+    A label is the name that messages use, such as `model['use_lstm']`.
+    """
+    values = {key: value for key, value in options.items() if key in FLAT}
+    for group, declared in NESTED.items():
+        given = options.get(group) or {}
+        values |= {f"{group}[{key!r}]": given[key] for key in given if key in declared}
+    return [k for k, value in values.items() if (value is None and k in AUTOMATIC) == automatic]
 
 
 def labelled(options: Mapping[str, Any]) -> dict[str, Any]:

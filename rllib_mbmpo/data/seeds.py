@@ -47,15 +47,18 @@ def torch_generator(seed: int) -> torch.Generator:
 def seeded_globals(seed: int) -> Iterator[None]:
     """Seeds the global generators, which many envs draw from, and gives the user's back afterwards."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     random.seed(derive_seed(seed, Purpose.GLOBAL, 0))
     np.random.seed(derive_seed(seed, Purpose.GLOBAL, 1))
-    torch.default_generator.manual_seed(derive_seed(seed, Purpose.GLOBAL, 2))
+    for generator in (torch.default_generator, *torch.cuda.default_generators):
+        generator.manual_seed(derive_seed(seed, Purpose.GLOBAL, 2))
     try:
         yield
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])
         torch.set_rng_state(states[2])
+        torch.cuda.set_rng_state_all(on_gpus)
 
 
 def gumbel_noise(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:

@@ -12,7 +12,7 @@ from rllib_mbmpo.data.episodes import Transitions, as_float
 from rllib_mbmpo.data.outliers import dead_entries
 from rllib_mbmpo.data.spaces import LARGEST_VALUE
 from rllib_mbmpo.deploy.actor import Actor
-from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.plant.shield import by_entry, worst_excess
 
 STATUSES = ("ok", "nan", "out_of_range", "limit")

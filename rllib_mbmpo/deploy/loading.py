@@ -22,7 +22,7 @@ from rllib_mbmpo.deploy.guard import Guard
 from rllib_mbmpo.deploy.model import LoadedModel
 from rllib_mbmpo.env.functions import UserFunction
 from rllib_mbmpo.errors import InputError, suggestion
-from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.model.scoring import known_misses
 from rllib_mbmpo.nets.modes import own_torch_modes
 from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike, fill

@@ -18,7 +18,7 @@ from rllib_mbmpo.data.spaces import FlatSpace, unusable_entry
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.model import bands
 from rllib_mbmpo.model.filtering import SETTLING_STEPS
-from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.nets.modes import own_torch_modes
 
 MAX_STEPS_AHEAD = 10_000

@@ -6,17 +6,15 @@ import numpy as np
 
 from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.data.buffer import ReplayBuffer
-from rllib_mbmpo.data.episodes import Transitions
 from rllib_mbmpo.data.responses import without_effect
 from rllib_mbmpo.env.functions import disagreements
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import warn
-from rllib_mbmpo.model.angles import find_wraps
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS, FitReport, gather
 from rllib_mbmpo.model.history import history_needed
+from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.model.rewards import REPEATED
-from rllib_mbmpo.model.rollouts import LearnedModel
 from rllib_mbmpo.model.scoring import evenly, held_out_rows
 
 MUCH_DATA = 1_000
@@ -52,7 +50,6 @@ def advise(
     }
     if agent.fit_state.fits.bit_count() == 1:  # These cost more: only fits 1, 2, 4, 8 and so on.
         topics["actions"] = lambda: without_effect(steps, agent.obs, agent.action)
-        topics["wraps"] = lambda: _on_wraps(agent, steps)
         topics["history"] = lambda: _on_history(agent)
     for topic, look in topics.items():
         if topic not in advised and (message := look()):
@@ -116,17 +113,6 @@ def _on_outliers(agent: Agent) -> str | None:
         "reading that is an error code or lies far from all others. They are kept, but not "
         "learned from. To decide for yourself, give that entry's range as valid."
     )
-
-
-def _on_wraps(agent: Agent, steps: Transitions) -> str | None:
-    obs = agent.window.obs
-    found = find_wraps(obs, steps) if "angles" in agent.left_open else {}
-    for name, period in ((agent.obs.names[i], p) for i, p in found.items() if not obs[i].period):
-        return (
-            f"{name} seems to wrap around, which showed too late to rebuild the models. For "
-            f"forecasts across that jump, start a run with angles={{{name!r}: {period:g}}}."
-        )
-    return None
 
 
 def _on_memory(agent: Agent) -> str | None:

@@ -17,7 +17,7 @@ from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.errors import printable
-from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.model.scoring import unseen_stretch
 
 REPLAY_STEPS = 50

@@ -16,7 +16,7 @@ from rllib_mbmpo.diagnostics.check import EnvReport
 from rllib_mbmpo.diagnostics.figures import styled
 from rllib_mbmpo.errors import printable
 from rllib_mbmpo.model import bands
-from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.model.scoring import evenly, known_misses
 
 MAX_ACTIONS, MAX_ENTRIES, MAX_HISTOGRAMS = 3, 4, 12

@@ -27,8 +27,8 @@ from rllib_mbmpo.data.progress import Progress, Score, numbers
 from rllib_mbmpo.legacy import RENAMED_RESULTS
 from rllib_mbmpo.model.assessment import Assessment
 from rllib_mbmpo.model.fitting import FitReport
+from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.model.learner import FitState, ModelLearner
-from rllib_mbmpo.model.rollouts import LearnedModel
 from rllib_mbmpo.model.scoring import Scorecard
 
 PHASES = ("sampling", "model_fit", "imagination", "meta_update", "evaluation")

@@ -16,7 +16,7 @@ from rllib_mbmpo.env.interrupts import Watchdog
 from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import InputError
-from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.model.learned_model import LearnedModel
 
 
 class EpisodeRunner:

@@ -32,8 +32,8 @@ from rllib_mbmpo.env.making import (
     layers,
 )
 from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.model.learned_model import KnownFunctions
 from rllib_mbmpo.model.prior import Physics
-from rllib_mbmpo.model.rollouts import KnownFunctions
 
 DEFAULT_HORIZON = 1_000
 TRIED_ROWS = 37  # Unlikely to be the width of anything.

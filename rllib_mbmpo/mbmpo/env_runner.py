@@ -31,7 +31,7 @@ from rllib_mbmpo.errors import InputError, TrainingError
 from rllib_mbmpo.mbmpo.callbacks import EpisodeCallbacks, OneEnv, RunnersEnv
 from rllib_mbmpo.mbmpo.leases import Permit
 from rllib_mbmpo.mbmpo.validation import settings_of
-from rllib_mbmpo.model.rollouts import KnownFunctions, LearnedModel
+from rllib_mbmpo.model.learned_model import KnownFunctions, LearnedModel
 
 NO_LIMIT = 2**62
 

@@ -26,7 +26,7 @@ from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import TrainingError, warn
 from rllib_mbmpo.mbmpo.env_runner import MBMPOEnvRunner
 from rllib_mbmpo.mbmpo.leases import Permit, granted
-from rllib_mbmpo.model.rollouts import KnownFunctions, LearnedModel
+from rllib_mbmpo.model.learned_model import KnownFunctions, LearnedModel
 
 
 class RunnerPool:

@@ -71,7 +71,7 @@ def _changed(config: Any) -> dict[str, Any]:
     compared = [key for key in defaults if key not in NESTED and key not in USED]
     changed = {key: values[key] for key in compared if not same(values[key], defaults[key])}
     for key in NESTED:
-        changed[key] = {k: v for k, v in values[key].items() if not same(v, defaults[key][k])}
+        changed[key] = {k: v for k, v in values[key].items() if not same(v, defaults[key].get(k))}
     return changed | {"model": legacy.current_model(changed["model"])}
 
 

@@ -54,15 +54,17 @@ def find_angles(obs: Columns, action: Columns, steps: Transitions) -> dict[int, 
     change, found = steps.next_obs - steps.obs, find_wraps(obs, steps)
     for index, period in found.items():
         change[:, index] = _turn(change[:, index], period)
-    extent = np.ptp(np.vstack([steps.obs, steps.next_obs]), axis=0)
+    gaps = np.diff(np.sort(np.vstack([steps.obs, steps.next_obs]), axis=0), axis=0)
     candidates = []
     for index, column in enumerate(obs):
         for period in () if column.classes or index in found else PERIODS:
             turn = _turn(change[:, index], period)
-            if extent[index] < period / 2 or np.abs(turn).max() > LARGEST_TURN * period:
+            # Readings that lie far apart, as those of a fleet's units may, show nothing between them.
+            covered = gaps[:, index].sum(where=gaps[:, index] <= LARGEST_TURN * period)
+            if covered < period / 2 or np.abs(turn).max() > LARGEST_TURN * period:
                 continue
             if np.abs(change[:, index]).max() < period / 2:
-                candidates.append((index, period))
+                candidates.append((index, period, covered))
     targets = torch.from_numpy(np.column_stack([change, steps.reward]))
     inputs, floor = as_float(np.hstack([steps.obs, steps.action])), 1e-5 * targets.var(0) + 1e-30
 
@@ -79,12 +81,12 @@ def find_angles(obs: Columns, action: Columns, steps: Transitions) -> dict[int, 
         turning = torch.cat([phase.sin(), phase.cos()], dim=1)
         return residuals(columns_with(found), rest, targets, turning).square().mean(0) + floor
 
-    for index, period in candidates:
+    for index, period, covered in candidates:
         plain = errors(found)
         ratios = errors(found | {index: period}) / plain
         if ratios.min() < CONVINCING and ratios.max() < 2:
             found[index] = period
-        elif extent[index] > SEVERAL_TURNS * period:
+        elif covered > SEVERAL_TURNS * period:
             turning = errors_when_turning(index, period)
             rivals = [plain, *(errors_when_turning(index, k * period) for k in OTHER_PERIODS)]
             is_best = (turning / torch.stack(rivals).amin(0)).min() < CLEARLY_BETTER

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from rllib_mbmpo.model import scoring
 from rllib_mbmpo.model.fitting import FitReport, gather, member_errors
+from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.model.learner import ModelLearner
-from rllib_mbmpo.model.rollouts import LearnedModel
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rllib_mbmpo.data.seeds import torch_generator
-from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.model.learned_model import LearnedModel
 
 LEVEL = 0.9
 STEPS_AHEAD = (1, 3, 10, 30)

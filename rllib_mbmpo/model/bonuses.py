@@ -6,8 +6,8 @@ from rllib_mbmpo.config.settings import MetaSettings
 from rllib_mbmpo.data.episodes import Transitions
 from rllib_mbmpo.model.ensemble import Ensemble, Examples
 from rllib_mbmpo.model.fitting import FitReport
+from rllib_mbmpo.model.learned_model import KnownFunctions, Optimism, Shaping
 from rllib_mbmpo.model.rewards import poor_reward, sparsity
-from rllib_mbmpo.model.rollouts import KnownFunctions, Optimism, Shaping
 
 FLAT_SHARE = 0.02
 # Members are that, if they disagree this much on the data, in standard deviations of a step's change.

@@ -110,10 +110,11 @@ class FitJob:
         """Takes the steps. The weights, their optimiser and the codes change in place."""
         ensemble, weights = self.ensemble, self.weights.requires_grad_()
         codes = None if self.codes is None else self.codes.detach().requires_grad_()
+        can_terminate = bool(ensemble.can_terminate)
 
         def batch_loss(picks: Tensor) -> Tensor:
             batch = self.data.evaluate(ensemble, ensemble.network.unpack(weights), picks, codes)
-            losses = self.loss(*ensemble.for_loss(batch.outputs, batch.targets))
+            losses = self.loss(*ensemble.for_loss(batch.outputs, batch.targets, can_terminate))
             check_losses("model_loss", losses, batch.outputs.shape[:2])
             return (losses * batch.weights).sum()
 

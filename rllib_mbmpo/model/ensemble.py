@@ -138,6 +138,8 @@ class Ensemble(nn.Module):
         self.reward_bounds = (-math.inf, math.inf)
         self.register_buffer("usual_errors", torch.zeros(len(window.obs)))
         self.register_buffer("flag_values", torch.zeros(2, len(window.obs)))
+        self.has_flags = False
+        self.register_load_state_dict_post_hook(_note_flags)
         self.register_buffer("gain", torch.ones(len(window.obs)))
 
         if dynamics_fn:
@@ -231,6 +233,7 @@ class Ensemble(nn.Module):
                 self.physics_sample.copy_(torch.cat([*given, self.dynamics_fn(*given)], dim=1))
         self.can_terminate.copy_(examples.terminated.any())
         self.flag_values.copy_(flag_values(self.window.latest(examples.state), examples.next_obs))
+        _note_flags(self)
 
         seen = torch.cat([self._quantities(examples.state), self._quantities(examples.next_obs)])
         seen = torch.cat([seen, examples.reward.repeat(2)[:, None]], dim=-1)
@@ -307,9 +310,11 @@ class Ensemble(nn.Module):
         classes = self.obs_encoder.unscaled(examples.next_obs).index_select(-1, self.class_features)
         return torch.cat([regressed, classes, examples.terminated[:, None].to(std)], dim=-1)
 
-    def for_loss(self, outputs: Tensor, targets: Tensor) -> tuple[Prediction, Target]:
+    def for_loss(
+        self, outputs: Tensor, targets: Tensor, can_terminate: bool
+    ) -> tuple[Prediction, Target]:
         """Names the parts of raw `outputs` and of their `targets`."""
-        means, ends = self.num_quantities + 1, int(self.can_terminate)
+        means, ends = self.num_quantities + 1, int(can_terminate)
         log_probs = self.class_log_probs(outputs) if self.num_categories else outputs[..., :0]
         logit = outputs[..., -1:][..., :ends]
         return (
@@ -458,6 +463,11 @@ class Ensemble(nn.Module):
     def _in_column_order(self, quantities: Tensor, rest: float) -> Tensor:
         padded = F.pad(quantities, (0, self.num_categories), value=rest)
         return padded.index_select(-1, self.column_order)
+
+
+def _note_flags(ensemble: Ensemble, *_: object) -> None:
+    """Keeps that fact outside a tensor, so that a rollout neither waits for a GPU nor traces a branch."""
+    ensemble.has_flags = bool(ensemble.flag_values.any())
 
 
 def flag_values(obs: Tensor, next_obs: Tensor) -> Tensor:

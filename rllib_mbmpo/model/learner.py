@@ -26,16 +26,16 @@ from rllib_mbmpo.data.set_points import lacks_rewards, tracking_rewards
 from rllib_mbmpo.data.spaces import FlatSpace
 from rllib_mbmpo.data.window import CODE_SIZE, Window
 from rllib_mbmpo.errors import TrainingError, warn
-from rllib_mbmpo.model.angles import find_angles
+from rllib_mbmpo.model.angles import find_angles, find_wraps
 from rllib_mbmpo.model.bands import Calibration
 from rllib_mbmpo.model.bonuses import choose_optimism, choose_shaping
 from rllib_mbmpo.model.descent import Learners
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS, FitReport, fit, gather
 from rllib_mbmpo.model.history import LEAST_DELAY, dead_time, history_needed, is_preferred
+from rllib_mbmpo.model.learned_model import KnownFunctions, LearnedModel
 from rllib_mbmpo.model.loss import model_loss
 from rllib_mbmpo.model.rewards import failure_cost, reward_offset
-from rllib_mbmpo.model.rollouts import KnownFunctions, LearnedModel
 from rllib_mbmpo.model.scoring import held_out_rows
 from rllib_mbmpo.model.terminations import TerminalRewards
 from rllib_mbmpo.model.units import Identifier
@@ -179,9 +179,12 @@ class ModelLearner(nn.Module):
         )
         facts = facts_of(self.obs, self.action, horizon, len(self.buffer))
         self.settings = anew(self.settings, facts, self.left_open)
-        if "angles" in self.left_open and state.fits < FITS_TO_FIND_ANGLES:
-            steps = self.buffer.recent(CALIBRATION_ROWS)
-            found = find_angles(self.obs.columns, self.action.columns, steps)
+        if "angles" in self.left_open:
+            obs, steps = self.obs.columns, self.buffer.recent(CALIBRATION_ROWS)
+            is_early = state.fits < FITS_TO_FIND_ANGLES  # Later, only a jump justifies a new start.
+            found = (
+                find_angles(obs, self.action.columns, steps) if is_early else find_wraps(obs, steps)
+            )
             if found.keys() - (known := env.angles or {}).keys():
                 self._rebuild(
                     replace(self.settings, environment=replace(env, angles=known | found))

@@ -13,7 +13,7 @@ from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.model import bands
 from rllib_mbmpo.model.bands import LEVEL, STEPS_AHEAD, UNKNOWN, Calibration, Forecast
-from rllib_mbmpo.model.rollouts import LearnedModel
+from rllib_mbmpo.model.learned_model import LearnedModel
 
 MAX_ROWS = 2_000
 MAX_STARTS = 150

@@ -13,6 +13,7 @@ from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.model.descent import Evaluated
 from rllib_mbmpo.model.ensemble import Ensemble, Examples
+from rllib_mbmpo.model.rollout import rollout
 from rllib_mbmpo.nets.networks import Layers
 
 STRETCH_STEPS = 10
@@ -79,23 +80,21 @@ class Stretches(NamedTuple):
         """See `TrainingSet`."""
         window, places, counts = ensemble.window, self.places[picks], self.counts[picks]
         action, reward, reading, ended = (column[places] for column in self.steps[1:])
-        states, outputs = [self.steps.state[places[..., 0]]], list[Tensor]()
+        starts = self.steps.state[places[..., 0]]
         if codes is not None:
-            states[0] = window.with_code(states[0], codes[self.units[places[..., 0]]])
-        for step in range(places.shape[-1]):
-            if step:
-                settled = ensemble.next_obs(outputs[-1], states[-1]).lerp(
-                    reading[:, :, step - 1], self.gain
-                )
-                states.append(
-                    window.shift(
-                        states[-1], action[:, :, step - 1], reward[:, :, step - 1], settled
-                    )
-                )
-            outputs.append(ensemble(members, states[-1], action[:, :, step]))
-        columns = (torch.stack(states, dim=2), action, reward, reading, ended)
+            starts = window.with_code(starts, codes[self.units[places[..., 0]]])
+        walk = rollout(
+            ensemble,
+            members,
+            starts,
+            lambda _, step: action[:, :, step],
+            places.shape[-1],
+            correct=lambda predicted, step: predicted.lerp(reading[:, :, step], self.gain),
+            reward_fn=lambda step, *_: reward[:, :, step],
+        )
+        columns = (walk.states, action, reward, reading, ended)
         targets = ensemble.targets(Examples(*(column.flatten(0, 2) for column in columns)))
-        predicted = torch.stack(outputs, dim=2)
+        predicted = walk.outputs
         if ensemble.gain.eq(1).all():  # The scales are of one step's error, not of a free run's.
             is_fixed = torch.zeros_like(predicted[0, 0], dtype=torch.bool)
             is_fixed[1:, -1 - ensemble.num_noisy : -1] = True

@@ -61,6 +61,9 @@ class Adam(nn.Module):
             maximize=False,
         )
 
+    def resume(self) -> None:
+        """Precedes a run of steps."""
+
     def part(self, rows: slice) -> Self:
         """Returns a copy for those of the K networks."""
         stacked = {id(state): state[rows].clone() for state in self.buffers() if state.dim()}
@@ -104,7 +107,7 @@ class PreconditionedAdam(Adam):
 
     def __init__(self, like: Tensor, network: Network) -> None:
         super().__init__(like)
-        self._shapes = network.block_shapes
+        self._shapes, self._number = network.block_shapes, 0
         self._axes = [_Axes(len(like), rows) for rows, _ in self._shapes]
         self.axes = nn.ModuleList(self._axes)
 
@@ -116,7 +119,7 @@ class PreconditionedAdam(Adam):
     @torch.no_grad()
     def step(self, weights: Tensor, gradient: Tensor, lr: float, decay: float = 0.0) -> None:
         """Rotates `gradient` into the layers' axes, takes Adam's step there, and rotates it back."""
-        number = int(self.steps)
+        number, self._number = self._number, self._number + 1
         layers = list(zip(self._axes, self._blocks(gradient + LEAST_GRADIENT), strict=True))
         if number % STEPS_PER_SAMPLE == 0:
             for axes, block in layers:
@@ -129,6 +132,10 @@ class PreconditionedAdam(Adam):
         weights.mul_(1 - lr * decay)
         for axes, own, block in zip(self._axes, *map(self._blocks, (weights, move)), strict=True):
             own.add_(axes.basis.bmm(block))
+
+    def resume(self) -> None:
+        """Reads the count of steps once, so that no step has to wait for a GPU."""
+        self._number = int(self.steps)
 
     def _turn(self) -> None:
         moments = map(self._blocks, (self.first, self.second))
@@ -160,6 +167,8 @@ def minimise(
     Returns:
         The last batch's loss.
     """
+    for each in learned:
+        each.optimiser.resume()
     for step, batch in enumerate(batches):
         value = loss(batch)
         gradients = torch.autograd.grad(value, [each.weights for each in learned])

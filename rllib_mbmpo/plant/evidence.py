@@ -12,8 +12,8 @@ from torch import Tensor
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.ledger import IN_SERVICE
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
+from rllib_mbmpo.model.learned_model import Act, LearnedModel
 from rllib_mbmpo.model.learner import ModelLearner
-from rllib_mbmpo.model.rollouts import Act, LearnedModel
 from rllib_mbmpo.model.scoring import evenly
 from rllib_mbmpo.nets.actions import ActionHead
 from rllib_mbmpo.plant.limits import violated

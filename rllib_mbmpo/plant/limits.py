@@ -13,7 +13,8 @@ from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.data.columns import Columns
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.ensemble import Ensemble
-from rllib_mbmpo.model.rollouts import LearnedModel, Walk
+from rllib_mbmpo.model.learned_model import LearnedModel
+from rllib_mbmpo.model.rollout import Walk
 
 ERRORS_OF_MARGIN, STDS_OF_MARGIN = 2.0, 0.05
 MOST_PENALTY = 4.0  # At the limit itself it is 2.

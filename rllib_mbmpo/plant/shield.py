@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from rllib_mbmpo.model.ensemble import Ensemble
-from rllib_mbmpo.model.rollouts import Act
+from rllib_mbmpo.model.learned_model import Act
+from rllib_mbmpo.model.rollout import rollout
 from rllib_mbmpo.nets.actions import ActionHead
 from rllib_mbmpo.plant.limits import excess
 
@@ -35,14 +36,17 @@ def worst_excess(
         drift = bias - bias.maximum(-noise).minimum(noise)
         is_away = excess(ensemble, obs + drift) < excess(ensemble, obs)
         drift = drift * ~by_entry(ensemble, is_away)
-    state, action = (x.expand(size, -1, -1) for x in (state, action))
-    path = [ensemble.next_obs(ensemble(members, state, action), state) + drift]
-    for _ in range(window.length + STEPS_PAST_HISTORY if window.length > 1 else 0):
-        state = window.shift(state, action, torch.zeros_like(state[..., 0]), path[-1])
-        action = policy(state.flatten(0, 1)).unflatten(0, (size, -1)) if policy else action
-        path.append(ensemble.next_obs(ensemble(members, state, action), state) + drift)
+
+    def act(states: Tensor, step: int) -> Tensor:
+        if policy and step:
+            return policy(states.flatten(0, 1)).unflatten(0, (size, -1))
+        return action.expand(size, -1, -1)
+
+    length = 1 + (window.length + STEPS_PAST_HISTORY) * (window.length > 1)
+    starts = state.expand(size, -1, -1)
+    walk = rollout(ensemble, members, starts, act, length, correct=lambda obs, _: obs + drift)
     usual = ensemble.usual_errors[ensemble.limited].clamp(min=1e-12)
-    return excess(ensemble, torch.cat(path)).amax(0) / usual + 1
+    return excess(ensemble, walk.next_obs).amax((0, 2)) / usual + 1
 
 
 @torch.inference_mode()

@@ -13,8 +13,9 @@ from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.set_points import errors, set_points, tracking_rewards
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS
+from rllib_mbmpo.model.learned_model import Act, LearnedModel
 from rllib_mbmpo.model.learner import ModelLearner
-from rllib_mbmpo.model.rollouts import Act, LearnedModel, Walk
+from rllib_mbmpo.model.rollout import Walk
 from rllib_mbmpo.model.scoring import evenly
 from rllib_mbmpo.nets.actions import UNLIMITED
 from rllib_mbmpo.plant.limits import margins

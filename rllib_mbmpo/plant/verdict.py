@@ -13,8 +13,8 @@ from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.ledger import IN_SERVICE
 from rllib_mbmpo.data.progress import Comparison
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
+from rllib_mbmpo.model.learned_model import Act, LearnedModel
 from rllib_mbmpo.model.learner import ModelLearner
-from rllib_mbmpo.model.rollouts import Act, LearnedModel
 from rllib_mbmpo.nets.actions import ActionHead
 from rllib_mbmpo.plant.baseline import Baseline
 from rllib_mbmpo.plant.evidence import Misses, mean_interval, real_figures, real_gain, replay_misses

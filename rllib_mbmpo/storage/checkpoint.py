@@ -323,7 +323,7 @@ class Checkpoint:
                 "one's steps from `rllib export` as a unit's data."
             )
         self.check_spaces(present.obs, present.action)
-        is_open = left_open(wanted, given)
+        is_open = left_open(given)
         settings = continuing(stored, wanted, given, [*is_open, *TRAITS.difference(given)])
         if settings.minds_moves != stored.minds_moves:
             raise InputError(

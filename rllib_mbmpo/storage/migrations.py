@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from rllib_mbmpo.config.choosing import CHOOSABLE
+from rllib_mbmpo.config.options import AUTOMATIC
 from rllib_mbmpo.data.columns import num_features
 from rllib_mbmpo.data.journal import Record
 from rllib_mbmpo.data.spaces import FlatSpace, space_from_json
@@ -173,7 +173,7 @@ def _from_format_3(old: Description, units: np.ndarray | None) -> Description:
     return kept | {
         "format_version": 4,
         "horizon": counters["episode_limit"] or None,
-        "left_open": [label for label in counters["left_open"] or [] if label in CHOOSABLE],
+        "left_open": [label for label in counters["left_open"] or [] if label in AUTOMATIC],
         "account": part(ACCOUNT) | {"scores": scores, "pending": old["pending_actions"]},
         "monitor": part(["watched_rows", "violations"])
         | {"alarms": [[counters["drift_row"], drifting]] * alarms}

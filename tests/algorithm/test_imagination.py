@@ -11,7 +11,7 @@ from rllib_mbmpo.algorithm.imagination import MetaBatch, draw_noise, imagine, im
 from rllib_mbmpo.algorithm.objective import adapt
 from rllib_mbmpo.env.mbmpo_env import CartPoleWrapper
 from rllib_mbmpo.errors import MBMPOWarning, TrainingError
-from rllib_mbmpo.model.rollouts import KnownFunctions, LearnedModel
+from rllib_mbmpo.model.learned_model import KnownFunctions, LearnedModel
 from tests.helpers import Run, small
 from tests.toy_envs import Point
 

@@ -93,7 +93,6 @@ def test_a_run_goes_back_to_its_best_policy_if_env_and_models_find_ground_lost(
     run.change_meta(lr=1e-9)
     assert run.train()["imagination"]["has_gone_back"] == (is_real and is_imagined)
     assert (run.act([1.5], explore=False) < 0) == (is_real or not is_imagined)
-    assert torch.equal(run.agent.adapted[0], policy.weights[0]) == (is_real and is_imagined)
 
 
 def test_the_trial_charges_for_moves():

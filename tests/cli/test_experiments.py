@@ -4,6 +4,7 @@ from typer.testing import CliRunner
 from rllib_mbmpo.cli import app
 from rllib_mbmpo.cli.experiments import read_experiments
 from rllib_mbmpo.cli.planning import plan
+from rllib_mbmpo.cli.yaml_files import parse_flag
 from rllib_mbmpo.errors import InputError
 from tests.helpers import ROOT
 
@@ -124,3 +125,13 @@ def test_the_tuned_examples_are_valid(path):
 def test_flags_get_a_one_line_answer(arguments, message):
     error = CliRunner().invoke(app, ["train", *arguments]).exception
     assert isinstance(error, InputError) and message in str(error) and "\n" not in str(error)
+
+
+def test_an_experiments_name_cannot_leave_its_folder(tmp_path):
+    (tmp_path / "a.yaml").write_text("../up:\n  run: MBMPO\n  env: Pendulum-v1\n")
+    with pytest.raises(InputError, match=r"\.\./up"):
+        read_experiments(tmp_path / "a.yaml")
+
+
+def test_json_as_python_writes_it_keeps_its_numbers():
+    assert parse_flag("--env-config", '{"top": -Infinity}') == {"top": -float("inf")}

@@ -94,15 +94,13 @@ def test_a_uri_stands_for_a_runs_folder(experiment, tmp_path):
     experiment.local_dir, experiment.num_samples = f"fsspec+local://{tmp_path}", 1
     (trial,) = plan(experiment, resume=True)
     assert trial.resumed_steps == 30 and trial.folder.endswith("+1")
-    assert Checkpoint.read(trial.restore).ledger.account.real_steps == 30
+    assert Checkpoint.read(trial.restore).account.real_steps == 30
 
     uri, output = f"fsspec+local://{first}/checkpoint_000000", tmp_path / "steps.csv"
     done = CliRunner().invoke(app, ["export", uri, "-o", str(output)])
     assert "30 real steps" in done.output
     experiment.restore, experiment.name = uri, "other"
-    assert (
-        Checkpoint.read(plan(experiment, resume=False)[0].restore).ledger.account.real_steps == 30
-    )
+    assert Checkpoint.read(plan(experiment, resume=False)[0].restore).account.real_steps == 30
     assert (
         claim(experiment, plans := plan(experiment, resume=False)) and plans[0].restore_uri == uri
     )

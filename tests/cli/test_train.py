@@ -119,4 +119,4 @@ def test_a_running_cluster_is_named_and_gets_the_env_from_the_current_folder(ray
     assert f"Using the Ray cluster at {address}" in done.stdout
     flags[-1] = '{"training_iteration": 2}'
     done = rllib("train", "--env", "my_plant.Plant", *flags, *place, "--resume", cwd=tmp_path)
-    assert last_state(done.stdout).ledger.account.real_steps == 60, done.stderr
+    assert last_state(done.stdout).account.real_steps == 60, done.stderr

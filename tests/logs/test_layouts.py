@@ -16,6 +16,7 @@ from rllib_mbmpo.cli import app
 from rllib_mbmpo.data.spaces import FlatSpace
 from rllib_mbmpo.errors import InputError, MBMPOWarning
 from tests.helpers import Run, read_log, small
+from tests.logs.writers import labview
 
 pytestmark = pytest.mark.filterwarnings("ignore::rllib_mbmpo.errors.MBMPOWarning")
 
@@ -309,9 +310,7 @@ def test_a_last_step_with_no_outcome_teaches_its_reward_and_end_but_no_standstil
 
 
 def test_a_labview_file_beside_notes(tmp_path):
-    top = "LabVIEW Measurement\t\nDate\t2026/12/13\nTime\t23:30:00\n***End_of_Header***\t\n"
-    rows = tank().assign(Time=np.arange(60) / 4).rename(columns={"Time": "X_Value"})
-    (tmp_path / "run.lvm").write_text(top + rows.to_csv(sep="\t", index=False, decimal=","))
+    (tmp_path / "run.lvm").write_text(labview(tank(), decimal=","))
     (tmp_path / "metadata.json").write_text('{"rig": 4}')
     (tmp_path / "notes.txt").write_text("The pump was new, and so was its seal.")
     assert read(tmp_path) == steps_of(tank())

@@ -62,13 +62,23 @@ def test_every_result_has_every_documented_key(build):
     for key in result_keys(parse(small(evaluation_interval=2))):
         is_number = not key.startswith(("baseline/", "chosen_settings", "dynamics/delay"))
         assert key in first and (not is_number or np.isfinite(second[key])), key
-        assert re.sub(r"/\d+$", "", key) in documented
+        assert re.sub(r"/\d+$|(?<=^chosen)/.*", "", key) in documented
     key = "evaluation/env_runners/episode_return_mean"
     assert np.isnan(first[key])
     assert third[key] == second[key]
     assert (third["num_env_steps_evaluated_lifetime"], third["timesteps_total"]) == (30, 90)
     returns = algo.get_state()["mbmpo"].transitions().reward.reshape(9, 10).sum(1)
     assert third["episode_reward_mean"] == pytest.approx(returns[-5:].mean())
+
+
+def test_tune_records_none_for_what_the_run_chooses_and_the_results_have_the_numbers(build):
+    params = small_config(gamma=0.5, entropy_coeff=0.2).training(entropy_coeff=None).to_dict()
+    assert (params["gamma"], params["entropy_coeff"]) == (0.5, None)
+    assert params["dynamics_model"]["lr"] is None and params["dynamics_model"]["train_steps"] == 30
+    algo = build(small_config().update_from_dict(params))
+    chosen, settings = algo.train()["chosen"], algo.trainer._loop.agent.settings
+    assert chosen["gamma"] == 0.5 and chosen["dynamics_model"]["lr"] == settings.dynamics.lr
+    assert chosen["entropy_coeff"] == settings.meta.entropy_coeff not in (0.2, 0.06)
 
 
 def test_a_given_setting_is_kept_though_it_equals_the_default(build):

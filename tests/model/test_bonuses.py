@@ -2,7 +2,7 @@
 
 import torch
 
-from rllib_mbmpo.model.rollouts import KnownFunctions
+from rllib_mbmpo.model.learned_model import KnownFunctions
 from tests.helpers import Run, small
 from tests.toy_envs import Lag
 

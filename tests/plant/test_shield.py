@@ -1,5 +1,7 @@
 """What keeps real steps within the limits while a run learns."""
 
+from copy import copy
+
 import pytest
 import torch
 
@@ -52,7 +54,7 @@ def test_a_reckless_policy_retreats_in_time_and_no_further_than_it_must(agent):
 @pytest.mark.parametrize("share", [0.0, 1.0])
 def test_only_a_policy_that_shares_control_overrules_the_baseline(agent, share, monkeypatch):
     monkeypatch.setattr(agent.policy, "forward", flat_out)
-    baseline = Baseline(lambda obs: [1.0], agent.obs, agent.action)
+    baseline = Baseline(lambda obs: [1.0], agent.obs, agent.action, copy)
     controller = BlendingController(baseline, agent.policy, share, agent.ensemble, seed=0)
     assert (peak(agent, controller.act) < LIMIT) == bool(share)
 

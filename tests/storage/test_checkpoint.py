@@ -24,7 +24,7 @@ def folder(tmp_path):
 
 def test_it_is_plain_arrays_and_json(folder):
     with np.load(folder / FILE_NAME, allow_pickle=False) as archive:
-        assert json.loads(archive[DESCRIPTION])["format_version"] == 3
+        assert json.loads(archive[DESCRIPTION])["format_version"] == 4
         assert archive["data/obs"].shape == (30, 1)
         assert all(archive[name].dtype != object for name in archive if name != DESCRIPTION)
 

@@ -48,15 +48,22 @@ def test_it_begins_with_the_first_step_and_moves_to_each_checkpoint(tmp_path):
     assert (rewards(tmp_path / "a"), rewards(tmp_path / "b")) == ([1] * 3, [1] * 6)
 
 
-def test_only_a_voluntary_close_gives_up_unsaved_steps():
-    with Run(POINT) as run:
-        step(run, 2)
-    assert not homeless()
+def test_a_close_keeps_unsaved_steps_in_little_space_and_is_not_announced(recwarn):
+    with Run(POINT, {}) as run:
+        step(run, 40)
+    Run(POINT)
+    assert rewards(homeless()[0]) == [1] * 40 and not recwarn
+    assert sum(path.stat().st_size for path in homeless()[0].rglob("*")) < 100_000
+
+
+def test_a_run_that_died_is_announced_once_and_its_journal_goes_with_a_save(recwarn):
     with pytest.raises(ZeroDivisionError), Run(POINT) as run:
         step(run, 2).learn() and 1 / 0
     with pytest.warns(MBMPOWarning, match="1 earlier run") as said:
         Run(POINT)
     folder = re.search(r"Trainer.load\('(.*?)'\)", str(said[0].message))[1]
+    Run(POINT)
+    assert not recwarn
     with Run.load(folder) as again:
         assert step(again, 1).learn()["training_iteration"] == 2
     assert rewards(folder) == [1] * 3

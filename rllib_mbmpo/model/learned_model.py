@@ -12,8 +12,9 @@ from torch import Tensor
 
 from rllib_mbmpo.data.episodes import Transitions, as_float
 from rllib_mbmpo.data.window import Window
-from rllib_mbmpo.model.ensemble import Ensemble, snapped
+from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.rewards import Failure
+from rllib_mbmpo.model.rollout import PerStep, Walk, replaying, rollout
 from rllib_mbmpo.model.terminations import TerminalRewards
 
 Act = Callable[[Tensor], Tensor]  # From states [N, S] to actions [N, A].
@@ -27,6 +28,13 @@ class KnownFunctions(NamedTuple):
 
     reward: Reward | None = None
     termination: Callable[[Tensor], Tensor] | None = None
+
+    def batched_reward(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
+        """Is `reward` for any leading axes."""
+        assert self.reward
+        return self.reward(*(x.flatten(0, -2) for x in (obs, action, next_obs))).view(
+            obs.shape[:-1]
+        )
 
     def rewards_of(self, steps: Transitions) -> np.ndarray:
         """Returns what `reward` gives for real `steps`; 0 where that is not finite."""
@@ -57,18 +65,6 @@ class Optimism:
     relief: float = 0.0
     bearable: float = 0.0
     limit: float = 2.0
-
-
-class Walk(NamedTuple):
-    """Each step's parts, [K, N, H, ...], and where the last one led, [K, N, S]. See `Paths`."""
-
-    states: Tensor
-    estimates: Tensor
-    actions: Tensor
-    outputs: Tensor
-    next_obs: Tensor
-    last_state: Tensor
-    last_estimate: Tensor
 
 
 class Paths(NamedTuple):
@@ -157,51 +153,28 @@ class LearnedModel:
         """Draws what `roll_out` needs for `shape` = (K, N, H), on the CPU."""
         return self.ensemble.noise(shape, generator)
 
-    @torch.no_grad()
+    @torch.inference_mode()  # The loop is bound by the cost per call, not by arithmetic.
     def walk(
         self,
         members: Tensor,
         starts: Tensor,
-        act: Callable[[Tensor, int], Tensor],
+        act: PerStep,
         length: int,
         noise: Tensor | None = None,
         outside: Tensor | None = None,
     ) -> Walk:
         """Is `roll_out` without the rewards and ends."""
-        ensemble, window = self.ensemble, self.window
-        layers = ensemble.members(members)
-        step_noises = [None] * length if noise is None else noise.unbind(2)
-        state, estimate, reward, steps = starts, starts, starts[..., 0], []
-        is_filtered = noise is not None and bool(ensemble.gain.lt(1).any())
-        has_flags = bool(ensemble.flag_values.any())
-        with torch.inference_mode():  # This loop is bound by the cost per call, not by arithmetic.
-            for step, step_noise in enumerate(step_noises):
-                action = act(state, step)
-                outputs = ensemble.forward(layers, estimate, action)
-                next_obs = ensemble.next_obs(outputs, estimate, step_noise)
-                if has_flags:
-                    next_obs = snapped(next_obs, window.latest(state), ensemble.flag_values)
-                if outside is not None and window.exogenous:
-                    next_obs[..., window.exogenous] = outside[:, :, step]
-                steps.append((state, estimate, action, outputs, next_obs))
-                if window.with_rewards:
-                    outcome = ensemble.outcome(outputs, estimate, action, next_obs)
-                    reward = self._reward(outcome, state, action, next_obs)
-                state = window.shift(state, action, reward, next_obs)
-                if is_filtered:
-                    settled = ensemble.next_obs(outputs, estimate).lerp(next_obs, ensemble.gain)
-                    estimate = window.shift(estimate, action, reward, settled)
-                else:
-                    estimate = state
-        columns = (torch.stack(column, dim=2) for column in zip(*steps, strict=True))
-        return Walk._make([*columns, state, estimate])
+        ensemble, known = self.ensemble, self.known
+        reward_fn = (lambda _, *step: known.batched_reward(*step)) if known.reward else None
+        layers, correct = ensemble.members(members), replaying(ensemble, outside)
+        return rollout(ensemble, layers, starts, act, length, noise, correct, reward_fn=reward_fn)
 
     @torch.no_grad()
     def roll_out(
         self,
         members: Tensor,
         starts: Tensor,
-        act: Callable[[Tensor, int], Tensor],
+        act: PerStep,
         length: int,
         noise: Tensor | None = None,
         doubting: bool = False,
@@ -222,7 +195,10 @@ class LearnedModel:
         walk = self.walk(members, starts, act, length, noise, outside)
         states, estimates, actions, outputs, next_obs = walk[:5]
         outcome = ensemble.outcome(outputs, estimates, actions, next_obs)
-        rewards = self._reward(outcome, states, actions, next_obs)
+        if self.known.reward is None:
+            rewards = ensemble.reward(outcome)
+        else:
+            rewards = self.known.batched_reward(window.latest(states), actions, next_obs)
         bonus = uncertainty = torch.zeros_like(rewards)
         others = None
         if doubting or self.shaping or self.optimism or window.limited:
@@ -248,7 +224,7 @@ class LearnedModel:
         valid = (terminated.cumsum(-1) == terminated) & (rewards.isfinite().cumprod(-1) > 0)
         return Paths(
             states=torch.cat([states, walk.last_state.unsqueeze(2)], dim=2),
-            actions=actions,
+            actions=actions.clone(),
             rewards=torch.where(valid, rewards, 0.0),
             bonus=bonus,
             terminated=terminated,
@@ -256,12 +232,6 @@ class LearnedModel:
             uncertainty=uncertainty,
             last_estimate=walk.last_estimate.clone(),
         )
-
-    def _reward(self, outcome: Tensor, state: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
-        if self.known.reward is None:
-            return self.ensemble.reward(outcome)
-        rows = (x.flatten(0, -2) for x in (self.window.latest(state), action, next_obs))
-        return self.known.reward(*rows).view(state.shape[:-1])
 
     def _bonus(self, own: Tensor, others: Tensor) -> Tensor:
         if hope := self.optimism:
