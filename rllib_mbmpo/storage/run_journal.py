@@ -13,6 +13,7 @@ from filelock import Timeout
 
 from rllib_mbmpo.config.privacy import is_withheld, masked
 from rllib_mbmpo.data.journal import OPEN_SUFFIX, JournalFile
+from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.errors import InputError, TrainingError, warn
 from rllib_mbmpo.storage import journal_folders
 from rllib_mbmpo.storage.archive import FILE_NAME
@@ -126,6 +127,7 @@ class RunJournal:
     def _lies_at_home(self) -> bool:
         return self._home is not None and self.folder == self._home.path / JOURNAL
 
+    @interrupts.held(firmly=True)  # Otherwise a lock could be taken, and forgotten.
     def _claim(self) -> HeldFolder:
         """Returns our journal, locked: the one that we left, the one that is due, or a new one."""
         if self._held and not self._held.path.exists():
@@ -143,18 +145,26 @@ class RunJournal:
             warn(f"The journal {self._named} is in use by another run. {outcome}")
             self._named = None
 
+    @interrupts.held(firmly=True)
     def _take_up(self) -> None:
         """Locks the journal that we resumed or closed, unless another run has written to it since."""
         if self._left is None:
             return
-        (journal, extent), self._left = self._left, None
+        (journal, extent), held = self._left, None
         with suppress(OSError):
-            self._held = HeldFolder(journal) if journal.exists() else None
-        if self._held and extent_of(journal) != extent:
-            self._held.release()
-            self._held = None
+            held = HeldFolder(journal) if journal.exists() else None
+        if held and extent_of(journal) != extent:
+            held.release()
+            held = None
+        try:
+            if held and self._name and (held.path / self._name).exists():
+                self._files = Segment(held.path / self._name).reopen()
+        except OSError:  # Nothing has changed, so the next call tries again.
+            if held:
+                held.release()
+            raise
+        self._held, self._left = held, None
         if (segment := self._segment) and segment.folder.exists():
-            self._files = segment.reopen()
             for other in Segment.all_in(journal):  # What a kill during a save has left.
                 if other.folder.name == self._about.replaces or other.folder > segment.folder:
                     other.delete()
