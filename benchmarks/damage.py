@@ -20,7 +20,7 @@ TRIES = 200
 
 def outcome_of_damage(run: Path, load: Callable[[Path], Trainer], rng: np.random.Generator) -> str:
     """Damages one file, loads the run, and mends the file again."""
-    expected = Checkpoint.of(load(run)._loop)
+    expected = Checkpoint.of(load(run)._run)
     suffixes = sorted({path.suffix for path in run.rglob("*") if path.is_file()} - {""})
     files = sorted(run.rglob(f"*{rng.choice(suffixes)}"))
     path = files[rng.integers(len(files))]
@@ -30,7 +30,7 @@ def outcome_of_damage(run: Path, load: Callable[[Path], Trainer], rng: np.random
     flipped = bytes([content[place] ^ (1 << rng.integers(8))])
     path.write_bytes(content[:place] + (flipped + content[place + 1 :]) * (rng.random() < 0.6))
     try:
-        found = Checkpoint.of(load(run)._loop)
+        found = Checkpoint.of(load(run)._run)
     except InputError as error:
         return "named" if str(path) in str(error) else f"not named: {error}"
     finally:

@@ -17,8 +17,7 @@ from benchmarks.cases import run_cases
 from examples.oven import SETTINGS, Oven
 from examples.sim_to_plant import Pendulum
 from rllib_mbmpo import Trainer, load_policy
-from rllib_mbmpo.deploy.actor import LoadedPolicy
-from rllib_mbmpo.deploy.loading import load_actor
+from rllib_mbmpo.control.serving import LoadedPolicy
 
 Unit = dict[str, Any]
 FLEET, UNSEEN = 8, 4
@@ -133,10 +132,10 @@ def checkpoints(trainer: Trainer, root: str) -> Iterator[str]:
 
 def unadapted(folder: str) -> LoadedPolicy:
     """Returns a fleet's meta-policy: its belief never leaves the prior."""
-    actor = load_actor(folder)
-    assert actor.observer.identifier
-    actor.observer.identifier.weights.zero_()
-    return LoadedPolicy(actor)
+    policy = load_policy(folder)
+    assert policy.controller.identifier
+    policy.controller.identifier.weights.zero_()
+    return policy
 
 
 def compare(family: Family, seed: int, with_rivals: bool = True) -> dict[str, Any]:

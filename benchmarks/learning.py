@@ -37,10 +37,11 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 def acting(trainer: Any, unit: str = "") -> Callable[[], Act]:
     """Adapts a trainer's present meta-policy to `judge`."""
-    from rllib_mbmpo.deploy.actor import Actor, LoadedPolicy
+    from rllib_mbmpo.control.serving import LoadedPolicy
 
     def new_episode() -> Act:
-        return LoadedPolicy(Actor.of(trainer._loop.agent, unit))
+        held = trainer._run.held
+        return LoadedPolicy(held.controller(unit), held.obs, held.action)
 
     return new_episode
 

@@ -21,7 +21,7 @@ from benchmarks.learning import ROOT, SEEDS
 from benchmarks.tasks import TASKS
 from rllib_mbmpo import Trainer, load_model
 from rllib_mbmpo.algorithm.agent import Agent
-from rllib_mbmpo.algorithm.exploration import real_action
+from rllib_mbmpo.control.exploration import real_action
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.model.bands import forecast
@@ -75,7 +75,7 @@ def new_stretches(name: str, agent: Agent) -> tuple[np.ndarray, np.ndarray]:
 def measure(name: str, seed: int) -> dict[str, Any]:
     """Returns one run's figures."""
     trainer, reported = Trainer(TASKS[name].make, seed=seed), []
-    agent = trainer._loop.agent
+    agent = trainer._run.agent
     plain = PlainEnsemble(agent, seed)
     while len(agent.buffer) < STEPS[name]:
         reported.append(trainer.train()["dynamics"]["validation_error"])

@@ -47,7 +47,10 @@ def run(bias: float, method: str, seed: int) -> list[dict[str, float]]:
     """Returns one learning curve."""
     task, rows, seconds = TASKS["pendulum"], [], 0.0
     trainer = Trainer(task.make, seed=seed, **METHODS[method])
-    ensemble, generator = trainer._loop.agent.ensemble, torch.Generator().manual_seed(seed)
+    ensemble, generator = (
+        trainer._run.held.state.dynamics.ensemble,
+        torch.Generator().manual_seed(seed),
+    )
     ensemble.__class__ = Biased
     torch.manual_seed(seed)
     for _ in range(ITERATIONS):

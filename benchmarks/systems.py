@@ -42,9 +42,9 @@ def _config(**settings: Any) -> MBMPOConfig:
 
 
 def _random_steps(episodes: int, seed: int = 0) -> tuple[Transitions, Any]:
-    loop = Trainer("Pendulum-v1", seed=5000 + seed, train_batch_size=200 * episodes)._loop
+    loop = Trainer("Pendulum-v1", seed=5000 + seed, train_batch_size=200 * episodes)._run
     list(loop.collect())
-    return loop.agent.buffer.data, loop.runners.simulator
+    return loop.buffer.data, loop.runners.simulator
 
 
 def parallel_sampling() -> None:
@@ -103,7 +103,7 @@ def memory() -> None:
         algo.train()
         if iteration in (10, 50, 100, 150, 200):
             stored = sum(
-                array.nbytes for array in vars(algo.trainer._loop.agent.buffer.data).values()
+                array.nbytes for array in vars(algo.trainer._run.held.buffer().data).values()
             )
             resident = psutil.Process().memory_info().rss
             print(
@@ -126,7 +126,7 @@ def _iterate_with(copies: int, seed: int) -> tuple[float, int]:
     """Returns the median of three iterations' seconds, and the most resident bytes after one."""
     work = {"num_maml_steps": 30, "dynamics_model": {"train_steps": 300}}  # Never cut short.
     (steps, _), trainer = _random_steps(10), Trainer("Pendulum-v1", seed=seed, **work)
-    agent, times, beside = trainer._loop.agent, [], []
+    agent, times, beside = trainer._run.agent, [], []
     agent.ledger.dataset.extend(Transitions.join([steps] * copies))
     trainer.train()  # The first one also scores the members on all that is new.
     for _ in range(3):
@@ -145,7 +145,7 @@ def large_log() -> None:
     def load(path: Path) -> tuple[float, Transitions]:
         trainer, start = Trainer("Pendulum-v1"), time.process_time()
         trainer.add_data(path)
-        return time.process_time() - start, trainer._loop.agent.buffer.data
+        return time.process_time() - start, trainer._run.held.buffer().data
 
     with tempfile.TemporaryDirectory() as folder:
         write_log(path := Path(folder, "log.csv"), steps)
@@ -226,8 +226,10 @@ def journal() -> None:
                 trainer = Trainer("Pendulum-v1", seed=0, journal=None if is_on else False)
                 start = time.perf_counter()
                 for _ in range(3):  # Learning would only add noise.
-                    list(trainer._loop.collect())
-                    trainer._loop.agent.fit_state.fitted_rows = len(trainer._loop.agent.buffer)
+                    list(trainer._run.collect())
+                    trainer._run.held.state.dynamics.findings.fitted_rows = len(
+                        trainer._run.held.buffer()
+                    )
                     trainer.save(Path(folder, "saved"))
                 seconds.append(time.perf_counter() - start)
         extra[is_on] = median(seconds)

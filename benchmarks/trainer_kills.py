@@ -73,7 +73,7 @@ def kill_and_recover(folder: Path, seed: int) -> dict[str, Any]:
             warnings.simplefilter("always")
             Trainer(ENV).close()
             named = re.findall(r"Trainer\.load\('(.*?)'\)", " ".join(str(w.message) for w in said))
-            agent = Trainer.load(folder / "saved" if has_save else named[0])._loop.agent
+            agent = Trainer.load(folder / "saved" if has_save else named[0])._run.agent
     finally:
         os.environ.clear()
         os.environ.update(before)

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from rllib_mbmpo.config.options import AUTOMATIC, FLAT, NESTED, as_options
+from rllib_mbmpo.config.options import FLAT, NESTED, as_options
 from rllib_mbmpo.config.settings import Settings
 
 PAGE = Path(__file__).parent.parent / "docs" / "config.md"
@@ -17,10 +17,9 @@ def table(sections: list[str]) -> str:
         listed, defaults = list(NESTED[sections[0]].values()), defaults[sections[0]]
     else:
         listed = [d for section in sections for d in FLAT.values() if d.section == section]
-    label = sections[0] + "[{!r}]" if sections[0] in NESTED else "{}"
     rows = []
     for d in listed:
-        default = "automatic" if label.format(d.name) in AUTOMATIC else f"`{defaults[d.name]!r}`"
+        default = "automatic" if d.is_automatic else f"`{defaults[d.name]!r}`"
         rows.append(f"| `{d.name}` | {default} | {d.help} | {d.takes} |\n")
     return "| Setting | Default | Meaning | Takes |\n|---|---|---|---|\n" + "".join(rows)
 

@@ -6,12 +6,12 @@ Importing this package registers "MBMPO" with Tune. Ray and torch load when they
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from rllib_mbmpo import importing, ray_hooks
+from rllib_mbmpo import ray_hooks
 
 if TYPE_CHECKING:
     from rllib_mbmpo.algorithm.objective import policy_loss
-    from rllib_mbmpo.deploy.loading import load_model, load_policy
     from rllib_mbmpo.diagnostics.check import check_env
+    from rllib_mbmpo.loading import load_model, load_policy
     from rllib_mbmpo.mbmpo import MBMPO, MBMPOConfig
     from rllib_mbmpo.model.loss import model_loss
     from rllib_mbmpo.trainer import Trainer
@@ -33,8 +33,8 @@ _HOMES = {
     "MBMPOConfig": "mbmpo",
     "Trainer": "trainer",
     "check_env": "diagnostics.check",
-    "load_model": "deploy.loading",
-    "load_policy": "deploy.loading",
+    "load_model": "loading",
+    "load_policy": "loading",
     "model_loss": "model.loss",
     "policy_loss": "algorithm.objective",
 }
@@ -45,5 +45,4 @@ ray_hooks.register_algorithm()
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with importing.quickly():
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -20,14 +20,13 @@ from typing import Any, NamedTuple
 import cloudpickle
 import psutil
 
-from rllib_mbmpo.algorithm.agent import Agent
-from rllib_mbmpo.config.options import as_options, labelled, parse, with_labelled
 from rllib_mbmpo.diagnostics.results import nested
 from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.env.runners import EpisodeRunner, LocalRunners
 from rllib_mbmpo.env.simulator import Simulator, without_env
 from rllib_mbmpo.errors import InputError, MBMPOWarning, warn
-from rllib_mbmpo.loop import Loop
+from rllib_mbmpo.run import Run
+from rllib_mbmpo.state import Holdings
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 
 IDLE_S = 120  # Without work, the process gives its memory back after this.
@@ -35,10 +34,9 @@ WATCH_S = 0.5  # Between its looks at whether its parent lives.
 
 
 class Learned(NamedTuple):
-    """The run after the iteration and without its steps, what it chose, its result and its warnings."""
+    """The run after the iteration and without its steps, its result and its warnings."""
 
     checkpoint: Checkpoint
-    chosen: dict[str, Any]
     result: dict[str, Any]
     messages: list[str]
 
@@ -46,24 +44,24 @@ class Learned(NamedTuple):
 class Background:
     """Runs one iteration at a time on a copy of a run, and then swaps what was learned in."""
 
-    def __init__(self, loop: Loop) -> None:
-        self._loop, self._starting = loop, threading.RLock()
+    def __init__(self, run: Run) -> None:
+        self._run, self._starting = run, threading.RLock()
         self._executor: Any = None
         self._running: Future[dict[str, Any]] | None = None
 
     def start(self) -> Future[dict[str, Any]]:
         """Returns the result to come. While an iteration is under way, that is its result."""
-        loop = self._loop
+        run = self._run
         with interrupts.held(), self._starting:
             if self._running and not self._running.done():
                 return self._running
-            with loop.exclusive():
-                loop.take_in_steps()
-                sent, agent = Checkpoint.of(loop), loop.agent
-            reply = self._submit(_request(sent, agent, loop.simulator))
+            with run.exclusive():
+                run.take_in_steps()
+                sent, held = Checkpoint.of(run), run.held
+            reply = self._submit(_request(sent, held, run.simulator))
             outcome = Future[dict[str, Any]]()
             outcome.set_running_or_notify_cancel()
-            reply.add_done_callback(partial(self._finish, agent, len(sent.account.scores), outcome))
+            reply.add_done_callback(partial(self._finish, held, len(sent.account.scores), outcome))
             self._running = outcome  # Only now is it sure to end.
         return outcome
 
@@ -86,17 +84,22 @@ class Background:
         return self._executor.submit(_learn, request)
 
     def _finish(
-        self, agent: Agent, num_scores: int, outcome: Future[dict[str, Any]], reply: Future[Learned]
+        self,
+        held: Holdings,
+        num_scores: int,
+        outcome: Future[dict[str, Any]],
+        reply: Future[Learned],
     ) -> None:
         try:
-            learned, loop = reply.result(), self._loop
-            settings = parse(with_labelled(as_options(agent.settings), learned.chosen))
-            taught = learned.checkpoint.agent(settings, agent.ledger).to(agent.device)
-            with loop.exclusive():
-                if loop.agent is agent:  # No other run has been restored meanwhile.
-                    loop.agent, loop.progress = taught, learned.checkpoint.progress
-                    del agent.ledger.account.scores[:num_scores]  # The result reports those.
-                    loop.own.take_over()
+            learned, run = reply.result(), self._run
+            state = learned.checkpoint.holdings(held.settings).state.to(
+                held.state.dynamics.codes.device
+            )
+            with run.exclusive():
+                if run.held is held:  # No other run has been restored meanwhile.
+                    held.state, run.progress = state, learned.checkpoint.progress
+                    del held.ledger.account.scores[:num_scores]  # The result reports those.
+                    run.own.take_over()
             for message in learned.messages:
                 warn(message)
             outcome.set_result(nested(learned.result))
@@ -106,7 +109,7 @@ class Background:
 
     def wait(self) -> None:
         """Returns once no iteration is under way; or at once, if that would need our own lock."""
-        if self._running and not self._loop.lock.is_ours:
+        if self._running and not self._run.lock.is_ours:
             wait([self._running])
 
     def close(self) -> None:
@@ -114,23 +117,23 @@ class Background:
         self.wait()
         executor, self._executor = self._executor, None
         if executor:
-            executor.shutdown(wait=not self._loop.lock.is_ours, kill_workers=True)
+            executor.shutdown(wait=not self._run.lock.is_ours, kill_workers=True)
 
 
-def _request(checkpoint: Checkpoint, agent: Agent, simulator: Simulator) -> bytes:
+def _request(checkpoint: Checkpoint, held: Holdings, simulator: Simulator) -> bytes:
     """Takes the functions along, and leaves the env here."""
-    given = agent.settings.environment
+    given = held.settings.environment
     reward, termination = (f and f.function for f in (simulator.reward, simulator.termination))
-    environment = without_env(given, agent.obs, agent.action, simulator.stated_horizon)
+    environment = without_env(given, held.obs, held.action, simulator.stated_horizon)
     settings = replace(
-        agent.settings,
+        held.settings,
         environment=replace(environment, reward_fn=reward, termination_fn=termination),
         initial_data=None,
         evaluation_interval=None,
         evaluation_config=None,
     )
     try:
-        return bytes(cloudpickle.dumps((checkpoint, settings, agent.device)))
+        return bytes(cloudpickle.dumps((checkpoint, settings, held.state.dynamics.codes.device)))
     except Exception as error:
         raise InputError(
             "learn(wait=False) sends the reward, the baseline and your other functions to another "
@@ -153,15 +156,11 @@ def _follow_parent(parent: int) -> None:
 def _learn(request: bytes) -> Learned:
     checkpoint, settings, device = pickle.loads(request)
     runners = LocalRunners(EpisodeRunner(lambda _: Simulator(settings.environment), settings))
-    agent = checkpoint.agent(settings).to(device)
-    loop = Loop(agent, runners)
-    loop.continue_from(agent, checkpoint.progress)
+    held = checkpoint.holdings(settings)
+    held.state.to(device)
+    run = Run(held, runners)
+    run.continue_from(held, checkpoint.progress)
     with warnings.catch_warnings(record=True, action="always", category=MBMPOWarning) as caught:
-        result = loop.iterate(loop.learn, lambda: None)
-    options = labelled(as_options(agent.settings))
-    return Learned(
-        Checkpoint.of(loop).without("data/"),
-        {label: options[label] for label in agent.left_open},
-        result,
-        [str(each.message) for each in caught if each.category is MBMPOWarning],
-    )
+        result = run.iterate(run.learn, lambda: None)
+    messages = [str(each.message) for each in caught if each.category is MBMPOWarning]
+    return Learned(Checkpoint.of(run).without("data/"), result, messages)

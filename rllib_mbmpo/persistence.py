@@ -17,8 +17,7 @@ from rllib_mbmpo.config.sources import sources_of
 from rllib_mbmpo.data.entries import check_name_order
 from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.errors import warn
-from rllib_mbmpo.loop import Loop
-from rllib_mbmpo.plant.drift import watch
+from rllib_mbmpo.run import Run
 from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike
 from rllib_mbmpo.storage.former import keep_former
 from rllib_mbmpo.storage.locations import folder_for, location_of
@@ -40,20 +39,20 @@ class Persistence:
     """Keeps a run's real steps and what it has learned on disk.
 
     Attributes:
-        loop: The run.
+        run: The run.
         journal: Holds the steps that its last checkpoint lacks.
     """
 
     how_to_resume: str | None = "Trainer.load"
 
     def __init__(
-        self, loop: Loop, journal: JournalSetting, wanted: Settings, given: Collection[str]
+        self, run: Run, journal: JournalSetting, wanted: Settings, given: Collection[str]
     ) -> None:
         """`wanted` are the settings that a restored run goes on with; `given` labels the user's."""
-        self.loop, self.journal = loop, RunJournal(journal, loop)
+        self.run, self.journal = run, RunJournal(journal, run)
         self._wanted, self._given = wanted, given
         self._initial_logs: list[Reading] = []  # Kept until training, for a restore to add again.
-        loop.keep_journal(self.journal)
+        run.keep_journal(self.journal)
         weakref.finalize(self, _release, self.journal)
 
     def start(self, resumed: Resumption | None) -> None:
@@ -61,7 +60,7 @@ class Persistence:
         if resumed:
             self.restore(resumed.checkpoint, resumed)
         else:
-            check_name_order(self.loop.agent.obs, self.loop.agent.action)
+            check_name_order(self.run.held.obs, self.run.held.action)
             self._initial_logs = self._read(self._wanted.initial_data)
             self._add(self._initial_logs)
 
@@ -69,8 +68,8 @@ class Persistence:
         self, checkpoint: Checkpoint, resumed: Resumption | None, source: Path | None = None
     ) -> None:
         """Goes on from `checkpoint`, which was read in the folder `source`, and adds any new log."""
-        with self.loop.exclusive():
-            checkpoint.restore(self.loop, self._wanted, self._given)
+        with self.run.exclusive():
+            checkpoint.restore(self.run, self._wanted, self._given)
             self.journal.follow(checkpoint, resumed, source)
         if (
             not self._initial_logs
@@ -89,24 +88,24 @@ class Persistence:
             return []
         from rllib_mbmpo.logs import adding  # pandas is slow to import.
 
-        return adding.read(sources_of(given), self.loop.agent, self.loop.simulator)
+        return adding.read(sources_of(given), self.run.held, self.run.simulator)
 
     def _add(self, readings: list[Reading]) -> int:
         if not readings:
             return 0
         from rllib_mbmpo.logs import adding
 
-        with self.loop.exclusive(), self.journal.changing():
-            agent = self.loop.agent
-            watch(agent)
-            added = adding.add(readings, agent.ledger.dataset, agent.obs.columns)
-            watch(agent, is_logged=True)
+        with self.run.exclusive(), self.journal.changing():
+            held = self.run.held
+            held.watch()
+            added = adding.add(readings, held.ledger.dataset, held.obs.columns)
+            held.watch(is_logged=True)
         return added
 
     def save(self, folder: PathLike, is_rescue: bool = False) -> str:
         """Writes the present state into `folder`, lets the journal go, and returns where it is."""
-        with self.loop.exclusive():
-            checkpoint, location = Checkpoint.of(self.loop), location_of(folder)
+        with self.run.exclusive():
+            checkpoint, location = Checkpoint.of(self.run), location_of(folder)
             with (
                 self.journal.handing_over(checkpoint, location, is_rescue),
                 self.staging(checkpoint, location) as local,
@@ -130,7 +129,7 @@ class Persistence:
     @contextmanager
     def rescuing(self) -> Iterator[None]:
         """Saves the steps, logs and learning that an error or a signal in the block would lose."""
-        run, self._initial_logs = self.loop, []
+        run, self._initial_logs = self.run, []
         with run.lock():
             try:
                 with interrupts.deferred():
@@ -165,12 +164,12 @@ class Persistence:
 
     def close(self, may_rescue: bool = True) -> None:
         """Brings the journal up to date, and unlocks it. After an exception, the run is saved too."""
-        with self.loop.exclusive():
+        with self.run.exclusive():
             try:
                 if may_rescue and sys.exception() and self.journal.is_unsaved:
                     with suppress(Exception):  # The journal still has the steps.
                         self.rescue()
-                if self.loop.recorder.is_behind and self.journal.is_begun:
+                if self.run.recorder.is_behind and self.journal.is_begun:
                     self.journal.begin()
             finally:
                 self.journal.release(has_died=bool(sys.exception()) or _is_crashing())

@@ -177,17 +177,6 @@ def on_this_machine() -> Iterator[None]:
             del os.environ[key]
 
 
-def let_trials_inherit_the_environment() -> None:
-    """Call it before starting a local Ray, whose workers then have this process's variables.
-
-    Tune would send them as a runtime env. That rules out the workers which are up, and takes a second.
-    """
-    from ray.tune.execution import class_cache
-
-    os.environ.update(class_cache.DEFAULT_ENV_VARS)
-    class_cache.DEFAULT_ENV_VARS, class_cache.ENV_VARS_TO_PROPAGATE = {}, set()
-
-
 @contextmanager
 def seeding_plainly() -> Iterator[None]:
     """Keeps RLlib's seeding from turning on `torch.use_deterministic_algorithms` for the process.

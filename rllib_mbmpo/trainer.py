@@ -11,9 +11,10 @@ from typing import Any, Literal, Self, overload
 import gymnasium as gym
 import torch
 
-from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.background import Background
 from rllib_mbmpo.config import options
+from rllib_mbmpo.config.absent import Absent
+from rllib_mbmpo.config.choosing import for_new_run
 from rllib_mbmpo.config.settings import EnvSettings, Settings
 from rllib_mbmpo.config.sources import absolute, anchored
 from rllib_mbmpo.data.entries import without_restated
@@ -22,8 +23,9 @@ from rllib_mbmpo.diagnostics.results import nested
 from rllib_mbmpo.env.runners import EpisodeRunner, LocalRunners
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import warn
-from rllib_mbmpo.loop import Loop
 from rllib_mbmpo.persistence import Persistence, journal_setting
+from rllib_mbmpo.run import Run
+from rllib_mbmpo.state import Holdings
 from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike
 from rllib_mbmpo.storage.journal_folders import announce_left_behind
 from rllib_mbmpo.storage.locations import is_remote, location_of
@@ -34,7 +36,6 @@ from rllib_mbmpo.storage.resuming import (
     state_to_load,
     warn_of_resumption,
 )
-from rllib_mbmpo.storage.run import Absent
 from rllib_mbmpo.storage.run_folders import find_checkpoint
 from rllib_mbmpo.storage.stored_settings import FUNCTIONS, NETWORK_CODE
 
@@ -61,20 +62,18 @@ class Trainer:
         options.check_data_source(wanted)
         journal = journal_setting(wanted)
         resumed = resumption(journal) if journal else None
-        seeded = options.with_seed(wanted)
+        seeded = for_new_run(wanted, given)
         if resumed:
-            seeded = replace(wanted, seed=resumed.checkpoint.settings.seed)
+            seeded = replace(seeded, seed=resumed.checkpoint.settings.seed)
         runners = _runners(wanted.environment, seeded)
         try:
             simulator = runners.simulator
-            agent = Agent.choosing(
-                simulator.obs, simulator.action, seeded, given, simulator.horizon
-            )
-            self._take(Persistence(_new_loop(agent, runners), journal, wanted, given))
+            held = Holdings.new(simulator.obs, simulator.action, seeded)
+            self._take(Persistence(_new_run(held, runners), journal, wanted, given))
             self._persistence.start(resumed)
             if resumed:
                 warn_of_resumption(resumed)
-            with self._loop.evaluating():  # An evaluation env that cannot work is refused now.
+            with self._run.evaluating():  # An evaluation env that cannot work is refused now.
                 pass
         except BaseException:
             runners.close()
@@ -117,16 +116,13 @@ class Trainer:
         try:
             if {"env", "observation_space", "action_space"} & set(given):
                 obs, action = runners.simulator.obs, runners.simulator.action
-            loop = _new_loop(Agent(obs, action, wanted), runners)
-            loop.absent = absent
-            persistence = Persistence(loop, journal_setting(wanted), wanted, given)
+            run = _new_run(Holdings.new(obs, action, wanted, checkpoint.shapes), runners)
+            run.absent = absent
+            persistence = Persistence(run, journal_setting(wanted), wanted, given)
             source = None if resumed or is_remote(folder) else find_checkpoint(location_of(folder))
             persistence.restore(checkpoint, resumed, source)
-            reopened = options.labels(options.read_keywords(changes)[0], automatic=True)
-            loop.agent.left_open = sorted({*loop.agent.left_open, *reopened})
-            if "initial_data" in given and not checkpoint.lacks_log(
-                wanted
-            ):  # It may have grown, under the same name.
+            # A log may have grown, under the same name.
+            if "initial_data" in given and not checkpoint.lacks_log(wanted):
                 persistence.add_data(wanted.initial_data)
         except BaseException:
             runners.close()
@@ -142,8 +138,8 @@ class Trainer:
         return trainer
 
     def _take(self, persistence: Persistence) -> None:
-        self._persistence, self._loop = persistence, persistence.loop
-        self._background = Background(self._loop)
+        self._persistence, self._run = persistence, persistence.run
+        self._background = Background(self._run)
 
     def add_data(
         self, source: Any, obs: Any = None, action: Any = None, time: Any = None, **more: Any
@@ -164,8 +160,12 @@ class Trainer:
 
     def train(self) -> dict[str, Any]:
         """Collects real episodes, learns from all data, and returns the result of docs/metrics.md."""
-        self._loop.absent.check(options.FLAT)
-        return self._iterate(self._loop.training_step)
+        self._run.absent.check(options.FLAT)
+        return self._iterate(self._training_step)
+
+    def _training_step(self) -> None:
+        for share in self._run.collect():
+            self._run.learn(share)
 
     def act(self, obs: Any, explore: bool = True, unit: str | None = None) -> Any:
         """Returns the action to apply, within the action space. Report its outcome with `observe`.
@@ -177,10 +177,9 @@ class Trainer:
             explore: Whether to act as training does. If not, the meta-policy acts without noise.
             unit: In a fleet, whose observation it is. A new name joins the fleet.
         """
-        self._loop.absent.check(["baseline"] * explore)
-        with self._loop.exclusive():
-            agent = self._loop.agent
-            return self._loop.own.act(agent, obs, explore, agent.settings.unit(unit))
+        self._run.absent.check(["baseline"] * explore)
+        with self._run.exclusive():
+            return self._run.own.act(obs, explore, self._run.held.settings.unit(unit))
 
     def observe(
         self,
@@ -202,9 +201,9 @@ class Trainer:
                 what was asked.
             unit: As for `act`.
         """
-        with self._loop.exclusive():
-            agent, outcome = self._loop.agent, (next_obs, reward, terminated, truncated)
-            self._loop.own.observe(agent, *outcome, applied_action, agent.settings.unit(unit))
+        with self._run.exclusive():
+            outcome = (next_obs, reward, terminated, truncated, applied_action)
+            self._run.own.observe(*outcome, self._run.held.settings.unit(unit))
 
     @overload
     def learn(self, wait: Literal[True] = True) -> dict[str, Any]: ...
@@ -219,14 +218,14 @@ class Trainer:
             wait: If False, another process learns while `act` and `observe` go on, and the new policy
                 takes over when it is ready. A `Future` of the result is returned at once.
         """
-        loop = self._loop
-        loop.absent.check([*FUNCTIONS, *ENV_KEYS * loop.absent.uses_env_methods])
-        return self._iterate(loop.learn) if wait else self._background.start()
+        run = self._run
+        run.absent.check([*FUNCTIONS, *ENV_KEYS * run.absent.uses_env_methods])
+        return self._iterate(run.learn) if wait else self._background.start()
 
     def _iterate(self, training_step: Callable[[], None]) -> dict[str, Any]:
         self._background.wait()
         with self._persistence.rescuing():
-            return nested(self._loop.iterate(training_step, self._evaluate))
+            return nested(self._run.iterate(training_step, self._evaluate))
 
     def evaluate(self) -> dict[str, Any]:
         """Runs the deterministic meta-policy in the env. The steps count against the cap."""
@@ -234,8 +233,8 @@ class Trainer:
             return self._evaluate()
 
     def _evaluate(self) -> dict[str, Any]:
-        self._loop.absent.check([*ENV_KEYS, "evaluation_config"])
-        return self._loop.evaluate()
+        self._run.absent.check([*ENV_KEYS, "evaluation_config"])
+        return self._run.evaluate()
 
     def save(self, folder: PathLike) -> str:
         """Writes a checkpoint into `folder`, a path or a URI, and returns where it is.
@@ -251,8 +250,8 @@ class Trainer:
         """
         try:
             self._background.close()
-            self._loop.runners.close()
-            self._loop.evaluation_runners.close()
+            self._run.runners.close()
+            self._run.evaluation_runners.close()
         finally:
             self._persistence.close()
 
@@ -336,14 +335,14 @@ def _runners(
     return LocalRunners(EpisodeRunner(make, settings))
 
 
-def _new_loop(agent: Agent, runners: LocalRunners) -> Loop:
-    obs, action, settings = agent.obs, agent.action, agent.settings
-    agent.to(_device(settings))
+def _new_run(held: Holdings, runners: LocalRunners) -> Run:
+    obs, action, settings = held.obs, held.action, held.settings
+    held.state.to(_device(settings))
     if not settings.evaluates_elsewhere:
-        return Loop(agent, runners)
+        return Run(held, runners)
     env = replace(settings.evaluation_env, observation_space=obs.space, action_space=action.space)
     evaluating = EpisodeRunner(lambda _: Simulator(env, seed=settings.seed), settings)
-    return Loop(agent, runners, LocalRunners(evaluating))
+    return Run(held, runners, LocalRunners(evaluating))
 
 
 def _device(settings: Settings) -> torch.device:

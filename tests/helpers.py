@@ -14,6 +14,7 @@ from rllib_mbmpo.config.options import merged, parse
 from rllib_mbmpo.config.sources import sources_of
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import warn
+from rllib_mbmpo.learning import imagine_here
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 from tests.toy_envs import Point
 
@@ -50,27 +51,35 @@ class Run(Trainer):
     def __init__(self, env=Point, settings=SMALL_CONFIG, env_config=None, **more):
         super().__init__(env, **{"seed": 0, **settings, "env_config": env_config, **more})
 
-    loop = property(lambda self: self._loop)
-    agent = property(lambda self: self._loop.agent)
-    simulator = property(lambda self: self._loop.runners.simulator)
-    model = property(lambda self: self._loop.log.model)
-    steps = property(lambda self: self._loop.log.meta_steps)
-    report = property(lambda self: self._loop.log.fit)
+    held = property(lambda self: self._run.held)
+    ledger = property(lambda self: self.held.ledger)
+    buffer = property(lambda self: self.held.buffer())
+    settings = property(lambda self: self.held.values())
+    state = property(lambda self: self.held.state)
+    window = property(lambda self: self.state.window)
+    agent = property(lambda self: self.state.agent)
+    dynamics = property(lambda self: self.state.dynamics)
+    ensemble = property(lambda self: self.dynamics.ensemble)
+    findings = property(lambda self: self.dynamics.findings)
+    simulator = property(lambda self: self._run.runners.simulator)
+    # Of the round that `fit` has begun.
+    model = property(lambda self: self.round._model)
+    steps = property(lambda self: self.round._steps)
+    report = property(lambda self: self.round._metrics.identified.fit)
 
     def collect(self):
-        list(self.loop.collect())
+        list(self._run.collect())
 
     def fit(self):
+        """Collects and fits, and puts the state of that unfinished round in place."""
         self.collect()
-        self.loop.fit_ensemble()
+        self.round = self._run.fit_ensemble()
+        self.held.state = self.round._state
         return self
 
     def imagined(self):
         """Samples a meta-step."""
-        return self.loop.imagine_adapted(0)
-
-    def job(self):
-        return self.steps.job()
+        return imagine_here(self.steps.job(), self.model)
 
     def trained(self, iterations=1):
         for _ in range(iterations):
@@ -81,8 +90,8 @@ class Run(Trainer):
         return Path(self.save(folder))
 
     def change_meta(self, **values):
-        settings = self.agent.settings
-        self.agent.settings = replace(settings, meta=replace(settings.meta, **values))
+        settings = self.held.settings
+        self.held.settings = replace(settings, meta=replace(settings.meta, **values))
 
 
 JUDGED = {"evaluation_interval": 1, "evaluation_config": {"seed": 1000}}
@@ -102,16 +111,16 @@ def steps_to(trainer, target, limit):
 def read_log(source, obs, action, horizon=None, reward=None):
     """Returns the steps of one table, and warns as training would."""
     from rllib_mbmpo.logs import read_logs
-    from rllib_mbmpo.logs.table import Plant
+    from rllib_mbmpo.logs.table import Expected
 
-    (reading,) = read_logs(sources_of(source), Plant(obs, action, horizon, reward))
+    (reading,) = read_logs(sources_of(source), Expected(obs, action, horizon, reward))
     for message in reading.warnings:
         warn(message)
     return reading.steps
 
 
 def arrays_of(trainer):
-    return Checkpoint.of(trainer._loop).arrays
+    return Checkpoint.of(trainer._run).arrays
 
 
 def python(code, *arguments, **options):

@@ -66,9 +66,9 @@ def test_a_run_learns_as_on_the_cpu(case, tmp_path, monkeypatch):
         # After a few steps, most principal axes are down to rounding, which differs by device.
         patch.setattr(PreconditionedAdam, "_turn", lambda _: None)
         on_cpu, on_gpu = (Run(*CASES[case], num_gpus=gpus).trained() for gpus in (0, 1))
-    assert on_gpu.agent.device.type == "cuda"
-    for name in ("agent/ensemble.weights", "agent/policy.weights"):
-        assert np.median(np.abs(arrays_of(on_cpu)[name] - arrays_of(on_gpu)[name])) < 1e-4
+    assert on_gpu.dynamics.codes.device.type == "cuda"
+    for name in ("state/dynamics.ensemble.weights", "state/agent.policy.weights"):
+        assert np.quantile(np.abs(arrays_of(on_cpu)[name] - arrays_of(on_gpu)[name]), 0.99) < 1e-3
     on_gpu = Run(*CASES[case], num_gpus=1).trained()
     assert on_gpu.train()["training_iteration"] == 2
     on_gpu.trained().evaluate()
@@ -83,20 +83,23 @@ def test_a_run_moves_between_devices_and_acts_in_a_loop_of_the_users(tmp_path):
     assert np.isfinite(load_model(tmp_path).predict([1.0], [[0.5]]).mean).all()
     for gpus, device in [(0, "cpu"), (1, "cuda")]:
         loaded = Run.load(tmp_path, Point, num_gpus=gpus)
-        assert (loaded.agent.device.type, loaded.train()["training_iteration"]) == (device, 2)
+        assert (loaded.dynamics.codes.device.type, loaded.train()["training_iteration"]) == (
+            device,
+            2,
+        )
 
 
 def test_a_new_unit_joins_a_fleet(tmp_path):
     folder = Run(*CASES["fleet"], num_gpus=1).trained(2).saved(tmp_path)
     joined = Run.load(folder, Lag, units={"c": {"gain": 0.5}}, num_gpus=1).trained(2)
-    assert joined.agent.code_of("c").is_cuda
+    assert joined.dynamics.code_of("c", joined.ledger).is_cuda
 
 
 def test_it_learns_from_a_log_alone(tmp_path):
     spaces = {"observation_space": Point.observation_space, "action_space": Point.action_space}
-    write_log(tmp_path / "log.npz", Run().trained(3).agent.buffer.data)
+    write_log(tmp_path / "log.npz", Run().trained(3).buffer.data)
     given = {"initial_data": tmp_path / "log.npz", "max_real_steps": 0, **spaces}
-    assert Run(None, num_gpus=1, **given).trained(2).agent.policy_state.updates
+    assert Run(None, num_gpus=1, **given).trained(2).agent.record.updates
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
@@ -109,7 +112,7 @@ class TestOnARealGPU:
         run = Run(num_gpus=1).trained()
         resumed = Run.load(run.save(tmp_path), Point, num_gpus=1, journal=False)
         first, second = (
-            arrays_of(each.trained())["agent/policy.weights"] for each in (run, resumed)
+            arrays_of(each.trained())["state/agent.policy.weights"] for each in (run, resumed)
         )
         np.testing.assert_array_equal(first, second)
 
@@ -120,7 +123,7 @@ class TestOnARealGPU:
             obs = np.clip(obs + 0.5 * run.act(obs), -5, 5)
             run.observe(obs, -abs(obs[0]))
         assert pending.result()["training_iteration"] == 2
-        assert run.agent.device.type == "cuda"
+        assert run.dynamics.codes.device.type == "cuda"
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Seeded runs with the default settings. benchmarks/ has the figures over several seeds."""
 
+from itertools import islice
+
 import pytest
 
 from benchmarks.tasks import TASKS
@@ -11,20 +13,31 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    ("task", "history", "steps"),
+    ("task", "steps"),
     [
-        ("padded-cartpole", 1, 3_000),  # It has six entries, and an end to avoid.
-        ("mountaincar", 1, 3_000),
-        pytest.param("messy-pendulum", 1, 2_000, marks=pytest.mark.thorough),
-        pytest.param("blind-cartpole", 4, 4_000, marks=pytest.mark.thorough),
-        pytest.param("noisy-pendulum", 1, 3_000, marks=pytest.mark.thorough),
+        ("padded-cartpole", 1_500),  # It has six entries, and a termination to avoid.
+        ("mountaincar", 1_500),
+        ("pendulum", 800),
+        pytest.param("messy-pendulum", 1_000, marks=pytest.mark.thorough),
+        pytest.param("blind-cartpole", 2_000, marks=pytest.mark.thorough),
+        pytest.param("noisy-pendulum", 2_400, marks=pytest.mark.thorough),
     ],
 )
-def test_solves(task, history, steps):
-    trainer = Trainer(TASKS[task].make, seed=0, history_length=history, **JUDGED)
-    assert steps_to(trainer, TASKS[task].target, steps) <= steps
+def test_two_of_three_seeds_solve(task, steps):
+    trainers = (Trainer(TASKS[task].make, seed=seed, **JUDGED) for seed in range(3))
+    solved = filter(lambda trainer: steps_to(trainer, TASKS[task].target, steps) <= steps, trainers)
+    assert len(list(islice(solved, 2))) == 2
 
 
+def test_a_robot_with_eleven_entries_learns_to_hop():
+    """Random actions earn 20, and none 150."""
+    trainer = Trainer("Hopper-v5", seed=0)
+    while trainer.train()["num_env_steps_sampled_lifetime"] < 2_500:
+        pass
+    assert trainer.evaluate()["env_runners"]["episode_return_mean"] > 250
+
+
+@pytest.mark.thorough
 def test_a_solved_task_stays_solved():
     trainer = Trainer("Pendulum-v1", seed=0, **JUDGED)
     assert steps_to(trainer, -200, 2_000) <= 2_000
@@ -41,7 +54,7 @@ def test_the_lstm_balances_a_pole_whose_speed_it_cannot_see():
 @pytest.mark.thorough
 def test_learns_from_a_log_alone(tmp_path):
     logger = Run("Pendulum-v1", seed=0, train_batch_size=2_000).fit()
-    write_log(tmp_path / "log.npz", logger.agent.buffer.data)
+    write_log(tmp_path / "log.npz", logger.buffer.data)
     trainer = Trainer("Pendulum-v1", seed=0, max_real_steps=0, initial_data=tmp_path / "log.npz")
     assert [trainer.train()["num_real_steps_lifetime"] for _ in range(3)] == [0] * 3
     judge = Trainer.load(trainer.save(tmp_path), max_real_steps=None, **JUDGED)

@@ -63,24 +63,17 @@ def test_rays_daemons_can_be_kept_out_of_our_process_group():
     daemon.kill()
 
 
-def test_a_local_ray_can_do_without_idle_daemons_and_runtime_envs():
+def test_a_local_ray_can_do_without_idle_daemons():
     program = """
 import os, psutil, ray
-from ray.tune.execution.class_cache import _ActorClassCache
 from rllib_mbmpo import ray_hooks
 
-class Trial:
-    def variable(self):
-        return os.environ["PL_DISABLE_FORK"], ray.get_runtime_context().runtime_env.env_vars()
-
-ray_hooks.let_trials_inherit_the_environment()
 with ray_hooks.without_idle_daemons():
     ray.init(address="local", num_cpus=1, include_dashboard=False)
 scripts = {os.path.basename(w) for c in psutil.Process().children() for w in c.cmdline()}
-print(ray.get(_ActorClassCache().get(Trial).remote().variable.remote()), end=" ")
 print(sorted(scripts & {"dashboard.py", "log_monitor.py", "monitor.py"}))
 """
-    assert python(program).strip().endswith("('1', {}) ['log_monitor.py']")
+    assert python(program).strip().endswith("['log_monitor.py']")
 
 
 def test_it_is_known_beforehand_whether_a_cluster_would_be_joined(monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 from rllib_mbmpo import MBMPO, MBMPOConfig, Trainer, load_model, load_policy
 from rllib_mbmpo.errors import InputError, MBMPOWarning
 from rllib_mbmpo.storage.checkpoint import Checkpoint
-from rllib_mbmpo.storage.migrations import RENAMED_ARRAYS
+from rllib_mbmpo.storage.migrations import renamed
 from tests.helpers import DATA, arrays_of, assert_same_arrays
 
 # Each folder holds 2 iterations of 20 Pendulum steps. actions.json has what its writer did.
@@ -25,9 +25,9 @@ def assert_acts_as_it_did(folder, act):
 def assert_whole_and_trains_on(folder, trainer, train):
     with np.load(folder / "mbmpo_state.npz") as archive:
         stored = {
-            RENAMED_ARRAYS.get(name, name): archive[name]
+            renamed(name): archive[name]
             for name in archive
-            if "/" in name and "kl_coeffs" not in name
+            if "/" in name and "kl_coeffs" not in name and "averaging" not in name
         }
     arrays = arrays_of(trainer)
     assert_same_arrays({name: arrays[name] for name in stored}, stored)
@@ -91,8 +91,8 @@ def test_format_1_needs_its_env_to_train_and_says_what_it_cannot_know(tmp_path):
 
 
 def test_format_1_keeps_the_defaults_of_its_time():
-    settings = Checkpoint.read(DATA / "format-1" / "plain").settings
-    assert settings.dynamics.fcnet_hiddens == (64, 64) and not settings.dynamics.probabilistic
+    shapes = Checkpoint.read(DATA / "format-1" / "plain").shapes
+    assert shapes.member_hiddens == (64, 64) and not shapes.architecture.process_noise
 
 
 @pytest.mark.parametrize("folder", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")

@@ -24,7 +24,7 @@ def distance(obs, action, next_obs):
 def test_it_takes_the_keys_of_a_2023_file_and_names_those_without_effect():
     (experiment,) = read_experiments(DATA / "cartpole-2023.yaml")
     with pytest.warns(MBMPOWarning, match="num_envs_per_env_runner.*num_env_runners"):
-        settings = Run(experiment.env, experiment.config).agent.settings
+        settings = Run(experiment.env, experiment.config).settings
     assert (settings.meta.lambda_, settings.network.fcnet_hiddens) == (1.0, (32, 32))
 
 
@@ -126,7 +126,7 @@ def test_entries_go_by_their_names(tmp_path):
     with pytest.warns(MBMPOWarning, match="level = nan"):
         run = Run(Faulty, env_config=env_config | {"at": [8]}, **names).trained()
     loaded = Run.load(run.save(tmp_path))
-    assert (loaded.agent.obs.names, loaded.agent.action.names) == (["level"], ["valve"])
+    assert (loaded.held.obs.names, loaded.held.action.names) == (["level"], ["valve"])
     loaded.act([0.0])
     with pytest.raises(InputError, match="level = inf"):
         loaded.observe([np.inf], 0.0)
@@ -178,10 +178,10 @@ def test_a_loaded_run_takes_named_entries_again(tmp_path, key):
     with Trainer(**spaces, **named) as trainer:
         trainer.save(tmp_path)
     with Trainer.load(tmp_path, **spaces, **named) as again:
-        assert again._loop.agent.settings.environment == trainer._loop.agent.settings.environment
+        assert again._run.held.settings.environment == trainer._run.held.settings.environment
     names = {"obs_names": [key, "y", "turn"]} if key == "renamed" else {}
     with Trainer.load(tmp_path, limits={key: (None, 4.0)}, **names) as changed:
-        limits = changed._loop.agent.settings.environment.limits
+        limits = changed._run.held.settings.environment.limits
         assert limits == {0: (None, 4.0), 1: (-5.0, None)}
 
 

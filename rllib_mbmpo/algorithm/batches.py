@@ -1,4 +1,4 @@
-"""The containers for imagined experience.
+"""The container for imagined experience.
 
 It is ordered [task, rollout, time, ...], written [T, R, H, ...] in docstrings, or [T, N, ...] once
 rollouts and time are merged. Masks mark what is valid, so nothing is split by a number from the config.
@@ -11,37 +11,6 @@ from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor
-
-
-@dataclass(frozen=True)
-class Rollouts:
-    """Imagined steps. A rollout that is still valid at its last step is truncated there.
-
-    Attributes:
-        states: [T, R, H + 1, S]. The extra one is for bootstrapping.
-        features: The same, encoded, [T, R, H + 1, F].
-        samples: The policy's draws, before the action transform, [T, R, H, A].
-        outputs: The policy's outputs that they were drawn from, [T, R, H, D].
-        rewards: The env's reward, [T, R, H].
-        bonus: What disagreement, limits and moves add to it for learning, [T, R, H].
-        terminated: Whether the episode ends with this step, [T, R, H].
-        valid: False after a termination, and once the rollout is not trusted, [T, R, H].
-        uncertainty: How far the members have drifted apart, if that was asked for, [T, R, H].
-    """
-
-    states: Tensor
-    features: Tensor
-    samples: Tensor
-    outputs: Tensor
-    rewards: Tensor
-    bonus: Tensor
-    terminated: Tensor
-    valid: Tensor
-    uncertainty: Tensor
-
-    def returns(self) -> Tensor:
-        """Sums the env's reward over each rollout, [T, R]."""
-        return (self.rewards * self.valid).sum(-1)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from rllib_mbmpo.algorithm.policy import network_of
 from rllib_mbmpo.config.settings import NetworkSettings
 from rllib_mbmpo.nets.networks import MLP
 
-ROUNDING = 1e-6
+SCALE_RATE = 0.3
 
 
 class Critic(nn.Module):
@@ -17,19 +17,18 @@ class Critic(nn.Module):
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, width: int, settings: NetworkSettings, generator: torch.Generator) -> None:
+    def __init__(
+        self,
+        width: int,
+        settings: NetworkSettings,
+        generator: torch.Generator,
+        layer_norm: bool = True,
+    ) -> None:
         super().__init__()
-        self.network = network_of(settings, width, 1)
-        self.weights = nn.Parameter(self.network.initial(1, generator, last_gain=0.1))
+        self.network = network_of(settings, width, 1, layer_norm)
+        self.weights = nn.Parameter(self.network.initial(1, generator, last_scale=0.1))
         self.register_buffer("mean", torch.zeros(()))
         self.register_buffer("scale", torch.zeros(()))
-
-    @torch.no_grad()
-    def forget(self, generator: torch.Generator) -> None:
-        """Starts afresh, for when the reward has changed its meaning."""
-        self.weights.copy_(self.network.initial(1, generator, last_gain=0.1))
-        self.mean.zero_()
-        self.scale.zero_()
 
     @torch.no_grad()
     def forward(self, features: Tensor) -> Tensor:
@@ -51,13 +50,23 @@ class Critic(nn.Module):
         std, mean = torch.std_mean(targets, correction=0)
         std = std.clamp(min=1e-3 * mean.abs() + 1e-12)
         if self.scale > 0:
-            mean, std = self.mean.lerp(mean, 0.3), self.scale.lerp(std, 0.3)
+            mean, std = self.mean.lerp(mean, SCALE_RATE), self.scale.lerp(std, SCALE_RATE)
         if self.scale > 0 and isinstance(self.network, MLP):
             matrix, bias = self.network.unpack(self.weights)[-1]
             matrix *= self.scale / std
             bias.copy_((bias * self.scale + self.mean - mean) / std)
         self.mean.copy_(mean)
         self.scale.copy_(std)
+
+
+def centred(rewards: Tensor, terminated: Tensor, centre: float, gamma: float) -> Tensor:
+    """Returns rewards whose values are those of `rewards`, less b = centre / (1 - gamma).
+
+    That is r - (1 - gamma) * b - gamma * b * terminated. It changes no policy's rank, and spares the
+    critic from building up b by bootstrapping (Naik et al., 2024).
+    """
+    baseline = centre / max(1 - gamma, 1e-3)
+    return rewards - baseline * (1 - gamma + gamma * terminated)
 
 
 def advantages(
@@ -82,24 +91,19 @@ def advantages(
     return torch.where(valid, deltas, 0.0) @ weights
 
 
-def beside_siblings(gains: Tensor, valid: Tensor, group: int) -> Tensor:
-    """Subtracts from `gains` [T, R, H] the mean of the other rollouts that share their start.
+def beside_siblings(estimates: Tensor, valid: Tensor, group: int) -> Tensor:
+    """Subtracts from the advantage `estimates` [T, R, H] the mean of the others with the same start.
 
     Each run of `group` rollouts starts in one state, which only a model allows. They pass similar
     states, so the critic's errors there cancel. The others' noise is independent of a rollout's
     own actions, so their mean is a baseline and adds no bias.
     """
-    gains, valid = gains.unflatten(1, (-1, group)), valid.unflatten(1, (-1, group)).to(gains.dtype)
+    estimates, valid = (
+        estimates.unflatten(1, (-1, group)),
+        valid.unflatten(1, (-1, group)).to(estimates.dtype),
+    )
     others = (valid.sum(2, keepdim=True) - valid).clamp(min=1)
-    return (gains - (gains.sum(2, keepdim=True) - gains) / others).flatten(1, 2)
-
-
-def above_rounding(gains: Tensor, values: Tensor) -> Tensor:
-    """Zeroes those `gains` [T, N] that are within the rounding of the task's `values` [T, N].
-
-    Where no action makes a difference, standardising would turn that rounding into a gradient.
-    """
-    return gains * (gains.abs() > ROUNDING * values.abs().amax(1, keepdim=True))
+    return (estimates - (estimates.sum(2, keepdim=True) - estimates) / others).flatten(1, 2)
 
 
 def standardise(values: Tensor, mask: Tensor) -> Tensor:

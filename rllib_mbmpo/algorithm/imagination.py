@@ -1,4 +1,4 @@
-"""Rollouts inside the ensemble, for many tasks in one tensor pass."""
+"""Rollouts of the policy inside the ensemble, for many tasks in one tensor pass."""
 
 from __future__ import annotations
 
@@ -6,24 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from rllib_mbmpo.algorithm.batches import Batch, Rollouts
-from rllib_mbmpo.algorithm.critic import (
-    Critic,
-    above_rounding,
-    advantages,
-    beside_siblings,
-    standardise,
-)
+from rllib_mbmpo.algorithm.batches import Batch
+from rllib_mbmpo.algorithm.critic import Critic, advantages, beside_siblings, centred, standardise
 from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.config.settings import MetaSettings
-from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.seeds import torch_generator
-from rllib_mbmpo.model.learned_model import LearnedModel
+from rllib_mbmpo.model.learned_model import LearnedModel, Paths
+
+SIBLINGS = 4  # Rollouts that share a start state and the members' noise.
 
 
 @dataclass(frozen=True)
@@ -34,28 +27,29 @@ class ImaginationJob:
         policy: The meta-policy.
         context: Adapts it to each task, [T, C].
         critic: Its critic.
-        starts: Real states to start from, [T, R, S].
-        outside: The real exogenous entries that followed them, [T, R, H, X].
+        reward_centre: The critic's; see `centred`.
+        starts: The states to start from, [T, R, S].
+        exogenous: The real exogenous entries that followed them, [T, R, H, X].
         seed: Decides all noise. A rollout gets the same noise whichever share it is part of.
-        settings: Lengths, counts and rates.
-        rollouts: Which of each task's to do.
+        settings: The discount and the advantages' lambda.
+        rollouts: Which of each task's rollouts to do.
     """
 
     policy: Policy
     context: Tensor
     critic: Critic
+    reward_centre: float
     starts: Tensor
-    outside: Tensor
+    exogenous: Tensor
     seed: int
     settings: MetaSettings
     rollouts: slice = field(default_factory=lambda: slice(None))
 
     def split(self, count: int) -> list[ImaginationJob]:
         """Shares the rollouts out, in order, over at most `count` jobs."""
-        group = self.settings.rollouts_per_start
-        groups = self.starts.shape[1] // group
+        groups = self.starts.shape[1] // SIBLINGS
         count = min(count, groups)
-        ends = pairwise(group * (groups * index // count) for index in range(count + 1))
+        ends = pairwise(SIBLINGS * (groups * index // count) for index in range(count + 1))
         return [replace(self, rollouts=slice(*pair)) for pair in ends]
 
 
@@ -67,7 +61,7 @@ class MetaBatch:
         batch: The steps.
         returns: The sum of the env's rewards, [T, R].
         last_states: [T, R, S].
-        goes_on: Whether the episode has not ended there, [T, R].
+        goes_on: Whether the episode has not terminated there, [T, R].
     """
 
     batch: Batch
@@ -79,28 +73,9 @@ class MetaBatch:
     def join(cls, parts: Sequence[MetaBatch]) -> MetaBatch:
         """Undoes `ImaginationJob.split`, and gives each task's advantages mean 0 and std 1."""
         batch = Batch.join([part.batch for part in parts])
-        gains = above_rounding(batch.advantages, batch.value_targets * batch.mask)
-        batch = replace(batch, advantages=standardise(gains, batch.mask))
+        batch = replace(batch, advantages=standardise(batch.advantages, batch.mask))
         rest = ((part.returns, part.last_states, part.goes_on) for part in parts)
         return cls(batch, *(torch.cat(each, dim=1) for each in zip(*rest, strict=True)))
-
-
-def draw_noise(
-    policy: Policy,
-    model: LearnedModel,
-    shape: tuple[int, ...],
-    generator: torch.Generator,
-    group: int = 1,
-) -> Tensor:
-    """Draws the noise of the policy and of the members for `shape` = (T, R, H).
-
-    Each run of `group` rollouts meets common random numbers, so that their actions alone set them apart.
-    """
-    tasks, count, length = shape
-    model_noise = model.noise((tasks, count // group, length), generator).repeat_interleave(
-        group, dim=1
-    )
-    return torch.cat([policy.head.noise(shape, generator), model_noise], dim=-1)
 
 
 @torch.no_grad()
@@ -109,67 +84,37 @@ def imagine(
     policy: Policy,
     weights: Tensor,
     starts: Tensor,
-    noise: Tensor,
-    outside: Tensor | None = None,
-    max_uncertainty: float | None = None,
-) -> Rollouts:
+    exogenous: Tensor,
+    model_noise: Tensor,
+    action_noise: Tensor | None = None,
+) -> tuple[Paths, Tensor, Tensor]:
     """Rolls each task's policy out in its member, number `task % model.size`.
 
     Args:
         model: Predicts what follows each action.
         policy: The network.
-        weights: Each task's policy weights, [T, P]; or [1, P] for all.
+        weights: Each task's policy weights, [T, P].
         starts: First states, [T, R, S].
-        noise: From `draw_noise`, [T, R, H, ...]. Its H is the rollouts' length.
-        outside: The exogenous entries to replay, [T, R, H, X].
-        max_uncertainty: A rollout is truncated with the step at which its uncertainty passes this.
+        exogenous: The entries to replay, [T, R, H, X]. Its H is the rollouts' length.
+        model_noise: From `Ensemble.noise`, [T, R, H, ...].
+        action_noise: From `ActionHead.noise`, [T, R, H, D]. Without it, the policy is deterministic.
+
+    Returns:
+        The paths; and the policy's outputs [T, R, H, D] and draws [T, R, H, A] along them.
     """
-    head, views, encode = policy.head, policy.unpack(weights), policy.encoder.forward
-    action_noise, model_noise = noise.tensor_split([head.width], dim=-1)
-    step_noises, outputs, samples = action_noise.unbind(2), [], []
+    head, views, device = policy.head, policy.unpack(weights), model.device
+    starts, exogenous, model_noise = (x.to(device) for x in (starts, exogenous, model_noise))
+    length, outputs, samples = exogenous.shape[2], [], []
+    noises = [None] * length if action_noise is None else action_noise.to(device).unbind(2)
 
     def act(state: Tensor, step: int) -> Tensor:
-        outputs.append(policy.outputs(views, encode(state)))
-        samples.append(head.sample(outputs[-1], views.log_std, step_noises[step]))
+        outputs.append(policy.outputs(views, policy.encoder.forward(state)))
+        samples.append(head.sample(outputs[-1], views.log_std, noises[step]))
         return head.to_env(samples[-1], policy.window.last_action(state))
 
-    members = torch.arange(len(starts), device=starts.device) % model.size
-    doubting = max_uncertainty is not None
-    paths = model.roll_out(members, starts, act, len(step_noises), model_noise, doubting, outside)
-    valid = paths.valid
-    if max_uncertainty is not None:
-        valid = valid & (F.pad(paths.uncertainty[..., :-1], (1, 0)) <= max_uncertainty)
-    return Rollouts(
-        states=paths.states,
-        features=policy.encoder(paths.states),
-        samples=torch.stack(samples, dim=2),
-        outputs=torch.stack(outputs, dim=2),
-        rewards=paths.rewards,
-        bonus=paths.bonus,
-        terminated=paths.terminated,
-        valid=valid,
-        uncertainty=paths.uncertainty,
-    )
-
-
-def imagine_from(
-    buffer: ReplayBuffer,
-    rows: np.ndarray,
-    model: LearnedModel,
-    policy: Policy,
-    weights: Tensor,
-    noise: Tensor,
-    max_uncertainty: float | None = None,
-) -> Rollouts:
-    """Is `imagine` from the real `rows` [T, R], with what followed them there."""
-    starts, outside = (
-        part.unflatten(0, rows.shape).to(model.device)
-        for part in (
-            buffer.states(rows.ravel(), model.window),
-            buffer.outside(rows.ravel(), noise.shape[2], model.window),
-        )
-    )
-    return imagine(model, policy, weights, starts, noise.to(model.device), outside, max_uncertainty)
+    members = torch.arange(len(starts), device=device) % model.size
+    paths = model.roll_out(members, starts, act, length, model_noise, exogenous)
+    return paths, torch.stack(outputs, dim=2), torch.stack(samples, dim=2)
 
 
 @torch.no_grad()
@@ -178,34 +123,29 @@ def imagine_share(job: ImaginationJob, model: LearnedModel) -> MetaBatch:
 
     `MetaBatch.join` finishes the work, even of one share.
     """
-    policy, settings, own = job.policy, job.settings, job.rollouts
+    policy, gamma, generator = job.policy, job.settings.gamma, torch_generator(job.seed)
     weights = policy.with_context(policy.weights, job.context)
-    shape = (len(weights), job.starts.shape[1], settings.rollout_length)
-    noise = draw_noise(policy, model, shape, torch_generator(job.seed), settings.rollouts_per_start)
-    starts, noise, outside = (x[:, own].to(model.device) for x in (job.starts, noise, job.outside))
-    rollouts = imagine(model, policy, weights, starts, noise, outside, settings.max_uncertainty)
-    limits = model.value_range(rollouts.rewards, rollouts.bonus, settings.gamma)
-    values = job.critic(rollouts.features).clamp(*limits)
-    gains = advantages(
-        model.gains(rollouts.rewards, rollouts.terminated, settings.gamma) + rollouts.bonus,
-        values,
-        rollouts.terminated,
-        rollouts.valid,
-        settings.gamma,
-        settings.lambda_,
+    tasks, count, length, _ = job.exogenous.shape
+    # Siblings meet common random numbers, so that their actions alone set them apart.
+    common = model.ensemble.noise((tasks, count // SIBLINGS, length), generator)
+    noises = (
+        common.repeat_interleave(SIBLINGS, 1),
+        policy.head.noise((tasks, count, length), generator),
     )
-    mask, samples = rollouts.valid.flatten(1).to(values.dtype), rollouts.samples.flatten(1, 2)
-    log_std = policy.unpack(weights).log_std
-    relative = beside_siblings(gains, rollouts.valid, settings.rollouts_per_start)
-    targets = (gains + values[..., :-1]).flatten(1)
+    own = (x[:, job.rollouts] for x in (job.starts, job.exogenous, *noises))
+    paths, outputs, samples = imagine(model, policy, weights, *own)
+    features, valid = policy.encoder(paths.states), paths.valid
+    values = job.critic(features)
+    rewards = centred(paths.rewards, paths.terminated, job.reward_centre, gamma) + paths.bonus
+    estimates = advantages(rewards, values, paths.terminated, valid, gamma, job.settings.lambda_)
+    outputs, samples = outputs.flatten(1, 2), samples.flatten(1, 2)
     batch = Batch(
-        features=rollouts.features[:, :, :-1].flatten(1, 2),
+        features=features[:, :, :-1].flatten(1, 2),
         samples=samples,
-        log_probs=policy.head.log_prob(rollouts.outputs.flatten(1, 2), log_std, samples),
-        advantages=relative.flatten(1),
-        value_targets=targets,
-        mask=mask,
+        log_probs=policy.head.log_prob(outputs, policy.unpack(weights).log_std, samples),
+        advantages=beside_siblings(estimates, valid, SIBLINGS).flatten(1),
+        value_targets=(estimates + values[..., :-1]).flatten(1),
+        mask=valid.flatten(1).to(values.dtype),
     )
-    goes_on = rollouts.valid[..., -1] & ~rollouts.terminated[..., -1]
-    last_states = rollouts.states[:, :, -1].clone()
-    return MetaBatch(batch, rollouts.returns(), last_states, goes_on)
+    goes_on = valid[..., -1] & ~paths.terminated[..., -1]
+    return MetaBatch(batch, paths.rewards.sum(-1), paths.states[:, :, -1].clone(), goes_on)

@@ -14,19 +14,17 @@ from rllib_mbmpo.nets.custom import CustomNetwork, Network
 from rllib_mbmpo.nets.encoder import Encoder
 from rllib_mbmpo.nets.networks import MLP, Layers, lstm_summary
 from rllib_mbmpo.nets.optimisers import Adam, Learned, minimise
-from rllib_mbmpo.plant.tracking import Tracker
 
-INITIAL_LOG_STD = -0.3
-STEPS, BATCH_SIZE, LR = 400, 256, 5e-3
-LOG_STD = -1.2
+INITIAL_LOG_STD, MIN_LOG_STD = -0.3, -2.0
+CLONING_STEPS, CLONING_LR, CLONED_LOG_STD = 400, 5e-3, -1.2
 
 
-def network_of(settings: NetworkSettings, inputs: int, outputs: int) -> Network:
+def network_of(settings: NetworkSettings, inputs: int, outputs: int, layer_norm: bool) -> Network:
     """Returns the policy's or the critic's."""
     if settings.custom_model:
         return CustomNetwork(settings.custom_model, inputs, outputs)
     sizes = (inputs, *settings.fcnet_hiddens, outputs)
-    return MLP(sizes, settings.fcnet_activation, layer_norm=settings.layer_norm)
+    return MLP(sizes, settings.fcnet_activation, layer_norm=layer_norm)
 
 
 class PolicyWeights(NamedTuple):
@@ -46,7 +44,13 @@ class Policy(nn.Module):
 
     frame_inputs: Tensor
 
-    def __init__(self, window: Window, settings: NetworkSettings, generator: torch.Generator):
+    def __init__(
+        self,
+        window: Window,
+        settings: NetworkSettings,
+        generator: torch.Generator,
+        layer_norm: bool = True,
+    ):
         super().__init__()
         self.window, self.settings = window, settings
         self.encoder = Encoder(window.columns, window.successors)
@@ -66,13 +70,12 @@ class Policy(nn.Module):
             self.register_buffer("frame_inputs", torch.tensor(seen).nonzero()[:, 0], False)
             self.lstm = MLP((sum(seen) + settings.lstm_cell_size, 4 * settings.lstm_cell_size))
             width += self.obs_width + settings.lstm_cell_size - self.history_features
-            lstm_weights = self.lstm.initial(1, generator, last_gain=2.0)
-        self.network = network_of(settings, width, self.head.width)
+            lstm_weights = self.lstm.initial(1, generator, last_scale=2.0)
+        self.network = network_of(settings, width, self.head.width, layer_norm)
         _, first_bias = self.network.unpack(torch.zeros(1, self.network.num_weights))[0]
         self.context_size = first_bias.shape[-1]
-        self.tracker = Tracker(window)
         parts = [
-            self.network.initial(1, generator, last_gain=0.01),
+            self.network.initial(1, generator, last_scale=0.01),
             lstm_weights,
             torch.full((1, self.head.num_quantities), INITIAL_LOG_STD),
         ]
@@ -138,9 +141,9 @@ class Policy(nn.Module):
         return self.head.to_env(samples, self.window.last_action(state))
 
     @torch.no_grad()
-    def limit_std(self, min_log_std: float, max_log_std: float = 0.0) -> None:
+    def limit_std(self, max_log_std: float) -> None:
         """Brings the meta-policy's log standard deviation back within its limits."""
-        self.parts(self.weights)[-1].clamp_(min_log_std, max(max_log_std, min_log_std))
+        self.parts(self.weights)[-1].clamp_(min(MIN_LOG_STD, max_log_std), max_log_std)
 
 
 def clone(policy: Policy, states: Tensor, actions: Tensor, generator: torch.Generator) -> None:
@@ -150,9 +153,13 @@ def clone(policy: Policy, states: Tensor, actions: Tensor, generator: torch.Gene
 
     def loss(picks: Tensor) -> Tensor:
         outputs = policy.outputs(policy.unpack(policy.weights), features[None, picks])
-        return -head.log_prob(outputs, outputs.new_tensor(LOG_STD), samples[None, picks]).mean()
+        return -head.log_prob(
+            outputs, outputs.new_tensor(CLONED_LOG_STD), samples[None, picks]
+        ).mean()
 
-    batches = torch.randint(len(states), (STEPS, BATCH_SIZE), generator=generator).to(states.device)
-    minimise(loss, batches.unbind(), Learned(policy.weights, Adam(policy.weights), LR))
+    batches = torch.randint(len(states), (CLONING_STEPS, 256), generator=generator).to(
+        states.device
+    )
+    minimise(loss, batches.unbind(), Learned(policy.weights, Adam(policy.weights), CLONING_LR))
     with torch.no_grad():
-        policy.unpack(policy.weights).log_std.fill_(LOG_STD)
+        policy.unpack(policy.weights).log_std.fill_(CLONED_LOG_STD)

@@ -1,6 +1,5 @@
 """The `rllib` command. Commands import Ray and torch late, so that help and errors come at once."""
 
-import gc
 import os
 import sys
 import warnings
@@ -45,5 +44,3 @@ def main() -> None:
         app(prog_name="rllib")
     except (InputError, TrainingError, OSError) as error:
         sys.exit(printable(f"Error: {error}"))
-    finally:
-        gc.freeze()  # Or Python's exit would spend a second on torch's and Ray's objects.

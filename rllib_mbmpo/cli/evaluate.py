@@ -69,15 +69,15 @@ def evaluate(
         hint = suggestion(unknown[0], CONFIG_KEYS)
         raise InputError(f"--config takes {', '.join(CONFIG_KEYS)}, not {unknown[0]!r}.{hint}")
 
-    from rllib_mbmpo.algorithm.observer import in_service
     from rllib_mbmpo.cli.recording import Recorder
-    from rllib_mbmpo.deploy.loading import load_actor
     from rllib_mbmpo.env.episodes import run_episode
     from rllib_mbmpo.env.jobs import EpisodeJob
+    from rllib_mbmpo.loading import load_controller
     from rllib_mbmpo.storage.run_folders import find_checkpoint
 
     folder = find_checkpoint(local_folder(checkpoint))
-    actor = load_actor(folder, unit, **code_of(dynamics_fn, model, dynamics_model))
+    code = code_of(dynamics_fn, model, dynamics_model)
+    controller = load_controller(folder, unit, None, **code)
     episodes = episodes or (0 if steps else DEFAULT_EPISODES)
     returns: list[float] = []
     with ExitStack() as stack:
@@ -90,8 +90,8 @@ def evaluate(
         while (not episodes or len(returns) < episodes) and (not steps or taken < steps):
             allowance = steps - taken if steps else simulator.horizon
             reset_seed = seed + len(returns)
-            noise_seed = reset_seed if options.get("explore") else None
-            controller = in_service(actor.policy, actor.observer, noise_seed)
+            if options.get("explore"):
+                controller = load_controller(folder, unit, reset_seed, **code)
             job = EpisodeJob(reset_seed, allowance, controller)
             episode = run_episode(simulator, job, observer=recorder.observe)
             if episode.interrupted:

@@ -30,8 +30,8 @@ def export(
 ) -> None:
     """Write the policy as ONNX, or the real steps as a table."""
     from rllib_mbmpo.cli.tables import SUFFIXES, write_log
-    from rllib_mbmpo.deploy.loading import load_actor, load_guard
-    from rllib_mbmpo.deploy.onnx_export import export_onnx
+    from rllib_mbmpo.control.onnx_export import export_onnx
+    from rllib_mbmpo.loading import load_guard, load_policy
     from rllib_mbmpo.storage.resuming import latest_state
 
     suffix = output.suffix.lower()
@@ -44,11 +44,10 @@ def export(
     folder = local_folder(checkpoint)
     with replacing(output) as file:
         if suffix == ".onnx":
-            load, code = (
-                load_guard if fallback else load_actor,
-                code_of(dynamics_fn, model, dynamics_model),
-            )
-            inputs, outputs = export_onnx(load(folder, unit, **code), file)
+            code = code_of(dynamics_fn, model, dynamics_model)
+            served = load_policy(folder, unit=unit, **code)
+            source = load_guard(folder, unit, **code) if fallback else served.controller
+            inputs, outputs = export_onnx(source, served.obs, served.action, file)
             content = f"the policy, from {', '.join(inputs)} to {', '.join(outputs)}"
         else:
             steps = latest_state(folder)[0].transitions_of(unit)
@@ -67,8 +66,8 @@ def report(
     """Write one HTML page that shows how training went, and how far the models can be trusted."""
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The report is an HTML page, so {output} must end in .html.")
-    from rllib_mbmpo.deploy.loading import labelled_code
     from rllib_mbmpo.diagnostics.report import render
+    from rllib_mbmpo.loading import labelled_code
     from rllib_mbmpo.storage.checkpoint import Checkpoint
     from rllib_mbmpo.storage.run_folders import find_checkpoint
 
@@ -80,5 +79,10 @@ def report(
         )
         checkpoint = Checkpoint.read(folder)
         code = labelled_code(code_of(dynamics_fn, model, dynamics_model), checkpoint)
-        file.write_text(render(checkpoint, code, "/".join(names[-2:])), encoding="utf-8")
+        held, env_name = (
+            checkpoint.holdings_with(code, "rllib report"),
+            checkpoint.description["env_name"],
+        )
+        page = render(held, checkpoint.progress, env_name, "/".join(names[-2:]))
+        file.write_text(page, encoding="utf-8")
     print(f"Wrote {output}.")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from rllib_mbmpo import importing, ray_hooks
+from rllib_mbmpo import ray_hooks
 from rllib_mbmpo.cli.bar import Bar
 from rllib_mbmpo.cli.experiments import Experiment
 from rllib_mbmpo.cli.stopping import Stopping
@@ -37,11 +37,10 @@ def _run_all(
     level = ("CRITICAL", "INFO", "DEBUG")[min(verbose, 2)]
     if not verbose:
         _silence_ray()
-    with importing.quickly():
-        import ray
+    import ray
 
-        from rllib_mbmpo.cli.cluster import send_local_code
-        from rllib_mbmpo.cli.planning import claim, folder_of, plan
+    from rllib_mbmpo.cli.cluster import send_local_code
+    from rllib_mbmpo.cli.planning import claim, folder_of, plan
 
     for name in ("ray", "ray.rllib", "ray.tune"):
         logging.getLogger(name).setLevel(level)
@@ -80,8 +79,7 @@ def _run_all(
 def _start_ray(level: str, cluster: dict[str, Any]) -> None:
     import ray
 
-    if is_new := not ray_hooks.would_join(cluster["address"]):
-        ray_hooks.let_trials_inherit_the_environment()
+    is_new = not ray_hooks.would_join(cluster["address"])
     daemons = nullcontext() if cluster["include_dashboard"] else ray_hooks.without_idle_daemons()
     network = ray_hooks.on_this_machine() if is_new else nullcontext()
     with ray_hooks.daemons_in_their_own_groups(), daemons, network:

@@ -1,139 +1,129 @@
-"""Chooses the settings that the user left open.
-
-Each is a smooth function of the number of entries, the episodes' length and the amount of data.
-"""
+"""Chooses the settings that the user has left to the run. Their own values are never rewritten."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from rllib_mbmpo.config.options import AUTOMATIC, as_options, labelled, parse, with_labelled
-from rllib_mbmpo.config.settings import MOST_UNIT_TASKS, Settings
+from rllib_mbmpo.config.options import AUTOMATIC, as_options, labelled, with_seed
+from rllib_mbmpo.config.settings import Settings
 
 LONGEST_EPISODE = 1_000  # A longer one gets no longer effective horizon.
+IMAGINED_STEPS = 4_000  # Of a meta-step, over all tasks.
 
 
 class Facts(NamedTuple):
-    """What the choice rests on.
+    """What the choices rest on.
 
     Attributes:
-        entries: Of one observation.
-        features: One per quantity among those, and one per class of each category.
-        actions: The entries of an action.
+        entries: The width of an observation.
+        actions: The width of an action.
         horizon: The most steps of an episode.
         steps: The stored real steps.
     """
 
     entries: int
-    features: int
     actions: int
-    horizon: int
+    horizon: int = LONGEST_EPISODE
     steps: int = 0
 
-    @property
-    def size(self) -> float:
-        """Follows `entries` while they are few, and levels off at 40: wide observations repeat much."""
-        return 1 / (1 / self.entries + 1 / 40)
 
-    @property
-    def breadth(self) -> float:
-        """Rises from 0 to 1 with the entries."""
-        return self.size**4 / (self.size**4 + 10**4)
+@dataclass(frozen=True)
+class Architecture:
+    """The parts of the networks. New networks have all; those of an earlier release may lack some."""
 
-    def maturity(self, half_way: float) -> float:
-        """Rises from 0 to 1 with the data."""
-        return self.steps / (self.steps + half_way)
-
-
-def shapes(facts: Facts) -> dict[str, Any]:
-    """Returns what is chosen once, since it sizes the networks."""
-    size = facts.size
-    width = 8 * round(7 + size / 5 + math.sqrt(facts.features) / 4)
-    depth = round(2 + 4 * size**3 / (size**3 + 7**3) * min(1, 88 / width) ** 2)
-    return {
-        "dynamics_model['ensemble_size']": round(3 + 2 / (1 + (size / 5) ** 4)),
-        "dynamics_model['fcnet_hiddens']": [width] * depth,
-        "model['fcnet_hiddens']": [16 * round(4 + 4 * facts.breadth)] * 2,
-    }
+    skip_connection: bool = True
+    residual: bool = True
+    fourier_features: bool = True
+    reward_network: bool = True
+    terminal_rewards: bool = True
+    process_noise: bool = True
+    layer_norm: bool = True
 
 
-def rates(facts: Facts, tasks: int) -> dict[str, Any]:
-    """Returns what is chosen anew with each fit."""
-    size, age = facts.size, facts.maturity(6_000)
+@dataclass(frozen=True)
+class Shapes:
+    """What the networks are built with, whether the user gave it or the run found it."""
+
+    member_hiddens: tuple[int, ...]
+    history_length: int = 1
+    angles: dict[Any, float] = field(default_factory=dict)
+    architecture: Architecture = Architecture()
+
+    @classmethod
+    def at_start(cls, settings: Settings, entries: int) -> Shapes:
+        """Returns those of a new run. A wider observation gets wider and deeper members."""
+        hiddens = settings.dynamics.fcnet_hiddens
+        if hiddens is None:
+            hiddens = (8 * round(9 + entries**0.5 / 2),) * min(2 + entries // 3, 6)
+        return cls(hiddens, settings.history_length or 1, settings.environment.angles or {})
+
+    def applied_to(self, settings: Settings) -> Settings:
+        """Returns `settings` with these shapes."""
+        return replace(
+            settings,
+            history_length=self.history_length,
+            environment=replace(settings.environment, angles=self.angles),
+            dynamics=replace(settings.dynamics, fcnet_hiddens=self.member_hiddens),
+        )
+
+
+def for_new_run(settings: Settings, given: Collection[str]) -> Settings:
+    """Draws a seed if there is none. Whoever gives `train_batch_size` gets no pauses within it."""
+    if "train_batch_size" in given and settings.learn_every is None:
+        settings = replace(settings, learn_every=0)
+    return with_seed(settings)
+
+
+def chosen(settings: Settings, shapes: Shapes, facts: Facts) -> Settings:
+    """Returns `settings` with a value for each that is automatic, and the schedules applied."""
+    entries, actions, horizon, steps = facts
+
+    def ramp(start: float, end: float, half_way: float) -> float:
+        return start + (end - start) * steps / (steps + half_way)
+
     # The policy looks as far ahead as the data supports, and more entries need more data.
-    span = 3 * min(facts.horizon, LONGEST_EPISODE) ** (2 / 3)
-    span = 1 + span * (0.2 + 0.8 * facts.maturity(size**4))
-    # The more entries, the sooner noise drowns an action's effect, and the critic must take over.
-    length = round(1 + 1 / (1.5 / span + 1 / 64 + facts.breadth / 20))  # The models may shorten it.
-    return {
-        "learn_every": round(100 + 200 * facts.maturity(20_000 / size)),
-        "dynamics_model['batch_size']": round(48 + 220 * facts.maturity(4_000 / size)),
-        # The less of the data is new, the more of what the members have learned is worth keeping.
-        "dynamics_model['lr']": round(0.022 - 0.02 * age, 4),
-        "dynamics_model['train_steps']": round(200 - 70 * age),
-        "dynamics_model['weight_decay']": round(size**2 / (size**2 + 64) * 0.8 * (1 - age), 3),
-        "num_maml_steps": round(14 + 5.6 * size**0.5),
-        "gamma": round(1 - 1 / span, 4),
-        "lambda_": round(0.97 - 0.07 * facts.breadth, 3),
-        "rollout_length": length,
-        "rollouts_per_task": round(1_900 * size**0.3 / max(length, 10) / tasks + 1),
-        "entropy_coeff": round(0.035 * facts.actions**0.6, 3),
+    gamma = 1 - 1 / (1 + ramp(0.6, 3, 4 * entries**3) * min(horizon, LONGEST_EPISODE) ** (2 / 3))
+    # With more entries, noise drowns an action's effect sooner, and the critic must take over.
+    length = settings.meta.rollout_length or min(horizon, round(4 + 160 / (entries + 2)))
+    may_explore = not settings.is_guarded and settings.max_real_steps != 0
+    meta = _filled(
+        settings.meta.at(steps),
+        gamma=gamma,
+        rollout_length=length,
+        rollouts_per_task=math.ceil(IMAGINED_STEPS / length / settings.task_count),
         # Each action must be explored. A ceiling that falls too soon leaves a joint locked at its bound.
-        "max_log_std": round(-0.2 - 1.2 * facts.maturity(6_000 * facts.actions), 2),
-        "optimism": round(1 - facts.maturity(10_000), 2),
-        "average_over": round(160 * age**2),
-    }
+        max_log_std=ramp(-0.2, -1.4, 6_000 * actions),
+        optimism=ramp(1, 0, 10_000) if may_explore else 0.0,
+    )
+    # The less of the data is new, the more of what the members have learned is worth keeping.
+    dynamics = _filled(settings.dynamics, lr=ramp(0.022, 0.002, 6_000))
+    settings = _filled(
+        settings, learn_every=0 if settings.is_guarded else round(ramp(100, 300, 2_000))
+    )
+    return shapes.applied_to(replace(settings, meta=meta, dynamics=dynamics))
 
 
-def left_open(given: Collection[str]) -> list[str]:
-    """Labels the settings that are ours to choose."""
-    return [label for label in AUTOMATIC if label not in given]
+def _filled(group: Any, **values: float) -> Any:
+    return replace(group, **{k: v for k, v in values.items() if getattr(group, k) is None})
 
 
-def at_start(settings: Settings, facts: Facts, given: Collection[str]) -> Settings:
-    """Chooses all that can be known before the first step."""
-    is_open = left_open(given)
-    chosen = shapes(facts) | {"learn_every": int("train_batch_size" not in given)}
-    return anew(_with(settings, chosen, is_open), facts, is_open)
+def described(given: Settings, values: Settings) -> str:
+    """Lists the `values` of the settings that are automatic in `given`."""
+    own, found = (labelled(as_options(each)) for each in (given, values))
+    shown = {label: found[label] for label in AUTOMATIC if own[label] is None}
+    return ", ".join(f"{k}={round(v, 4) if isinstance(v, float) else v}" for k, v in shown.items())
 
 
-def anew(settings: Settings, facts: Facts, is_open: Collection[str]) -> Settings:
-    """Chooses those of the `rates` that are in `is_open`."""
-    count = max(settings.dynamics.ensemble_size, min(settings.task_count, MOST_UNIT_TASKS))
-    chosen, group = rates(facts, count), settings.meta.rollouts_per_start
-    chosen["rollouts_per_task"] = math.ceil(chosen["rollouts_per_task"] / group) * group
-    if not settings.learn_every or _is_guarded(settings):  # It must not be left alone to run on.
-        chosen["learn_every"] = 0
-    if _is_guarded(settings) or settings.max_real_steps == 0:
-        chosen["optimism"] = 0.0  # Either the unknown is a danger, or no step will explore it.
-    return _with(settings, chosen, is_open)
-
-
-def _is_guarded(settings: Settings) -> bool:
-    """Says whether the plant has limits to keep, or a controller in service."""
-    return bool(settings.environment.limits) or settings.environment.baseline is not None
-
-
-def _with(settings: Settings, chosen: dict[str, Any], is_open: Collection[str]) -> Settings:
-    changes = {label: value for label, value in chosen.items() if label in is_open}
-    return parse(with_labelled(as_options(settings), changes))
-
-
-def described(settings: Settings, is_open: Collection[str]) -> str:
-    """Lists the choices that differ from the defaults of docs/config.md."""
-    values, defaults = labelled(as_options(settings)), labelled(as_options(Settings()))
-    return ", ".join(f"{k}={values[k]}" for k in is_open if values[k] != defaults[k])
-
-
-def chosen_numbers(settings: Settings) -> dict[str, float]:
+def chosen_numbers(values: Settings) -> dict[str, float]:
     """Returns the values that run, of the settings that a run may choose, for results and curves."""
-    values, found = labelled(as_options(settings)), dict[str, float]()
-    for label in AUTOMATIC:
-        key, value = label.replace("['", "/").removesuffix("']"), values[label]
-        if label.endswith("['fcnet_hiddens']"):
-            found |= {f"{key}/depth": len(value or ()), f"{key}/width": max(value or [0])}
-        elif label != "angles":
-            found[key] = value or 0
-    return found
+    hiddens, found = values.dynamics.fcnet_hiddens or (), labelled(as_options(values))
+    numbers = {label: found[label] or 0 for label in AUTOMATIC if label != "angles"}
+    del numbers["dynamics_model['fcnet_hiddens']"]
+    numbers |= {
+        "dynamics_model/depth": len(hiddens),
+        "dynamics_model/width": max(hiddens, default=0),
+    }
+    return {key.replace("['", "/").removesuffix("']"): value for key, value in numbers.items()}

@@ -38,10 +38,16 @@ def setting(default: Any, help: str, section: str = "training", shape: bool = Fa
         section: The method of `MBMPOConfig` under which the manual lists it.
         shape: Whether it decides which arrays a checkpoint holds.
     """
-    metadata = {"help": help, "section": section, "shape": shape}
+    metadata = {"help": help, "section": section, "shape": shape, "is_automatic": False}
     if isinstance(default, dict):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
+
+
+def automatic(help: str, section: str = "training", shape: bool = False) -> Any:
+    """Declares a setting that is None unless the user gives it. `choosing.chosen` fills it in."""
+    metadata = {"help": help, "section": section, "shape": shape, "is_automatic": True}
+    return field(default=None, metadata=metadata)
 
 
 def described(words: str) -> Schema:
@@ -162,6 +168,7 @@ class Declaration:
     help: str
     section: str
     shape: bool
+    is_automatic: bool
     adapter: TypeAdapter[Any]
 
     @property
@@ -171,6 +178,8 @@ class Declaration:
 
     def checked(self, value: Any, label: str | None = None) -> Any:
         """Returns `value` in its plain form, or refuses it under the name `label`."""
+        if value is None and self.is_automatic:
+            return None
         try:
             return self.adapter.validate_python(value)
         except ValidationError as error:

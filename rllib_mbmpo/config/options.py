@@ -24,12 +24,7 @@ FLAT: dict[str, Declaration] = declarations(Settings) | {
     for key, declared in declarations(kind).items()
 }
 NESTED = {key: declarations(_KINDS[name]) for name, key in _KEYS.items()}
-BUILT_IN_KEYS = "fcnet_hiddens fcnet_activation layer_norm residual skip_connection waves".split()
-# The settings that a run chooses, unless the user gives a value other than None.
-AUTOMATIC = """angles average_over entropy_coeff gamma history_length lambda_ learn_every max_log_std
-    num_maml_steps optimism rollout_length rollouts_per_task model['fcnet_hiddens']
-    dynamics_model['batch_size'] dynamics_model['ensemble_size'] dynamics_model['fcnet_hiddens']
-    dynamics_model['lr'] dynamics_model['train_steps'] dynamics_model['weight_decay']""".split()
+BUILT_IN_KEYS = ("fcnet_hiddens", "fcnet_activation")
 LSTM_KEYS = ("lstm_cell_size", "max_seq_len", "lstm_use_prev_action", "lstm_use_prev_reward")
 
 
@@ -40,7 +35,7 @@ def parse(options: Mapping[str, Any]) -> Settings:
         return {
             key: declared.checked(given[key], label.format(key))
             for key, declared in declarations(kind).items()
-            if key in given and not (given[key] is None and label.format(key) in AUTOMATIC)
+            if key in given
         }
 
     for name in SCHEDULED:  # RLlib takes a schedule under the plain name too.
@@ -62,12 +57,6 @@ def parse(options: Mapping[str, Any]) -> Settings:
 
 
 def _check_together(settings: Settings) -> None:
-    meta = settings.meta
-    if meta.rollouts_per_task % meta.rollouts_per_start:
-        raise InputError(
-            f"rollouts_per_task={meta.rollouts_per_task} must be a multiple of "
-            f"rollouts_per_start={meta.rollouts_per_start}."
-        )
     if settings.max_real_steps == 0 and settings.evaluation_interval:
         raise InputError(
             "Evaluation takes real steps, which max_real_steps=0 forbids. Set evaluation_interval "
@@ -118,22 +107,25 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
     return options
 
 
-def labels(options: Mapping[str, Any], automatic: bool = False) -> list[str]:
-    """Names the settings that `options` fix, or else those that they leave `automatic` by a None.
-
-    A label is the name that messages use, such as `model['use_lstm']`.
-    """
-    values = {key: value for key, value in options.items() if key in FLAT}
-    for group, declared in NESTED.items():
-        given = options.get(group) or {}
-        values |= {f"{group}[{key!r}]": given[key] for key in given if key in declared}
-    return [k for k, value in values.items() if (value is None and k in AUTOMATIC) == automatic]
+def labels(options: Mapping[str, Any]) -> list[str]:
+    """Names the settings in `options` as messages do, such as `model['use_lstm']`."""
+    nested = [
+        f"{group}[{key!r}]"
+        for group, declared in NESTED.items()
+        for key in options.get(group) or {}
+        if key in declared
+    ]
+    return [key for key in options if key in FLAT] + nested
 
 
 def labelled(options: Mapping[str, Any]) -> dict[str, Any]:
     """Returns each setting of `as_options` under its label."""
     nested = {f"{group}[{k!r}]": options[group][k] for group in NESTED for k in NESTED[group]}
     return {key: options[key] for key in FLAT} | nested
+
+
+DECLARED: dict[str, Declaration] = labelled(FLAT | NESTED)
+AUTOMATIC = [label for label, declared in DECLARED.items() if declared.is_automatic]
 
 
 def with_labelled(options: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -144,32 +136,37 @@ def with_labelled(options: Mapping[str, Any], changes: Mapping[str, Any]) -> dic
 
 
 def continuing(
-    stored: Settings, own: Settings, given: Collection[str], kept: Collection[str]
+    stored: Settings,
+    built: Settings,
+    own: Settings,
+    given: Collection[str],
+    traits: Collection[str],
 ) -> Settings:
-    """Returns `own` with a checkpoint's network shapes, and its values of the settings in `kept`.
+    """Returns `own` with a checkpoint's values of the shapes, automatic settings and `traits`.
 
-    A shape in `given` must match.
+    Args:
+        stored: The checkpoint's settings.
+        built: The same, with the shapes that its run has chosen.
+        own: The settings to go on with.
+        given: Labels those that the user has set, which stay. A shape among them must match.
+        traits: Labels further settings to keep.
     """
-    theirs, ours = labelled(as_options(stored)), labelled(as_options(own))
-    shapes = [label for label, declared in labelled(FLAT | NESTED).items() if declared.shape]
+    theirs, real, ours = (labelled(as_options(each)) for each in (stored, built, own))
+    shapes = [label for label, declared in DECLARED.items() if declared.shape]
     conflicts = [
-        f"{label}={theirs[label]!r} (here {ours[label]!r})"
+        f"{label}={real[label]!r} (here {ours[label]!r})"
         for label in shapes
-        if label in given and ours[label] is not None and (ours[label] or 0) != (theirs[label] or 0)
+        if label in given and ours[label] is not None and (ours[label] or 0) != (real[label] or 0)
     ]
     if conflicts:
         raise InputError(f"The checkpoint's networks were built with {', '.join(conflicts)}.")
-    return parse(with_labelled(as_options(own), {k: theirs[k] for k in (*shapes, *kept)}))
+    kept = {*shapes, *AUTOMATIC, *traits} - ({*given} - ({*shapes} - {*AUTOMATIC}))
+    return parse(with_labelled(as_options(own), {label: theirs[label] for label in kept}))
 
 
 def with_seed(settings: Settings) -> Settings:
     """Draws a seed if the user gave none."""
     return settings if settings.seed is not None else replace(settings, seed=secrets.randbits(31))
-
-
-def resolved(settings: Settings) -> Settings:
-    """Settles what the user left to us, so that a checkpoint does not depend on our defaults."""
-    return replace(with_seed(settings), num_tasks=settings.task_count)
 
 
 def refuse_unknown(where: str, keys: Iterable[str], known: Collection[str]) -> None:
@@ -189,7 +186,7 @@ def overruled(settings: Settings) -> dict[str, str]:
                 reasons[f"model[{key!r}]"] = "it needs use_lstm"
     for group, own in (("model", settings.network), ("dynamics_model", settings.dynamics)):
         for key in BUILT_IN_KEYS if own.custom_model else ():
-            if key in NESTED[group] and getattr(own, key) != NESTED[group][key].default:
+            if getattr(own, key) != NESTED[group][key].default:
                 reasons[f"{group}[{key!r}]"] = "custom_model takes its place"
     for name in SCHEDULED:
         is_changed = getattr(settings.meta, name) != FLAT[name].default

@@ -30,6 +30,7 @@ from rllib_mbmpo.config.declaring import (
     Units,
     WeightSchedule,
     Widths,
+    automatic,
     described,
     setting,
 )
@@ -79,9 +80,8 @@ class EnvSettings:
         None, "a [name](your-env.md#names) for each flat entry of the observation", "environment"
     )
     action_names: Names | None = setting(None, "and of the action", "environment")
-    angles: Periods | None = setting(
-        None,
-        "of each [raw angle](your-env.md#angles); by default found in the data, and `{}` for none",
+    angles: Periods | None = automatic(
+        "the period of each [angle](your-env.md#angles) among the entries, or `{}` for none",
         "environment",
         shape=True,
     )
@@ -125,65 +125,21 @@ class DynamicsSettings:
     """The `dynamics_model` dict: the ensemble and its fit."""
 
     ensemble_size: Annotated[int, Field(ge=1, le=256), NUMERIC] = setting(
-        5, "members; with 1 there is no disagreement to use", shape=True
+        4, "members; with 1 there is no disagreement to use", shape=True
     )
     custom_model: CustomModel = setting(None, "[a member of your own](own-parts.md#networks)")
-    fcnet_hiddens: Widths | None = setting(None, "layer widths", shape=True)
+    fcnet_hiddens: Widths = automatic("layer widths", shape=True)
     fcnet_activation: Activation = setting("silu", "between the layers", shape=True)
-    skip_connection: Flag = setting(
-        True,
-        "the last layer sees the inputs too, so that a linear plant stays linear far from the data",
-        shape=True,
-    )
-    residual: Flag = setting(
-        True,
-        "a layer adds to the one before it, if that is as wide: deep members need it",
-        shape=True,
-    )
-    waves: Flag = setting(
-        True,
-        "Fourier features: the first layer also sees a sine and a cosine of each observed entry",
-        shape=True,
-    )
-    lr: Positive = setting(2e-2, "AdamW's peak rate, which decays within each fit")
+    lr: Positive = automatic("AdamW's peak rate, which decays within each fit")
     batch_size: Annotated[int, Field(ge=1, le=65_536), NUMERIC] = setting(
-        128, "per member and step"
+        192, "per member and step"
     )
-    train_steps: Count = setting(300, "gradient steps per fit")
+    train_steps: Count = setting(160, "gradient steps per fit")
     train_epochs: Count = setting(500, "fewer steps are taken if they would pass this many epochs")
     valid_split_ratio: Annotated[float, Field(ge=0, le=0.5), NUMERIC] = setting(
         0.1, "share of real steps that is never trained on"
     )
-    valid_block_length: Count = setting(
-        10, "those steps come in runs of this many, since a step's neighbours give it away"
-    )
-    leave_out_share: Annotated[float, Field(ge=0, le=0.5), NUMERIC] = setting(
-        0.1, "share of such runs that each member skips, another part for each, so that they differ"
-    )
-    weight_decay: NotNegative = setting(0.05, "AdamW's; raised where sensors are noisy")
-    filter_noise: Flag = setting(
-        True,
-        "[noisy sensors](algorithm.md#noise-and-uncertainty) are recognised, and filtered for the models",
-    )
-    separate_rewards: Flag = setting(
-        True,
-        "the reward and termination get a network of their own, which sees the next observation too",
-        shape=True,
-    )
-    separate_endings: Flag = setting(
-        True,
-        "a last step's penalty or bonus is taken from the nearest real end, not from the members",
-    )
-    precondition: Flag = setting(
-        True,
-        "AdamW works in each layer's principal axes: dearer steps that gain more",
-        shape=True,
-    )
-    probabilistic: Flag = setting(
-        True,
-        "members also learn the size of their error at each step, and imagine noise of that size",
-        shape=True,
-    )
+    weight_decay: NotNegative = setting(0.2, "AdamW's; raised where sensors are noisy")
 
 
 @dataclass(frozen=True)
@@ -191,7 +147,7 @@ class NetworkSettings:
     """The `model` dict: the shape of the policy and the critic."""
 
     custom_model: CustomModel = setting(None, "[a network of your own](own-parts.md#networks)")
-    fcnet_hiddens: Widths = setting((64, 64), "layer widths", shape=True)
+    fcnet_hiddens: Widths = setting((96, 96), "layer widths", shape=True)
     fcnet_activation: Activation = setting("relu", "between the layers", shape=True)
     use_lstm: Flag = setting(
         False, "an [LSTM over the history window](your-env.md#hidden-state-and-delays)", shape=True
@@ -206,18 +162,13 @@ class NetworkSettings:
     lstm_use_prev_reward: Flag = setting(
         False, "and the rewards; `lstm_use_prev_action_reward` sets both", shape=True
     )
-    layer_norm: Flag = setting(
-        True,
-        "in both networks: units then stay in use, and values stay bounded far from the data",
-        shape=True,
-    )
 
 
 @dataclass(frozen=True)
 class MetaSettings:
     """How rollouts are imagined and the policy learns from them."""
 
-    num_maml_steps: Count = setting(30, "meta-steps per iteration")
+    num_maml_steps: Count = setting(32, "meta-steps after each fit")
     inner_adaptation_steps: Annotated[int, Field(ge=0, le=32), NUMERIC] = setting(
         1, "gradient steps per task; 0 is plain PPO in the ensemble"
     )
@@ -225,33 +176,18 @@ class MetaSettings:
         "context", "what they move: the first layer's bias, or every weight as in the paper"
     )
     inner_lr: NotNegative = setting(0.5, "their size; a step longer than 1 is shortened")
-    rollout_length: Annotated[int, Field(ge=1, le=10_000), NUMERIC] = setting(
-        40, "imagined steps from each start, at most"
+    rollout_length: Annotated[int, Field(ge=1, le=10_000), NUMERIC] = automatic(
+        "imagined steps from each start, at most"
     )
-    max_uncertainty: Positive | None = setting(
-        0.5,
-        "rollouts [are shortened](algorithm.md#how-far-it-imagines) to where the members have drifted "
-        "this far apart, in standard deviations of the data",
-    )
-    rollouts_per_task: Count = setting(24, "rollouts of the adapted policy")
-    inner_rollouts_per_task: Count = setting(6, "how many of those the next inner step learns from")
-    rollouts_per_start: Count = setting(
-        4, "rollouts that share a start state; must divide `rollouts_per_task`"
-    )
-    start_recency: Annotated[float, Field(ge=1, allow_inf_nan=False), NUMERIC] = setting(
-        2.0,
-        "1 draws start states evenly from the real data; with `k`, the newest share `x` of it gives "
-        "the share `x^(1/k)`",
-    )
-    reset_start_share: Share = setting(0.05, "share of them that are an episode's first instead")
-    maml_optimizer_steps: Count = setting(4, "PPO steps per meta-step")
-    num_minibatches: Count = setting(4, "those steps cycle through this many parts of the rollouts")
+    rollouts_per_task: Count = automatic("rollouts per meta-step, rounded up to a multiple of 4")
+    reset_start_share: Share = setting(0.05, "share of them that start where a real episode did")
+    maml_optimizer_steps: Count = setting(4, "PPO steps per meta-step, each on a quarter of it")
     lr: Positive = setting(
         3e-3,
         "Adam's rate for the meta-policy, which falls to 0 over the second half of each iteration",
     )
     average_over: CountOrZero = setting(
-        0,
+        100,
         "meta-steps over which the policy that you get is [a running "
         "mean](algorithm.md#the-policy-that-you-get)",
     )
@@ -261,26 +197,18 @@ class MetaSettings:
         "models find the new one worse",
     )
     critic_lr: Positive = setting(6e-3, "the critic's constant rate")
-    gamma: Share = setting(0.99, "the discount")
-    lambda_: Share = setting(0.97, "of the advantage estimate")
+    gamma: Share = automatic("the discount")
+    lambda_: Share = setting(0.93, "of the advantage estimate")
     use_gae: Flag = setting(True, "`False` means `lambda_=1`")
     clip_param: Positive = setting(0.3, "PPO's clipping")
     entropy_coeff: NotNegative = setting(
-        0.06, "bonus per action entry, beside advantages of standard deviation 1"
+        0.09, "bonus per action entry, beside advantages of standard deviation 1"
     )
-    optimism: NotNegative = setting(
-        0.0,
-        "bonus for steps on which poor members disagree, in standard deviations of the reward; it "
-        "also [eases an end's penalty](algorithm.md#disagreement)",
+    optimism: NotNegative = automatic(
+        "weight of the [bonus](algorithm.md#disagreement) for steps on which the members disagree"
     )
-    min_log_std: Annotated[float, Field(ge=-10, le=2), NUMERIC] = setting(
-        -2.0, "floor of the noise, on a scale where the action's bounds are -1 and 1"
-    )
-    max_log_std: Annotated[float, Field(ge=-10, le=2), NUMERIC] = setting(
-        0.0, "its ceiling, unless the floor is higher"
-    )
-    noise_colour: Annotated[float, Field(ge=0, le=2), NUMERIC] = setting(
-        0.7, "of the noise on real actions: 0 is white, and 1 pink, which holds a direction longer"
+    max_log_std: Annotated[float, Field(ge=-10, le=2), NUMERIC] = automatic(
+        "ceiling of the policy's noise, on a scale where the action's bounds are -1 and 1"
     )
     grad_clip: Positive | None = setting(1.0, "largest norm of the meta-gradient")
     lr_schedule: RateSchedule | None = setting(
@@ -333,11 +261,9 @@ class Settings:
         1.0, "multiplies the [computing per real step](algorithm.md#effort)"
     )
     train_batch_size: Count = setting(200, "real steps per iteration, rounded up to whole episodes")
-    learn_every: CountOrZero | None = setting(
-        None,
+    learn_every: CountOrZero = automatic(
         "real steps between [updates inside an episode](algorithm.md#learning-inside-an-episode), "
-        "or 0 for a plant that cannot wait; "
-        "by default from 100 to 300, but 0 if `train_batch_size`, `limits` or `baseline` is set",
+        "or 0 for a plant that cannot wait"
     )
     max_real_steps: CountOrZero | None = setting(
         None, "a [hard cap](clusters.md#the-cap-on-real-steps), evaluation included"
@@ -359,10 +285,8 @@ class Settings:
     action_change_cost: NotNegative = setting(
         0.0, "reward given up per unit of [move](real-plant.md#moves)"
     )
-    history_length: Annotated[int, Field(ge=1, le=256), NUMERIC] = setting(
-        1,
-        "observations that the ensemble and the policy see; by default "
-        "[found in the data](your-env.md#hidden-state-and-delays)",
+    history_length: Annotated[int, Field(ge=1, le=256), NUMERIC] = automatic(
+        "[observations](your-env.md#hidden-state-and-delays) that the ensemble and the policy see",
         shape=True,
     )
     num_tasks: Annotated[int, Field(ge=1, le=100_000), NUMERIC] | None = setting(
@@ -435,6 +359,16 @@ class Settings:
         if name is not None and not (isinstance(name, str | Integral) and str(name).strip()):
             raise InputError(f"A unit's name must be text, but is {name!r}.")
         return "" if name is None else str(name)
+
+    @property
+    def is_guarded(self) -> bool:
+        """Whether the plant has limits to keep, or a controller in service."""
+        return bool(self.environment.limits) or self.environment.baseline is not None
+
+    @property
+    def asks_for_history(self) -> bool:
+        """Whether the user has given the policy a memory, as opposed to a run that finds it needs one."""
+        return self.network.use_lstm or (self.history_length or 1) > 1
 
     @property
     def minds_moves(self) -> bool:

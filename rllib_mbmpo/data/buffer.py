@@ -17,7 +17,7 @@ from rllib_mbmpo.data.episodes import Transitions, as_float
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.errors import warn
 
-EARLY = 0.3
+BLOCK = 10  # Steps are held out in runs, since a step's neighbours give it away.
 # A few short episodes may well be equally long by chance.
 CONVINCING_STEPS, LEAST_LENGTH = 60, 5
 
@@ -174,7 +174,7 @@ class ReplayBuffer:
         last, before = self[row], self.states(row, window)
         return window.shift(before, *map(as_float, (last.action, last.reward, last.next_obs)))
 
-    def outside(self, rows: np.ndarray, length: int, window: Window) -> Tensor:
+    def exogenous(self, rows: np.ndarray, length: int, window: Window) -> Tensor:
         """Returns the exogenous entries after each of `length` steps from `rows`, [N, H, X].
 
         Past its episode's end, each keeps its last value.
@@ -190,7 +190,6 @@ class ReplayBuffer:
         recency: float,
         reset_share: float,
         rng: np.random.Generator,
-        early_share: float = 0.0,
         among: np.ndarray | None = None,
     ) -> np.ndarray:
         """Draws `count` rows for imagined rollouts to start from.
@@ -200,18 +199,11 @@ class ReplayBuffer:
             recency: The newest share x of the rows gets the share x ** (1 / recency) of the draws.
             reset_share: The share that is drawn from the first rows of episodes instead.
             rng: The source of chance.
-            early_share: The share that is moved back towards its episode's start. One endless
-                episode has no start to speak of.
             among: The rows to draw from, in order; by default all.
         """
         size = len(self) if among is None else len(among)
         rows = size - 1 - (size * rng.random(count) ** recency).astype(np.int64)
         rows = rows if among is None else among[rows]
-        if early_share and len(self.episode_starts) > 1:
-            first = self.first_rows(rows)
-            early = first + (EARLY * (rows - first) * rng.random(count)).astype(np.int64)
-            is_early = (rng.random(count) < early_share) & (self.first_rows(early) == first)
-            rows = np.where(is_early, early, rows)
         resets = rng.choice(self.episode_starts, count) if among is None else self.first_rows(rows)
         return np.resize(self.sound(np.where(rng.random(count) < reset_share, resets, rows)), count)
 
@@ -222,23 +214,23 @@ class ReplayBuffer:
         past = np.stack([earlier for earlier, _ in self.behind(rng.choice(rows, count), reach)])
         return np.asarray(past[rng.integers(reach, size=count), np.arange(count)])
 
-    def held_out(self, rows: np.ndarray, ratio: float, block: int = 1) -> np.ndarray:
-        """Says which of `rows` are validation data, which comes in runs of `block` steps.
+    def held_out(self, rows: np.ndarray, ratio: float) -> np.ndarray:
+        """Says which of `rows` are validation data, which comes in runs of `BLOCK` steps.
 
         The answer depends on the row alone, so it never changes and validation data is never
         trained on. Multiples of the golden ratio spread it evenly without following any period of
         the env. Terminal steps are too rare to spare.
         """
-        return self._is_in_share(rows, block, 0.6180339887498949, 0.0, ratio)
+        return self._is_in_share(rows, 0.6180339887498949, 0.0, ratio)
 
-    def left_out(self, rows: np.ndarray, share: float, block: int, member: int) -> np.ndarray:
+    def left_out(self, rows: np.ndarray, share: float, member: int) -> np.ndarray:
         """Says which of `rows` one member never trains on. Each member's part follows the last one's."""
-        return self._is_in_share(rows, block, 0.41421356237309515, member * share, share)
+        return self._is_in_share(rows, 0.41421356237309515, member * share, share)
 
     def _is_in_share(
-        self, rows: np.ndarray, block: int, stride: float, start: float, share: float
+        self, rows: np.ndarray, stride: float, start: float, share: float
     ) -> np.ndarray:
-        blocks = (self.first_rows(rows) + self.positions(rows)) // block
+        blocks = (self.first_rows(rows) + self.positions(rows)) // BLOCK
         is_drawn = ((blocks + 1) * stride - start) % 1.0 < share
         return np.asarray(is_drawn & ~self.stored.column("terminated")[rows] & (rows > 0))
 

@@ -25,16 +25,15 @@ class Purpose(IntEnum):
     DIAGNOSE = 6
     ACT = 7
     GLOBAL = 8
-    PROBE = 9
     CLONE = 10
     COMPARE = 11
-    TRIAL = 12
+    SELECT = 12
     REFINE = 13
-    WALK = 14
 
 
-def derive_seed(seed: int, purpose: Purpose, counter: int = 0) -> int:
+def derive_seed(seed: int | None, purpose: Purpose, counter: int = 0) -> int:
     """Returns a 31-bit seed, which every simulator accepts."""
+    assert seed is not None, "A run draws its seed when it starts."
     return int(np.random.SeedSequence([seed, purpose, counter]).generate_state(1)[0] >> 1)
 
 

@@ -54,7 +54,7 @@ class Window:
     def of(cls, obs: Columns, action: Columns, settings: Settings) -> Window:
         """Lays out the state that `settings` ask for."""
         network = settings.network
-        length = max(settings.history_length, network.max_seq_len if network.use_lstm else 1)
+        length = max(settings.history_length or 1, network.max_seq_len if network.use_lstm else 1)
         env, with_rewards = settings.environment, network.use_lstm and network.lstm_use_prev_reward
         moves = zip(action, settings.largest_moves(len(action)), strict=True)
         action = tuple(replace(column, max_change=most or math.inf) for column, most in moves)

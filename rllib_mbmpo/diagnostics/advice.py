@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.data.buffer import ReplayBuffer
+from rllib_mbmpo.data.episodes import Transitions
+from rllib_mbmpo.data.plant import KnownFunctions
 from rllib_mbmpo.data.responses import without_effect
 from rllib_mbmpo.env.functions import disagreements
 from rllib_mbmpo.env.simulator import Simulator
@@ -13,44 +14,40 @@ from rllib_mbmpo.errors import warn
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS, FitReport, gather
 from rllib_mbmpo.model.history import history_needed
-from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.model.rewards import REPEATED
 from rllib_mbmpo.model.scoring import evenly, held_out_rows
+from rllib_mbmpo.state import Holdings
 
 MUCH_DATA = 1_000
 MIN_HELD_OUT_ROWS = 15
 BARELY = 0.85
 
 
-def check_functions(agent: Agent, simulator: Simulator) -> None:
+def check_functions(simulator: Simulator, buffer: ReplayBuffer, is_first: bool) -> None:
     """Tries the user's functions on the first real steps, and compares them with those."""
-    for note in simulator.pass_over_failing(agent.buffer.data):
-        warn(note)
-    if not agent.fit_state.fits:
-        for message in disagreements(simulator.reward, simulator.termination, agent.buffer.data):
-            warn(message)
+    steps = buffer[:MUCH_DATA]
+    messages = simulator.pass_over_failing(steps)
+    if is_first:
+        messages += disagreements(simulator.reward, simulator.termination, steps)
+    for message in messages:
+        warn(message)
 
 
-def advise(
-    agent: Agent,
-    model: LearnedModel,
-    report: FitReport,
-    reward_is_learned: bool,
-    advised: list[str],
-) -> None:
+def advise(held: Holdings, report: FitReport, known: KnownFunctions, advised: list[str]) -> None:
     """Warns about misleading rewards, unpredictable entries and hidden state, unless `advised` of it."""
-    steps = agent.buffer.recent(MAX_WORKING_ROWS)
+    buffer, dynamics = held.buffer(), held.state.dynamics
     topics: dict[str, Callable[[], str | None]] = {
-        "reward": lambda: _on_reward(report) if reward_is_learned else None,
-        "freak": lambda: _on_outlying_reward(agent),
-        "ending": lambda: _on_failure(model),
-        "entries": lambda: _on_entries(agent),
-        "outliers": lambda: _on_outliers(agent),
-        "memory": lambda: _on_memory(agent),
+        "reward": lambda: None if known.reward else _on_reward(report),
+        "freak": lambda: _on_outlying_reward(dynamics.ensemble, buffer),
+        "outliers": lambda: _on_outliers(dynamics.findings.outliers),
+        "memory": lambda: _on_memory(held),
     }
-    if agent.fit_state.fits.bit_count() == 1:  # These cost more: only fits 1, 2, 4, 8 and so on.
-        topics["actions"] = lambda: without_effect(steps, agent.obs, agent.action)
-        topics["history"] = lambda: _on_history(agent)
+    if dynamics.findings.fits.bit_count() == 1:  # These cost more: only fits 1, 2, 4, 8 and so on.
+        steps = buffer.recent(MAX_WORKING_ROWS)
+        topics["ending"] = lambda: _on_failure(steps, known)
+        topics["entries"] = lambda: _on_entries(held, buffer)
+        topics["actions"] = lambda: without_effect(steps, held.obs, held.action)
+        topics["history"] = lambda: _on_history(held, buffer)
     for topic, look in topics.items():
         if topic not in advised and (message := look()):
             advised.append(topic)
@@ -69,34 +66,38 @@ def _on_reward(report: FitReport) -> str | None:
     )
 
 
-def _on_outlying_reward(agent: Agent) -> str | None:
-    if not np.isfinite(agent.ensemble.reward_bounds).any():
+def _on_outlying_reward(ensemble: Ensemble, buffer: ReplayBuffer) -> str | None:
+    if not np.isfinite(ensemble.reward_bounds).any():
         return None
-    rewards = agent.buffer.data.reward
+    rewards = buffer.data.reward
     return (
         f"A reward of {rewards[np.abs(rewards - np.median(rewards)).argmax()]:g} lies far beyond "
         f"all others. It is learned from as a much smaller one, unless it comes {REPEATED} times."
     )
 
 
-def _on_failure(model: LearnedModel) -> str | None:
-    if not model.failure.cost:
+def _on_failure(steps: Transitions, known: KnownFunctions) -> str | None:
+    """Speaks if rewards are costs, and terminations come in bad states without costing much more."""
+    rewards, last = known.rewards_of(steps) if known.reward else steps.reward, steps.terminated
+    if not REPEATED <= last.sum() <= len(steps) / 2 or rewards.mean() >= 0:
+        return None
+    final, usual = np.median(rewards[last]), np.quantile(rewards[~last], 0.25)
+    if not 10 * usual < final < usual:
         return None
     return (
-        "The rewards favour ending the episode: they are costs, and a termination stops them. It "
-        f"comes in the worst states, so it is taken for a failure that goes on at "
-        f"{-model.failure.cost:.3g} a step. To decide for yourself, give each step a bonus."
+        "The rewards favour ending the episode: they are costs, and a termination stops them. If a "
+        "termination is a failure, give it a penalty, or give each step a bonus."
     )
 
 
-def _on_entries(agent: Agent) -> str | None:
+def _on_entries(held: Holdings, buffer: ReplayBuffer) -> str | None:
     # One fit on little data may simply be a poor one. A log alone gets no more data.
-    if agent.fit_state.fits <= 1 and len(agent.buffer) < MUCH_DATA:
+    if held.state.dynamics.findings.fits <= 1 and len(buffer) < MUCH_DATA:
         return None
-    rows = evenly(held_out_rows(agent.buffer, agent.settings.dynamics), MUCH_DATA)
-    if not (entries := unpredictable_entries(agent.ensemble, agent.buffer, rows)):
+    rows = evenly(held_out_rows(buffer, held.settings.dynamics.valid_split_ratio), MUCH_DATA)
+    if not (entries := unpredictable_entries(held.state.dynamics.ensemble, buffer, rows)):
         return None
-    names = [agent.obs.names[entry] for entry in entries]
+    names = [held.obs.names[entry] for entry in entries]
     listed = ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
     return (
         f"The models barely beat predicting the mean for {listed}. That may be noise or an "
@@ -105,8 +106,8 @@ def _on_entries(agent: Agent) -> str | None:
     )
 
 
-def _on_outliers(agent: Agent) -> str | None:
-    if not (rows := agent.fit_state.outliers):
+def _on_outliers(rows: list[int]) -> str | None:
+    if not rows:
         return None
     return (
         f"{len(rows):,} stored step(s), first step {rows[0]:,}, have a "
@@ -115,25 +116,26 @@ def _on_outliers(agent: Agent) -> str | None:
     )
 
 
-def _on_memory(agent: Agent) -> str | None:
-    if "history_length" not in agent.left_open or agent.settings.history_length == 1:
+def _on_memory(held: Holdings) -> str | None:
+    dynamics = held.state.dynamics
+    if held.settings.history_length or dynamics.shapes.history_length == 1:
         return None
-    delay = f", with a delay of {agent.fit_state.delay} step(s)" * bool(agent.fit_state.delay)
+    delay = f", with a delay of {dynamics.findings.delay} step(s)" * bool(dynamics.findings.delay)
     return (
         f"The steps show hidden state{delay}, so the models and the policy now see the last "
-        f"{agent.window.length}. Reset a loaded policy at each episode's start. history_length=1 "
+        f"{dynamics.window.length}. Reset a loaded policy at each episode's start. history_length=1 "
         "keeps a policy without memory."
     )
 
 
-def _on_history(agent: Agent) -> str | None:
-    if "history_length" in agent.left_open:
+def _on_history(held: Holdings, buffer: ReplayBuffer) -> str | None:
+    present = held.state.window.length
+    if held.settings.history_length is None:
         return None
-    length = history_needed(agent.ensemble, agent.buffer)
-    if length == agent.window.length:
+    if (length := history_needed(held.state.dynamics.ensemble, buffer)) == present:
         return None
     return (
-        f"The last {length} steps predict the plant clearly better than {agent.window.length}: part "
+        f"The last {length} steps predict the plant clearly better than {present}: part "
         f"of its state is hidden, or actions lag. Start a run with history_length={length}."
     )
 

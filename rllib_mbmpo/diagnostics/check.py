@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium.spaces import Box
 
-from rllib_mbmpo.algorithm.exploration import RandomController
 from rllib_mbmpo.config.options import parse
 from rllib_mbmpo.config.sources import sources_of
+from rllib_mbmpo.control.controller import Controller
+from rllib_mbmpo.control.exploration import Random
 from rllib_mbmpo.data.entries import check_name_order, with_indices
 from rllib_mbmpo.data.episodes import Transitions
 from rllib_mbmpo.data.responses import Response, responses, without_effect
@@ -156,14 +157,14 @@ def _spaces_of(data: Any) -> dict[str, Any]:
 
 def _read_logs(simulator: Simulator, window: Window, data: Any, report: EnvReport) -> None:
     from rllib_mbmpo.logs import read_logs
-    from rllib_mbmpo.logs.table import Plant, agreed_units
+    from rllib_mbmpo.logs.table import Expected, agreed_units
 
     def no_reward(obs: np.ndarray, *_: np.ndarray) -> np.ndarray:
         report.warnings.append("The log has no reward column, so training needs a reward_fn.")
         return np.zeros(len(obs))
 
     reward = simulator.reward.on_rows if simulator.reward else no_reward
-    plant = Plant(simulator.obs, simulator.action, simulator.stated_horizon, reward, window.obs)
+    plant = Expected(simulator.obs, simulator.action, simulator.stated_horizon, reward, window.obs)
     report.logs = readings = read_logs(sources_of(data), plant)
     report.names, units = [*plant.obs.names, *plant.action.names], dict[str, str]()
     for number, reading in enumerate(readings, start=1):
@@ -177,7 +178,9 @@ def _read_logs(simulator: Simulator, window: Window, data: Any, report: EnvRepor
 def _try_out(simulator: Simulator, window: Window, steps: int, report: EnvReport) -> None:
     episodes: list[Episode] = []
     while (taken := sum(episode.num_steps for episode in episodes)) < steps:
-        job = EpisodeJob(len(episodes), steps - taken, RandomController(window, len(episodes)))
+        job = EpisodeJob(
+            len(episodes), steps - taken, Controller(window, Random(window, len(episodes)))
+        )
         episodes.append(run_episode(simulator, job, Watchdog(STEP_TIMEOUT_S)))
         if episodes[-1].interrupted:
             raise KeyboardInterrupt
@@ -205,10 +208,6 @@ def _try_out(simulator: Simulator, window: Window, steps: int, report: EnvReport
             f"{simulator.obs.names[column]} was {real.next_obs[row, column]:.6g}, outside its "
             f"space's bounds [{low[column]:g}, {high[column]:g}]."
         )
-
-
-if TYPE_CHECKING:
-    from rllib_mbmpo.logs.steps import Reading
 
 
 def describe_tags(

@@ -13,12 +13,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.errors import printable
 from rllib_mbmpo.model.learned_model import LearnedModel
-from rllib_mbmpo.model.scoring import unseen_stretch
+from rllib_mbmpo.model.scoring import unseen_segment
+from rllib_mbmpo.state import Holdings
 
 REPLAY_STEPS = 50
 REPLAY_SEGMENTS = 200
@@ -95,14 +95,15 @@ def time_per_phase(history: History) -> Figure:
     return figure
 
 
-def error_against_length(agent: Agent) -> Figure:
+def error_against_length(held: Holdings) -> Figure:
     """How the error grows when members are fed their own predictions."""
-    rows, length = segment_starts(agent.buffer, REPLAY_STEPS)
+    rows, length = segment_starts(held.buffer(), REPLAY_STEPS)
     rows = np.random.default_rng(0).permutation(rows)[:REPLAY_SEGMENTS]
     predicted, real = (
-        x.numpy() for x in replay(LearnedModel(agent.ensemble), agent.buffer, rows, length)
+        x.numpy()
+        for x in replay(LearnedModel(held.state.dynamics.ensemble), held.buffer(), rows, length)
     )
-    std = agent.buffer.data.obs.std(0)
+    std = held.buffer().data.obs.std(0)
     unit = np.where(std > 0, std, np.inf)
 
     def size(difference: np.ndarray) -> np.ndarray:
@@ -117,10 +118,13 @@ def error_against_length(agent: Agent) -> Figure:
     )
 
 
-def trajectories(agent: Agent, names: Sequence[str]) -> Figure:
+def trajectories(held: Holdings, names: Sequence[str]) -> Figure:
     """A real stretch that the models had not seen, in the band that they gave it, entry by entry."""
-    real, mean, low, high = unseen_stretch(
-        LearnedModel(agent.ensemble), agent.buffer, agent.calibration, agent.settings.dynamics
+    real, mean, low, high = unseen_segment(
+        LearnedModel(held.state.dynamics.ensemble),
+        held.buffer(),
+        held.state.dynamics.calibration,
+        held.settings.dynamics.valid_split_ratio,
     ).numpy()
     names = names[:MAX_PANELS]
     columns = min(len(names), 4)

@@ -11,41 +11,47 @@ import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.diagnostics.check import EnvReport
 from rllib_mbmpo.diagnostics.figures import styled
 from rllib_mbmpo.errors import printable
 from rllib_mbmpo.model import bands
 from rllib_mbmpo.model.learned_model import LearnedModel
-from rllib_mbmpo.model.scoring import evenly, known_misses
+from rllib_mbmpo.model.scoring import evenly, known_residuals
+from rllib_mbmpo.state import Holdings
 
 MAX_ACTIONS, MAX_ENTRIES, MAX_HISTOGRAMS = 3, 4, 12
 STEPS, STEP_AT, STEP_SHARE = 30, 5, 0.1
 MOST_TAGS, MOST_POINTS = 24, 20_000
 
 
-def _shown_entries(agent: Agent, most: int) -> list[int]:
+def _shown_entries(held: Holdings, most: int) -> list[int]:
     """Puts those with a limit first."""
-    own = [i for i, column in enumerate(agent.window.obs) if not column.exogenous]
-    return sorted(own, key=lambda i: i not in agent.window.limited)[:most]
+    own = [i for i, column in enumerate(held.state.window.obs) if not column.exogenous]
+    return sorted(own, key=lambda i: i not in held.state.window.limited)[:most]
 
 
-def step_responses(agent: Agent) -> Figure:
+def step_responses(held: Holdings) -> Figure:
     """A row per action, and a panel per observed entry."""
-    model, buffer, window = LearnedModel(agent.ensemble), agent.buffer, agent.window
-    rows = evenly(np.arange(agent.ledger.monitor.drift_row, len(buffer)), 5_000)
+    model, buffer, window = (
+        LearnedModel(held.state.dynamics.ensemble),
+        held.buffer(),
+        held.state.window,
+    )
+    rows = evenly(np.arange(held.ledger.monitor.drift_row, len(buffer)), 5_000)
     steps = np.hstack([buffer.data.obs[rows], buffer.data.action[rows]])
     typical = rows[[np.square((steps - steps.mean(0)) / (steps.std(0) + 1e-12)).sum(1).argmin()]]
-    columns, entries = window.action[:MAX_ACTIONS], _shown_entries(agent, MAX_ENTRIES)
+    columns, entries = window.action[:MAX_ACTIONS], _shown_entries(held, MAX_ENTRIES)
     plans = torch.tensor(buffer.data.action[typical]).float().repeat(len(columns) + 1, STEPS, 1)
     for index, column in enumerate(columns):
-        held = plans[-1, 0, index].item()
+        level = plans[-1, 0, index].item()
         size = STEP_SHARE * (column.high - column.low) if column.bounded else 1.0
         size = max(1, round(size)) if column.classes or column.integer else size
-        plans[index, STEP_AT:, index] += size if held + size <= column.high else -size
+        plans[index, STEP_AT:, index] += size if level + size <= column.high else -size
     predicted = bands.forecast(model, buffer.states(typical, window).repeat(len(plans), 1), plans)
-    misses = known_misses(model, buffer, agent.calibration, agent.settings.dynamics)
-    low, high = bands.band(model, predicted, misses, bands.LEVEL)
+    residuals = known_residuals(
+        model, buffer, held.state.dynamics.calibration, held.settings.dynamics.valid_split_ratio
+    )
+    low, high = bands.band(model, predicted, residuals, bands.LEVEL)
     figure, ahead = (
         Figure(figsize=(12.0, 0.5 + 2.4 * len(columns)), layout="constrained"),
         range(1, STEPS + 1),
@@ -68,7 +74,7 @@ def step_responses(agent: Agent) -> Figure:
                 label=f"moved after step {STEP_AT}",
             )
             axes.plot(ahead, predicted.mean[-1, :, entry], "--", color="C0", label="not moved")
-            title = f"{agent.obs.names[entry]}, {agent.action.names[index]} {move:+.3g}"
+            title = f"{held.obs.names[entry]}, {held.action.names[index]} {move:+.3g}"
             axes.set_title(printable(title), parse_math=False, fontsize=10)
             axes.set_xlabel("steps ahead")
     figure.legend(
@@ -77,16 +83,16 @@ def step_responses(agent: Agent) -> Figure:
     return figure
 
 
-def coverage(agent: Agent) -> Figure:
+def coverage(held: Holdings) -> Figure:
     """A histogram for each observed entry and each action."""
-    data, obs = agent.buffer.data, agent.window.obs
-    entries = [*_shown_entries(agent, MAX_HISTOGRAMS), *agent.window.exogenous][
+    data, obs = held.buffer().data, held.state.window.obs
+    entries = [*_shown_entries(held, MAX_HISTOGRAMS), *held.state.window.exogenous][
         : MAX_HISTOGRAMS - 2
     ]
-    panels = [(agent.obs.names[i], data.obs[:, i], obs[i].limits) for i in entries]
+    panels = [(held.obs.names[i], data.obs[:, i], obs[i].limits) for i in entries]
     panels += [
         (name, values, (math.inf,) * 2)
-        for name, values in zip(agent.action.names, data.action.T, strict=True)
+        for name, values in zip(held.action.names, data.action.T, strict=True)
     ]
     panels = panels[:MAX_HISTOGRAMS]
     width, lines = min(len(panels), 4), math.ceil(len(panels) / 4)

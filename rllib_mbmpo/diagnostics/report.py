@@ -5,21 +5,19 @@ from __future__ import annotations
 import base64
 import io
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 
-from rllib_mbmpo.algorithm.agent import Agent
+from rllib_mbmpo.control.evidence import BLOCK_STEPS, Intervals, real_figures
+from rllib_mbmpo.control.verdict import BETTER, UNCLEAR, WORSE
 from rllib_mbmpo.data.ledger import IN_SERVICE
-from rllib_mbmpo.data.progress import Comparison
+from rllib_mbmpo.data.progress import Comparison, Progress
 from rllib_mbmpo.diagnostics import figures, plant_figures
 from rllib_mbmpo.diagnostics.results import unit_figures
-from rllib_mbmpo.plant.evidence import BLOCK_STEPS, Intervals, real_figures
-from rllib_mbmpo.plant.verdict import BETTER, UNCLEAR, WORSE
-from rllib_mbmpo.storage.checkpoint import Checkpoint
+from rllib_mbmpo.state import Holdings
 
 SUMMARY = {
     "Real training steps": "num_env_steps_sampled_lifetime",
@@ -36,14 +34,10 @@ HEADLINES = {
 }
 
 
-def render(checkpoint: Checkpoint, code: Mapping[str, Any], source: str) -> str:
-    """Returns the HTML for a checkpoint, given the `code` that it lacks. `source` says where it is."""
-    progress = checkpoint.progress
-    history, agent = (
-        progress.history,
-        checkpoint.agent_with(code, "rllib report"),
-    )
-    names = agent.obs.names
+def render(held: Holdings, progress: Progress, env_name: str, source: str) -> str:
+    """Returns the HTML for a run. `source` says where its checkpoint is."""
+    history = progress.history
+    names = held.obs.names
     sections = [
         _section(
             "Return against real steps",
@@ -67,7 +61,7 @@ def render(checkpoint: Checkpoint, code: Mapping[str, Any], source: str) -> str:
             figures.time_per_phase(history),
         ),
     ]
-    if agent.fit_state.fits:
+    if held.state.dynamics.findings.fits:
         shown = min(len(names), figures.MAX_PANELS)
         sections += [
             _section(
@@ -75,11 +69,11 @@ def render(checkpoint: Checkpoint, code: Mapping[str, Any], source: str) -> str:
                 f"From one observation and the real actions ({shown} of {len(names)} entries shown). "
                 + (
                     "The newest episode, as the models predicted it before they were fitted to it."
-                    if agent.calibration.preview_length
+                    if held.state.dynamics.calibration.preview_length
                     else "No episode has come since the first fit, so these are held-out steps, or "
                     "in a very small run, steps that were trained on."
                 ),
-                figures.trajectories(agent, names),
+                figures.trajectories(held, names),
                 wide=True,
             ),
             _section(
@@ -87,20 +81,20 @@ def render(checkpoint: Checkpoint, code: Mapping[str, Any], source: str) -> str:
                 "Over stretches of the stored data. At 1, the error is as large as the data's own "
                 "standard deviation. Replayed actions cannot correct an unstable plant, so there it "
                 "grows even with good models.",
-                figures.error_against_length(agent),
+                figures.error_against_length(held),
             ),
             _section(
                 "Step responses",
                 "Imagined, with 90% bands: from a typical real state, one action is raised by a tenth "
                 "of its range and held. Check that the direction and the speed are your plant's.",
-                plant_figures.step_responses(agent),
+                plant_figures.step_responses(held),
                 wide=True,
             ),
             _section(
                 "Where the data is thin",
                 "Real and logged steps, on a logarithmic scale. Where bars are low or missing, the "
                 "models guess. Dashed lines are limits.",
-                plant_figures.coverage(agent),
+                plant_figures.coverage(held),
                 wide=True,
             ),
         ]
@@ -109,7 +103,7 @@ def render(checkpoint: Checkpoint, code: Mapping[str, Any], source: str) -> str:
         label: last.get(key) for label, key in SUMMARY.items()
     }
     comparison = progress.comparison
-    if comparison and len(agent.ledger.monitor.alarms) > agent.fit_state.alarms_seen:
+    if comparison and len(held.ledger.monitor.alarms) > held.state.dynamics.findings.alarms_seen:
         comparison = comparison._replace(
             verdict=UNCLEAR, reason="the plant has changed since the models were fitted"
         )
@@ -117,7 +111,7 @@ def render(checkpoint: Checkpoint, code: Mapping[str, Any], source: str) -> str:
         loader=jinja2.PackageLoader("rllib_mbmpo", "diagnostics"), autoescape=True
     )
     return pages.get_template("report.html").render(
-        title=f"MB-MPO on {checkpoint.description['env_name']}",
+        title=f"MB-MPO on {env_name}",
         source=source,
         facts={
             k: format(v, "," if isinstance(v, int) else ".4g")
@@ -126,9 +120,9 @@ def render(checkpoint: Checkpoint, code: Mapping[str, Any], source: str) -> str:
         },
         comparison=comparison,
         headline=comparison and HEADLINES[comparison.verdict],
-        controllers=comparison and _controllers(agent, comparison),
+        controllers=comparison and _controllers(held, comparison),
         block_steps=BLOCK_STEPS,
-        units=unit_figures(agent, progress, ()),
+        units=unit_figures(held, progress, ()),
         sections=sections,
     )
 
@@ -147,13 +141,13 @@ def _section(title: str, advice: str, figure: Figure, wide: bool = False) -> dic
     }
 
 
-def _controllers(agent: Agent, comparison: Comparison) -> list[tuple[str, str, Intervals]]:
+def _controllers(held: Holdings, comparison: Comparison) -> list[tuple[str, str, Intervals]]:
     rows = [
         ("Policy", "imagined", comparison.policy),
         ("Baseline", "imagined", comparison.baseline),
     ]
     names = {1.0: "Policy, perturbed", 0.0: "Baseline, perturbed", IN_SERVICE: "Policy, in service"}
     for share, who in [*names.items(), (None, "The log")]:
-        real, count = real_figures(agent, share)
+        real, count = real_figures(held.buffer(), held.ledger.monitor, held.state.window.obs, share)
         rows += [(who, f"real, {count:,} steps", real)] * bool(count)
     return rows

@@ -8,66 +8,29 @@ from __future__ import annotations
 
 import math
 import re
-import time
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
 from statistics import fmean
 from typing import Any
 
-from rllib_mbmpo.algorithm.agent import PolicyState
-from rllib_mbmpo.algorithm.meta_steps import MetaSteps
+from rllib_mbmpo.algorithm.agent import Record
 from rllib_mbmpo.config.choosing import chosen_numbers, described
 from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.data.dataset import Dataset
 from rllib_mbmpo.data.ledger import Ledger
 from rllib_mbmpo.data.progress import Progress, Score, numbers
+from rllib_mbmpo.learning import Metrics
 from rllib_mbmpo.legacy import RENAMED_RESULTS
-from rllib_mbmpo.model.assessment import Assessment
-from rllib_mbmpo.model.fitting import FitReport
-from rllib_mbmpo.model.learned_model import LearnedModel
-from rllib_mbmpo.model.learner import FitState, ModelLearner
+from rllib_mbmpo.model.dynamics import Findings
 from rllib_mbmpo.model.scoring import Scorecard
+from rllib_mbmpo.state import Holdings
 
 PHASES = ("sampling", "model_fit", "imagination", "meta_update", "evaluation")
-UPDATE_METRICS = (
-    "total_loss",
-    "policy_loss",
-    "vf_loss",
-    "entropy",
-    "gradient_norm",
-)
+UPDATE_METRICS = ("total_loss", "policy_loss", "vf_loss", "entropy", "gradient_norm")
 ENTRIES, UNITS = "dynamics/entries/", "units/"
 MAX_ENTRY_KEYS_IN_HISTORY = 120
 Scores = Sequence[Score]
-
-
-@dataclass
-class Iteration:
-    """What one iteration measured."""
-
-    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    fit: FitReport | None = None
-    model: LearnedModel | None = None
-    assessment: Assessment | None = None
-    meta_steps: MetaSteps | None = None
-    updates: list[dict[str, float]] = field(default_factory=list)
-    forecast: float = math.nan
-    imagined_violations: float = math.nan
-    drifting: list[int] = field(default_factory=list)
-    paused_at: int = 0  # The steps so far of a real episode that is waiting for this round.
-    is_rebuilt: bool = False  # Whether the networks have started afresh in this round.
-    is_held_back: bool = False
-    has_gone_back: bool = False
-
-    @contextmanager
-    def timing(self, phase: str) -> Iterator[None]:
-        """Adds the time of a block to one of `PHASES`."""
-        start = time.perf_counter()
-        yield
-        self.seconds[phase] += time.perf_counter() - start
 
 
 def episode_statistics(scores: Scores) -> dict[str, float]:
@@ -100,27 +63,25 @@ def _mean_return(scores: Scores, unit: str) -> dict[str, float]:
     }
 
 
-def unit_results(
-    learner: ModelLearner, progress: Progress, down: Collection[str]
-) -> dict[str, Any]:
+def unit_results(held: Holdings, progress: Progress, down: Collection[str]) -> dict[str, Any]:
     """Returns the flat keys of each unit of a fleet."""
-    units = unit_figures(learner, progress, down)
+    units = unit_figures(held, progress, down)
     return flattened(dict(zip(_as_keys([*units]), units.values(), strict=True)), UNITS)
 
 
 def unit_figures(
-    learner: ModelLearner, progress: Progress, down: Collection[str]
+    held: Holdings, progress: Progress, down: Collection[str]
 ) -> dict[str, dict[str, float]]:
     """Returns those of each unit, by its name. The units `down` failed in the last collection."""
-    regimes = [regime.unit for regime in learner.ledger.monitor.regimes]
-    stored = filter(None, learner.ledger.dataset.rows.unit_names)
-    names = [*dict.fromkeys([*stored, *(learner.settings.environment.units or ())])]
+    regimes = [regime.unit for regime in held.ledger.monitor.regimes]
+    stored = filter(None, held.ledger.dataset.rows.unit_names)
+    names = [*dict.fromkeys([*stored, *(held.settings.environment.units or ())])]
     return {
         name: {
-            "num_steps": len(learner.buffer.rows_of(name)),
+            "num_steps": len(held.buffer().rows_of(name)),
             **_mean_return(progress.recent_episodes, name),
             "is_down": int(name in down),
-            "is_unlike_fleet": int(name in learner.fit_state.unlike_units),
+            "is_unlike_fleet": int(name in held.state.dynamics.findings.unlike_units),
             "num_drift_alarms": max(0, regimes.count(name) - 1),
         }
         for name in names
@@ -128,37 +89,41 @@ def unit_figures(
 
 
 def iteration_result(
-    iteration: Iteration,
+    rounds: Sequence[Metrics],
+    seconds: Mapping[str, float],
     ledger: Ledger,
-    fit_state: FitState,
-    policy_state: PolicyState,
+    findings: Findings,
+    record: Record,
     progress: Progress,
     settings: Settings,
-    left_open: Collection[str],
     obs_names: Sequence[str],
 ) -> dict[str, Any]:
     """Returns the result as a flat dict with "/" in its keys, the 2023 names included."""
 
     def mean(name: str) -> float:
-        return fmean([update[name] for update in iteration.updates if name in update] or [math.nan])
+        values = [update[name] for each in rounds for update in each.updates if name in update]
+        return fmean(values or [math.nan])
 
-    fit, shaping = iteration.fit, iteration.model and iteration.model.shaping
-    assessment, steps, comparison = iteration.assessment, iteration.meta_steps, progress.comparison
-    errors = (
-        assessment.member_errors if assessment else [math.nan] * settings.dynamics.ensemble_size
+    last, comparison, unknown = rounds[-1], progress.comparison, [math.nan] * len(obs_names)
+    fit = last.identified and last.identified.fit
+    errors = [math.nan] * settings.dynamics.ensemble_size
+    card = (
+        last.identified.card if last.identified else Scorecard(unknown, unknown, unknown, errors, 0)
     )
+    errors = card.member_errors
+    drifting = [entry for each in rounds if each.identified for entry in each.identified.drifting]
     account, monitor = ledger.account, ledger.monitor
     new = episode_statistics(account.scores)
     faults = dict.fromkeys(("runners_lost", "learners_lost", "jobs_redone"), 0) | progress.faults
     faults |= {"env_errors": account.env_errors, "non_finite_steps": account.non_finite_steps}
-    faults |= {"fits_undone": fit_state.fits_undone, "updates_undone": policy_state.updates_undone}
+    faults |= {"fits_undone": findings.fits_undone, "updates_undone": record.updates_undone}
     result: dict[str, Any] = {
         "num_env_steps_sampled_lifetime": account.sampled_steps,
         "num_env_steps_evaluated_lifetime": account.evaluation_steps,
         "num_env_steps_lost_lifetime": account.lost_steps,
         "num_real_steps_lifetime": account.real_steps,
         "num_logged_steps": ledger.dataset.rows.logs.num_steps,
-        "num_imagined_steps_lifetime": policy_state.imagined_steps,
+        "num_imagined_steps_lifetime": record.imagined_steps,
         "env_runners": {
             **episode_statistics(progress.recent_episodes),
             "new_episode_return_mean": new["episode_return_mean"],
@@ -166,41 +131,39 @@ def iteration_result(
             "num_episodes_lifetime": account.episodes,
             "num_env_steps_sampled_lifetime": account.sampled_steps,
         },
-        "chosen_settings": described(settings, left_open),
-        "chosen": chosen_numbers(settings),
+        "chosen_settings": described(settings, last.settings),
+        "chosen": chosen_numbers(last.settings),
         "dynamics": {
-            "history_length": settings.history_length,
-            "delay": math.nan if fit_state.delay is None else fit_state.delay,
+            "history_length": last.settings.history_length,
+            "delay": math.nan if findings.delay is None else findings.delay,
             "train_loss": fit.train_loss if fit else math.nan,
             "validation_error": fmean(errors),
             "member_validation_error": {str(i): error for i, error in enumerate(errors)},
-            **_entry_results(assessment, obs_names, iteration.drifting),
+            **_entry_results(card, obs_names, drifting),
             "reward_error": fit.reward_error if fit else math.nan,
             "disagreement": fit.disagreement if fit else math.nan,
-            "disagreement_weight": shaping.weight if shaping else 0.0,
+            "disagreement_weight": last.bonus_weight,
         },
         "limits": {
             "num_violations": monitor.violations - progress.reported_violations,
             "num_violations_lifetime": monitor.violations,
-            "imagined_violation_share": iteration.imagined_violations,
+            "imagined_violation_share": last.imagined_violations,
         },
         "drift": {
-            "alarm": int(bool(iteration.drifting)),
+            "alarm": int(bool(drifting)),
             "num_alarms_lifetime": len(monitor.alarms),
         },
         "baseline": {
-            "policy_share": policy_state.share if comparison else math.nan,
+            "policy_share": record.share if comparison else math.nan,
             "is_beaten": int(comparison.verdict == "better") if comparison else math.nan,
             **_interval("gain", comparison and comparison.gain),
             **_interval("real_gain", comparison and comparison.real_gain),
         },
         "imagination": {
-            "episode_return_mean": iteration.forecast,
-            "uncertainty": steps.uncertainty if steps else math.nan,
-            "rollout_length": steps.settings.rollout_length if steps else math.nan,
-            "num_adapting_steps": (steps.count - 1) * bool(steps.before) if steps else math.nan,
-            "is_held_back": int(iteration.is_held_back),
-            "has_gone_back": int(iteration.has_gone_back),
+            "episode_return_mean": last.forecast,
+            "rollout_length": last.settings.meta.rollout_length or math.nan,
+            "num_adapting_steps": last.adapting_steps,
+            "is_held_back": int(last.is_held_back),
             "return_before_adaptation": mean("return_before_adaptation"),
             "return_after_adaptation": mean("return_after_adaptation"),
         },
@@ -210,7 +173,10 @@ def iteration_result(
             "num_healthy_workers": 0,
             "num_remote_worker_restarts": 0,
         },
-        "timers": {f"{phase}_s": iteration.seconds[phase] for phase in PHASES},
+        "timers": {
+            f"{phase}_s": seconds.get(phase, 0.0) + sum(each.seconds[phase] for each in rounds)
+            for phase in PHASES
+        },
     }
     if progress.evaluation or settings.evaluation_interval:
         result["evaluation"] = progress.evaluation or evaluation_result([])
@@ -223,10 +189,8 @@ def _interval(name: str, values: Sequence[float] | None) -> dict[str, float]:
 
 
 def _entry_results(
-    assessment: Assessment | None, names: Sequence[str], drifting: Sequence[int]
+    card: Scorecard, names: Sequence[str], drifting: Sequence[int]
 ) -> dict[str, Any]:
-    unknown = [math.nan] * len(names)
-    card = assessment.card if assessment else Scorecard(unknown, unknown, unknown, 0)
     columns = {name: getattr(card, name) for name in ("error", "no_change_error", "inside_band")}
     columns["drift"] = [int(index in drifting) for index in range(len(names))]
     moving = [
@@ -259,8 +223,8 @@ def for_history(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 def result_keys(settings: Settings) -> list[str]:
     """Lists what MB-MPO itself puts in a result, apart from the keys under `ENTRIES`."""
-    blank = (Iteration(), Ledger(Dataset(0, 0)), FitState(), PolicyState(), Progress())
-    return list(iteration_result(*blank, settings, (), ()))
+    blank = (Ledger(Dataset(0, 0)), Findings(), Record(), Progress())
+    return list(iteration_result([Metrics(settings)], {}, *blank, settings, ()))
 
 
 def flattened(result: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
-from rllib_mbmpo.algorithm.agent import Agent
+from rllib_mbmpo.control.exploration import Blending
+from rllib_mbmpo.control.limits import violated
 from rllib_mbmpo.data.progress import Score
 from rllib_mbmpo.data.seeds import Purpose, derive_seed
 from rllib_mbmpo.env import interrupts
@@ -17,14 +18,13 @@ from rllib_mbmpo.env.jobs import Episode, EpisodeJob, recover, write_episode
 from rllib_mbmpo.env.recorder import Journal, Recorder
 from rllib_mbmpo.env.runners import Runners
 from rllib_mbmpo.errors import InputError, TrainingError, warn
-from rllib_mbmpo.plant.drift import watch
-from rllib_mbmpo.plant.limits import violated
+from rllib_mbmpo.state import Holdings
 
 LEAST_SHARE = 0.25
 
 
 class Collector:
-    """Takes real steps for an agent, within its `max_real_steps`.
+    """Takes real steps for a run, within its `max_real_steps`.
 
     Attributes:
         is_stepping: Whether the journal may hold steps that the ledger still lacks.
@@ -32,14 +32,10 @@ class Collector:
         down_units: Those of a fleet that have failed in the present collection.
     """
 
-    def __init__(self, agent: Callable[[], Agent], journal: Journal, recorder: Recorder) -> None:
-        self._present_agent, self._journal, self._recorder = agent, journal, recorder
+    def __init__(self, held: Holdings, journal: Journal, recorder: Recorder) -> None:
+        self._held, self._journal, self._recorder = held, journal, recorder
         self._failures_in_a_row = self._losses_in_a_row = 0
         self.is_stepping, self.paused_at, self.down_units = False, 0, list[str]()
-
-    @property
-    def _agent(self) -> Agent:
-        return self._present_agent()
 
     def collect(self, runners: Runners) -> Iterator[float]:
         """Adds whole episodes to the buffer until there are `train_batch_size` new steps.
@@ -50,43 +46,33 @@ class Collector:
         Yields:
             Whenever it is time to learn: the share of a whole update that the new steps are worth.
         """
-        agent, dataset, account = (
-            self._agent,
-            self._agent.ledger.dataset,
-            self._agent.ledger.account,
-        )
-        every, learned_at, self.down_units = agent.settings.learn_every or 0, None, []
-        fitted = agent.fit_state.fitted_rows
+        held, dataset, self.down_units = self._held, self._held.ledger.dataset, []
+        fitted, learned_at = held.state.dynamics.findings.fitted_rows, None
         has_new_log = dataset.rows.logs.last_size > fitted  # It stands in for this collection.
-        goal = 0 if has_new_log else fitted + agent.settings.train_batch_size
-        while (missing := min(goal - len(dataset), agent.budget)) > 0:
-            horizon = _horizon(runners)
+        goal = 0 if has_new_log else fitted + held.settings.train_batch_size
+        while (missing := min(goal - len(dataset), held.budget)) > 0:
+            horizon, every = _horizon(runners), held.values().learn_every
             dataset.check_room(int(missing))
             jobs: list[EpisodeJob] = []
             # A runner keeps its paused env, so episodes that may pause run one at a time.
             while len(jobs) * horizon < (1 if _pause(every, horizon) else missing):
-                number = account.episodes_started + len(jobs)
-                allowance = int(min(horizon, agent.budget - len(jobs) * horizon))
-                seed = derive_seed(agent.seed, Purpose.EPISODE, number)
-                unit = self._next_unit(jobs)
-                job = self._on(
-                    unit,
-                    EpisodeJob(seed, allowance, agent.explorer(number, unit=unit), number=number),
-                )
-                jobs.append(replace(job, pause_after=_pause(every, allowance)))
+                jobs.append(job := self._training_job(jobs, horizon, every))
             episodes = self._run(runners, jobs)
             while 0 in episodes and (position := episodes[0].paused_at):
                 self.paused_at = position.step
                 yield 1.0
-                every, learned_at = agent.settings.learn_every or every, len(dataset)
-                left = int(min(horizon - position.step, agent.budget))
-                controller, pause = (
-                    agent.explorer(job.number, position.controller, job.unit),
-                    _pause(every, left),
+                every, learned_at = held.values().learn_every, len(dataset)
+                left, last = (
+                    int(min(horizon - position.step, held.budget)),
+                    position.driver.controller,
                 )
-                if controller.window.length != position.controller.window.length:
-                    position = position._replace(state=agent.buffer.latest_state(agent.window))
-                job = replace(job, max_steps=left, controller=controller, pause_after=pause)
+                baseline = last.rule.baseline if last and isinstance(last.rule, Blending) else None
+                controller = held.state.explorer(
+                    held.ledger, held.settings, job.number, job.unit, baseline
+                )
+                job = replace(
+                    job, max_steps=left, controller=controller, pause_after=_pause(every, left)
+                )
                 episodes = self._run(runners, [replace(job, start=position)])
         self.paused_at = 0
         if learned_at is None:
@@ -94,16 +80,28 @@ class Collector:
         elif new_steps := len(dataset) - learned_at:
             yield min(1.0, max(LEAST_SHARE, new_steps / every))
 
+    def _training_job(self, planned: list[EpisodeJob], horizon: int, every: int) -> EpisodeJob:
+        held, unit = self._held, self._next_unit(planned)
+        number = held.ledger.account.episodes_started + len(planned)
+        allowance = int(min(horizon, held.budget - len(planned) * horizon))
+        controller = held.state.explorer(
+            held.ledger, held.settings, number, unit, held.real_baseline()
+        )
+        job = EpisodeJob(
+            derive_seed(held.settings.seed, Purpose.EPISODE, number), allowance, controller
+        )
+        return self._on(unit, replace(job, number=number, pause_after=_pause(every, allowance)))
+
     def _units(self) -> list[str]:
         """Returns the units that can take steps. Outside a fleet, that is ""."""
-        units = self._agent.settings.environment.units
+        units = self._held.settings.environment.units
         if units == {}:
             raise InputError("units is empty, so there is nothing to step. Name a unit there.")
         return [name for name in units or [""] if name not in self.down_units]
 
     def _next_unit(self, planned: list[EpisodeJob]) -> str:
         """Returns the unit with the fewest steps, stored and planned."""
-        buffer, steps = self._agent.buffer, Counter[str]()
+        buffer, steps = self._held.buffer(), Counter[str]()
         for regime, count in zip(buffer.regimes, np.bincount(buffer.row_regimes), strict=False):
             steps[regime.unit] = count  # Those from before a drift do not count.
         for job in planned:
@@ -112,7 +110,7 @@ class Collector:
 
     def _on(self, unit: str, job: EpisodeJob) -> EpisodeJob:
         return replace(
-            job, unit=unit, unit_config=(self._agent.settings.environment.units or {}).get(unit)
+            job, unit=unit, unit_config=(self._held.settings.environment.units or {}).get(unit)
         )
 
     def evaluate(self, runners: Runners) -> list[Score]:
@@ -123,24 +121,22 @@ class Collector:
         Returns:
             The score of each complete episode.
         """
-        agent, settings = self._agent, self._agent.settings
+        held, settings = self._held, self._held.settings
         self.down_units = []
         options, units = settings.evaluation_config or {}, self._units()
         count = max(settings.evaluation_duration, len(units))
         horizon, jobs = options.get("horizon") or _horizon(runners), []
-        is_stated = options.get("horizon") or runners.simulator.stated_horizon
-        length = horizon if is_stated else agent.own_length(horizon)
-        for index in range(int(min(count * length, agent.budget)) // length):
-            number = agent.ledger.account.evaluation_episodes + index
-            seed = derive_seed(agent.seed, Purpose.EVALUATE, number + 1)
+        length = held.episode_length(
+            options.get("horizon") or runners.simulator.stated_horizon, horizon
+        )
+        for index in range(int(min(count * length, held.budget)) // length):
+            number = held.ledger.account.evaluation_episodes + index
+            seed = derive_seed(settings.seed, Purpose.EVALUATE, number + 1)
             seed = seed if options.get("seed") is None else options["seed"] + index
             unit, limit = units[index % len(units)], options.get("horizon")
-            controller = agent.meta_policy(seed if options.get("explore") else None, unit)
-            jobs.append(
-                self._on(
-                    unit, EpisodeJob(seed, horizon, controller, limit, number, is_evaluation=True)
-                )
-            )
+            controller = held.controller(unit, seed if options.get("explore") else None)
+            job = EpisodeJob(seed, horizon, controller, limit, number, is_evaluation=True)
+            jobs.append(self._on(unit, job))
         if len(jobs) < count:
             warn(
                 f"max_real_steps={settings.max_real_steps} leaves room for only {len(jobs)} of "
@@ -165,18 +161,20 @@ class Collector:
                 self._book([*lost, *(done[index] for index in sorted(done))], jobs[0].is_evaluation)
                 self.is_stepping = False
         self._journal.begin()  # In case its folder has gone meanwhile.
-        watch(self._agent)
+        self._held.watch()
         return dict(sorted(done.items()))
 
     def _book(self, episodes: list[Episode], is_evaluation: bool) -> None:
-        ledger = self._agent.ledger
+        ledger = self._held.ledger
         for episode in episodes:
             for record in episode.records:
                 ledger.book(record)
             self._recorder.is_behind |= bool(episode.records) and not episode.is_journalled
             if is_evaluation:  # `watch` counts those of the stored steps.
                 reached = episode.transitions.next_obs
-                ledger.monitor.violations += int(violated(self._agent.window.obs, reached).sum())
+                ledger.monitor.violations += int(
+                    violated(self._held.state.window.obs, reached).sum()
+                )
 
     def _run_side_by_side(
         self,
@@ -186,14 +184,14 @@ class Collector:
         lost: list[Episode],
     ) -> None:
         """Fills `done`, by each job's place. An attempt that brought no step is `lost`, and redone."""
-        tolerance = self._agent.settings.num_consecutive_env_runner_failures_tolerance
+        tolerance = self._held.settings.num_consecutive_env_runner_failures_tolerance
         losses: Counter[int] = Counter()
         while pending := [
             i for i, job in enumerate(jobs) if i not in done and job.unit not in self.down_units
         ]:
             interrupts.check()
-            left = self._agent.budget - sum(each.num_steps for each in (*done.values(), *lost))
-            wave, share = {}, self._agent.policy_state.share
+            left = self._held.budget - sum(each.num_steps for each in (*done.values(), *lost))
+            wave, share = {}, self._held.state.agent.record.share
             for index in pending[: runners.available()]:
                 if (allowance := int(min(jobs[index].max_steps, left))) > 0:
                     file = self._journal.new_file()
@@ -231,7 +229,7 @@ class Collector:
         lost: list[Episode],
     ) -> None:
         """Keeps each job's episode, or as much as the journal has of one whose runner was lost."""
-        no_steps = self._agent.ledger.dataset.rows.steps[:0]
+        no_steps = self._held.ledger.dataset.rows.steps[:0]
         for (index, job), outcome in zip(wave.items(), outcomes, strict=True):
             episode = outcome or recover(job, no_steps)
             if outcome or len(episode.transitions):
@@ -251,7 +249,7 @@ class Collector:
         warn(f"The unit {unit!r} is down, and the others go on: {problem.strip().splitlines()[-1]}")
 
     def _review(self, episode: Episode, unit: str) -> None:
-        settings = self._agent.settings
+        settings = self._held.settings
         if episode.interrupted:
             raise interrupts.pending() or KeyboardInterrupt
         if not (episode.error or episode.bad_value):

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rllib_mbmpo.algorithm.exploration import real_action
-from rllib_mbmpo.algorithm.observer import Observed
-from rllib_mbmpo.data.episodes import Transition, Transitions, as_float
+from rllib_mbmpo.control.controller import Driver
+from rllib_mbmpo.data.episodes import Transition, Transitions
 from rllib_mbmpo.data.journal import JournalFile
 from rllib_mbmpo.data.seeds import seeded_globals
-from rllib_mbmpo.data.spaces import read_back, untracked, unusable_entry
+from rllib_mbmpo.data.spaces import FlatSpace, read_back, untracked, unusable_entry
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.env.interrupts import Watchdog
@@ -135,15 +134,16 @@ def _steps(
         raw_obs, info = _unpack(env.reset(seed=job.seed), "reset", "obs, info")
         obs = _reading(simulator, window, raw_obs, "reset()")
         yield Step(raw_obs, None, 0.0, False, False, info)
-        state, first = window.start(as_float(obs[None])), 0
+        first, driver = 0, Driver()
     else:
-        obs, state, first, _ = job.start
+        obs, first, driver = job.start
     for step in range(first, first + job.max_steps):
         if step - first == job.pause_after:
-            episode.paused_at = Position(obs, state, step, job.controller)
+            episode.paused_at = Position(obs, step, driver)
             return
-        raw_action = real_action(job.controller, state, step, simulator.action)
-        raw_action = simulator.within_space(raw_action)
+        raw_action = simulator.within_space(
+            real_action(driver.act(job.controller, obs, step), simulator.action)
+        )
         action = simulator.action.flatten(raw_action)
         permit()
         recorder.begin(job.unit)
@@ -168,10 +168,16 @@ def _steps(
         yield Step(raw_obs, raw_action, reward, terminated, truncated, info)
         if episode.complete:
             return
-        if isinstance(job.controller, Observed):
-            job.controller.note_applied(as_float(action[None]))
+        driver.observe(rows[-1])
         obs = next_obs
-        state = window.shift(state, *(as_float(np.array([x])) for x in (action, reward, obs)))
+
+
+def real_action(chosen: np.ndarray, space: FlatSpace) -> Any:
+    """Returns a controller's action [A] in the env's structure: finite, and within the space."""
+    if not np.isfinite(chosen).all():
+        problem = unusable_entry(chosen, space.names)
+        raise TrainingError(f"The policy's action is not finite ({problem}); it was not applied.")
+    return space.unflatten(chosen, clip=True)
 
 
 def _unpack(result: Any, method: str, names: str) -> Any:

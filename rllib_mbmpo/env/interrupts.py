@@ -241,3 +241,33 @@ class Watchdog:
             if delay:
                 left = delay - (time.monotonic() - self._entered_at)
                 signal.setitimer(signal.ITIMER_REAL, max(left, 1e-3), interval)
+
+
+class Turns:
+    """A re-entrant lock that its last holder cannot take back ahead of a thread that is waiting.
+
+    With a plain one, a loop of `train()` calls could keep a saving thread out for good.
+    """
+
+    def __init__(self) -> None:
+        self._queue, self._lock = threading.RLock(), threading.RLock()
+        self._holder: int | None = None
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether this thread holds it."""
+        return self._holder == threading.get_ident()
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        """Holds it for a block."""
+        is_nested = self.is_ours
+        if not is_nested:
+            with self._queue, self._lock:  # Whoever holds the queue is next.
+                pass
+        with self._lock:
+            try:
+                self._holder = threading.get_ident()
+                yield
+            finally:
+                self._holder = self._holder if is_nested else None

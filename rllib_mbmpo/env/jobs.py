@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from rllib_mbmpo.algorithm.exploration import Controller
+from rllib_mbmpo.control.controller import Controller, Driver
 from rllib_mbmpo.data.episodes import Transitions
 from rllib_mbmpo.data.journal import JournalFile, Record, finished, read_records, with_step
 from rllib_mbmpo.env.recorder import with_lost_step
@@ -19,12 +18,11 @@ PAID = ("sampled_steps", "evaluation_steps", "lost_steps")
 
 
 class Position(NamedTuple):
-    """Where a paused episode stands: its observation [O], its state [1, S], and so on."""
+    """Where a paused episode stands: its observation [O], the next step's number, and its history."""
 
     obs: np.ndarray
-    state: Tensor
     step: int
-    controller: Controller
+    driver: Driver
 
 
 @dataclass(frozen=True)

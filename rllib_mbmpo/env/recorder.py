@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from rllib_mbmpo.data.episodes import Transition
 from rllib_mbmpo.data.journal import JournalFile, Record
 from rllib_mbmpo.data.ledger import PendingAction
+from rllib_mbmpo.env import interrupts
 
 
 class Journal(Protocol):
@@ -83,7 +84,8 @@ class Recorder:
         finally:
             self.is_behind = True
             if is_written or has_happened:
-                self._book(record)
+                with interrupts.held(firmly=True):  # The step and its counts go in together.
+                    self._book(record)
         self.is_behind = False
 
 

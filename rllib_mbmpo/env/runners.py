@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Protocol
 
-from rllib_mbmpo.algorithm.imagination import ImaginationJob, MetaBatch, imagine_share
+from rllib_mbmpo.algorithm.imagination import ImaginationJob, MetaBatch
 from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.env.episodes import Step, run_episode
@@ -16,6 +16,7 @@ from rllib_mbmpo.env.interrupts import Watchdog
 from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.learning import imagine_here
 from rllib_mbmpo.model.learned_model import LearnedModel
 
 
@@ -167,7 +168,8 @@ class LocalRunners:
 
     def imagine(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch:
         """Does all tasks at once."""
-        return MetaBatch.join([imagine_share(job, model)])
+        interrupts.check()
+        return imagine_here(job, model)
 
     def prepare(self) -> None:
         """Opens the env."""

@@ -18,6 +18,7 @@ from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TimeLimit
 from rllib_mbmpo.config.privacy import refuse_withheld
 from rllib_mbmpo.config.settings import EnvSettings
 from rllib_mbmpo.data.episodes import Transitions
+from rllib_mbmpo.data.plant import KnownFunctions
 from rllib_mbmpo.data.seeds import seeded_globals
 from rllib_mbmpo.data.spaces import FlatSpace
 from rllib_mbmpo.env.functions import UserFunction, find_method, takes
@@ -32,7 +33,6 @@ from rllib_mbmpo.env.making import (
     layers,
 )
 from rllib_mbmpo.errors import InputError
-from rllib_mbmpo.model.learned_model import KnownFunctions
 from rllib_mbmpo.model.prior import Physics
 
 DEFAULT_HORIZON = 1_000

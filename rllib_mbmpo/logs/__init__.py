@@ -20,7 +20,7 @@ from rllib_mbmpo.logs.cells import TEXT
 from rllib_mbmpo.logs.layout import NoColumns, Request
 from rllib_mbmpo.logs.stamps import CLOCK, DAY, read_stamps
 from rllib_mbmpo.logs.steps import Reading, to_reading
-from rllib_mbmpo.logs.table import Plant, Table, agreed_units, check_size
+from rllib_mbmpo.logs.table import Expected, Table, agreed_units, check_size
 
 __all__ = ["Plant", "Reading", "agreed_units", "read_logs"]
 
@@ -37,7 +37,7 @@ READERS: dict[str, Callable[[Path, str, Request], Table]] = {
 SUFFIXES, HIDDEN = tuple(READERS), re.compile(r"(^|/)[._~]")
 
 
-def read_logs(sources: list[Source], plant: Plant) -> list[Reading]:
+def read_logs(sources: list[Source], plant: Expected) -> list[Reading]:
     """Reads every table of every source. Runs no code from them."""
     readings: list[Reading] = []
     for options, alike in groupby(sources, lambda source: replace(source, path=None)):
@@ -53,7 +53,7 @@ def read_logs(sources: list[Source], plant: Plant) -> list[Reading]:
     return readings
 
 
-def _is_partial(table: Table, plant: Plant) -> bool:
+def _is_partial(table: Table, plant: Expected) -> bool:
     """Says whether `table` must be joined with others by time, since it may lack tags."""
     needed = {f"{f.role}_{i}" for f in (plant.obs, plant.action) for i in range(len(f.names))}
     is_timed = table.is_trend and table.times is not None

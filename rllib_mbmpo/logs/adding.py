@@ -20,8 +20,8 @@ from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import InputError, warn
 from rllib_mbmpo.logs import read_logs
 from rllib_mbmpo.logs.steps import Reading
-from rllib_mbmpo.logs.table import Plant, agreed_units
-from rllib_mbmpo.model.learner import ModelLearner
+from rllib_mbmpo.logs.table import Expected, agreed_units
+from rllib_mbmpo.state import Holdings
 
 SAME_PERIOD = 0.1  # Two periods may differ by this share.
 
@@ -66,16 +66,16 @@ def only(steps: Transitions, is_kept: np.ndarray) -> Transitions:
     return kept
 
 
-def read(sources: list[Source], learner: ModelLearner, simulator: Simulator) -> list[Reading]:
+def read(sources: list[Source], held: Holdings, simulator: Simulator) -> list[Reading]:
     """Reads all of `sources` before anything is added, and says what they leave out."""
-    window, period = learner.window, learner.ledger.dataset.rows.logs.period
-    units = [learner.settings.unit(source.unit) for source in sources]
+    window, period = held.state.window, held.ledger.dataset.rows.logs.period
+    units = [held.settings.unit(source.unit) for source in sources]
     implied = (
         (lambda obs, _, reached: tracking_rewards(window, obs, reached)) if window.targets else None
     )
     reward = simulator.reward.on_rows if simulator.reward else implied
     known = (simulator.stated_horizon, reward, window.obs, period)
-    plant, readings = Plant(learner.obs, learner.action, *known), []
+    plant, readings = Expected(held.obs, held.action, *known), []
     for unit in dict.fromkeys(units):
         own = [source for source, name in zip(sources, units, strict=True) if name == unit]
         readings += [replace(reading, unit=unit) for reading in read_logs(own, plant)]

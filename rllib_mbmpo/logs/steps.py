@@ -15,7 +15,7 @@ from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.logs.cells import FLAG_COLUMNS
 from rllib_mbmpo.logs.layout import WIDE, listed, matches
 from rllib_mbmpo.logs.stamps import read_stamps
-from rllib_mbmpo.logs.table import Plant, Table
+from rllib_mbmpo.logs.table import Expected, Table
 from rllib_mbmpo.logs.times import put_in_order
 
 TIME_OPTIONS = ("dayfirst", "period", "hold", "max_gap", "time_unit", "time_format")
@@ -48,7 +48,7 @@ class Reading:
     unit: str = ""
 
 
-def to_reading(table: Table, source: Source, plant: Plant) -> Reading:
+def to_reading(table: Table, source: Source, plant: Expected) -> Reading:
     """Checks every cell against the env's spaces, and pairs each step with what followed it."""
     has_next = any(name.startswith("next_obs_") for name in table.positions)
     groups = {"obs": plant.obs, "action": plant.action}
@@ -115,7 +115,7 @@ def to_reading(table: Table, source: Source, plant: Plant) -> Reading:
     return Reading(table.label, steps, times, period, units, dead_shares, facts, table.warnings)
 
 
-def _mark_dead(table: Table, plant: Plant) -> dict[str, float]:
+def _mark_dead(table: Table, plant: Expected) -> dict[str, float]:
     """Makes a gap of each error code, far outlier and invalid reading, and returns their shares."""
     shares, far = {}, FAR if table.is_trend else ABSURD
     for name in [name for name in table.columns if name.startswith(WIDE)]:
@@ -136,7 +136,7 @@ def _mark_dead(table: Table, plant: Plant) -> dict[str, float]:
 
 
 def _mend_late_actions(
-    table: Table, is_last: np.ndarray, is_late: bool | None, plant: Plant
+    table: Table, is_last: np.ndarray, is_late: bool | None, plant: Expected
 ) -> None:
     """Moves each action, with its reward and its end, from the row of its result to the one before."""
     columns = table.columns
@@ -161,7 +161,7 @@ def _mend_late_actions(
         columns[name] = np.where(is_last, np.nan, np.roll(columns[name], -1))
 
 
-def _describe(table: Table, plant: Plant) -> dict[str, str]:
+def _describe(table: Table, plant: Expected) -> dict[str, str]:
     names = {
         f"{f.role}_{i}": f"{f.role}[{i}]" if matches(name, table.headings) else name
         for f in (plant.obs, plant.action)
@@ -175,7 +175,7 @@ def _describe(table: Table, plant: Plant) -> dict[str, str]:
 
 
 def _computed_rewards(
-    table: Table, steps: Transitions, kept: np.ndarray, plant: Plant
+    table: Table, steps: Transitions, kept: np.ndarray, plant: Expected
 ) -> np.ndarray:
     assert plant.reward
     rewards = plant.reward(steps.obs, steps.action, steps.next_obs).astype(np.float64)
@@ -220,7 +220,7 @@ def _pair_rows(
     return Transitions(*taken, obs[later], ended, is_cut & ~ended), kept
 
 
-def _check_columns(table: Table, groups: dict[str, FlatSpace], plant: Plant) -> None:
+def _check_columns(table: Table, groups: dict[str, FlatSpace], plant: Expected) -> None:
     columns, has = table.positions, f"Its columns are {listed(table.headings)}."
     for group, flat in groups.items():
         wanted = [f"{group}_{i}" for i in range(len(flat.columns))]

@@ -17,7 +17,7 @@ from rllib_mbmpo.errors import InputError
 
 
 @dataclass(frozen=True)
-class Plant:
+class Expected:
     """What is known of the env that a log is of.
 
     Attributes:

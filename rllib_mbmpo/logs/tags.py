@@ -12,7 +12,7 @@ from rllib_mbmpo.data.columns import Column
 from rllib_mbmpo.data.outliers import dead_readings
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.logs.cells import settle_words
-from rllib_mbmpo.logs.table import Plant, Table, check_size
+from rllib_mbmpo.logs.table import Expected, Table, check_size
 
 JITTER, SKEW = 0.25, 0.05  # Of a period: what an interval may be off by, and a stamp of one scan.
 MOSTLY, RARELY, LEAST_INTERVALS = 0.8, 0.02, 5
@@ -86,7 +86,7 @@ def are_apart(table: Table, times: np.ndarray, source: Source) -> bool:
 
 
 def resample(
-    table: Table, times: np.ndarray, source: Source, plant: Plant
+    table: Table, times: np.ndarray, source: Source, plant: Expected
 ) -> tuple[np.ndarray, float]:
     """Gives `table` a row for each period in which anything was logged. Returns their times, and it."""
     tags = {name: _tag(table, name, times, plant) for name in table.positions if "time" not in name}
@@ -157,7 +157,7 @@ def _long_silence(gaps: np.ndarray) -> float:
     return LONG * float(np.quantile(gaps, 0.9, method="lower"))
 
 
-def _tag(table: Table, name: str, times: np.ndarray, plant: Plant) -> Tag:
+def _tag(table: Table, name: str, times: np.ndarray, plant: Expected) -> Tag:
     """Sorts one tag's samples. Those that contradict one another are dead."""
     if "tag" in table.columns:
         values, is_own = table.columns["value"], table.columns["tag"] == table.positions[name]

@@ -10,7 +10,7 @@ from rllib_mbmpo.config.sources import Source
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.logs import tags
 from rllib_mbmpo.logs.stamps import read_stamps
-from rllib_mbmpo.logs.table import Plant, Table
+from rllib_mbmpo.logs.table import Expected, Table
 from rllib_mbmpo.logs.tags import JITTER, shortest_common
 
 
@@ -30,7 +30,7 @@ class Timeline(NamedTuple):
     unit: str
 
 
-def put_in_order(table: Table, source: Source, plant: Plant) -> Timeline:
+def put_in_order(table: Table, source: Source, plant: Expected) -> Timeline:
     """Leaves `table` with one row for each time, in order, and notes in it what that leaves out."""
     assert table.times is not None
     readings, has_unit = read_stamps(table.times, source)

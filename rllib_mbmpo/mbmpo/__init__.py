@@ -1,9 +1,5 @@
-"""The RLlib layer."""
+"""The RLlib layer: the algorithm, its config and its runners."""
 
-from rllib_mbmpo import importing
-
-with importing.quickly():
-    from rllib_mbmpo.mbmpo.config import MBMPOConfig
-    from rllib_mbmpo.mbmpo.mbmpo import MBMPO
+from rllib_mbmpo.mbmpo.mbmpo import MBMPO, MBMPOConfig
 
 __all__ = ["MBMPO", "MBMPOConfig"]

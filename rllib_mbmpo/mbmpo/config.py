@@ -133,7 +133,6 @@ class MBMPOConfig(ray_hooks.ConfigHooks, AlgorithmConfig):
         if value is not vars(self).get(key) or key not in NESTED:
             shown = value if key not in NESTED or isinstance(value, Mapping) else None
             self._given = sorted({*self._given, *labels({key: shown})})
-            self._given = sorted({*self._given} - {*labels({key: shown}, automatic=True)})
         if key in ("model", "dynamics_model", "env_config") and not isinstance(value, Mapping):
             if value is not None:
                 raise InputError(f"{key} must be a dict, but is {value!r}.")
@@ -174,20 +173,11 @@ class MBMPOConfig(ray_hooks.ConfigHooks, AlgorithmConfig):
         return live_objects.picklable(vars(self))
 
     def to_dict(self) -> dict[str, Any]:
-        """Returns a copy of all settings, with None for those that the run is to choose.
-
-        RLlib's version fails on a setting that cannot be copied.
-        """
+        """Returns a copy of all settings. RLlib's version fails on one that cannot be copied."""
         own = {key: vars(self)[key] for key in (*declarations(EnvSettings), "evaluation_config")}
         rest = type(self).__new__(type(self))
         rest.__dict__.update(vars(self) | dict.fromkeys(own))
-        options = dict(AlgorithmConfig.to_dict(rest) | live_objects.copied(own))
-        left_open = dict.fromkeys(set(AUTOMATIC) - validation.given_by_user(self))
-        for group in NESTED:
-            options[group] = options[group] | {
-                key: None for key in NESTED[group] if f"{group}[{key!r}]" in left_open
-            }
-        return options | {key: None for key in left_open if key in FLAT}
+        return dict(AlgorithmConfig.to_dict(rest) | live_objects.copied(own))
 
     def get_state(self) -> dict[str, Any]:
         """Returns all settings. RLlib's version drops any that equals -1, its mark for "unset"."""

@@ -19,10 +19,10 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from rllib_mbmpo import ray_hooks
-from rllib_mbmpo.algorithm.exploration import Controller, RandomController
 from rllib_mbmpo.algorithm.imagination import ImaginationJob, MetaBatch, imagine_share
-from rllib_mbmpo.algorithm.observer import Observer, in_service
-from rllib_mbmpo.algorithm.policy import Policy
+from rllib_mbmpo.control.controller import Controller
+from rllib_mbmpo.control.exploration import Random
+from rllib_mbmpo.data.plant import KnownFunctions
 from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.env.making import Creator
 from rllib_mbmpo.env.runners import EpisodeRunner
@@ -31,7 +31,8 @@ from rllib_mbmpo.errors import InputError, TrainingError
 from rllib_mbmpo.mbmpo.callbacks import EpisodeCallbacks, OneEnv, RunnersEnv
 from rllib_mbmpo.mbmpo.leases import Permit
 from rllib_mbmpo.mbmpo.validation import settings_of
-from rllib_mbmpo.model.learned_model import KnownFunctions, LearnedModel
+from rllib_mbmpo.model.learned_model import LearnedModel
+from rllib_mbmpo.state import State
 
 NO_LIMIT = 2**62
 
@@ -82,16 +83,13 @@ class MBMPOEnvRunner(EnvRunner):
 
     def make_env(self) -> None:
         """Builds the env anew from `self.config`, as a curriculum does after changing that."""
-        was_open, spaces = (
-            self.episodes.is_open,
-            (self.config.observation_space, self.config.action_space),
-        )
+        was_open, config = self.episodes.is_open, self.config
         if isinstance(self.config.env, gym.Env):
             raise InputError(
                 "make_env() cannot build an env instance again. Give a class or a function."
             )
         self.episodes.close()
-        self.episodes.open().check_spaces(*spaces, "The run")
+        self.episodes.open().check_spaces(config.observation_space, config.action_space, "The run")
         if not was_open:  # It only says what is known of the env, while remote runners step theirs.
             self.episodes.release()
 
@@ -147,7 +145,7 @@ class MBMPOEnvRunner(EnvRunner):
             seed = int(self._seeds.integers(2**31))
             controller = self.controller_for(seed if explore else None)
             if random_actions:
-                controller = RandomController(controller.window, seed)
+                controller = Controller(controller.window, Random(controller.window, seed))
             outcome = self.episodes.run(
                 EpisodeJob(seed, NO_LIMIT, controller), self._callbacks.observe
             )
@@ -167,9 +165,9 @@ class MBMPOEnvRunner(EnvRunner):
         """Returns what `sample` and the callbacks have logged since the last call."""
         return self.metrics.reduce() | self._sampled.reduce()
 
-    def take_policy(self, policy: tuple[Policy, Observer]) -> bool:
-        """Lets `sample` act with a policy and its observer."""
-        self.controller_for = partial(in_service, *policy)
+    def take_state(self, state: State) -> bool:
+        """Lets `sample` act with the meta-policy of `state`."""
+        self.controller_for = partial(state.controller, None)
         return True
 
     def imagine(

@@ -6,7 +6,6 @@ import tempfile
 import uuid
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
-from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,14 +18,13 @@ from ray.rllib.callbacks.utils import make_callback
 from ray.rllib.core import COMPONENT_LEARNER_GROUP, COMPONENT_METRICS_LOGGER, DEFAULT_MODULE_ID
 
 from rllib_mbmpo import ray_hooks
-from rllib_mbmpo.algorithm.agent import Agent
+from rllib_mbmpo.config.choosing import for_new_run
 from rllib_mbmpo.config.options import warn_without_effect, with_seed
 from rllib_mbmpo.diagnostics.results import flattened, nested
 from rllib_mbmpo.env.making import Creator
 from rllib_mbmpo.env.runners import EpisodeRunner
 from rllib_mbmpo.env.simulator import creator_of
 from rllib_mbmpo.errors import InputError, warn
-from rllib_mbmpo.loop import Loop
 from rllib_mbmpo.mbmpo import effective, leases, live_objects, rllib_files, tuning, validation
 from rllib_mbmpo.mbmpo.config import MBMPOConfig
 from rllib_mbmpo.mbmpo.env_runner import make_simulator
@@ -40,6 +38,8 @@ from rllib_mbmpo.mbmpo.persistence import (
 from rllib_mbmpo.mbmpo.policy_view import PolicyView
 from rllib_mbmpo.mbmpo.remote_learners import RemoteLearners
 from rllib_mbmpo.mbmpo.runner_pool import RunnerPool
+from rllib_mbmpo.run import Run
+from rllib_mbmpo.state import Holdings
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 from rllib_mbmpo.storage.journal_folders import announce_left_behind
 from rllib_mbmpo.storage.locations import location_of
@@ -71,19 +71,25 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
     """
 
     def training_step(self) -> None:
-        """Runs one iteration of the paper's Algorithm 1, on the env runners. See `Loop`."""
-        self._loop.training_step()
+        """Runs one iteration of the paper's Algorithm 1, on the env runners."""
+        run, runners = self._run, self._pool
+        # The runners take real steps with the adapted policies. A long episode pauses in between.
+        for share in run.collect():
+            learning = run.fit_ensemble(share)  # On all real data; remote learners share this out.
+            for _ in range(learning.num_steps):
+                # Each member is a task. The runners imagine in it, with the policy adapted to it.
+                rollouts = learning.imagine(runners.imagine)
+                learning.update(rollouts)  # The outer step through the inner one; then adapt anew.
+            run.deploy(learning)
+            self._learner.adopt(run.held)
 
     def step(self) -> dict[str, Any]:
         """Trains for one iteration, evaluates if that is due, and returns the result."""
-        self.set_clock(self._loop.progress.iteration, self._loop.progress.time_total_s)
+        self.set_clock(self._run.progress.iteration, self._run.progress.time_total_s)
         group = self._pool.group
         with self._persistence.rescuing():
             self._revive(self._pool, self.config)
-            try:
-                result = self._loop.iterate(self.training_step, self.evaluate)
-            finally:
-                self._learner.adopt(self._loop.agent)  # Its networks may have been built anew.
+            result = self._run.iterate(self.training_step, self.evaluate)
         self._take_logged(self._pool, "env_runners")
         result["fault_tolerance/num_healthy_workers"] = group.num_healthy_remote_workers()
         result["fault_tolerance/num_remote_worker_restarts"] = group.num_remote_worker_restarts()
@@ -100,18 +106,15 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         if self._evaluation_pool is not self._pool:
             self._revive(self._evaluation_pool, self.evaluation_config)
         if function := self.config.custom_evaluation_function:
-            with self._loop.evaluating():
-                agent = self._loop.agent
-                self._evaluation_pool.send_policy(
-                    agent.cpu_policy(), deepcopy(agent.observer()).cpu()
-                )
+            with self._run.evaluating():
+                self._evaluation_pool.send_state(self._run.held.state.on_cpu())
                 result, steps, _ = function(self, self._evaluation_pool.group)
-            self._loop.recorder.note(counts={"evaluation_steps": steps})
+            self._run.recorder.note(counts={"evaluation_steps": steps})
         else:
-            result = self._loop.evaluate()
+            result = self._run.evaluate()
         self._take_logged(self._evaluation_pool, "evaluation", "env_runners")
         self._call_back("evaluate_end", evaluation_metrics=result)
-        self._loop.progress.evaluation = flattened(result)
+        self._run.progress.evaluation = flattened(result)
         return dict(result)
 
     def add_data(
@@ -214,25 +217,22 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
             num_cpus_for_main_process=config.num_cpus_for_main_process,
             cluster=validation.settings_of(config).cluster,
         )
-        seeded, given = (
-            replace(wanted, seed=config.get("__run_seed__")),
-            validation.given_by_user(requested),
-        )
-        agent = Agent.choosing(
-            simulator.obs, simulator.action, seeded, given, simulator.horizon
-        ).to(self._learner.device)
+        seeded = replace(wanted, seed=config.get("__run_seed__"))
+        seeded = for_new_run(seeded, validation.given_by_user(requested))
+        held = Holdings.new(simulator.obs, simulator.action, seeded)
+        held.state.to(self._learner.device)
         self.env_runner.adopt(simulator)
         self._pool = self._evaluation_pool = self._pool_of(self.env_runner_group)
         self._pool.prepare()
         if self.eval_env_runner_group is not None:
             self._evaluation_pool = self._pool_of(self.eval_env_runner_group)
-        self._loop = Loop(agent, self._pool, self._evaluation_pool)
+        self._run = Run(held, self._pool, self._evaluation_pool)
         if config.num_learners:
-            self._loop.learners = self._remote_learners = RemoteLearners(config.num_learners)
-        self._persistence = AlgorithmPersistence(self, self._loop, requested, wanted, self._trial)
+            self._run.learners = self._remote_learners = RemoteLearners(config.num_learners)
+        self._persistence = AlgorithmPersistence(self, self._run, requested, wanted, self._trial)
         self.trainer = Trainer.around(self._persistence)
         self.follow_run()
-        with self._loop.evaluating():  # An evaluation env that cannot work is refused now.
+        with self._run.evaluating():  # An evaluation env that cannot work is refused now.
             self._evaluation_pool.inspect()
         for note in simulator.notes:
             warn(note)
@@ -254,14 +254,16 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
 
     def _pool_of(self, group: Any) -> RunnerPool:
         own = [leases.experiment_key(self._trial.experiment)] if self._trial else []
-        group.local_env_runner.controller_for = lambda seed: self._loop.agent.meta_policy(seed)
+        group.local_env_runner.controller_for = lambda seed: self._run.held.state.controller(
+            seed=seed
+        )
         return RunnerPool(group, self.config.env_runner_health_probe_timeout_s, own)
 
     def follow_run(self) -> None:
         """Points RLlib's module and clock at what the trainer holds now."""
-        self.set_clock(self._loop.progress.iteration, self._loop.progress.time_total_s)
-        self._learner.adopt(self._loop.agent)
-        self._policy = PolicyView(self._loop)
+        self.set_clock(self._run.progress.iteration, self._run.progress.time_total_s)
+        self._learner.adopt(self._run.held)
+        self._policy = PolicyView(self._run)
 
     # Acting
 
@@ -326,7 +328,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
     def export_policy_checkpoint(self, export_dir: Any, policy_id: str = DEFAULT_MODULE_ID) -> None:
         """Writes a checkpoint for `load_policy`. The journal stays as it is."""
         PolicyView.check_id(policy_id)
-        checkpoint = Checkpoint.of(self._loop)
+        checkpoint = Checkpoint.of(self._run)
         with self._persistence.staging(checkpoint, location_of(export_dir)) as folder:
             checkpoint.write(folder)
 
@@ -342,10 +344,9 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
     def set_weights(self, weights: dict[str, Any]) -> None:
         """Replaces the meta-policy with what `get_weights` returned. It takes the next real steps."""
         self.learner_group.set_weights(weights)
-        agent = self._loop.agent
-        agent.adapted.copy_(agent.policy.weights.detach())
-        agent.averaging.forget()
-        agent.policy_state.updates = max(1, agent.policy_state.updates)
+        agent = self._run.held.state.agent
+        agent.start_from_policy()
+        agent.record.updates = max(1, agent.record.updates)
 
     # Saving and restoring
 
@@ -365,7 +366,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         """Returns a copy of the whole state, or of the named components."""
         state: dict[str, Any] = {COMPONENT_METRICS_LOGGER: self.metrics.get_state()}
         if self.is_asked_for(COMPONENT, components, not_components):
-            state[COMPONENT] = Checkpoint.of(self._loop)
+            state[COMPONENT] = Checkpoint.of(self._run)
         elif self.is_asked_for(COMPONENT_LEARNER_GROUP, components, not_components):
             parts = self.parts_asked_for(COMPONENT_LEARNER_GROUP, components)
             state[COMPONENT_LEARNER_GROUP] = self.learner_group.get_state(

@@ -12,11 +12,11 @@ from typing import Any
 from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.data.journal import force_to_disk
 from rllib_mbmpo.errors import InputError, TrainingError
-from rllib_mbmpo.loop import Loop
 from rllib_mbmpo.mbmpo import rllib_files, validation
 from rllib_mbmpo.mbmpo.config import MBMPOConfig
 from rllib_mbmpo.mbmpo.tuning import IS_CLONE
 from rllib_mbmpo.persistence import Persistence, journal_setting
+from rllib_mbmpo.run import Run
 from rllib_mbmpo.storage import journal_folders, run_folders
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 from rllib_mbmpo.storage.locations import checkpoint_at, is_remote, location_of
@@ -89,11 +89,11 @@ class AlgorithmPersistence(Persistence):
     """Adds RLlib's files to each checkpoint, and knows Tune's retries and clones."""
 
     def __init__(
-        self, algorithm: Any, loop: Loop, config: MBMPOConfig, wanted: Settings, trial: Trial | None
+        self, algorithm: Any, run: Run, config: MBMPOConfig, wanted: Settings, trial: Trial | None
     ) -> None:
         """`config` is as the user gave it, and `wanted` are its settings on this cluster."""
         super().__init__(
-            loop, journal_folder(wanted, trial), wanted, validation.given_by_user(config)
+            run, journal_folder(wanted, trial), wanted, validation.given_by_user(config)
         )
         self._algorithm, self._trial, self._is_clone = algorithm, trial, bool(config.get(IS_CLONE))
         self.how_to_resume = None if trial else "MBMPO.from_checkpoint"  # Tune's driver says it.
@@ -112,12 +112,11 @@ class AlgorithmPersistence(Persistence):
             if checkpoint.id in (own.about.origin, own.about.checkpoint):
                 checkpoint, resumed = own.checkpoint, own
         super().restore(checkpoint, resumed, source)
-        if (
-            self._trial and self._is_clone and resumed is None
-        ):  # Or it repeats its source's episodes.
-            agent = self.loop.agent
-            seed = zlib.crc32(f"{agent.seed} {Path(self._trial.folder).name}".encode())
-            agent.settings = replace(agent.settings, seed=seed)
+        # A clone would otherwise repeat its source's episodes.
+        if self._trial and self._is_clone and resumed is None:
+            held = self.run.held
+            seed = zlib.crc32(f"{held.settings.seed} {Path(self._trial.folder).name}".encode())
+            held.settings = replace(held.settings, seed=seed)
         self._algorithm.follow_run()
 
     @contextmanager
@@ -137,7 +136,7 @@ class AlgorithmPersistence(Persistence):
         """Calls Tune's `save`. In a trial, the checkpoint is safe only once Tune has stored it."""
         if (trial := self._trial) is None:
             return save()
-        state = Checkpoint.of(self.loop)
+        state = Checkpoint.of(self.run)
         with self._handing_over(state, "" if trial.is_local else None, is_rescue=False):
             saved = save()
             if trial.is_local:
@@ -147,7 +146,7 @@ class AlgorithmPersistence(Persistence):
 
     def write(self, path: Any, filesystem: Any, state: Any = None, is_rescue: bool = False) -> str:
         """Writes `state`, by default the present one, and returns where."""
-        with self.loop.exclusive():
+        with self.run.exclusive():
             rest = dict(state or self._algorithm.get_state())
             ours, location = rest.pop(COMPONENT), location_of(path, filesystem)
             journal: AbstractContextManager[None] = nullcontext()

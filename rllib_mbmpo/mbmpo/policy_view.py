@@ -3,38 +3,47 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
+from torch import Tensor
 
+from rllib_mbmpo.algorithm.policy import Policy
+from rllib_mbmpo.control.onnx_export import export_onnx
+from rllib_mbmpo.control.serving import LoadedPolicy
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
-from rllib_mbmpo.deploy.actor import Actor
-from rllib_mbmpo.deploy.onnx_export import export_onnx
 from rllib_mbmpo.errors import InputError, warn
-from rllib_mbmpo.loop import Loop
+from rllib_mbmpo.run import Run
+from rllib_mbmpo.state import State
 from rllib_mbmpo.storage.locations import folder_for
 
 
 class PolicyView:
-    """Acts with whatever meta-policy the loop holds now, also after a restore."""
+    """Acts with whatever meta-policy the run holds now, also after a restore."""
 
-    def __init__(self, loop: Loop) -> None:
-        self._loop, agent = loop, loop.agent
-        self.observation_space, self.action_space = agent.obs.space, agent.action.space
+    def __init__(self, run: Run) -> None:
+        self._run, held = run, run.held
+        self.observation_space, self.action_space = held.obs.space, held.action.space
         # Apart from training's streams, so that acting by hand does not change a run.
-        self._exploration = torch_generator(derive_seed(agent.seed, Purpose.ACT))
-        self._last_actor, self._fits = Actor.of(agent), agent.fit_state.fits
-        self._kept: np.ndarray | None = None
+        self._exploration = torch_generator(derive_seed(held.settings.seed, Purpose.ACT))
+        self._served: tuple[State, LoadedPolicy] | None = None
+        self._explores = False
 
     @property
-    def _actor(self) -> Actor:
-        agent = self._loop.agent
-        if self._last_actor.policy is not agent.policy or self._fits != agent.fit_state.fits:
-            self._last_actor, self._fits, self._kept = Actor.of(agent), agent.fit_state.fits, None
-        return self._last_actor
+    def _policy(self) -> LoadedPolicy:
+        held = self._run.held
+        if self._served is None or self._served[0] is not held.state:
+            state = held.state.on_cpu()
+            controller = state.wrapped(partial(self._choose, state.agent.policy), None)
+            self._served = held.state, LoadedPolicy(controller, held.obs, held.action)
+        return self._served[1]
+
+    def _choose(self, policy: Policy, state: Tensor, offset: Tensor | float, _: int) -> Tensor:
+        noise = policy.head.noise((len(state),), self._exploration) if self._explores else None
+        return policy.forward(state + offset, noise)
 
     @staticmethod
     def check_id(policy_id: str) -> None:
@@ -44,7 +53,7 @@ class PolicyView:
 
     def get_initial_state(self) -> list[np.ndarray]:
         """Like the algorithm's."""
-        width = self._actor.memory_width
+        width = self._policy.controller.memory_width
         return [np.zeros(width, dtype=np.float32)] if width else []
 
     def compute_single_action(
@@ -59,19 +68,22 @@ class PolicyView:
     ) -> tuple[Any, list[np.ndarray], dict[str, Any]]:
         """Like the algorithm's, but always returns `(action, next_state, info)`."""
         self.check_id(policy_id)
-        actor, memory, network = self._actor, self._memory(state), self._actor.policy.settings
-        if memory is not None and actor.obs.batch_size(obs) is not None:
+        policy, memory, network = self._policy, self._memory(state), self._run.held.settings.network
+        if memory is not None and policy.obs.batch_size(obs) is not None:
             raise InputError("A state belongs to one observation. For batches, use load_policy.")
         if memory is not None and prev_action is None:
             if network.use_lstm and network.lstm_use_prev_action:
                 raise InputError("This policy needs prev_action: the action of the last step.")
-        generator = self._exploration if explore else None
-        action, memory = actor.act(obs, memory, prev_action, prev_reward, generator)
-        self._kept = memory if len(memory) == 1 else None
-        return action, [memory[0]] if actor.memory_width else [], {}
+        policy.memory, self._explores = memory, bool(explore)
+        action = policy(obs, prev_reward, prev_action)
+        return (
+            action,
+            [policy.memory[0]] if policy.memory is not None and policy.memory.size else [],
+            {},
+        )
 
     def _memory(self, state: Sequence[np.ndarray] | None) -> np.ndarray | None:
-        width = self._actor.memory_width
+        width = self._policy.controller.memory_width
         if not width:
             return None
         if state is None or not len(state):
@@ -79,15 +91,13 @@ class PolicyView:
                 "Start each episode with get_initial_state(), then pass the state that "
                 "the last call returned."
             )
-            agent = self._loop.agent
-            if agent.settings.network.use_lstm or (
-                agent.window.length > 1 and "history_length" not in agent.left_open
-            ):
+            if self._run.held.settings.asks_for_history:
                 raise InputError(f"This policy has a history, so it needs state. {advice}")
             warn(
                 f"This policy has a memory, so all calls without state count as one episode. {advice}"
             )
-            return self._kept
+            kept = self._policy.memory
+            return kept if kept is not None and len(kept) == 1 else None
         # Zeros of any shape start an episode: 2023 scripts often build them by hand.
         if not any(np.any(part) for part in state):
             return None
@@ -127,9 +137,9 @@ class PolicyView:
 
     def export_model(self, export_dir: Any, onnx: int | None = None) -> None:
         """Writes `model.onnx` in our own opset; or `model.pt`, from flat states to flat actions."""
-        agent = self._loop.agent
+        held = self._run.held
         with folder_for(export_dir) as folder:
             if onnx:
-                export_onnx(deepcopy(Actor.of(agent)).cpu(), folder / "model.onnx")
+                export_onnx(held.controller(), held.obs, held.action, folder / "model.onnx")
             else:
-                torch.save(agent.cpu_policy(), folder / "model.pt")
+                torch.save(held.state.on_cpu().agent.policy, folder / "model.pt")

@@ -10,7 +10,6 @@ from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
 from rllib_mbmpo import ray_hooks
-from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.config.options import parse
 from rllib_mbmpo.config.settings import Settings
@@ -18,15 +17,16 @@ from rllib_mbmpo.data.entries import with_indices
 from rllib_mbmpo.data.spaces import FlatSpace
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.nets.modes import own_torch_modes
+from rllib_mbmpo.state import Holdings
 
 ray_hooks.silence_module_notice()
 
 
-def model_config_of(settings: Settings) -> dict[str, Any]:
+def model_config_of(settings: Settings, layer_norm: bool = True) -> dict[str, Any]:
     """Returns the shapes that the module is built from, as saved modules hold them."""
     shapes: dict[str, Any] = {
         "history_length": settings.history_length,
-        "network": asdict(settings.network),
+        "network": asdict(settings.network) | {"layer_norm": layer_norm},
     }
     env = settings.environment
     angles = {k: v for k, v in (env.angles or {}).items() if isinstance(k, int)}
@@ -48,7 +48,7 @@ class MBMPOModule(TorchRLModule):
 
     @own_torch_modes()
     def setup(self) -> None:
-        """Builds the network. On the learner, the agent's own takes its place."""
+        """Builds the network. On the learner, the run's own takes its place."""
         shapes = self.model_config["settings"]
         settings = parse({"mask_actions": False} | shapes | {"model": shapes["network"]})
         obs, action = (
@@ -56,11 +56,9 @@ class MBMPOModule(TorchRLModule):
             FlatSpace(self.action_space, "action"),
         )
         window = Window.of(obs.columns, action.columns, with_indices(settings, obs, action))
-        self.policy = Policy(window, settings.network, torch.Generator())
-
-    def adopt(self, policy: Policy, settings: Settings) -> None:
-        """Shares the agent's policy, whose shapes may have come from a checkpoint."""
-        self.policy, self.model_config = policy, model_config_of(settings)
+        self.policy = Policy(
+            window, settings.network, torch.Generator(), shapes["network"].get("layer_norm", False)
+        )
 
     def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
         return self._outputs(self._states(batch), None)
@@ -85,15 +83,18 @@ class MBMPOModule(TorchRLModule):
 
 
 class MBMPOLearner(TorchLearner):
-    """Holds the trainer's `agent`, and shares its policy with the RLModule."""
+    """Holds the RLModule, which shares the run's deployed policy."""
 
-    def adopt(self, agent: Agent) -> None:
-        """Takes `agent` in place of any earlier one."""
-        self.agent = agent
-        self.module[DEFAULT_MODULE_ID].adopt(agent.policy, agent.settings)
+    def adopt(self, held: Holdings) -> None:
+        """Takes the present policy in place of any earlier one, whose shapes may have differed."""
+        module, shapes = self.module[DEFAULT_MODULE_ID], held.state.dynamics.shapes
+        module.policy = held.state.agent.policy
+        module.model_config = model_config_of(
+            shapes.applied_to(held.settings), shapes.architecture.layer_norm
+        )
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
-        """Registers none: the agent has its own, whose state is plain arrays."""
+        """Registers none: the run has its own, whose state is plain arrays."""
 
     def compute_loss_for_module(self, **kwargs: Any) -> Any:
         """Refuses RLlib's flat batches, which have no task axis."""

@@ -19,7 +19,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.utils.checkpoints import Checkpointable
 
 from rllib_mbmpo.config.declaring import declarations
-from rllib_mbmpo.config.options import NESTED, labels
+from rllib_mbmpo.config.options import AUTOMATIC, NESTED, labels
 from rllib_mbmpo.config.privacy import masked, revealed, withheld_entries
 from rllib_mbmpo.config.settings import MetaSettings
 from rllib_mbmpo.errors import InputError
@@ -101,8 +101,10 @@ def read_algorithm(folder: Path, changes: Mapping[str, Any]) -> tuple[Any, MBMPO
     known = {"class", *vars(state["class"]())}  # Another Ray version may have had other settings.
     state = {key: state[key] for key in state.keys() & known}
     # The pickle holds the defaults of its time, so the learner's settings come from the checkpoint.
-    stored, defaults = _settled_options(checkpoint), vars(state["class"]())
-    state = stored | {k: v for k, v in state.items() if k not in declarations(MetaSettings)}
+    stored, defaults = checkpoint.options, vars(state["class"]())
+    state = stored | {
+        k: v for k, v in state.items() if k not in (*declarations(MetaSettings), *AUTOMATIC)
+    }
     for group, declared in NESTED.items():
         others = {
             k: v for k, v in state[group].items() if k in defaults[group] and k not in declared
@@ -110,16 +112,6 @@ def read_algorithm(folder: Path, changes: Mapping[str, Any]) -> tuple[Any, MBMPO
         code = {"custom_model": state[group].get("custom_model")}
         state[group] = defaults[group] | others | stored[group] | code
     return saved["class"], state["class"].from_state(state).update_from_dict(changes)
-
-
-def _settled_options(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Leaves out what the run chooses, so that it goes on choosing."""
-    options, is_open = checkpoint.options, checkpoint.left_open
-    for group in NESTED:
-        options[group] = {
-            k: v for k, v in options[group].items() if f"{group}[{k!r}]" not in is_open
-        }
-    return {key: value for key, value in options.items() if key not in is_open}
 
 
 def _config_of_trainer(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> MBMPOConfig:
@@ -132,7 +124,7 @@ def _config_of_trainer(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> MB
             f"This run was trained with {' and '.join(missing)}, which its checkpoint does not hold. "
             "Pass that again in config={...}."
         )
-    config = MBMPOConfig().update_from_dict(_settled_options(checkpoint)).update_from_dict(changes)
+    config = MBMPOConfig().update_from_dict(checkpoint.options).update_from_dict(changes)
     if config.env is None:
         obs, action = checkpoint.spaces()
         config.environment(observation_space=obs.space, action_space=action.space)

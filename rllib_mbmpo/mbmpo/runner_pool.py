@@ -18,15 +18,16 @@ from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
 from rllib_mbmpo import ray_hooks
 from rllib_mbmpo.algorithm.imagination import ImaginationJob, MetaBatch, imagine_share
-from rllib_mbmpo.algorithm.observer import Observer
-from rllib_mbmpo.algorithm.policy import Policy
+from rllib_mbmpo.data.plant import KnownFunctions
 from rllib_mbmpo.env.functions import UserFunction
 from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import TrainingError, warn
+from rllib_mbmpo.learning import imagine_here
 from rllib_mbmpo.mbmpo.env_runner import MBMPOEnvRunner
 from rllib_mbmpo.mbmpo.leases import Permit, granted
-from rllib_mbmpo.model.learned_model import KnownFunctions, LearnedModel
+from rllib_mbmpo.model.learned_model import LearnedModel
+from rllib_mbmpo.state import State
 
 
 class RunnerPool:
@@ -89,11 +90,11 @@ class RunnerPool:
         self.release()
         self.local.stop()
 
-    def send_policy(self, policy: Policy, observer: Observer) -> None:
+    def send_state(self, state: State) -> None:
         """Lets the user call `sample()` on the remote runners."""
         self.available()
         if self._incarnations:
-            self._call("take_policy", [(policy, observer)] * len(self._incarnations))
+            self._call("take_state", [state] * len(self._incarnations))
 
     def revive(self) -> list[int]:
         """Takes restarted runners back into service, without waiting for any. Returns their ids."""
@@ -165,8 +166,8 @@ class RunnerPool:
         """Shares the rollouts out. A lost share is redone here, with the same result."""
         self._permit()
         self.available()
-        if not self._incarnations or job.starts.device.type != "cpu":
-            return MetaBatch.join([imagine_share(job, model)])
+        if not self._incarnations or model.device.type != "cpu":
+            return imagine_here(job, model)
         are_users = [isinstance(function, UserFunction) for function in model.known]
         if self._shared_model is None or self._shared_model[0] is not model:
             ours = (

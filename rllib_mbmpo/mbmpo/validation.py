@@ -77,7 +77,9 @@ def _changed(config: Any) -> dict[str, Any]:
 
 def given_by_user(config: Any) -> set[str]:
     """Labels the settings that the user set, by a method or by assignment."""
-    return {*config._given, *options.labels(_changed(config))}
+    values = options.labelled(options.as_options(settings_of(config)))
+    given = {*config._given, *options.labels(_changed(config))}
+    return given - {label for label in options.AUTOMATIC if values[label] is None}
 
 
 def without_effect(config: Any) -> dict[str, str]:

@@ -8,11 +8,11 @@ import torch
 
 from rllib_mbmpo.data.columns import Columns
 from rllib_mbmpo.data.episodes import Transitions, as_float
-from rllib_mbmpo.model.regression import residuals
+from rllib_mbmpo.model.regression import MIN_ROWS, residuals
 
 PERIODS = (2 * math.pi, 360.0)
 CLOCKS = (7.0, 12.0, 24.0, 60.0, 168.0, 365.0, 1_440.0, 86_400.0)
-MIN_ROWS, MAX_ENTRIES = 100, 64
+MAX_ENTRIES = 64
 LARGEST_TURN = 1 / 6  # Of a period, in one step.
 CONVINCING = 0.1  # The share of some error that may be left.
 # Over several turns a weaker sign will do: that this period explains more than its neighbours.

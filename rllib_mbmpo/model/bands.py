@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from rllib_mbmpo.data.seeds import torch_generator
+from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.learned_model import LearnedModel
 
 LEVEL = 0.9
 STEPS_AHEAD = (1, 3, 10, 30)
 KEPT_STARTS = 600
-MIN_MISSES, MOST_OVERLAP = 8, 8
+MIN_RESIDUALS, MOST_OVERLAP = 8, 8
 NOISY_PATHS = 6  # Per member.
 MAX_PATH_STEPS = 400_000  # Rolled out at once.
 NOVEL_ERROR = 0.02  # In stds of one step's change, for each std beyond the data.
@@ -36,16 +37,16 @@ class Forecast(NamedTuple):
 
 
 def forecast(
-    model: LearnedModel, starts: Tensor, actions: Tensor, outside: Tensor | None = None
+    model: LearnedModel, starts: Tensor, actions: Tensor, exogenous: Tensor | None = None
 ) -> Forecast:
     """Predicts from `starts` [N, S] under `actions` [N, H, A]. Each start gets the same noise.
 
-    `outside` [N, H, X] has the exogenous entries, if they are known.
+    `exogenous` [N, H, X] has the exogenous entries, if they are known.
     """
     count = max(1, MAX_PATH_STEPS // (model.size * (1 + NOISY_PATHS) * actions.shape[1]))
     shares = [slice(first, first + count) for first in range(0, len(starts), count)]
     parts = [
-        _forecast(model, starts[s], actions[s], None if outside is None else outside[s])
+        _forecast(model, starts[s], actions[s], None if exogenous is None else exogenous[s])
         for s in shares
     ]
     means, stds, classes = zip(*parts, strict=True)
@@ -53,10 +54,10 @@ def forecast(
 
 
 def _forecast(
-    model: LearnedModel, starts: Tensor, actions: Tensor, outside: Tensor | None
+    model: LearnedModel, starts: Tensor, actions: Tensor, exogenous: Tensor | None
 ) -> Forecast:
     (count, length, _), size, paths = actions.shape, model.size, 1 + NOISY_PATHS
-    noise = model.even_noise((length, size, NOISY_PATHS), torch_generator(0)).permute(1, 2, 0, 3)
+    noise = _even_noise(model.ensemble, length)
     noise = torch.cat([torch.zeros_like(noise[:, :1]), noise], dim=1).to(starts.device)
     planned = actions.repeat(paths, 1, 1).expand(size, -1, -1, -1)
     walk = model.walk(
@@ -65,7 +66,7 @@ def _forecast(
         lambda _, step: planned[:, :, step],
         length,
         noise.repeat_interleave(count, dim=1),
-        None if outside is None else outside.repeat(paths, 1, 1)[None],
+        None if exogenous is None else exogenous.repeat(paths, 1, 1)[None],
     )
     reached = walk.next_obs.unflatten(1, (paths, count))
     likeliest, noisy = reached[:, 0], reached[:, 1:].flatten(0, 1)
@@ -73,7 +74,7 @@ def _forecast(
     if is_category.any():
         mean = torch.where(is_category, likeliest.mode(0).values, mean)
     std = model.ensemble.difference(noisy, mean).square().mean(0).sqrt()
-    std = std + model.resolution + 1e-6 * mean.abs()
+    std = std + 1e-3 * model.ensemble.change_stds() + 1e-12 + 1e-6 * mean.abs()
     # Members that have learned the same noise, or the same line, agree even far from the data.
     novelty = model.ensemble.novelty(walk.states[:, :count], actions.expand(size, -1, -1, -1))
     beyond = novelty.mean(0).cummax(-1).values[..., None]
@@ -81,22 +82,32 @@ def _forecast(
     return Forecast(mean, std, noisy[..., is_category])
 
 
+def _even_noise(ensemble: Ensemble, length: int) -> Tensor:
+    """Draws noise [E, paths, H, ...] whose mean is 0 and whose std is 1 at each step, exactly."""
+    generator, shape = torch_generator(0), (ensemble.size, NOISY_PATHS)
+    noise = torch.stack([ensemble.noise(shape, generator) for _ in range(length)], dim=2)
+    first, second = noise[..., : ensemble.num_noisy].chunk(2, dim=1)
+    first /= first.square().mean((0, 1), keepdim=True).sqrt()
+    second.copy_(-first)
+    return noise
+
+
 def _categories(model: LearnedModel) -> Tensor:
     return torch.tensor([bool(column.classes) for column in model.window.obs])
 
 
 def band(
-    model: LearnedModel, predicted: Forecast, misses: Tensor, level: float
+    model: LearnedModel, predicted: Forecast, residuals: Tensor, level: float
 ) -> tuple[Tensor, Tensor]:
     """Returns the lower and upper ends, [N, H, O], within which the share `level` of values lies.
 
     Args:
         model: What made the forecast.
         predicted: The forecast.
-        misses: By how many stds earlier forecasts missed at `STEPS_AHEAD`, [M, len(STEPS_AHEAD), O].
+        residuals: By how many stds earlier forecasts missed at `STEPS_AHEAD`, [M, len(STEPS_AHEAD), O].
         level: Between 0 and 1.
     """
-    widths = _widths(misses.cpu().numpy(), level, predicted.mean.shape[1])
+    widths = _widths(residuals.cpu().numpy(), level, predicted.mean.shape[1])
     half = predicted.std * torch.from_numpy(widths).to(predicted.std)
     low, high, is_category = predicted.mean - half, predicted.mean + half, _categories(model)
     if is_category.any():
@@ -107,16 +118,16 @@ def band(
     return low, high
 
 
-def _widths(misses: np.ndarray, level: float, length: int) -> np.ndarray:
-    """Returns the half-widths in stds, [H, O]: the misses' quantile, as in conformal prediction."""
+def _widths(residuals: np.ndarray, level: float, length: int) -> np.ndarray:
+    """Returns the half-widths in stds, [H, O]: the residuals' quantile, as in conformal prediction."""
     normal = torch.special.ndtri(torch.tensor([(1 + level) / 2], dtype=torch.float64)).item()
-    width, table = np.full(misses.shape[-1], 2 * normal), []
-    for ahead, column in zip(STEPS_AHEAD, misses.transpose(1, 0, 2), strict=True):
+    width, table = np.full(residuals.shape[-1], 2 * normal), []
+    for ahead, column in zip(STEPS_AHEAD, residuals.transpose(1, 0, 2), strict=True):
         known = column[column[:, 0] != UNKNOWN]
-        if len(known) >= MIN_MISSES:
+        if len(known) >= MIN_RESIDUALS:
             # Forecasts from neighbouring starts share most of their steps, and count as one.
-            count = max(len(known) / min(ahead, MOST_OVERLAP), MIN_MISSES)
-            # Past the highest level that so many misses can show, the width grows as a normal's does.
+            count = max(len(known) / min(ahead, MOST_OVERLAP), MIN_RESIDUALS)
+            # Past the highest level that so many residuals can show, the width grows as a normal's does.
             shown = min(level, count / (count + 1))
             growth = normal / torch.special.ndtri(torch.tensor((1 + shown) / 2)).item()
             width = np.quantile(known, min(1.0, shown * (count + 1) / count), axis=0) * growth
@@ -129,27 +140,27 @@ class Calibration(nn.Module):
     """What the models missed on the newest steps, each scored before they were fitted to it.
 
     Attributes:
-        misses: Of the last `KEPT_STARTS` starts, oldest first; `UNKNOWN` past an episode's end.
+        residuals: Of the last `KEPT_STARTS` starts, oldest first; `UNKNOWN` past an episode's end.
         preview: The real values, the mean and the band over one such stretch, [4, steps, O].
         preview_length: How many of those steps are in use.
     """
 
-    misses: Tensor
+    residuals: Tensor
     preview: Tensor
     preview_length: Tensor
 
     def __init__(self, obs_width: int) -> None:
         super().__init__()
         shape = (KEPT_STARTS, len(STEPS_AHEAD), obs_width)
-        self.register_buffer("misses", torch.full(shape, UNKNOWN))
+        self.register_buffer("residuals", torch.full(shape, UNKNOWN))
         self.register_buffer("preview", torch.zeros(4, STEPS_AHEAD[-1], obs_width))
         self.register_buffer("preview_length", torch.tensor(0))
 
     @property
     def count(self) -> int:
         """The number of starts that it knows of."""
-        return int((self.misses[:, 0, 0] != UNKNOWN).sum())
+        return int((self.residuals[:, 0, 0] != UNKNOWN).sum())
 
-    def add(self, misses: Tensor) -> None:
+    def add(self, residuals: Tensor) -> None:
         """Takes in new ones, and forgets as many old ones."""
-        self.misses.copy_(torch.cat([self.misses, misses])[-KEPT_STARTS:])
+        self.residuals.copy_(torch.cat([self.residuals, residuals])[-KEPT_STARTS:])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from rllib_mbmpo.config.choosing import Architecture
 from rllib_mbmpo.config.settings import DynamicsSettings
 from rllib_mbmpo.data.columns import Column, num_features
 from rllib_mbmpo.data.episodes import Transitions
@@ -18,8 +19,6 @@ from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.loss import Prediction, Target
 from rllib_mbmpo.model.outcomes import Outcomes
 from rllib_mbmpo.model.prior import LinearPrior, Physics, inputs_that_matter
-from rllib_mbmpo.model.rewards import tamed
-from rllib_mbmpo.model.terminations import SHARPEST
 from rllib_mbmpo.nets.custom import CustomNetwork, Network
 from rllib_mbmpo.nets.encoder import Encoder, mean_and_std
 from rllib_mbmpo.nets.networks import MLP, Layers
@@ -29,11 +28,8 @@ FLOAT_MAX = torch.finfo(torch.float32).max
 GAUSSIAN_STD = math.sqrt(math.pi / 2)
 ERROR_OFFSET = 2.0
 NEVER_WRAPPED = -(2.0**100)
-
-
 SAMPLE_ROWS = 16  # Of the steps by which a `dynamics_fn` is known again.
 MOST_NOISE = 2.0  # In errors of the prior alone.
-ALL = slice(None)
 
 
 class Examples(NamedTuple):
@@ -52,7 +48,7 @@ class Ensemble(nn.Module):
     A member's outputs are, in order: the standardised change of each quantity, the standardised
     reward, a logit per class of each category, each quantity's expected absolute error if the
     members are probabilistic, and a logit for termination. All scaling is held in buffers, so a
-    copy of the module is the whole model. `gain` is that of `filtering`.
+    copy of the module is the whole model. `gain` is the Kalman gain of `filtering`.
     """
 
     target_mean: Tensor
@@ -90,21 +86,19 @@ class Ensemble(nn.Module):
         window: Window,
         settings: DynamicsSettings,
         generator: torch.Generator,
-        dynamics_fn: Callable[..., Tensor] | None = None,
+        dynamics_fn: Callable[..., Tensor] | None,
+        architecture: Architecture,
     ) -> None:
         super().__init__()
         self.window, self.size = window, settings.ensemble_size
-        self.dynamics_fn, known = (
-            dynamics_fn and Physics(dynamics_fn),
-            (Column(),) * len(window.obs) * bool(dynamics_fn),
-        )
+        self.dynamics_fn = dynamics_fn and Physics(dynamics_fn)
+        known = (Column(),) * len(window.obs) * bool(dynamics_fn)
         self.encoder = Encoder(window.plant_columns + window.action + known, window.successors)
         self.obs_encoder = Encoder(tuple(replace(c, period=0.0) for c in window.obs), {})
         quantities = [i for i, column in enumerate(window.obs) if not column.classes]
         categories = [i for i, column in enumerate(window.obs) if column.classes]
         self.num_quantities, self.num_categories = len(quantities), len(categories)
-        self.num_noisy = self.num_quantities if settings.probabilistic else 0
-        hiddens = settings.fcnet_hiddens or ()
+        self.num_noisy = self.num_quantities if architecture.process_noise else 0
         num_outputs = self.obs_encoder.width + self.num_noisy + 2
         self.prior: LinearPrior | None = None
         if dynamics_fn or window.length > 1:
@@ -113,28 +107,30 @@ class Ensemble(nn.Module):
             CustomNetwork(settings.custom_model, self.encoder.width, num_outputs)
             if settings.custom_model
             else MLP(
-                (self.encoder.width, *hiddens, num_outputs),
+                (self.encoder.width, *settings.fcnet_hiddens, num_outputs),
                 settings.fcnet_activation,
-                settings.skip_connection,
-                residual=settings.residual,
-                fourier_inputs=num_features(window.obs) * settings.waves,
+                architecture.skip_connection,
+                residual=architecture.residual,
+                fourier_inputs=num_features(window.obs) * architecture.fourier_features,
             )
         )
-        self.weights = nn.Parameter(self.network.initial(self.size, generator, last_gain=0.3))
+        self.weights = nn.Parameter(self.network.initial(self.size, generator, last_scale=0.3))
         self.outcomes: Outcomes | None = None
-        if settings.separate_rewards:
+        if architecture.reward_network:
             self.outcomes = Outcomes(window.obs, self.encoder.width, generator)
 
         regressed = self.num_quantities + 1
         for name in ("target_mean", "target_std", "low", "high"):
             self.register_buffer(name, torch.zeros(regressed))
         self.register_buffer("can_terminate", torch.tensor(False))
-        self.register_buffer("termination_scale", torch.tensor(SHARPEST))
+        self.register_buffer(
+            "termination_scale", torch.tensor([2.0, 0.0])
+        )  # A slope and an offset.
         unbounded = torch.tensor([[-FLOAT_MAX], [FLOAT_MAX]])
         self.register_buffer("input_range", unbounded.repeat(1, self.encoder.width))
         self.register_buffer("obs_std", torch.ones(self.num_quantities))
         self.register_buffer("turn_starts", torch.full((self.num_quantities,), NEVER_WRAPPED))
-        self.final_reward: float | None = None  # What a last step is fitted to, if not its own.
+        self.final_reward: float | None = None  # What a terminal step is fitted to, if not its own.
         self.reward_bounds = (-math.inf, math.inf)
         self.register_buffer("usual_errors", torch.zeros(len(window.obs)))
         self.register_buffer("flag_values", torch.zeros(2, len(window.obs)))
@@ -189,8 +185,8 @@ class Ensemble(nn.Module):
         """Draws what `next_obs` needs for `shape` steps, on the CPU: normal, Gumbel, logistic."""
         normal = torch.randn(*shape, self.num_noisy, generator=generator)
         gumbel = gumbel_noise((*shape, self.num_categories * self.max_classes), generator)
-        ending = torch.rand(*shape, int(self.num_noisy > 0), generator=generator).logit(1e-6)
-        return torch.cat([normal, gumbel, ending], dim=-1)
+        logistic = torch.rand(*shape, int(self.num_noisy > 0), generator=generator).logit(1e-6)
+        return torch.cat([normal, gumbel, logistic], dim=-1)
 
     def _quantities(self, state: Tensor) -> Tensor:
         obs = self.window.latest(state)
@@ -208,7 +204,7 @@ class Ensemble(nn.Module):
         period, first = torch.where(wraps, self.periods, 1.0), torch.where(wraps, starts, 0.0)
         return torch.where(wraps, (quantities - first).remainder(period) + first, quantities)
 
-    def calibrate(self, examples: Examples, is_whole: Tensor | slice = ALL) -> None:
+    def calibrate(self, examples: Examples, is_whole: Tensor) -> None:
         """Takes the scaling, and the range that predictions may not leave, from training data.
 
         The prior rests on the examples whose history `is_whole`, and not filled in.
@@ -297,8 +293,8 @@ class Ensemble(nn.Module):
         return (quantities != quantities.clamp(self.low[:-1], self.high[:-1])).any(-1)
 
     def learned_rewards(self, steps: Transitions) -> np.ndarray:
-        """Returns the rewards of `steps` without outliers, and without a last step's jump."""
-        rewards = tamed(steps, self.reward_bounds)
+        """Returns the rewards of `steps` without outliers, and without a terminal step's jump."""
+        rewards = np.where(steps.terminated, steps.reward, steps.reward.clip(*self.reward_bounds))
         if self.final_reward is None:
             return rewards
         return np.where(steps.terminated, self.final_reward, rewards)
@@ -427,13 +423,6 @@ class Ensemble(nn.Module):
     def disagreement(self, outputs: Tensor, other_outputs: Tensor) -> Tensor:
         """Root mean square difference of two predictions, in standard deviations of the change, [...]."""
         difference = self.observation_part(self.expected(outputs) - self.expected(other_outputs))
-        return difference.square().mean(-1).sqrt()
-
-    def drift(self, outputs: Tensor, other_outputs: Tensor) -> Tensor:
-        """Like `disagreement`, in stds of the observation itself: so steps can be added up."""
-        n = self.num_quantities
-        difference = self.observation_part(self.expected(outputs) - self.expected(other_outputs))
-        difference[..., :n] *= self.target_std[:n] / self.obs_std
         return difference.square().mean(-1).sqrt()
 
     def change_stds(self) -> Tensor:

@@ -20,17 +20,15 @@ from rllib_mbmpo.data.columns import num_features
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.ensemble import Ensemble
-from rllib_mbmpo.model.regression import ROWS_PER_FEATURE, residuals
+from rllib_mbmpo.model.regression import MIN_ROWS, ROWS_PER_FEATURE, residuals
 
 SETTLING_STEPS = 10
-NOISE_ROWS, LEAST_NOISE_ROWS = 2_000, 100
+NOISE_ROWS = 2_000
 # White noise on a reading makes one step's error the opposite of the next one's, with a correlation
 # of down to -0.5. A model's own faults make it positive.
 NOISY_CORRELATION = -0.2
 GAIN = 0.25
-LEAST_NOISE = (
-    0.08  # Of the entry's standard deviation. For less, so low a gain does more harm than good.
-)
+LEAST_NOISE = 0.08  # Of the entry's std. For less, so low a gain does more harm than good.
 
 
 @torch.no_grad()
@@ -43,15 +41,11 @@ def estimates(ensemble: Ensemble, buffer: ReplayBuffer, rows: np.ndarray, gain: 
     for earlier, exists in past:
         step = buffer.stored.steps[earlier]
         action, reading = (as_float(x).to(gain.device) for x in (step.action, step.next_obs))
-        settled = _expected(ensemble, estimate, action).lerp(reading, gain)
+        settled = ensemble.mean_next_obs(estimate, action).lerp(reading, gain)
         updated = window.shift(estimate, action, action[:, 0], settled)
         has_begun = torch.from_numpy(exists).to(gain.device)
         estimate = torch.where(has_begun[:, None], updated, estimate)
     return estimate
-
-
-def _expected(ensemble: Ensemble, state: Tensor, action: Tensor) -> Tensor:
-    return ensemble.next_obs(ensemble.outputs_of_all(state, action), state).mean(0)
 
 
 def sensor_gain(window: Window, buffer: ReplayBuffer) -> Tensor:
@@ -62,10 +56,8 @@ def sensor_gain(window: Window, buffer: ReplayBuffer) -> Tensor:
     steps, plain = buffer.recent(NOISE_ROWS), torch.ones(len(window.obs))
     goes_on = torch.from_numpy(~(steps.terminated | steps.truncated)[:-1])
     columns = window.obs + window.action
-    # A history can filter by itself.
-    if window.length > 1 or goes_on.sum() < max(
-        LEAST_NOISE_ROWS, ROWS_PER_FEATURE * num_features(columns)
-    ):
+    least_rows = max(MIN_ROWS, ROWS_PER_FEATURE * num_features(columns))
+    if window.length > 1 or goes_on.sum() < least_rows:  # A history can filter by itself.
         return plain
     change = torch.from_numpy(steps.next_obs - steps.obs)
     errors = residuals(columns, as_float(np.hstack([steps.obs, steps.action])), change)

@@ -162,3 +162,13 @@ def _error(
         for guess in (predicted, obs[:, :1])
     )
     return (ours / no_change)[no_change > 0].nan_to_num(1e3).clamp(max=2).mean().nan_to_num().item()
+
+
+def length_to_try(ensemble: Ensemble, buffer: ReplayBuffer, first_row: int) -> int | None:
+    """Returns a history's length that members should be tried with: a longer one, or else none at all."""
+    window, length = ensemble.window, history_needed(ensemble, buffer, first_row)
+    if length > window.length:
+        return length
+    # Near a steady state, held-out steps may not show what a dead time does.
+    is_needless = window.length > 1 and (dead_time(window, buffer, first_row) or 0) < LEAST_DELAY
+    return 1 if is_needless else None

@@ -26,7 +26,7 @@ class Outcomes(nn.Module):
         super().__init__()
         self.encoder = Encoder(obs, {})
         self.network = MLP((input_width + 2 * self.encoder.width, *HIDDENS, 2), skip=True)
-        self.weights = nn.Parameter(self.network.initial(1, generator, last_gain=0.3))
+        self.weights = nn.Parameter(self.network.initial(1, generator, last_scale=0.3))
         self.optimiser = PreconditionedAdam(self.weights, self.network)
         self.register_buffer("change_std", torch.ones(self.encoder.width))
 

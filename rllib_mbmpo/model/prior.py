@@ -51,7 +51,7 @@ class LinearPrior(nn.Module):
         fading = (1 - distance).clamp(max=0).exp()
         return torch.cat([linear.addcmul(changes, self.scale * fading), rest], dim=-1)
 
-    def fit(self, inputs: Tensor, changes: Tensor, is_whole: Tensor | slice) -> None:
+    def fit(self, inputs: Tensor, changes: Tensor, is_whole: Tensor) -> None:
         """Solves for `changes` [N, n] from `inputs` [N, I], on the rows that `is_whole` picks.
 
         It fits most steps well, and leaves such as contacts to the networks. Plain least squares
@@ -60,8 +60,8 @@ class LinearPrior(nn.Module):
         features, changes = F.pad(inputs[is_whole], (0, 1), value=1.0), changes[is_whole]
         self.weights.copy_(ridge(features, changes))
         for _ in range(REWEIGHTINGS):
-            misses = (changes - features @ self.weights).norm(dim=-1, keepdim=True)
-            shares = 1 / (1 + misses / (misses.median() + 1e-6))
+            residuals = (changes - features @ self.weights).norm(dim=-1, keepdim=True)
+            shares = 1 / (1 + residuals / (residuals.median() + 1e-6))
             self.weights.copy_(ridge(shares * features, shares * changes))
         left = (changes - features @ self.weights).square().mean(0).sqrt()
         self.scale.copy_(left.clamp(LEAST_SCALE, 1.0))

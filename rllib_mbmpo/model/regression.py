@@ -8,7 +8,7 @@ from rllib_mbmpo.data.columns import Columns
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.nets.encoder import Encoder
 
-ROWS_PER_FEATURE, MAX_FEATURES = 8, 128
+MIN_ROWS, ROWS_PER_FEATURE, MAX_FEATURES = 100, 8, 128
 PENALTIES = torch.logspace(-6, 0, 13, dtype=torch.float64)  # Per row, on standardised features.
 
 

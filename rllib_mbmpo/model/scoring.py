@@ -8,16 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_mbmpo.config.settings import DynamicsSettings
 from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.model import bands
 from rllib_mbmpo.model.bands import LEVEL, STEPS_AHEAD, UNKNOWN, Calibration, Forecast
+from rllib_mbmpo.model.fitting import MAX_SCORED_ROWS, gather
 from rllib_mbmpo.model.learned_model import LearnedModel
 
-MAX_ROWS = 2_000
-MAX_STARTS = 150
-ENOUGH_STARTS = 100
+MAX_STARTS, ENOUGH_STARTS = 150, 100
 
 
 @dataclass(frozen=True)
@@ -28,12 +26,14 @@ class Scorecard:
         error: Of the models' mean.
         no_change_error: Of the forecast that nothing changes.
         inside_band: The share of the real values inside the 90% band.
+        member_errors: Each member's mean square error on the standardised change, [E].
         num_new_steps: The new steps that were scored. With 0, held-out steps stand in.
     """
 
     error: list[float]
     no_change_error: list[float]
     inside_band: list[float]
+    member_errors: list[float]
     num_new_steps: int
 
 
@@ -42,10 +42,10 @@ def evenly(rows: np.ndarray, most: int) -> np.ndarray:
     return rows[np.linspace(0, len(rows) - 1, min(most, len(rows))).astype(int)]
 
 
-def held_out_rows(buffer: ReplayBuffer, settings: DynamicsSettings) -> np.ndarray:
+def held_out_rows(buffer: ReplayBuffer, held_out_share: float) -> np.ndarray:
     """Returns the rows that are never trained on."""
     rows = np.arange(len(buffer))
-    return rows[buffer.held_out(rows, settings.valid_split_ratio, settings.valid_block_length)]
+    return rows[buffer.held_out(rows, held_out_share)]
 
 
 def forecast_at(
@@ -68,40 +68,42 @@ def forecast_at(
     return predicted, real, torch.from_numpy(is_real).to(device)
 
 
-def misses_at(model: LearnedModel, buffer: ReplayBuffer, rows: np.ndarray) -> Tensor:
-    """Returns the misses from some of `rows`, laid out as `Calibration.misses`."""
+def residuals_at(model: LearnedModel, buffer: ReplayBuffer, rows: np.ndarray) -> Tensor:
+    """Returns the residuals from some of `rows`, laid out as `Calibration.residuals`."""
     if not len(rows):
         return torch.zeros(0, len(STEPS_AHEAD), len(model.window.obs), device=model.device)
     predicted, real, is_real = forecast_at(model, buffer, evenly(rows, MAX_STARTS), STEPS_AHEAD[-1])
-    misses = ((real - predicted.mean).abs() / predicted.std).nan_to_num(1e6, 1e6)
-    misses = torch.where(is_real[..., None], misses, UNKNOWN)
-    return misses[:, [ahead - 1 for ahead in STEPS_AHEAD]]
+    residuals = ((real - predicted.mean).abs() / predicted.std).nan_to_num(1e6, 1e6)
+    residuals = torch.where(is_real[..., None], residuals, UNKNOWN)
+    return residuals[:, [ahead - 1 for ahead in STEPS_AHEAD]]
 
 
-def known_misses(
+def known_residuals(
     model: LearnedModel,
     buffer: ReplayBuffer,
     calibration: Calibration,
-    settings: DynamicsSettings,
+    held_out_share: float,
     before: float = np.inf,
 ) -> Tensor:
-    """Returns what scales the bands: the misses on new steps.
+    """Returns what scales the bands: the residuals on new steps.
 
     While those are few, the held-out steps `before` that row add theirs.
     """
     if calibration.count >= ENOUGH_STARTS:
-        return calibration.misses
-    held_out = held_out_rows(buffer, settings)
-    return torch.cat([calibration.misses, misses_at(model, buffer, held_out[held_out < before])])
+        return calibration.residuals
+    held_out = held_out_rows(buffer, held_out_share)
+    return torch.cat(
+        [calibration.residuals, residuals_at(model, buffer, held_out[held_out < before])]
+    )
 
 
 def scorecard(
-    model: LearnedModel, buffer: ReplayBuffer, rows: np.ndarray, misses: Tensor, are_new: bool
+    model: LearnedModel, buffer: ReplayBuffer, rows: np.ndarray, residuals: Tensor, are_new: bool
 ) -> Scorecard:
-    """Scores one-step predictions at `rows`, with bands that `misses` scale."""
-    picked = evenly(rows, MAX_ROWS)
+    """Scores one-step predictions at `rows`, with bands that `residuals` scale."""
+    picked = evenly(rows, MAX_SCORED_ROWS)
     predicted, real, _ = forecast_at(model, buffer, picked, 1)
-    low, high = bands.band(model, predicted, misses, LEVEL)
+    low, high = bands.band(model, predicted, residuals, LEVEL)
     is_category = torch.tensor([bool(column.classes) for column in model.window.obs])
 
     def size(guess: Tensor) -> list[float]:
@@ -112,33 +114,35 @@ def scorecard(
 
     inside = ((low <= real) & (real <= high))[:, 0].float().mean(0)
     unchanged = as_float(buffer.data.obs[picked])
-    return Scorecard(
-        size(predicted.mean[:, 0]), size(unchanged), inside.tolist(), len(rows) * are_new
-    )
+    ensemble, examples = model.ensemble, gather(buffer, picked, model.ensemble)
+    outputs = ensemble.outputs_of_all(examples.state, examples.action)
+    errors = ensemble.observation_part(ensemble.expected(outputs) - ensemble.targets(examples))
+    figures = (inside.tolist(), errors.square().mean((1, 2)).tolist(), len(rows) * are_new)
+    return Scorecard(size(predicted.mean[:, 0]), size(unchanged), *figures)
 
 
 def preview_at(
-    model: LearnedModel, buffer: ReplayBuffer, rows: np.ndarray, misses: Tensor
+    model: LearnedModel, buffer: ReplayBuffer, rows: np.ndarray, residuals: Tensor
 ) -> Tensor:
-    """Returns the real values, the mean and the band, [4, steps, O], over a long stretch of `rows`."""
+    """Returns the real values, the mean and the band, [4, steps, O], over a long segment of `rows`."""
     _, firsts, counts = np.unique(buffer.first_rows(rows), return_index=True, return_counts=True)
     start = rows[firsts[[counts.argmax()]]]
     predicted, real, is_real = forecast_at(model, buffer, start, STEPS_AHEAD[-1])
-    curves = torch.cat([real, predicted.mean, *bands.band(model, predicted, misses, LEVEL)])
+    curves = torch.cat([real, predicted.mean, *bands.band(model, predicted, residuals, LEVEL)])
     return curves[:, is_real[0]].nan_to_num()
 
 
-def unseen_stretch(
-    model: LearnedModel, buffer: ReplayBuffer, calibration: Calibration, settings: DynamicsSettings
+def unseen_segment(
+    model: LearnedModel, buffer: ReplayBuffer, calibration: Calibration, held_out_share: float
 ) -> Tensor:
     """Returns the stored preview; before there is one, that of the last run of held-out rows."""
     if calibration.preview_length:
         return calibration.preview[:, : int(calibration.preview_length)]
-    held_out = held_out_rows(buffer, settings)
+    held_out = held_out_rows(buffer, held_out_share)
     runs = np.split(held_out, np.flatnonzero(np.diff(held_out) > 1) + 1)
     rows = max(reversed(runs), key=len) if len(held_out) else np.arange(len(buffer))
-    misses = known_misses(model, buffer, calibration, settings)
-    return preview_at(model, buffer, rows, misses)[:, : len(rows)]
+    residuals = known_residuals(model, buffer, calibration, held_out_share)
+    return preview_at(model, buffer, rows, residuals)[:, : len(rows)]
 
 
 def score_new_steps(
@@ -146,13 +150,28 @@ def score_new_steps(
     buffer: ReplayBuffer,
     rows: np.ndarray,
     calibration: Calibration,
-    settings: DynamicsSettings,
+    held_out_share: float,
+    recalibrates: bool,
 ) -> Scorecard:
-    """Scores the newest `rows` with the bands as they stood, and then recalibrates on them."""
-    misses = known_misses(model, buffer, calibration, settings, before=rows[0])
-    card = scorecard(model, buffer, rows, misses, are_new=True)
-    preview = preview_at(model, buffer, rows, misses)
+    """Scores the newest `rows` with the bands as they stood, and then `recalibrates` those."""
+    residuals = known_residuals(model, buffer, calibration, held_out_share, before=rows[0])
+    card = scorecard(model, buffer, rows, residuals, are_new=True)
+    preview = preview_at(model, buffer, rows, residuals)
     calibration.preview[:, : preview.shape[1]] = preview
     calibration.preview_length.fill_(preview.shape[1])
-    calibration.add(misses_at(model, buffer, rows))
+    if recalibrates:
+        calibration.add(residuals_at(model, buffer, rows))
     return card
+
+
+def score_held_out(
+    model: LearnedModel, buffer: ReplayBuffer, calibration: Calibration, held_out_share: float
+) -> Scorecard:
+    """Stands in for `score_new_steps` where there were no new steps, or no models before them."""
+    rows, residuals = (
+        held_out_rows(buffer, held_out_share),
+        known_residuals(model, buffer, calibration, held_out_share),
+    )
+    return scorecard(
+        model, buffer, rows if len(rows) else np.arange(len(buffer)), residuals, are_new=False
+    )

@@ -66,7 +66,7 @@ class CustomNetwork(nn.Module):
                 f"custom_model is called with (num_inputs, num_outputs), which failed: {error}."
             ) from error
 
-    def initial(self, count: int, generator: torch.Generator, last_gain: float = 1.0) -> Tensor:
+    def initial(self, count: int, generator: torch.Generator, last_scale: float = 1.0) -> Tensor:
         """Builds the module `count` times, and keeps its own initial weights."""
         seeds = torch.randint(2**31, (count,), generator=generator).tolist()
         modules = [_learned(self._built(seed)).values() for seed in seeds]

@@ -71,7 +71,7 @@ class MLP:
         """P, the length of one weight vector."""
         return sum(self._pieces)
 
-    def initial(self, count: int, generator: torch.Generator, last_gain: float = 1.0) -> Tensor:
+    def initial(self, count: int, generator: torch.Generator, last_scale: float = 1.0) -> Tensor:
         """Draws `count` independent weight vectors, [count, P]."""
         weights = torch.randn(count, self.num_weights, generator=generator)
         layers = self.unpack(weights)
@@ -79,7 +79,7 @@ class MLP:
             matrix /= math.sqrt(matrix.shape[1])
             bias *= 0.1
         matrix, bias = layers[-1]
-        matrix *= last_gain
+        matrix *= last_scale
         bias.zero_()
         return weights
 

@@ -178,11 +178,6 @@ def minimise(
     return value.detach()
 
 
-def make_optimiser(weights: Tensor, network: Network, precondition: bool) -> Adam:
-    """Returns the optimiser for `weights`, a stack of `network`'s."""
-    return PreconditionedAdam(weights, network) if precondition else Adam(weights)
-
-
 class Snapshot:
     """A copy of some modules' state, to go back to."""
 

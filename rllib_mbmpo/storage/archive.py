@@ -16,7 +16,7 @@ import numpy as np
 
 from rllib_mbmpo.data.journal import sync
 from rllib_mbmpo.errors import InputError, TrainingError
-from rllib_mbmpo.storage.migrations import RENAMED_ARRAYS, migrated
+from rllib_mbmpo.storage.migrations import migrated, migrated_arrays, renamed
 
 FORMAT_VERSION = 4
 FILE_NAME = "mbmpo_state.npz"
@@ -52,20 +52,21 @@ def read(folder: Path, prefixes: tuple[str, ...]) -> tuple[dict[str, Any], dict[
             description = json.loads(archive.read(DESCRIPTION))
             if (version := int(description["format_version"])) <= FORMAT_VERSION:
                 names = description.pop("arrays", None) or _listed_names(archive)
-                arrays = {
-                    RENAMED_ARRAYS.get(name, name): _array(archive, name)
-                    for name in names
-                    if RENAMED_ARRAYS.get(name, name).startswith(prefixes)
+                found = {
+                    name: renamed(name) if version < FORMAT_VERSION else name for name in names
                 }
-                is_old_fleet = version < FORMAT_VERSION and UNITS in names
-                return migrated(
-                    description, _array(archive, UNITS) if is_old_fleet else None
-                ), arrays
+                arrays = {
+                    new: _array(archive, old)
+                    for old, new in found.items()
+                    if new.startswith(prefixes)
+                }
+                units = (
+                    _array(archive, UNITS) if version < FORMAT_VERSION and UNITS in names else None
+                )
+                return migrated(description, units), migrated_arrays(arrays)
         except MemoryError:
             raise
-        except (
-            Exception
-        ) as error:  # zipfile raises a dozen kinds, depending on the byte that is hit.
+        except Exception as error:  # zipfile raises a dozen kinds, by the byte that is hit.
             raise InputError(f"The checkpoint {path} is damaged ({error!r}).") from None
     raise InputError(
         f"The checkpoint {path} has format version {version}, and this release reads up to "

@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from rllib_mbmpo.algorithm.agent import Agent, PolicyState
-from rllib_mbmpo.config.choosing import left_open
+from rllib_mbmpo.algorithm.agent import Record
+from rllib_mbmpo.config.absent import refuse_missing
+from rllib_mbmpo.config.choosing import Architecture, Shapes
 from rllib_mbmpo.config.options import as_options, continuing, parse, with_labelled
 from rllib_mbmpo.config.privacy import masked
 from rllib_mbmpo.config.settings import Settings
@@ -26,28 +27,22 @@ from rllib_mbmpo.data.episodes import Transitions
 from rllib_mbmpo.data.ledger import Account, Alarm, Ledger, Monitor, PendingAction
 from rllib_mbmpo.data.progress import Comparison, Progress, Score, numbers
 from rllib_mbmpo.data.spaces import FlatSpace, space_from_json, space_to_json
+from rllib_mbmpo.data.window import CODE_SIZE
 from rllib_mbmpo.errors import InputError, warn
-from rllib_mbmpo.model.learner import FitState
+from rllib_mbmpo.model.dynamics import Findings
 from rllib_mbmpo.nets.custom import CustomNetwork
+from rllib_mbmpo.run import Run
+from rllib_mbmpo.state import Holdings
 from rllib_mbmpo.storage import archive
 from rllib_mbmpo.storage.migrations import digest
-from rllib_mbmpo.storage.run import Run
-from rllib_mbmpo.storage.stored_settings import (
-    NETWORK_CODE,
-    POLICY_CODE,
-    from_stored,
-    refuse_missing,
-    to_stored,
-)
+from rllib_mbmpo.storage.stored_settings import NETWORK_CODE, POLICY_CODE, from_stored, to_stored
 
 # These shaped what the stored networks have learned, so they stay unless the user says otherwise.
-TRAITS = {
-    *(
-        f"dynamics_model[{k!r}]"
-        for k in ("filter_noise", "leave_out_share", "separate_endings", "valid_block_length")
-    ),
-    *("units", "limits", "valid", "max_action_change", "action_change_cost", "exogenous"),
-}
+TRAITS = {"units", "limits", "valid", "max_action_change", "action_change_cost", "exogenous"}
+LEARNED = "state/"
+POLICY, TRACKER, CODES = (
+    LEARNED + name for name in ("agent.policy.", "tracker.", "dynamics.codes")
+)
 
 OTHER_PHYSICS = "dynamics_fn gives other results than the one that the models were fitted with."
 
@@ -60,7 +55,7 @@ class Checkpoint:
 
     Attributes:
         description: The settings, spaces, counts and progress.
-        arrays: `agent/...` for the networks and optimisers, `data/...` for the real steps.
+        arrays: `state/...` for the networks and optimisers, `data/...` for the real steps.
     """
 
     description: dict[str, Any]
@@ -69,11 +64,12 @@ class Checkpoint:
     @classmethod
     def of(cls, run: Run) -> Checkpoint:
         """Captures a run."""
-        agent, progress = run.accepted, run.progress
-        arrays = {f"agent/{k}": v.cpu().numpy().copy() for k, v in agent.state_dict().items()}
+        held, state, progress = run.held, run.held.state, run.progress
+        arrays = {LEARNED + k: v.cpu().numpy().copy() for k, v in state.state_dict().items()}
+        shapes = state.dynamics.shapes
         evaluation = progress.evaluation and numbers(progress.evaluation)
-        options, code = to_stored(agent.settings)
-        env = agent.settings.environment.env
+        options, code = to_stored(held.settings)
+        env = held.settings.environment.env
         env_name = (
             env if isinstance(env, str | None) else getattr(env, "__name__", type(env).__name__)
         )
@@ -85,16 +81,16 @@ class Checkpoint:
             "code": code | run.absent.code,
             "uses_env_methods": run.uses_env_methods,
             "unknown": run.absent.unknown,
-            "observation_space": space_to_json(agent.obs.space),
-            "action_space": space_to_json(agent.action.space),
+            "observation_space": space_to_json(held.obs.space),
+            "action_space": space_to_json(held.action.space),
             "horizon": run.stated_horizon,
-            "left_open": agent.left_open,
-            "fit_state": asdict(agent.fit_state),
-            "policy_state": asdict(agent.policy_state),
+            "shapes": asdict(shapes) | {"angles": [*shapes.angles.items()]},
+            "findings": asdict(state.dynamics.findings),
+            "record": asdict(state.agent.record),
             "progress": {f.name: getattr(progress, f.name) for f in fields(progress)}
             | {"evaluation": evaluation},
         }
-        return cls(description, arrays).with_steps(agent.ledger)
+        return cls(description, arrays).with_steps(held.ledger)
 
     def with_steps(self, ledger: Ledger) -> Checkpoint:
         """Returns this checkpoint with the real steps of `ledger`, which it shares."""
@@ -119,7 +115,7 @@ class Checkpoint:
         )
 
     @classmethod
-    def read(cls, folder: PathLike, prefixes: tuple[str, ...] = ("agent/", "data/")) -> Checkpoint:
+    def read(cls, folder: PathLike, prefixes: tuple[str, ...] = (LEARNED, "data/")) -> Checkpoint:
         """Loads the description, and the arrays whose names start with one of `prefixes`."""
         return cls(*archive.read(Path(folder), prefixes))
 
@@ -168,14 +164,11 @@ class Checkpoint:
         return Monitor(**stored | {"regimes": [Regime(*regime) for regime in stored["regimes"]]})
 
     @property
-    def fit_state(self) -> FitState:
-        """What the fits had counted and inferred."""
-        return FitState(**deepcopy(self.description["fit_state"]))
-
-    @property
-    def left_open(self) -> list[str]:
-        """Labels the settings that the run chooses."""
-        return list(self.description["left_open"])
+    def shapes(self) -> Shapes:
+        """What its networks were built with."""
+        stored = self.description["shapes"]
+        found = (tuple(stored["member_hiddens"]), stored["history_length"], dict(stored["angles"]))
+        return Shapes(*found, Architecture(**stored["architecture"]))
 
     @property
     def progress(self) -> Progress:
@@ -256,16 +249,34 @@ class Checkpoint:
             raise InputError(f"The run has no steps of {name!r}, only of {', '.join(names):.400}.")
         return ledger.steps_of(name)
 
-    def agent(self, settings: Settings, ledger: Ledger | None = None) -> Agent:
-        """Rebuilds the agent on the CPU, by default over the stored steps."""
-        return self._filled(Agent(*self.spaces(), settings, ledger or self.ledger()))
+    def holdings(self, settings: Settings, *spaces: FlatSpace) -> Holdings:
+        """Rebuilds the real steps and the state, on the CPU; by default for the stored `spaces`."""
+        obs, action = spaces or self.spaces()
+        held = replace(Holdings.new(obs, action, settings, self.shapes), ledger=self.ledger())
+        state, arrays = held.state, self.part(LEARNED)
+        state.dynamics.codes = torch.from_numpy(
+            arrays.get("dynamics.codes", np.zeros((0, CODE_SIZE), np.float32))
+        ).clone()
+        if (
+            arrays.get("agent.adapted", np.zeros(0)).shape != state.agent.adapted.shape
+        ):  # Other num_tasks.
+            arrays.pop("agent.adapted", None)
+        for name in ("learning", "average", "adapted"):
+            if (weights := arrays.get("agent.policy.weights")) is not None:
+                arrays.setdefault(
+                    f"agent.{name}", weights.repeat(len(getattr(state.agent, name)), 0)
+                )
+        fill(state, arrays)
+        state.dynamics.findings = Findings(**deepcopy(self.description["findings"]))
+        state.agent.record = Record(**self.description["record"])
+        return held
 
-    def agent_with(self, code: Mapping[str, Any], call: str) -> Agent:
-        """Is `agent` with the run's own settings, and the `code` that the user has given `call`."""
-        agent = self.agent(self.settings_with(code, call))
-        if not agent.ensemble.has_its_physics():
+    def holdings_with(self, code: Mapping[str, Any], call: str) -> Holdings:
+        """Is `holdings` with the run's own settings, and the `code` that the user has given `call`."""
+        held = self.holdings(self.settings_with(code, call))
+        if not held.state.dynamics.ensemble.has_its_physics():
             raise InputError(f"{OTHER_PHYSICS} Give the function that the run was trained with.")
-        return agent
+        return held
 
     def settings_with(
         self, code: Mapping[str, Any], call: str, needed: Collection[str] = NETWORK_CODE
@@ -280,22 +291,10 @@ class Checkpoint:
 
     def without_policy(self) -> Checkpoint:
         """Returns what opens without the policy's `custom_model`, and has an untrained policy."""
-        parts = tuple(
-            f"agent/{name}"
-            for name in ("policy", "critic", "meta_optimiser", "averaging", "adapted")
-        )
         code = {key: name for key, name in self.code.items() if key != POLICY_CODE}
-        return replace(self.without(*parts), description=self.description | {"code": code})
-
-    def _filled(self, agent: Agent) -> Agent:
-        tensors = {name: torch.from_numpy(array) for name, array in self.part("agent/").items()}
-        if tensors.get("adapted", agent.adapted).shape != agent.adapted.shape:  # Other num_tasks.
-            tensors["adapted"] = tensors["policy.weights"].expand(len(agent.adapted), -1)
-        agent.codes = tensors.get("codes", agent.codes).clone()
-        fill(agent, tensors)
-        agent.fit_state, agent.left_open = self.fit_state, self.left_open
-        agent.policy_state = PolicyState(**self.description["policy_state"])
-        return agent
+        return replace(
+            self.without(f"{LEARNED}agent."), description=self.description | {"code": code}
+        )
 
     def restore(self, run: Run, wanted: Settings, given: Collection[str]) -> None:
         """Makes `run` continue from here. A misfit changes nothing.
@@ -305,7 +304,7 @@ class Checkpoint:
             wanted: The settings to go on with. The seed and the shapes come from the checkpoint.
             given: Those that the user set. A shape among them must match.
         """
-        stored, present = self.settings, run.agent
+        stored, present = self.settings, run.held
         if {"angles", "track"} & set(given):
             indexed = with_indices(wanted, present.obs, present.action).environment
             wanted = replace(
@@ -323,8 +322,7 @@ class Checkpoint:
                 "one's steps from `rllib export` as a unit's data."
             )
         self.check_spaces(present.obs, present.action)
-        is_open = left_open(given)
-        settings = continuing(stored, wanted, given, [*is_open, *TRAITS.difference(given)])
+        settings = continuing(stored, self.shapes.applied_to(stored), wanted, given, TRAITS)
         if settings.minds_moves != stored.minds_moves:
             raise InputError(
                 "max_action_change and action_change_cost give the policy one more input, so a run "
@@ -344,18 +342,19 @@ class Checkpoint:
                 (present.obs, present.action), self.spaces(), names.values(), strict=True
             )
         )
-        agent = self._filled(Agent(obs, action, settings, self.ledger())).to(present.device)
-        agent.left_open = [k for k in agent.left_open if k in is_open]
-        if not agent.ensemble.has_its_physics():
+        held = self.holdings(settings, obs, action)
+        held.state.to(present.state.dynamics.codes.device)
+        if not held.state.dynamics.ensemble.has_its_physics():
             warn(f"{OTHER_PHYSICS} They are wrong until the run has learned once more.")
         if wanted.seed not in (None, stored.seed):
             warn(f"The run goes on with its own seed {stored.seed}, not seed={wanted.seed}.")
-        run.continue_from(agent, self.progress)
+        run.continue_from(held, self.progress)
         run.branch_from(self.description["lineage"])
 
 
-def fill(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-    """Loads `tensors`. Earlier formats lack some arrays, and have others that nothing reads."""
+def fill(module: nn.Module, arrays: Mapping[str, np.ndarray]) -> None:
+    """Loads `arrays`. Earlier formats lack some, and have others that nothing reads."""
+    tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
     own = module.state_dict()
     if misfits := [
         name for name, value in own.items() if tensors.get(name, value).shape != value.shape

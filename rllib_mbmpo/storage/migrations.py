@@ -1,8 +1,10 @@
 """Brings older checkpoints and journals up to today's format. Arrays that they lack start afresh.
 
 A stored run keeps its networks and the settings that its user gave, and trains on with today's learner.
+That replaces networks of an earlier architecture in its first round.
 """
 
+import ast
 import hashlib
 import json
 from collections import defaultdict
@@ -12,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from rllib_mbmpo.config.options import AUTOMATIC
+from rllib_mbmpo.config.options import DECLARED, NESTED
 from rllib_mbmpo.data.columns import num_features
 from rllib_mbmpo.data.journal import Record
 from rllib_mbmpo.data.spaces import FlatSpace, space_from_json
@@ -20,71 +22,61 @@ from rllib_mbmpo.data.spaces import FlatSpace, space_from_json
 Description = dict[str, Any]
 
 # What format 1 meant by a setting that its description does not hold.
-FORMAT_1_DEFAULTS: dict[str, Any] = {
-    "angles": "{}",
-    "average_over": 0,
-    "critic_lr": 6e-3,
-    "entropy_coeff_schedule": None,
-    "evaluation_duration": 10,
-    "gamma_schedule": None,
-    "hold_back": False,
-    "learn_every": 0,
-    "lr_schedule": None,
-    "mask_actions": False,
-    "max_log_std": 0.0,
-    "max_uncertainty": None,
-    "metrics_num_episodes_for_smoothing": 5,
-    "noise_colour": 0.0,
-    "num_consecutive_env_runner_failures_tolerance": 5,
-    "num_cpus_for_main_process": 1,
-    "optimism": 0.0,
-    "reset_start_share": 0.0,
-    "sample_timeout_s": 600.0,
-    "start_recency": 1.0,
-    "use_gae": True,
-}
-FORMAT_1_DYNAMICS: dict[str, Any] = {
-    "fcnet_activation": "silu",
-    "filter_noise": False,
-    "leave_out_share": 0.0,
-    "precondition": False,
-    "probabilistic": False,
-    "separate_endings": False,
-    "skip_connection": False,
-    "valid_block_length": 1,
-}
+FORMAT_1_DEFAULTS: dict[str, Any] = {"angles": "{}", "learn_every": 0, "mask_actions": False}
+FORMAT_1_DYNAMICS = dict.fromkeys(("probabilistic", "separate_endings", "skip_connection"), False)
 # Format 1 holds these only in RLlib's pickle.
 FORMAT_1_UNKNOWN = ["env_config", "horizon", "reward_fn", "termination_fn", "evaluation_interval"]
-# What steered rules that are gone.
-FORMAT_2_RULES = """adaptation_share early_start_share kl_coeff kl_target
-    precondition_critic prize_start_share step_tests""".split()
-# What those rules set, unless the user did. The values of one stage of a run would not suit the next.
-FORMAT_2_CHOICES = frozenset(
-    """inner_rollouts_per_task lambda_ lr min_log_std noise_colour reset_start_share
-    start_recency""".split()
-)
-FORMAT_3_CHOICES = """angles average_over entropy_coeff gamma learn_every max_log_std num_maml_steps
-    num_cpus_for_main_process optimism rollout_length rollouts_per_task model['fcnet_hiddens']
-    dynamics_model['batch_size'] dynamics_model['ensemble_size'] dynamics_model['fcnet_hiddens']
-    dynamics_model['lr'] dynamics_model['train_steps'] dynamics_model['weight_decay']""".split()
-FORMAT_2_COUNTERS = ("was_myopic", "breaks_down", "exact_fits", "idle_trials")
+# What format 2's rules set, unless the user did. One stage's values would not suit the next.
+FORMAT_2_CHOICES = {"lambda_", "lr", "reset_start_share"}
+# Format 3's settings of the members, by the parts of `Architecture` that they stood for.
+ARCHITECTURE = {
+    "skip_connection": "skip_connection",
+    "residual": "residual",
+    "fourier_features": "waves",
+    "reward_network": "separate_rewards",
+    "terminal_rewards": "separate_endings",
+    "process_noise": "probabilistic",
+}
 
 # Format 3's counters, by their owners of today.
 ACCOUNT = """sampled_steps evaluation_steps lost_steps episodes episodes_started evaluation_episodes
     env_errors non_finite_steps longest_truncated actuators""".split()
-FIT_STATE = """fits fits_undone fitted_rows episode_limit clock_length outliers stale_rows
-    searched_rows delay unlike_units has_new_goal is_shaped reward_offset""".split()
-POLICY_STATE = """updates updates_undone failed_updates_in_a_row imagined_steps imagine_draws
-    update_draws weights_draws best_return""".split()
+FINDINGS = """fits fits_undone fitted_rows episode_limit clock_length outliers stale_rows
+    searched_rows delay unlike_units has_new_goal""".split()
+RECORD = ("updates", "updates_undone", "failed_updates_in_a_row", "imagined_steps")
 FAULTS = ("runners_lost", "learners_lost", "jobs_redone")
 
+# The arrays of formats 1 to 3, by the start of their names. The first match counts.
 RENAMED_ARRAYS = {
     "agent/logged_keys": "data/log_keys",
-    "agent/ensemble.ending_scale": "agent/ensemble.termination_scale",
-    "agent/ensemble.obs_spread": "agent/ensemble.obs_std",
-    "agent/ensemble.outcomes.change_spread": "agent/ensemble.outcomes.change_std",
-    "agent/ensemble.target_spread": "agent/ensemble.target_std",
+    "agent/ensemble.ending_scale": "state/dynamics.ensemble.termination_scale",
+    "agent/ensemble.obs_spread": "state/dynamics.ensemble.obs_std",
+    "agent/ensemble.outcomes.change_spread": "state/dynamics.ensemble.outcomes.change_std",
+    "agent/ensemble.target_spread": "state/dynamics.ensemble.target_std",
+    "agent/ensemble": "state/dynamics.ensemble",
+    "agent/model_optimiser": "state/dynamics.optimiser",
+    "agent/calibration.misses": "state/dynamics.calibration.residuals",
+    "agent/calibration": "state/dynamics.calibration",
+    "agent/codes": "state/dynamics.codes",
+    "agent/policy.tracker": "state/tracker",
+    "agent/meta_optimiser.policy_moments": "state/agent.policy_optimiser",
+    "agent/meta_optimiser.critic_moments": "state/agent.critic_optimiser",
+    "agent/": "state/agent.",
 }
+
+
+def renamed(name: str) -> str:
+    """Returns today's name for an array of formats 1 to 3."""
+    old = next((start for start in RENAMED_ARRAYS if name.startswith(start)), "")
+    return RENAMED_ARRAYS.get(old, "") + name.removeprefix(old)
+
+
+def migrated_arrays(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Formats 2 and 3 held the learning weights and their mean as leads over the deployed ones."""
+    for old, new in (("lead", "learning"), ("mean_lead", "average")):
+        if (lead := arrays.pop(f"state/agent.averaging.{old}", None)) is not None:
+            arrays[f"state/agent.{new}"] = arrays["state/agent.policy.weights"] + lead
+    return arrays
 
 
 def digest(description: Description) -> str:
@@ -127,17 +119,12 @@ def _from_format_2(old: Description) -> Description:
         progress["comparison"] = ["unclear", reason, *comparison[2:]]
     told = [key for key in counters if key.startswith("told_about_")]
     advised = [key.removeprefix("told_about_") for key in told if counters[key]]
-    counters = {k: v for k, v in counters.items() if k not in (*FORMAT_2_COUNTERS, *told)}
-    left_open = counters.get("left_open", [])
-    dropped = {*FORMAT_2_RULES, *FORMAT_2_CHOICES.intersection(left_open)}
+    dropped = FORMAT_2_CHOICES.intersection(counters.get("left_open", []))
     settings = {key: value for key, value in old["settings"].items() if key not in dropped}
-    plain = dict.fromkeys(
-        ("residual", "separate_rewards", "waves"), False
-    )  # Early files lack these.
+    # Early files lack these.
+    plain = dict.fromkeys(("residual", "separate_rewards", "waves"), False)
     settings["dynamics_model"] = plain | settings["dynamics_model"]
     settings["model"] = {"layer_norm": False} | settings["model"]
-    settings["dynamics_model"].pop("hard_share", None)
-    counters["left_open"] = [label for label in left_open if label in FORMAT_3_CHOICES]
     return old | {
         "format_version": 3,
         "settings": settings,
@@ -162,9 +149,8 @@ def _from_format_3(old: Description, units: np.ndarray | None) -> Description:
         for index, name in enumerate(names)
     ]
     alarms = counters["drift_alarms"]
-    fit_state = {
+    findings = {
         "fitted_rows": max(0, rows - counters["env_errors"] - counters["unfitted_steps"]),
-        "attempts": counters["fit_draws"],
         "alarms_seen": alarms - bool(drifting),
     }
     history = [each | {"training_iteration": n} for n, each in enumerate(progress["history"], 1)]
@@ -173,7 +159,8 @@ def _from_format_3(old: Description, units: np.ndarray | None) -> Description:
     return kept | {
         "format_version": 4,
         "horizon": counters["episode_limit"] or None,
-        "left_open": [label for label in counters["left_open"] or [] if label in AUTOMATIC],
+        "settings": _todays_settings(old["settings"], counters["left_open"] or []),
+        "shapes": _shapes(old["settings"]),
         "account": part(ACCOUNT) | {"scores": scores, "pending": old["pending_actions"]},
         "monitor": part(["watched_rows", "violations"])
         | {"alarms": [[counters["drift_row"], drifting]] * alarms}
@@ -185,11 +172,40 @@ def _from_format_3(old: Description, units: np.ndarray | None) -> Description:
             "num_steps": counters["logged_steps"],
             "last_size": (counters["fitted_rows"] + 1) * counters["is_collected"],
         },
-        "fit_state": fit_state | part(FIT_STATE),
-        "policy_state": part(POLICY_STATE) | {"share": counters["policy_share"]},
+        "findings": findings | part(FINDINGS),
+        "record": part(RECORD)
+        | {"share": counters["policy_share"], "reward_centre": counters["reward_offset"]}
+        | {"gamma": old["settings"]["gamma"]},
         "progress": progress
         | part(["reported_violations", "advised"])
         | {"history": history, "faults": part(FAULTS)},
+    }
+
+
+def _todays_settings(stored: Description, left_open: Sequence[str]) -> Description:
+    """Drops the settings that are gone, and the values that the run chose, but for fixed shapes."""
+
+    def is_kept(label: str) -> bool:
+        declared = DECLARED.get(label)
+        return bool(
+            declared and (label not in left_open or (declared.shape and not declared.is_automatic))
+        )
+
+    nested = {
+        group: {key: value for key, value in stored[group].items() if is_kept(f"{group}[{key!r}]")}
+        for group in NESTED
+    }
+    return {key: value for key, value in stored.items() if is_kept(key)} | nested
+
+
+def _shapes(settings: Description) -> Description:
+    members = settings["dynamics_model"]
+    architecture = {new: members[old] for new, old in ARCHITECTURE.items()}
+    return {
+        "member_hiddens": members["fcnet_hiddens"] or [],
+        "history_length": settings["history_length"],
+        "angles": [*(ast.literal_eval(settings["angles"]) or {}).items()],
+        "architecture": architecture | {"layer_norm": settings["model"]["layer_norm"]},
     }
 
 

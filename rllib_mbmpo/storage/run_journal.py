@@ -15,19 +15,27 @@ from rllib_mbmpo.config.privacy import is_withheld, masked
 from rllib_mbmpo.data.journal import OPEN_SUFFIX, JournalFile
 from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.errors import InputError, TrainingError, warn
+from rllib_mbmpo.run import Run
 from rllib_mbmpo.storage import journal_folders
 from rllib_mbmpo.storage.archive import FILE_NAME
-from rllib_mbmpo.storage.checkpoint import Checkpoint
+from rllib_mbmpo.storage.checkpoint import LEARNED, Checkpoint
 from rllib_mbmpo.storage.journal_folders import HeldFolder, TrackedFolder
 from rllib_mbmpo.storage.locations import is_remote
 from rllib_mbmpo.storage.resuming import Resumption
-from rllib_mbmpo.storage.run import Run
 from rllib_mbmpo.storage.run_folders import JOURNAL, RESCUE_FOLDER
 from rllib_mbmpo.storage.segments import About, Extent, Segment, extent_of, places_of
 
 # A folder that the user named, None for the default places, or False for no journal.
 JournalSetting = Path | Literal[False] | None
-OPTIMISERS = ("agent/model_optimiser", "agent/meta_optimiser", "agent/ensemble.outcomes.optimiser")
+OPTIMISERS = [
+    LEARNED + name
+    for name in (
+        "dynamics.optimiser",
+        "dynamics.ensemble.outcomes.optimiser",
+        "agent.policy_optimiser",
+        "agent.critic_optimiser",
+    )
+]
 
 
 class RunJournal:
@@ -270,9 +278,9 @@ class RunJournal:
 
     def _keep_copy(self) -> None:
         """Starts a segment that holds the present state. That of a run never saved is kept small."""
-        copy, agent, recorder = Checkpoint.of(self._run), self._run.accepted, self._run.recorder
-        if not (agent.fit_state.fits or agent.policy_state.updates):
-            copy = copy.without("agent/")  # The seed gives the same networks again.
+        copy, state, recorder = Checkpoint.of(self._run), self._run.held.state, self._run.recorder
+        if not (state.dynamics.findings.fits or state.agent.record.updates):
+            copy = copy.without(LEARNED)  # The seed gives the same networks again.
         elif self._about.last_save is None:
             copy = copy.without(*OPTIMISERS)
         recorder.is_behind = True

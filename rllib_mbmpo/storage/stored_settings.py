@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +13,6 @@ from rllib_mbmpo.config.privacy import masked, revealed
 from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.config.sources import anchored
 from rllib_mbmpo.env.making import name_of
-from rllib_mbmpo.errors import InputError
 
 # The spaces are stored by themselves. The others describe a machine, not the run.
 NOT_STORED = ("observation_space", "action_space", "num_gpus")
@@ -54,19 +52,6 @@ def from_stored(options: Mapping[str, Any]) -> dict[str, Any]:
     plain |= {key: plain[key] | {"custom_model": None} for key in NESTED if key in plain}
     plain = {k: ast.literal_eval(v) if k in LITERALS else v for k, v in plain.items()}
     return {k: revealed(v) if k in PRIVATE else v for k, v in plain.items()}
-
-
-def refuse_missing(code: Mapping[str, str], call: str) -> None:
-    """Names the classes and functions in `code`, by their settings, which `call` must be given."""
-    if code:
-        listed = " and ".join(f"{key} ({name})" for key, name in code.items())
-        keywords = ", ".join(
-            re.sub(r"\[(.*)\]=\.\.\.", r"={\1: ...}", f"{key}=...") for key in code
-        )
-        raise InputError(
-            f"This run was trained with {listed}, which its checkpoint does not hold. Pass that "
-            f"again: {call}(folder, {keywords})."
-        )
 
 
 def _foreign_parts(value: Any) -> list[str]:

@@ -5,16 +5,16 @@ from collections import Counter
 import pytest
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rllib_mbmpo.model import learner
+from rllib_mbmpo.model import dynamics
 from tests.helpers import Run, small
 
 
 @pytest.mark.parametrize(("effort", "expected"), [(1, 4), (2.5, 10), (0.01, 1)])
 def test_effort_multiplies_the_steps_of_the_fit_and_of_the_policy(monkeypatch, effort, expected):
-    fitted, fit = [], learner.fit
-    monkeypatch.setattr(learner, "fit", lambda *args: fitted.append(args[3]) or fit(*args))
+    fitted, fit = [], dynamics.fit
+    monkeypatch.setattr(dynamics, "fit", lambda *args: fitted.append(args[3]) or fit(*args))
     run = Run(settings=small(dynamics={"train_steps": 4}, num_maml_steps=4, effort=effort))
-    assert run.trained().agent.policy_state.updates == expected
+    assert run.trained().agent.record.updates == expected
     assert [settings.train_steps for settings in fitted] == [expected]
 
 
@@ -35,11 +35,11 @@ class Waits(TorchDispatchMode):
 
 def test_no_step_of_a_fit_a_rollout_or_an_update_waits_for_the_device():
     def waits(steps):
-        lengths = {"rollout_length": steps, "maml_optimizer_steps": steps, "max_uncertainty": None}
+        lengths = {"rollout_length": steps, "maml_optimizer_steps": steps}
         run = Run(settings=small(dynamics={"train_steps": 31 + steps}, **lengths))
         run.collect()
         with Waits() as mode:
-            run.loop.learn()
+            run._run.learn()
         return mode.seen
 
     assert waits(3) == waits(8) != Counter()

@@ -9,18 +9,19 @@ from torch import nn
 from torch.distributions import Categorical, Normal
 
 from rllib_mbmpo.algorithm.batches import Batch
-from rllib_mbmpo.algorithm.critic import Critic, standardise
-from rllib_mbmpo.algorithm.objective import adapt, meta_loss
+from rllib_mbmpo.algorithm.critic import standardise
+from rllib_mbmpo.algorithm.objective import adapt, meta_loss, policy_loss
 from rllib_mbmpo.algorithm.policy import Policy
-from rllib_mbmpo.algorithm.update import MetaOptimiser
+from rllib_mbmpo.algorithm.update import minibatches, step_policy
 from rllib_mbmpo.config.settings import MetaSettings, NetworkSettings
 from rllib_mbmpo.data.columns import Column
 from rllib_mbmpo.data.window import Window
+from rllib_mbmpo.nets.optimisers import Adam
 from tests.helpers import Run, small
 
 ACTIONS = {"box": (Column(), Column()), "discrete": (Column(0, 2, classes=3),)}
 LENGTHS = [9, 4, 1]
-SETTINGS = MetaSettings(clip_param=0.2, entropy_coeff=0.0)
+SETTINGS = MetaSettings(max_log_std=0.0, clip_param=0.2, entropy_coeff=0.0)
 RATES = {"context": 0.3, "all": 0.05}  # No step is long enough to be shortened.
 
 
@@ -32,10 +33,9 @@ def make_policy(action, lstm=False):
         use_lstm=lstm,
         lstm_cell_size=3,
         lstm_use_prev_action=True,
-        layer_norm=False,
     )
     window = Window((Column(),) * 3, ACTIONS[action], length=3 if lstm else 1)
-    policy = Policy(window, network, torch.Generator()).double()
+    policy = Policy(window, network, torch.Generator(), layer_norm=False).double()
     policy.weights.data = 0.4 * torch.randn_like(policy.weights)
     return policy
 
@@ -152,11 +152,9 @@ def test_the_outer_step_reads_the_post_adaptation_rollouts():
         before.advantages.mul_(pre_scale)
         after.advantages.mul_(post_scale)
         settings = MetaSettings(entropy_coeff=0.0)
-        critic = Critic(3, NetworkSettings(), torch.Generator()).double()
         start = policy.weights.detach().clone()
-        optimiser = MetaOptimiser(policy, critic).double()
         policy.limit_std = lambda *_: None
-        optimiser.update(policy, critic, before, after, settings, torch.Generator())
+        step_policy(policy, Adam(policy.weights), before, [after] * 4, settings, policy_loss)
         return (policy.weights - start).abs().max()
 
     assert movement(pre_scale=1, post_scale=0) < 1e-8  # Adam adds a tiny constant.
@@ -166,12 +164,11 @@ def test_the_outer_step_reads_the_post_adaptation_rollouts():
 def test_adaptation_wins_on_tasks_whose_best_actions_conflict():
     generator, goals = torch.Generator().manual_seed(0), torch.tensor([[-0.7], [0.7]])
     settings, network = (
-        MetaSettings(lr=1e-2),
+        MetaSettings(lr=1e-2, max_log_std=0.0, entropy_coeff=0.06),
         NetworkSettings(fcnet_hiddens=(8,), fcnet_activation="tanh"),
     )
     policy = Policy(Window((Column(),), (Column(-1, 1),)), network, generator)
-    critic = Critic(1, network, generator)
-    optimiser = MetaOptimiser(policy, critic)
+    optimiser = Adam(policy.weights)
 
     @torch.no_grad()
     def sample(weights):
@@ -189,7 +186,9 @@ def test_adaptation_wins_on_tasks_whose_best_actions_conflict():
         before, return_before = sample(weights)
         context = adapt(policy, policy.weights, before, settings)
         after, return_after = sample(policy.with_context(policy.weights, context))
-        optimiser.update(policy, critic, before, after, settings, generator)
+        step_policy(
+            policy, optimiser, before, minibatches(after, 4, generator), settings, policy_loss
+        )
         returns.append((return_before, return_after))
     before, after = torch.tensor(returns[-10:]).mean(0)
     # No single policy can beat -0.49, and the first adaptation gains little: the rest is learned.

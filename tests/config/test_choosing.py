@@ -1,36 +1,52 @@
-"""The defaults have no cliff: a little more of anything changes each of them a little."""
+"""The automatic settings have no cliff, and never overrule the user's."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rllib_mbmpo.config.choosing import Facts, at_start, rates, shapes
+from rllib_mbmpo import Trainer
+from rllib_mbmpo.config.choosing import Facts, Shapes, chosen, chosen_numbers
+from rllib_mbmpo.config.options import as_options, parse
 from rllib_mbmpo.config.settings import Settings
+from rllib_mbmpo.storage.checkpoint import Checkpoint
+from tests.helpers import small
+from tests.toy_envs import Point
 
 FACTS = st.builds(
-    lambda entries, *rest: Facts(entries, entries, *rest),
-    st.integers(3, 400),
+    Facts,
+    st.integers(6, 400),
     st.integers(1, 30),
-    st.integers(10, 100_000),
+    st.integers(30, 100_000),
     st.integers(100, 10**7),
 )
 
 
+def values(facts):
+    return chosen(Settings(), Shapes.at_start(Settings(), facts.entries), facts)
+
+
 def sizes(facts):
-    chosen = rates(facts, 3)
-    chosen["gamma"] = 1 / (1 - chosen["gamma"])
-    return np.abs([*chosen.values(), *(np.size(v) for v in shapes(facts).values())])
+    numbers = chosen_numbers(values(facts))
+    return np.array([*(numbers | {"gamma": 1 / (1 - numbers["gamma"])}).values()])
 
 
 @given(FACTS)
-def test_one_more_entry_or_a_tenth_more_steps_change_little(facts):
-    wider = facts._replace(entries=facts.entries + 1, features=facts.features + 1)
+def test_one_more_entry_or_a_tenth_more_steps_change_each_by_a_third_at_most(facts):
+    wider = facts._replace(entries=facts.entries + 1)
     longer = facts._replace(horizon=int(1.1 * facts.horizon), steps=int(1.1 * facts.steps))
     for other in (wider, longer):
-        np.testing.assert_allclose(sizes(other), sizes(facts), rtol=0.4, atol=1)
+        np.testing.assert_allclose(sizes(other), sizes(facts), rtol=1 / 3)
 
 
-@given(st.builds(Facts, *[st.integers(1, 5_000)] * 4, st.integers(0, 10**9)))
+@given(st.builds(Facts, *[st.integers(1, 5_000)] * 3, st.integers(0, 10**9)))
 def test_any_task_gets_valid_settings(facts):
-    meta = at_start(Settings(), facts, ()).meta
-    assert 0 < meta.gamma < 1 and meta.rollouts_per_task % meta.rollouts_per_start == 0
+    assert parse(as_options(values(facts))) == values(facts)
+
+
+def test_what_was_chosen_is_in_the_result_and_the_stored_setting_stays_automatic(tmp_path):
+    trainer = Trainer(Point, **small(optimism=0.25))
+    numbers = trainer.train()["chosen"]
+    stored = Checkpoint.read(trainer.save(tmp_path)).options
+    assert (stored["gamma"], stored["optimism"], numbers["optimism"]) == (None, 0.25, 0.25)
+    assert numbers["gamma"] == pytest.approx(0.93, abs=0.02)

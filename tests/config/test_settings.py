@@ -36,7 +36,7 @@ Path("file.yaml").write_text("patience: 6")
 fluent = MBMPOConfig().training(patience=5)
 from_file = MBMPOConfig().update_from_dict(read_experiments(Path("file.yaml"))[0].config)
 loaded = Trainer.load(Trainer("Pendulum-v1", patience=7).save("saved"))
-found = [settings_of(fluent), settings_of(from_file), loaded._loop.agent.settings]
+found = [settings_of(fluent), settings_of(from_file), loaded._run.held.settings]
 print([settings.meta.patience for settings in found], without_effect(fluent), table(["training"]))
 try:
     fluent.training(patience=0).validate()

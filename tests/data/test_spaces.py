@@ -47,7 +47,7 @@ def test_every_kind_of_space_learns_and_functions_see_their_own_structure(name):
 
 
 def test_unbounded_actions_stay_finite_and_inside():
-    data = Run(lambda: AnySpaces(BOX, UNBOUNDED)).trained(2).agent.buffer.data
+    data = Run(lambda: AnySpaces(BOX, UNBOUNDED)).trained(2).buffer.data
     assert data.action[:, 1].min() == 3 and np.abs(data.action).max() < 10
     assert data.reward[0] == pytest.approx(total(data.action[0]))
 

@@ -31,7 +31,7 @@ def test_an_env_with_a_clock_of_its_own_is_believed(end):
     limits = {"max_real_steps": 100, "evaluation_interval": 1, "evaluation_duration": 3}
     run = Run(Timed, small(train_batch_size=60, **limits), {"end": end})
     assert run.train()["num_env_steps_evaluated_lifetime"] == 36
-    assert (run.agent.buffer.data.terminated.sum(), run.agent.buffer.data.truncated.sum()) == (0, 5)
+    assert (run.buffer.data.terminated.sum(), run.buffer.data.truncated.sum()) == (0, 5)
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,7 @@ def test_the_episode_limit_comes_from_any_source():
     assert simulator_of("CartPole-v1").horizon == 500
     assert simulator_of(lambda: TimeLimit(Endless(), 33)).horizon == 33
     assert simulator_of(Point).horizon == 10
-    assert len(Run("Pendulum-v1", horizon=250).fit().agent.buffer) == 250
+    assert len(Run("Pendulum-v1", horizon=250).fit().buffer) == 250
 
 
 def test_the_configs_function_beats_the_envs_method_which_beats_learning():
@@ -139,7 +139,7 @@ def test_a_2023_wrapper_sees_the_inner_envs_attributes():
 def test_the_wrappers_functions_agree_with_step(wrapper, config):
     run = Run(wrapper, small(train_batch_size=2000), config)
     run.collect()
-    data, simulator = run.agent.buffer.data, run.simulator
+    data, simulator = run.buffer.data, run.simulator
     assert simulator.horizon == gym.spec(wrapper.env_id).max_episode_steps
     np.testing.assert_array_equal(simulator.termination.on_rows(data.next_obs), data.terminated)
     if simulator.reward:

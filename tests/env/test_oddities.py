@@ -49,7 +49,7 @@ def test_an_env_that_resets_itself_and_answers_in_tensors():
                 return self.reset()[0], reward, True, False, {"final_obs": obs}
             return torch.tensor(obs), reward, False, False, {}
 
-    data = Run(Restarting, train_batch_size=100).fit().agent.buffer.data
+    data = Run(Restarting, train_batch_size=100).fit().buffer.data
     assert data.terminated.any() and np.allclose(
         data.next_obs, (data.obs + data.action / 2).clip(-5, 5), atol=1e-6
     )
@@ -81,14 +81,14 @@ def test_set_wrapper_attr_passes_through_a_users_wrapper():
 
 def test_unbounded_whole_numbers_stay_so_in_a_checkpoint(tmp_path):
     run = Run(AnySpaces(BOX, spaces.Box(0, np.inf, (1,), np.int32))).trained()
-    assert run.agent.buffer.data.action.max() < 10
+    assert run.buffer.data.action.max() < 10
     assert load_policy(run.save(tmp_path))([0, 0]) == run.act([0, 0], explore=False)
 
 
 def test_actions_keep_to_a_space_that_has_narrowed():
     run = Run(env := Point()).trained()
     env.action_space = spaces.Box(-0.1, 0.1, (1,))
-    assert np.abs(run.trained().agent.buffer.data.action[30:]).max() == np.float32(0.1)
+    assert np.abs(run.trained().buffer.data.action[30:]).max() == np.float32(0.1)
 
 
 def test_a_vector_env_is_named():
@@ -111,7 +111,7 @@ def test_a_clock_and_an_angle_are_forecast_across_their_seams(tmp_path):
             return self.state, 0.0, False, False, {}
 
     run = Run(Dial, FITTED).trained()
-    assert run.agent.settings.environment.angles == {0: 1, 1: 12}
+    assert run.settings.environment.angles == {0: 1, 1: 12}
     model = load_model(run.save(tmp_path))
     band = model.predict([0.97, 11.0], np.zeros((3, 1)))
     assert (
@@ -129,11 +129,11 @@ def test_the_chance_of_an_end_is_learned_as_it_is(chance):
             return *super().step(action)[:2], self.np_random.random() < chance, False, {}
 
     run = Run(Brittle, FITTED, train_batch_size=1500).fit()
-    data = run.agent.buffer.data
+    data = run.buffer.data
     starts, actions = (
         torch.tensor(x[None]).float().repeat(1, 8, 1) for x in (data.obs, data.action)
     )
-    noise = run.model.noise((1, starts.shape[1], 1), torch.Generator().manual_seed(0))
+    noise = run.model.ensemble.noise((1, starts.shape[1], 1), torch.Generator().manual_seed(0))
     paths = run.model.roll_out(torch.tensor([0]), starts, lambda *_: actions, 1, noise)
     assert paths.terminated.float().mean() == pytest.approx(data.terminated.mean(), rel=0.3)
 
@@ -149,9 +149,9 @@ def test_a_new_set_point_is_no_drift_and_an_alarm_wears_off():
             return self.state, -abs(self.state[0] - self.state[1]), False, False, {}
 
     run = Run(env := Held(), FITTED, train_batch_size=200).trained(4)
-    assert not run.agent.ledger.monitor.alarms and env.leak == 0
-    run.agent.fit_state.stale_rows = 600  # As after a false alarm.
-    assert run.trained().agent.fit_state.stale_rows == 0
+    assert not run.ledger.monitor.alarms and env.leak == 0
+    run.findings.stale_rows = 600  # As after a false alarm.
+    assert run.trained().findings.stale_rows == 0
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, "float64"])

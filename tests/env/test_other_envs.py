@@ -1,6 +1,7 @@
 """The defaults on envs as other people write them."""
 
 import math
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
@@ -10,7 +11,8 @@ from gymnasium import spaces
 
 from benchmarks.tasks import TASKS
 from rllib_mbmpo import Trainer, load_model, load_policy
-from rllib_mbmpo.algorithm.exploration import Draws, coloured
+from rllib_mbmpo.config.settings import MetaSettings
+from rllib_mbmpo.control.noise import Draws, coloured
 from rllib_mbmpo.data.columns import Column
 from rllib_mbmpo.errors import MBMPOWarning
 from rllib_mbmpo.nets.actions import ActionHead
@@ -22,14 +24,14 @@ LONG = small(learn_every=10, horizon=44)
 
 def test_a_long_episode_pauses_to_learn_and_stays_one_episode(tmp_path):
     run = Run(Point, LONG, journal=tmp_path)
-    result, data = run.train(), run.agent.buffer.data
-    assert (run.agent.fit_state.fits, len(data)) == (4, 44)
+    result, data = run.train(), run.buffer.data
+    assert (run.findings.fits, len(data)) == (4, 44)
     assert np.flatnonzero(data.truncated).tolist() == [43]
     assert (data.obs[1:] == data.next_obs[:-1]).all()
     assert result["episode_reward_mean"] == pytest.approx(data.reward.sum())
     resumed = Run.load(tmp_path, Point)
-    assert_same_arrays(vars(resumed.agent.buffer.data), vars(data))
-    assert resumed.agent.ledger.account.episodes == 1
+    assert_same_arrays(vars(resumed.buffer.data), vars(data))
+    assert resumed.ledger.account.episodes == 1
 
 
 def test_a_remote_runner_pauses_too(build):
@@ -44,14 +46,14 @@ def test_an_env_that_fails_after_a_pause_loses_no_step(tmp_path):
     run = Run(Faulty, LONG, config, restart_failed_sub_environments=True)
     with pytest.warns(MBMPOWarning, match="valve is stuck"):
         assert run.train()["num_env_steps_sampled_lifetime"] == 59
-    assert np.flatnonzero(run.agent.buffer.data.truncated).tolist() == [13, 57]
+    assert np.flatnonzero(run.buffer.data.truncated).tolist() == [13, 57]
 
 
 @pytest.mark.parametrize(
     ("given", "every"), [({}, 100), ({"train_batch_size": 50}, 0), ({"learn_every": 0}, 0)]
 )
 def test_it_is_off_for_those_who_say_so(given, every):
-    assert Run(Point, given).agent.settings.learn_every == every
+    assert Run(Point, given).settings.learn_every == every
 
 
 def test_settings_follow_the_task_unless_they_were_given(tmp_path):
@@ -60,25 +62,25 @@ def test_settings_follow_the_task_unless_they_were_given(tmp_path):
 
     quick = {"num_maml_steps": 1, "dynamics_model": {"train_steps": 2}, "horizon": 500}
     run = Run(walker, quick, max_real_steps=20, entropy_coeff=0.06)
-    chosen, settings = run.train()["chosen_settings"], run.agent.settings
+    chosen, settings = run.train()["chosen_settings"], run.settings
     assert settings.meta.entropy_coeff == 0.06 and "entropy_coeff" not in chosen
     assert f"gamma={settings.meta.gamma}" in chosen
-    narrow = Run(Point, quick).agent.settings
+    narrow = Run(Point, quick).settings
     assert settings.network.fcnet_hiddens > narrow.network.fcnet_hiddens
     loaded = Run.load(run.save(tmp_path), walker, gamma=0.5)
     loaded.learn()
-    assert (loaded.agent.settings.meta.gamma, loaded.agent.settings.meta.entropy_coeff) == (
+    assert (loaded.settings.meta.gamma, loaded.settings.meta.entropy_coeff) == (
         0.5,
         0.06,
     )
     assert settings.meta.optimism == 1
-    assert Run(walker, quick, limits={0: (-1, 1)}).agent.settings.meta.optimism == 0
+    assert Run(walker, quick, limits={0: (-1, 1)}).settings.meta.optimism == 0
 
 
 @pytest.mark.parametrize("task", ["raw-angle-pendulum", "wrapped-angle-pendulum"])
 def test_a_raw_angle_is_found_and_seen_as_a_point_on_a_circle(task, tmp_path):
     run = Run(TASKS[task].make, small(dynamics={"train_steps": 150}), seed=100).trained(2)
-    assert run.agent.settings.environment.angles == {0: 2 * math.pi}
+    assert run.settings.environment.angles == {0: 2 * math.pi}
     policy, model = load_policy(run.save(tmp_path)), load_model(tmp_path)
     assert policy([3.0, 1.0]) == pytest.approx(policy([3.0 - 2 * math.pi, 1.0]), abs=1e-4)
     assert math.sin(model.predict([3.1, 4.0], [[0.0]]).mean[0, 0]) == pytest.approx(-0.16, abs=0.05)
@@ -87,7 +89,7 @@ def test_a_raw_angle_is_found_and_seen_as_a_point_on_a_circle(task, tmp_path):
 @pytest.mark.parametrize("task", ["pendulum", "cartpole", "mountaincar", "acrobot"])
 def test_other_entries_are_not_taken_for_angles(task):
     run = Run(TASKS[task].make, small(train_batch_size=400)).fit()
-    assert not run.agent.settings.environment.angles
+    assert not run.settings.environment.angles
 
 
 class Odd(Point):
@@ -133,7 +135,7 @@ def test_a_time_limit_that_is_called_terminated_is_a_truncation():
             obs, reward, *_ = super().step(action)
             return obs, reward, self.steps % 10 == 0, False, {}
 
-    data = Run(Clock).fit().agent.buffer.data
+    data = Run(Clock).fit().buffer.data
     assert (data.terminated.sum(), data.truncated.sum()) == (0, 3)
 
 
@@ -147,8 +149,10 @@ def test_a_new_scaling_leaves_the_policy_as_it_was():
     trainer = Trainer(Point, **SMALL_CONFIG)
     trainer.train()
     before = trainer.act([1.0], explore=False)
-    list(trainer._loop.collect())
-    trainer._loop.fit_ensemble()
+    trainer._run.held.settings = replace(
+        trainer._run.held.settings, meta=MetaSettings(lr=1e-12, hold_back=False)
+    )
+    trainer.train()
     assert trainer.act([1.0], explore=False) == pytest.approx(before, abs=1e-6)
 
 
@@ -171,16 +175,16 @@ class Switch(Point):
 def test_a_two_valued_entry_keeps_to_its_values_in_imagination():
     run = Run(Switch).fit()
     starts = torch.tensor([[0.0, 1.0], [0.0, 0.4]]).expand(3, -1, -1)
-    noise = run.model.noise((3, 2, 8), torch.Generator().manual_seed(0))
+    noise = run.model.ensemble.noise((3, 2, 8), torch.Generator().manual_seed(0))
     paths = run.model.roll_out(torch.arange(3), starts, lambda s, _: 0 * s[..., :1] - 1, 8, noise)
     assert set(paths.states[:, 0, :, 1].flatten().tolist()) == {0.0, 1.0}
     assert len(paths.states[:, 1, 1, 1].unique()) == 3  # Another value shows that it is no flag.
 
 
 def test_a_separate_network_learns_a_reward_that_depends_on_the_next_observation():
-    dynamics = {"separate_rewards": True, "train_steps": 150}
+    dynamics = {"train_steps": 150}
     run = Run(settings=small(dynamics=dynamics), train_batch_size=200).fit()
-    ensemble, state, action = run.agent.ensemble, torch.ones(2, 1), torch.zeros(2, 1)
+    ensemble, state, action = run.ensemble, torch.ones(2, 1), torch.zeros(2, 1)
     outputs = ensemble.outputs_of_all(state, action)[0]
     near, far = ensemble.reward(
         ensemble.outcome(outputs, state, action, torch.tensor([[0.8], [1.2]]))

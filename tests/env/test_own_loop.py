@@ -46,7 +46,7 @@ def test_an_episode_stays_open_through_learning_and_saving(tmp_path):
         obs, reward, *_ = env.step(trainer.act(obs))
         trainer = Run.load(trainer.save(tmp_path)) if reload else trainer
         trainer.observe(obs, reward, truncated=True)
-        result, data = trainer.learn(), trainer.agent.buffer.data
+        result, data = trainer.learn(), trainer.buffer.data
         assert (result["episode_len_mean"], result["episode_reward_mean"]) == (
             11,
             data.reward.sum(),
@@ -66,17 +66,17 @@ def test_no_episode_spans_an_end_or_a_jump(events):
         x += event == "jump"
         trainer.act([x])
         trainer.observe([x := x + 0.25], 1.0, event == "terminated", event == "truncated")
-    buffer = trainer.agent.buffer
+    buffer = trainer.buffer
     assert buffer.episode_starts.tolist() == buffer.data.episode_bounds()[0].tolist() == starts
     assert (buffer.data.next_obs - buffer.data.obs == 0.25).all()
-    assert trainer.agent.ledger.account.episodes == sum(event.endswith("ted") for event in events)
+    assert trainer.ledger.account.episodes == sum(event.endswith("ted") for event in events)
 
 
 def test_the_applied_action_is_what_is_stored():
     trainer = own()
     trainer.act([0.0])
     trainer.observe([0.1], 0.0, applied_action=[0.25])
-    assert trainer.agent.buffer.data.action.tolist() == [[0.25]]
+    assert trainer.buffer.data.action.tolist() == [[0.25]]
 
 
 @pytest.mark.parametrize("name", SPACES)
@@ -108,7 +108,7 @@ def test_a_bad_report_is_named_and_can_be_given_again(arguments, message):
     with pytest.raises(InputError, match=message):
         trainer.observe(*arguments)
     trainer.observe([1.0], 2.0)
-    data = trainer.agent.buffer.data
+    data = trainer.buffer.data
     assert (data.obs.tolist(), data.action.tolist()) == ([[0.5]], [action.tolist()])
 
 
@@ -131,7 +131,7 @@ def test_calls_out_of_order_are_named_and_lose_nothing():
         trainer.observe([0.6], 0.0)
     with pytest.raises(InputError, match="no env to step"):
         trainer.train()
-    assert trainer.agent.buffer.data.obs.tolist() == [[0.5]]
+    assert trainer.buffer.data.obs.tolist() == [[0.5]]
 
 
 def test_a_step_with_no_usable_outcome_is_given_up_and_counted():
@@ -150,7 +150,7 @@ def test_asking_the_meta_policy_disturbs_no_episode():
     obs = play(trainer, env, env.reset(seed=0)[0], 3)
     assert trainer.act([4.0], explore=False) == trainer.act([4.0], explore=False)
     play(trainer, env, obs, 3)
-    assert trainer.agent.buffer.episode_starts.tolist() == [0]
+    assert trainer.buffer.episode_starts.tolist() == [0]
 
 
 def test_the_cap_holds():
@@ -164,4 +164,4 @@ def test_the_cap_holds():
 def test_train_cuts_an_open_episode_before_it_resets_the_env():
     trainer, env = Run(), Point()
     play(trainer, env, env.reset(seed=0)[0], 3)
-    assert trainer.trained().agent.buffer.episode_starts.tolist() == [0, 3, 13, 23]
+    assert trainer.trained().buffer.episode_starts.tolist() == [0, 3, 13, 23]

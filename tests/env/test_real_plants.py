@@ -44,7 +44,7 @@ def test_an_env_on_the_global_generators_repeats_and_resumes_exactly(build, tmp_
     np.random.seed(None), random.seed(), torch.seed()
     resumed = Run.load(run.save(tmp_path), Global).trained()
     assert_same_arrays(arrays_of(resumed), arrays_of(run.trained()))
-    assert len(np.unique(run.agent.buffer.data.obs[::10])) == 6
+    assert len(np.unique(run.buffer.data.obs[::10])) == 6
     algo = build(small_config(Global))
     algo.train(), algo.train()
     assert_same_arrays(arrays_of(algo.trainer), arrays_of(run))

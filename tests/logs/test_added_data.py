@@ -37,16 +37,16 @@ def test_a_bad_source_adds_nothing():
     for bad, message in [(trend(0, 9, "5s"), "a step every 5 s"), ("absent.csv", "not exist")]:
         with pytest.raises(InputError, match=message):
             run.add_data([trend(0, 9), bad], **NAMES)
-    assert len(run.agent.buffer) == 0
+    assert len(run.buffer) == 0
 
 
 @pytest.mark.parametrize("env", [Point, "FrozenLake-v1"])
 def test_a_runs_own_export_is_known_and_another_runs_is_new(tmp_path, env):
     ours, theirs = Run(env).fit(), Run(env, seed=1).fit()
     for name, run in [("ours.csv", ours), ("theirs.csv", theirs)]:
-        write_log(tmp_path / name, run.agent.buffer.data)
+        write_log(tmp_path / name, run.buffer.data)
     assert ours.add_data(tmp_path / "ours.csv") == 0
-    assert ours.add_data(tmp_path / "theirs.csv") >= 0.75 * len(theirs.agent.buffer)
+    assert ours.add_data(tmp_path / "theirs.csv") >= 0.75 * len(theirs.buffer)
     assert ours.add_data(tmp_path / "theirs.csv") == 0
 
 

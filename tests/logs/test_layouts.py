@@ -146,7 +146,7 @@ def test_valid_decides_in_place_of_the_search_for_outliers():
     table.loc[9, "Level"], table.loc[30, "Level"] = 50.0, 99_999.0
     trainer = run(valid={0: (100, None)})
     assert trainer.add_data(table, **TAGS) == 57
-    assert trainer.agent.buffer.data.obs.max() == 99_999
+    assert trainer.buffer.data.obs.max() == 99_999
 
 
 def test_thousands_are_read_where_the_file_shows_its_mark_and_else_asked_about(tmp_path):
@@ -246,7 +246,7 @@ def test_a_run_keeps_its_period_and_its_units(tmp_path):
     with pytest.raises(InputError, match=r"in inch, but .* in mm"):
         trainer.add_data(table.rename(columns={"Level": "Level (inch)"}), period=600, **TAGS)
     assert trainer.add_data(table, period=600, **TAGS) == 60
-    assert trainer.agent.buffer.data.obs[-60:, 0].tolist() == table.Level[:-1:10].tolist()
+    assert trainer.buffer.data.obs[-60:, 0].tolist() == table.Level[:-1:10].tolist()
 
 
 def test_one_log_is_known_again_under_other_stamps(tmp_path):

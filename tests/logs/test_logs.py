@@ -33,9 +33,9 @@ def read(tmp_path, content, name="log.csv"):
 )
 def test_exported_data_reads_back_the_same(tmp_path, suffix, env):
     run = Run(env, small(train_batch_size=100), horizon=20).fit()
-    write_log(tmp_path / f"data{suffix}", run.agent.buffer.data)
+    write_log(tmp_path / f"data{suffix}", run.buffer.data)
     again = read_log(tmp_path / f"data{suffix}", run.simulator.obs, run.simulator.action)
-    assert_same_arrays(vars(again), vars(run.agent.buffer.data))
+    assert_same_arrays(vars(again), vars(run.buffer.data))
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ TUNES_OWN_KEYS = {"config", "date", "hostname", "node_ip", "pid", "timestamp", "
 
 @pytest.mark.parametrize(("runners", "tolerance"), [(0, 0), (2, 1e-3)])
 def test_it_gives_the_numbers_of_trainer_with_any_runner_count(build, runners, tolerance):
-    settings = small(num_tasks=5, evaluation_interval=1, max_uncertainty=None)
+    settings = small(num_tasks=5, evaluation_interval=1)
     settings["critic_lr"] = 1e-7  # The critic's preconditioner would magnify the rounding.
     algo = build(small_config(**settings, num_env_runners=runners))
     trainer = Trainer(Point, **settings)
@@ -72,19 +72,13 @@ def test_every_result_has_every_documented_key(build):
 
 
 def test_tune_records_none_for_what_the_run_chooses_and_the_results_have_the_numbers(build):
-    params = small_config(gamma=0.5, entropy_coeff=0.2).training(entropy_coeff=None).to_dict()
-    assert (params["gamma"], params["entropy_coeff"]) == (0.5, None)
+    params = small_config(gamma=0.5, optimism=0.2).training(optimism=None).to_dict()
+    assert (params["gamma"], params["optimism"]) == (0.5, None)
     assert params["dynamics_model"]["lr"] is None and params["dynamics_model"]["train_steps"] == 30
     algo = build(small_config().update_from_dict(params))
-    chosen, settings = algo.train()["chosen"], algo.trainer._loop.agent.settings
+    chosen, settings = algo.train()["chosen"], algo.trainer._run.held.values()
     assert chosen["gamma"] == 0.5 and chosen["dynamics_model"]["lr"] == settings.dynamics.lr
-    assert chosen["entropy_coeff"] == settings.meta.entropy_coeff not in (0.2, 0.06)
-
-
-def test_a_given_setting_is_kept_though_it_equals_the_default(build):
-    config = small_config(lambda: AnySpaces(gym.spaces.Box(-1, 1, (20,)), BOX), horizon=10)
-    agent = build(config.training(gamma=0.99)).trainer._loop.agent
-    assert agent.settings.meta.gamma == 0.99 and agent.settings.meta.entropy_coeff != 0.06
+    assert chosen["optimism"] == settings.meta.optimism > 0.9
 
 
 def test_evaluation_is_the_deterministic_meta_policy_on_an_env_of_its_own(build, tmp_path):
@@ -185,7 +179,7 @@ def test_a_default_episode_limit_is_announced(build):
 @pytest.mark.parametrize("cap", [0, None])
 def test_a_log_replaces_the_warm_up(build, tmp_path, monkeypatch, cap):
     monkeypatch.chdir(tmp_path)
-    write_log(tmp_path / "log.csv", Run().fit().agent.buffer.data[:20])
+    write_log(tmp_path / "log.csv", Run().fit().buffer.data[:20])
     algo = build(
         small_config(
             Faulty, env_config={"log": "steps"}, initial_data="log.csv", max_real_steps=cap
@@ -202,7 +196,7 @@ def test_a_log_replaces_the_warm_up(build, tmp_path, monkeypatch, cap):
 
 
 def test_a_log_needs_no_env_at_all(build, tmp_path):
-    write_log(tmp_path / "log.npz", Run(train_batch_size=200).fit().agent.buffer.data)
+    write_log(tmp_path / "log.npz", Run(train_batch_size=200).fit().buffer.data)
     config = small_config(None, initial_data=tmp_path / "log.npz", max_real_steps=0)
     config.environment(observation_space=Point.observation_space, action_space=Point.action_space)
     algo = build(

@@ -1,15 +1,13 @@
 import pickle
 
 import pytest
+from gymnasium.spaces import Box
 from ray import tune
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
-from rllib_mbmpo import MBMPO, MBMPOConfig
-from rllib_mbmpo.algorithm.agent import check_memory
-from rllib_mbmpo.config.settings import DynamicsSettings, Settings
-from rllib_mbmpo.data.columns import Column
-from rllib_mbmpo.data.window import Window
+from rllib_mbmpo import MBMPO, MBMPOConfig, Trainer
+from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.mbmpo.resources import shrunk
 from rllib_mbmpo.mbmpo.validation import settings_of, without_effect
@@ -23,7 +21,7 @@ def test_the_defaults_are_the_cores_and_survive_a_dict():
 
 def test_settings_reach_the_core_through_every_kind_of_copy():
     config = MBMPOConfig().training(
-        min_log_std=-1,  # RLlib's own mark for "deprecated".
+        max_log_std=-1,  # RLlib's own mark for "deprecated".
         use_gae=False,
         train_batch_size_per_learner=77,
         dynamics_model={"ensemble_size": 2},
@@ -39,7 +37,7 @@ def test_settings_reach_the_core_through_every_kind_of_copy():
     ]
     for copy in (config, *copies):
         settings = settings_of(copy)
-        assert (settings.meta.min_log_std, settings.meta.at(0).lambda_) == (-1, 1)
+        assert (settings.meta.max_log_std, settings.meta.at(0).lambda_) == (-1, 1)
         assert (settings.dynamics.ensemble_size, settings.dynamics.lr) == (2, 0.5)
         assert (settings.train_batch_size, settings.network.fcnet_hiddens) == (77, (8,))
         assert settings.network.lstm_use_prev_action and settings.network.lstm_use_prev_reward
@@ -67,10 +65,9 @@ def test_settings_reach_the_core_through_every_kind_of_copy():
         ({"gamma_schedule": [[0, 1.5]]}, "gamma_schedule must be .* from 0 to 1"),
         ({"entropy_coeff_schedule": [[9, 0.1], [5, 0.2]]}, r"rising steps.*\[9, 0.1\], \[5"),
         ({"hold_back": "yes"}, "hold_back must be True or False"),
-        ({"start_recency": 0.5}, "start_recency must be a number of at least 1"),
+        ({"reset_start_share": 2}, "reset_start_share must be a number of at least 0"),
         ({"gamma": float("nan")}, "gamma must be"),
         ({"num_tasks": 2.5}, "num_tasks must be a whole number"),
-        ({"rollouts_per_task": 7}, "multiple of rollouts_per_start"),
         ({"framework": "tf2"}, "must be 'torch'"),
         ({"max_real_steps": 0}, "Give initial_data"),
         ({"evaluation_duration_unit": "timesteps"}, "must be 'episodes'"),
@@ -116,25 +113,12 @@ def test_search_spaces_pass_through_the_fluent_calls():
 
 
 def test_imagination_that_would_not_fit_in_memory_is_refused():
-    columns = (Column(),) * 400
-    check_memory(Window(columns, columns[:20]), Settings(num_tasks=100))
+    spaces = {"observation_space": Box(-1, 1, (400,)), "action_space": Box(-1, 1, (20,))}
+    Trainer(num_tasks=100, **spaces)
     with pytest.raises(InputError, match=r"100,000 tasks.*limit is 8 GiB"):
-        check_memory(Window(columns, columns[:20]), Settings(num_tasks=100_000))
+        Trainer(num_tasks=100_000, rollouts_per_task=24, **spaces)
     with pytest.raises(InputError, match="The networks"):
-        check_memory(
-            Window(columns, columns),
-            Settings(num_tasks=1, dynamics=DynamicsSettings(64, fcnet_hiddens=(8192, 8192))),
-        )
-
-
-def test_the_memory_limit_counts_the_preconditioner():
-    columns = (Column(),) * 4
-    plain, preconditioned = (
-        DynamicsSettings(10, fcnet_hiddens=(4096, 4096), precondition=p) for p in (False, True)
-    )
-    check_memory(Window(columns, columns), Settings(dynamics=plain))
-    with pytest.raises(InputError, match="The networks"):
-        check_memory(Window(columns, columns), Settings(dynamics=preconditioned))
+        Trainer(dynamics_model={"ensemble_size": 10, "fcnet_hiddens": [4096, 4096]}, **spaces)
 
 
 def test_a_request_shrinks_to_what_fits_on_each_node():

@@ -54,7 +54,7 @@ def test_a_curriculum_and_a_custom_evaluation_on_a_remote_runner(build):
     assert algo.evaluate()["env_runners"]["episode_len_mean"] == 10
     algo.env_runner_group.foreach_env_runner(seize)
     assert algo.train()["num_env_steps_evaluated_lifetime"] == 20
-    data = algo.trainer._loop.agent.buffer.data
+    data = algo.trainer._run.held.buffer().data
     assert (data.obs == data.next_obs)[:, 0].tolist() == [False] * 30 + [True] * 30
 
 
@@ -78,7 +78,7 @@ def test_the_ways_out_of_an_algorithm(build, tmp_path):
     algo.train()
     obs, saved = np.float32([0, 0, 0.1, 0]), algo.save(str(tmp_path / "a"))
     action = algo.compute_single_action(obs)
-    assert algo.trainer._loop.agent.settings.meta.at(100).lr == 0.001
+    assert algo.trainer._run.held.settings.meta.at(100).lr == 0.001
     assert load_policy(saved)(obs) == algo.compute_actions({"cart": obs})["cart"] == action
     module = RLModule.from_checkpoint(
         os.path.join(saved, "learner_group/learner/rl_module/default_policy")
@@ -102,7 +102,7 @@ def test_weights_that_were_set_take_the_first_steps(build):
         policy.unpack(policy.weights).layers[-1][1].fill_(9.0)
     algo.set_weights(source.get_weights())
     algo.train()
-    assert (algo.trainer._loop.agent.buffer.data.action == 1).all()
+    assert (algo.trainer._run.held.buffer().data.action == 1).all()
 
 
 @pytest.mark.slow

@@ -12,13 +12,18 @@ from rllib_mbmpo.errors import InputError, MBMPOWarning, TrainingError
 from tests.helpers import arrays_of, small, small_config
 from tests.toy_envs import Point
 
-PARTS = ("ensemble.weights", "policy.weights", "critic.weights", "adapted")
+PARTS = (
+    "dynamics.ensemble.weights",
+    "agent.policy.weights",
+    "agent.critic.weights",
+    "agent.adapted",
+)
 
 
 def assert_same_weights(first, second):
     for name in PARTS:
         np.testing.assert_allclose(
-            first[f"agent/{name}"], second[f"agent/{name}"], atol=1e-3, err_msg=name
+            first[f"state/{name}"], second[f"state/{name}"], atol=1e-3, err_msg=name
         )
 
 

@@ -111,7 +111,7 @@ def test_the_checkpoint_of_format_1_opens_whole_and_trains_on(ray_cluster, tmp_p
     folder = shutil.copytree(DATA / "checkpoint-v1", tmp_path / "copy")
     algo = MBMPO.from_checkpoint(folder)
     stored = Checkpoint.read(folder).arrays
-    del stored["agent/meta_optimiser.kl_coeffs"]  # There is no such penalty now.
+    del stored["state/agent.meta_optimiser.kl_coeffs"]  # There is no such penalty now.
     assert_same_arrays({name: arrays(algo)[name] for name in stored}, stored)
     expected = np.loadtxt(DATA / "checkpoint-v1-action.txt", ndmin=1)
     assert algo.compute_single_action([0.6, 0.8, 1.0]) == pytest.approx(expected, abs=1e-6)

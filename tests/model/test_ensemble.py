@@ -6,16 +6,17 @@ import torch
 from benchmarks.tasks import TASKS
 from rllib_mbmpo.data.columns import Column
 from rllib_mbmpo.errors import MBMPOWarning
+from rllib_mbmpo.model.dynamics import fitted
 from rllib_mbmpo.nets.encoder import Encoder
 from tests.helpers import Run, small
-from tests.toy_envs import Gusty, HiddenReward
+from tests.toy_envs import Gusty, HiddenReward, Point
 
 WELL_FITTED = small(dynamics={"train_steps": 400, "fcnet_hiddens": (32, 32)}, train_batch_size=300)
 
 
 def test_predicts_in_the_envs_units_and_carries_its_scaling_in_its_state():
-    run, fresh = Run(settings=WELL_FITTED).fit(), Run(settings=WELL_FITTED).agent.ensemble
-    fresh.load_state_dict(run.agent.ensemble.state_dict())
+    run, fresh = Run(settings=WELL_FITTED).fit(), Run(settings=WELL_FITTED).ensemble
+    fresh.load_state_dict(run.ensemble.state_dict())
     state, action = torch.tensor([[1.0], [-1.5]]), torch.tensor([[0.6], [1.0]])
     outputs = fresh.outputs_of_all(state, action)
     expected = torch.tensor([[1.3], [-1.0]]).expand(3, -1, -1)
@@ -29,9 +30,9 @@ def test_predicts_in_the_envs_units_and_carries_its_scaling_in_its_state():
 def test_a_fit_is_bounded_and_continues_from_the_last():
     run = Run(settings=small(dynamics={"train_epochs": 20, "train_steps": 10**9})).fit()
     first = np.mean(run.report.member_errors)
-    assert run.agent.model_optimiser.steps == 20
+    assert run.dynamics.optimiser.steps == 20
     for _ in range(4):
-        report = run.agent.fit_ensemble()
+        run.held.state.dynamics, report = fitted(run.dynamics, run.ledger, run.settings, 1.0)
     assert np.mean(report.member_errors) < first / 3
 
 
@@ -48,7 +49,7 @@ def test_a_constant_entry_is_not_blown_up():
 
 def test_learns_the_odds_of_a_discrete_state():
     settings = small(dynamics={"train_steps": 400, "fcnet_hiddens": (64,)}, train_batch_size=2000)
-    ensemble = Run("FrozenLake-v1", settings).fit().agent.ensemble
+    ensemble = Run("FrozenLake-v1", settings).fit().ensemble
     state, action = torch.zeros(2000, 1), torch.zeros(2000, 1)  # Top left, going left.
     noise = -torch.rand(2000, 16, generator=torch.Generator().manual_seed(0)).log().neg().log()
     reached = ensemble.next_obs(ensemble.outputs_of_all(state, action), state, noise)
@@ -56,12 +57,11 @@ def test_learns_the_odds_of_a_discrete_state():
     assert (reached == 4).float().mean() == pytest.approx(1 / 3, abs=0.12)
 
 
-@pytest.mark.parametrize(("probabilistic", "spread"), [(True, 0.3), (False, 0.0)])
-def test_probabilistic_members_imagine_noise_where_the_env_has_it(probabilistic, spread):
-    dynamics = {"train_steps": 1500, "fcnet_hiddens": (32, 32), "probabilistic": probabilistic}
-    ensemble = Run(Gusty, small(dynamics=dynamics, train_batch_size=3000)).fit().agent.ensemble
+def test_members_imagine_noise_where_the_env_has_it():
+    dynamics = {"train_steps": 1500, "fcnet_hiddens": (32, 32)}
+    ensemble = Run(Gusty, small(dynamics=dynamics, train_batch_size=3000)).fit().ensemble
     noise = ensemble.noise((2000,), torch.Generator().manual_seed(0))
-    for x, expected in [(-1.5, 0.0), (1.5, spread)]:
+    for x, expected in [(-1.5, 0.0), (1.5, 0.3)]:
         state = torch.full((2000, 1), x)
         outputs = ensemble.outputs_of_all(state, torch.zeros(2000, 1))
         reached = ensemble.next_obs(outputs, state, noise)
@@ -69,10 +69,28 @@ def test_probabilistic_members_imagine_noise_where_the_env_has_it(probabilistic,
         assert ensemble.next_obs(outputs, state).mean() == pytest.approx(x, abs=0.06)
 
 
+class Fragile(Point):
+    """Breaks down at 2% of its steps, whatever happens."""
+
+    def step(self, action):
+        obs, reward, _, truncated, info = super().step(action)
+        return obs, reward, self.np_random.random() < 0.02, truncated, info
+
+
+def test_the_chance_of_a_termination_is_not_that_of_the_repeated_rows():
+    run = Run(Fragile, small(dynamics={"train_steps": 60}, train_batch_size=3000)).fit()
+    starts = run.buffer.states(np.arange(3000), run.window).expand(3, -1, -1)
+    noise = run.ensemble.noise((3, 3000, 1), torch.Generator().manual_seed(0))
+    paths = run.model.roll_out(torch.arange(3), starts, lambda s, _: 0 * s, 1, noise)
+    assert paths.terminated.float().mean() == pytest.approx(
+        run.buffer.data.terminated.mean(), rel=0.4
+    )
+
+
 def advice_for(env, recwarn, fits=2):
-    run = Run(env, {})
+    run = Run(env, {"num_maml_steps": 1})
     for _ in range(fits):
-        run.fit()
+        run.train()
     return [str(w.message) for w in recwarn if w.category is MBMPOWarning]
 
 

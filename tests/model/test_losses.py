@@ -7,6 +7,7 @@ import torch
 
 from rllib_mbmpo import Trainer, model_loss, policy_loss
 from rllib_mbmpo.algorithm.objective import PolicySteps
+from rllib_mbmpo.config.choosing import Architecture
 from rllib_mbmpo.config.settings import DynamicsSettings, Settings
 from rllib_mbmpo.data.columns import Column
 from rllib_mbmpo.data.window import Window
@@ -14,7 +15,7 @@ from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.model.ensemble import Ensemble, Examples
 from rllib_mbmpo.model.filtering import GAIN
 from rllib_mbmpo.model.loss import Prediction, Target
-from rllib_mbmpo.model.stretches import STRETCH_STEPS, Stretches
+from rllib_mbmpo.model.segments import SEGMENT_STEPS, Segments
 from tests.helpers import arrays_of, small
 from tests.toy_envs import Point
 
@@ -35,23 +36,23 @@ def test_the_policy_loss_clips_only_what_would_gain():
     assert policy_loss(PolicySteps(ratio, advantages, 0.25)).tolist() == [[-1.25, 2.0, -0.5, 0.75]]
 
 
-def test_the_gradient_of_a_stretch_flows_back_through_its_estimates():
+def test_the_gradient_of_a_segment_flows_back_through_its_estimates():
     generator = torch.Generator().manual_seed(0)
     window = Window.of((Column(), Column()), (Column(),), Settings())
     settings = replace(DynamicsSettings(), ensemble_size=1, fcnet_hiddens=(4,))
-    ensemble = Ensemble(window, settings, generator).double()
-    noise = torch.randn(STRETCH_STEPS + 1, 4, generator=generator).double()
-    ended = torch.zeros(STRETCH_STEPS, dtype=torch.bool)
+    ensemble = Ensemble(window, settings, generator, None, Architecture()).double()
+    noise = torch.randn(SEGMENT_STEPS + 1, 4, generator=generator).double()
+    ended = torch.zeros(SEGMENT_STEPS, dtype=torch.bool)
     steps = Examples(noise[:-1, :2], noise[:-1, 2:3], noise[:-1, 3], noise[1:, :2], ended)
-    ensemble.calibrate(steps)
+    ensemble.calibrate(steps, ~ended)
     ensemble.gain.fill_(GAIN)
-    places = torch.arange(STRETCH_STEPS)[None]
-    stretch = Stretches(steps, places, torch.ones_like(places), ensemble.gain, 0 * places[0])
+    places = torch.arange(SEGMENT_STEPS)[None]
+    segment = Segments(steps, places, torch.ones_like(places), ensemble.gain, 0 * places[0])
 
     def residuals(weights):
         members = ensemble.network.unpack(weights)
-        batch = stretch.evaluate(ensemble, members, torch.zeros(1, 1, dtype=torch.long), None)
-        prediction, target = ensemble.for_loss(batch.outputs, batch.targets)
+        batch = segment.evaluate(ensemble, members, torch.zeros(1, 1, dtype=torch.long), None)
+        prediction, target = ensemble.for_loss(batch.outputs, batch.targets, False)
         return (prediction.mean - target.value)[0, -1]
 
     assert torch.autograd.gradcheck(residuals, ensemble.weights)
@@ -61,7 +62,10 @@ def weights_after_training(**settings):
     with Trainer(Point, **small(journal=False, **settings)) as trainer:
         trainer.train()
         arrays = arrays_of(trainer)
-    return {part: arrays[f"agent/{part}.weights"] for part in ("ensemble", "policy")}
+    return {
+        "ensemble": arrays["state/dynamics.ensemble.weights"],
+        "policy": arrays["state/agent.policy.weights"],
+    }
 
 
 def test_each_loss_is_what_training_minimises():

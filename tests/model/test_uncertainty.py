@@ -1,15 +1,10 @@
 """The reported errors, the noise filter, and what the members' disagreement decides."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
-from rllib_mbmpo.algorithm import meta_steps
-from rllib_mbmpo.algorithm.batches import Rollouts
-from rllib_mbmpo.algorithm.imagination import imagine_share
 from tests.helpers import Run, small
 from tests.toy_envs import NoisyPoint, Point
 
@@ -52,50 +47,26 @@ def test_an_entry_that_cannot_be_predicted_is_named_once(recwarn):
 
 @pytest.mark.parametrize(("env", "is_noisy"), [(Point, False), (NoisyPoint, True)])
 def test_sensor_noise_is_recognised(env, is_noisy):
-    assert (Run(env, small(train_batch_size=400)).fit().agent.ensemble.gain < 1) == is_noisy
+    assert (Run(env, small(train_batch_size=400)).fit().ensemble.gain < 1) == is_noisy
 
 
 def test_sensor_noise_is_not_imagined_as_kicks():
-    def spread_at_rest(filter_noise):
-        dynamics = {"train_steps": 100, "filter_noise": filter_noise}
-        model = Run(NoisyPoint, small(train_batch_size=800, dynamics=dynamics)).fit().model
-        starts, noise = torch.zeros(1, 500, 1), model.noise((1, 500, 12), torch.manual_seed(0))
+    def spread_at_rest(least_gain):
+        settings = small(train_batch_size=800, dynamics={"train_steps": 100})
+        model = Run(NoisyPoint, settings).fit().model
+        model.ensemble.gain.clamp_(min=least_gain)
+        starts, noise = (
+            torch.zeros(1, 500, 1),
+            model.ensemble.noise((1, 500, 12), torch.manual_seed(0)),
+        )
         paths = model.roll_out(torch.tensor([0]), starts, lambda *_: starts, 12, noise)
         return paths.states[0, :, -1].std().item()
 
-    assert 0.25 < spread_at_rest(True) < 0.55 < spread_at_rest(False)
+    assert 0.25 < spread_at_rest(0.0) < 0.55 < spread_at_rest(1.0)
 
 
 def test_each_member_skips_another_part_of_the_data():
-    buffer, rows = Run(Point, small(train_batch_size=2_000)).fit().agent.buffer, np.arange(2_000)
-    skipped = np.stack([buffer.left_out(rows, 0.1, 10, member) for member in range(5)])
+    buffer, rows = Run(Point, small(train_batch_size=2_000)).fit().buffer, np.arange(2_000)
+    skipped = np.stack([buffer.left_out(rows, 0.1, member) for member in range(5)])
     assert skipped.mean(1) == pytest.approx([0.1] * 5, abs=0.02)
     assert skipped.sum(0).max() == 1
-
-
-@pytest.mark.parametrize(
-    ("drift", "limit", "length"),
-    [(0.0001, 0.5, 40), (0.024, 0.5, 21), (1.0, 0.5, 6), (1.0, None, 40)],
-)
-def test_disagreement_shortens_the_rollouts_and_adds_to_their_number(
-    monkeypatch, drift, limit, length
-):
-    run = Run(settings=small(rollout_length=40, rollouts_per_task=24, max_uncertainty=limit)).fit()
-    uncertainty = torch.full((2, 8, 40), drift).cumsum(-1)
-    probe = Rollouts(*[None] * 7, valid=uncertainty > 0, uncertainty=uncertainty)
-    monkeypatch.setattr(meta_steps, "imagine_from", lambda *_: probe)
-    settings = meta_steps.MetaSteps(run.agent, run.model, 100).settings
-    assert settings.rollout_length == length
-    assert settings.rollouts_per_task * length == pytest.approx(24 * 40, rel=0.1)
-
-
-def test_a_rollout_ends_where_the_members_have_drifted_apart():
-    run = Run().fit()
-    job = run.job()
-
-    def steps(limit):
-        limited = replace(job, settings=replace(job.settings, max_uncertainty=limit))
-        return imagine_share(limited, run.model).batch.mask.mean().item()
-
-    assert steps(1e9) == 1
-    assert steps(1e-9) == pytest.approx(1 / job.settings.rollout_length)

@@ -29,5 +29,5 @@ def test_a_diverged_fit_is_undone_with_its_axes():
     run = Run(settings=small(dynamics={"lr": 300.0, "train_steps": 120, "weight_decay": 0.05}))
     with pytest.warns(MBMPOWarning, match="diverged"):
         run.fit()
-    assert run.agent.model_optimiser.steps == 120
+    assert run.dynamics.optimiser.steps == 120
     assert all(tensor.isfinite().all() for tensor in run.agent.state_dict().values())

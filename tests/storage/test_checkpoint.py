@@ -67,7 +67,7 @@ def test_nan_is_never_saved(folder):
     run.agent.critic.weights.data[0, 0] = np.nan
     with pytest.raises(TrainingError, match=r"critic\.weights"):
         run.saved(folder)
-    assert np.isfinite(Checkpoint.read(folder).arrays["agent/critic.weights"]).all()
+    assert np.isfinite(Checkpoint.read(folder).arrays["state/agent.critic.weights"]).all()
 
 
 def test_a_misfit_is_named_and_other_task_counts_are_fine(folder):
@@ -77,7 +77,7 @@ def test_a_misfit_is_named_and_other_task_counts_are_fine(folder):
         Trainer.load(folder, "Pendulum-v1")
     trainer = Trainer.load(folder, Point, num_tasks=7, inner_adaptation_steps=2)
     assert trainer.train()["timesteps_total"] == 60
-    assert arrays_of(trainer)["agent/adapted"].shape[0] == 7
+    assert arrays_of(trainer)["state/agent.adapted"].shape[0] == 7
 
 
 def test_entries_in_another_order_are_refused(tmp_path):
@@ -107,12 +107,11 @@ def test_a_run_folder_means_its_furthest_whole_checkpoint(tmp_path):
         find_checkpoint(tmp_path)
 
 
-def test_a_preconditioned_probabilistic_run_resumes_exactly(tmp_path):
+def test_a_run_with_a_schedule_resumes_exactly(tmp_path):
     settings = small(
-        dynamics={"precondition": True, "probabilistic": True},
         entropy_coeff_schedule=((0, 0.2), (200, 0.0)),
     )
     first = Run(settings=settings).trained(2)
     second = Run.load(first.save(f"file://{tmp_path}/by-uri"), Point)
-    assert second.agent.settings == first.agent.settings
+    assert second.settings == first.settings
     assert_same_arrays(arrays_of(first.trained(2)), arrays_of(second.trained(2)))

@@ -105,7 +105,7 @@ def test_it_follows_a_folder_that_is_renamed_while_the_run_goes_on(tmp_path, nam
     step(run, 1)
     (tmp_path / "b").rename(tmp_path / "c")
     run.trained().close()
-    assert len(Run.load(tmp_path / "c" / "saved").agent.buffer) == len(run.agent.buffer) > 30
+    assert len(Run.load(tmp_path / "c" / "saved").buffer) == len(run.buffer) > 30
     assert os.listdir(tmp_path) == ["c"]
 
 
@@ -206,6 +206,6 @@ def test_a_kill_loses_at_most_the_step_in_flight(tmp_path, seed):
 def test_a_journal_of_0_2_opens_whole_and_goes_on(tmp_path):
     shutil.copytree(DATA / "journal-0.2.0", tmp_path, dirs_exist_ok=True)
     run = Run.load(tmp_path / "run")
-    np.testing.assert_array_equal(run.agent.buffer.data.action, np.load(tmp_path / "actions.npy"))
+    np.testing.assert_array_equal(run.buffer.data.action, np.load(tmp_path / "actions.npy"))
     run.observe(np.zeros(3) + run.act([1, 0, 3]), 5.0)
     assert rewards(tmp_path / "run")[-4:] == [0, -1, -2, 5]

@@ -17,7 +17,6 @@ from rllib_mbmpo import Trainer
 from rllib_mbmpo.data.journal import JournalFile
 from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.errors import InputError, MBMPOWarning, TrainingError
-from rllib_mbmpo.plant.drift import watch
 from rllib_mbmpo.storage import archive
 from rllib_mbmpo.storage.segments import Segment
 from tests.helpers import Run, arrays_of, assert_same_arrays, small
@@ -37,9 +36,9 @@ def test_a_resumed_run_equals_the_unbroken_one_and_takes_its_steps_once(tmp_path
     for _ in range(2):
         again = Run.load(tmp_path / "run")
         assert_same_arrays(arrays_of(again), arrays_of(run))
-        watch(again.agent)  # The next fit would look at the journalled steps.
-        assert again.agent.ledger.account == run.agent.ledger.account
-        assert again.agent.ledger.monitor == run.agent.ledger.monitor
+        again.held.watch()  # The next fit would look at the journalled steps.
+        assert again.ledger.account == run.ledger.account
+        assert again.ledger.monitor == run.ledger.monitor
     assert again.train()["env_runners"] == run.train()["env_runners"]
     assert_same_arrays(arrays_of(again), arrays_of(run))
 
@@ -49,9 +48,9 @@ def test_a_run_that_never_saved_resumes_by_load_and_by_running_the_script_again(
     with pytest.warns(MBMPOWarning, match="holds a run of 260 real steps"):
         again = Run(POINT, journal=tmp_path, seed=None)
     for each in (again, Run.load(tmp_path)):
-        assert_same_arrays(vars(each.agent.buffer.data), vars(run.agent.buffer.data))
-        assert (each.agent.seed, each.agent.ledger.account.evaluation_steps) == (
-            run.agent.seed,
+        assert_same_arrays(vars(each.buffer.data), vars(run.buffer.data))
+        assert (each.settings.seed, each.ledger.account.evaluation_steps) == (
+            run.settings.seed,
             200,
         )
 
@@ -69,21 +68,21 @@ def test_the_last_save_resumes_and_any_other_checkpoint_rolls_back(tmp_path):
     old, last = (run.trained().save(tmp_path / name) for name in ("old", "last"))
     run.trained()
     loaded = [Run.load(old), Run.load(last), Run.load(last, journal=None), Run.load(tmp_path)]
-    assert [len(each.agent.buffer) for each in loaded] == [30, 90, 60, 90]
+    assert [len(each.buffer) for each in loaded] == [30, 90, 60, 90]
     run.close()
     with pytest.warns(MBMPOWarning, match="does not continue from the steps in"):
         Run.load(old, journal=tmp_path / "steps").train()
     assert len(step_files(tmp_path / "steps")) == 6
-    assert len(Run.load(tmp_path / "steps").agent.buffer) == 60
+    assert len(Run.load(tmp_path / "steps").buffer) == 60
 
 
 def test_a_checkpoint_inside_the_runs_folder_is_taken_as_it_is_and_the_folder_may_move(tmp_path):
     run = Run(POINT, journal=tmp_path / "run")
     run.trained().save(tmp_path / "run" / "first")
     run.trained()
-    assert len(Run.load(tmp_path / "run" / "first").agent.buffer) == 30
+    assert len(Run.load(tmp_path / "run" / "first").buffer) == 30
     shutil.move(tmp_path / "run", tmp_path / "moved")
-    assert len(Run.load(tmp_path / "moved").agent.buffer) == 60
+    assert len(Run.load(tmp_path / "moved").buffer) == 60
 
 
 @given(st.lists(st.sampled_from("aaaoooosrle"), max_size=30))
@@ -107,9 +106,9 @@ def test_whatever_a_users_loop_does_a_reload_finds_the_same_run(tmp_path_factory
         except InputError:
             pass
         loaded = Run.load(folder).agent
-        assert_same_arrays(vars(loaded.buffer.data), vars(run.agent.buffer.data))
+        assert_same_arrays(vars(loaded.buffer.data), vars(run.buffer.data))
         for name in ("real_steps", "episodes", "episodes_started"):
-            assert getattr(loaded.ledger.account, name) == getattr(run.agent.ledger.account, name)
+            assert getattr(loaded.ledger.account, name) == getattr(run.ledger.account, name)
 
 
 SCRIPT = """
@@ -130,11 +129,11 @@ def test_a_signal_loses_at_most_the_step_in_flight_and_the_cap_holds(tmp_path, n
     if name != "SIGKILL":
         assert done.stdout == "closed\n" and f"To go on: Trainer.load('{tmp_path}')" in done.stderr
     run, lost = Run.load(tmp_path), int(name == "SIGKILL")
-    assert (len(run.agent.buffer), run.agent.ledger.account.lost_steps) == (15 - lost, lost)
+    assert (len(run.buffer), run.ledger.account.lost_steps) == (15 - lost, lost)
     while not (result := run.train())["done"]:
         pass
     assert result["num_real_steps_lifetime"] == steps_taken(tmp_path / "log") == 50
-    assert len(np.unique(run.agent.buffer.data.obs[:30])) == 30
+    assert len(np.unique(run.buffer.data.obs[:30])) == 30
 
 
 def test_a_signal_ends_a_step_that_does_not_return(tmp_path, monkeypatch):
@@ -149,7 +148,7 @@ def test_a_signal_ends_a_step_that_does_not_return(tmp_path, monkeypatch):
     run = Run(Stuck, journal=tmp_path)
     with pytest.raises(KeyboardInterrupt), pytest.warns(MBMPOWarning, match="Interrupted"):
         run.train()
-    assert Run.load(tmp_path).agent.ledger.account.lost_steps == 1 and not returned
+    assert Run.load(tmp_path).ledger.account.lost_steps == 1 and not returned
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
@@ -179,10 +178,10 @@ def test_a_kill_during_a_save_leaves_a_checkpoint_with_its_journal(tmp_path, mon
         run.save(tmp_path / "run")
     shutil.rmtree(tmp_path / "run")
     again = Run.load(tmp_path / "killed")
-    assert_same_arrays(vars(again.agent.buffer.data), vars(run.agent.buffer.data))
+    assert_same_arrays(vars(again.buffer.data), vars(run.buffer.data))
     again.trained(2)
     assert len(Segment.all_in(tmp_path / "killed")) == 1
-    assert len(Run.load(tmp_path / "killed").agent.buffer) == len(again.agent.buffer)
+    assert len(Run.load(tmp_path / "killed").buffer) == len(again.buffer)
 
 
 def test_a_save_that_fails_names_its_cause_and_the_steps_survive(tmp_path, monkeypatch):
@@ -198,7 +197,7 @@ def test_a_save_that_fails_names_its_cause_and_the_steps_survive(tmp_path, monke
         patch.setattr("os.fsync", full)
         run.save(tmp_path / "saved")
     assert "still in the journal" in caught.value.__notes__[0]
-    assert len(Run.load(tmp_path).agent.buffer) == 30 and not any((tmp_path / "saved").iterdir())
+    assert len(Run.load(tmp_path).buffer) == 30 and not any((tmp_path / "saved").iterdir())
 
 
 def test_a_journal_that_cannot_be_written_stops_the_stepping(tmp_path, monkeypatch):
@@ -213,7 +212,7 @@ def test_a_journal_that_cannot_be_written_stops_the_stepping(tmp_path, monkeypat
     monkeypatch.setattr(JournalFile, "write", on_a_full_disk)
     with pytest.raises(TrainingError, match=r"Cannot write the journal .*No space left"):
         run.train()
-    assert len(run.agent.buffer) == steps_taken(tmp_path / "log") == 4
+    assert len(run.buffer) == steps_taken(tmp_path / "log") == 4
 
 
 @pytest.mark.parametrize("fault", ["damaged", "newer", "deleted"])
@@ -237,8 +236,8 @@ def test_a_torn_last_record_is_dropped_and_the_run_goes_on(tmp_path):
     lines = last.read_bytes().splitlines(keepends=True)
     last.write_bytes(b"".join(lines[:12]) + lines[12][:20])
     again = Run.load(tmp_path)
-    assert (len(again.agent.buffer), again.agent.ledger.account.lost_steps) == (25, 1)
-    assert len(Run.load(again.trained() and tmp_path).agent.buffer) == 35
+    assert (len(again.buffer), again.ledger.account.lost_steps) == (25, 1)
+    assert len(Run.load(again.trained() and tmp_path).buffer) == 35
 
 
 @pytest.fixture(scope="module")

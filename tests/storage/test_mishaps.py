@@ -79,7 +79,7 @@ def test_a_file_uri_with_a_host_is_refused(tmp_path):
 
 
 def test_the_history_of_a_long_run_is_bounded():
-    progress = Run(POINT).loop.progress
+    progress = Run(POINT)._run.progress
     for number in range(1, 2_001):
         progress.remember({"training_iteration": number})
     numbers = [each["training_iteration"] for each in progress.history]

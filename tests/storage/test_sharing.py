@@ -62,7 +62,7 @@ def test_ordinary_settings_are_not_taken_for_secrets_or_paths():
 
 
 def test_a_local_path_comes_back_for_its_author_alone(tmp_path, monkeypatch):
-    write_log(tmp_path / "log.csv", Run().fit().agent.buffer.data)
+    write_log(tmp_path / "log.csv", Run().fit().buffer.data)
     paths = {"journal": tmp_path / "steps", "initial_data": tmp_path / "log.csv"}
     config = {"model_file": str(tmp_path / "rig.xml")}
     saved = Run(REMOTE, env_config=config, **paths).trained().save(tmp_path / "saved")

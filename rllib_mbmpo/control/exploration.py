@@ -1,0 +1,175 @@
+"""The rules by which training chooses real actions: by chance, shielded, or beside a baseline."""
+
+from __future__ import annotations
+
+from collections import deque
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from rllib_mbmpo.algorithm.policy import Policy
+from rllib_mbmpo.control.baseline import Baseline
+from rllib_mbmpo.control.controller import Following, Rule
+from rllib_mbmpo.control.noise import Draws
+from rllib_mbmpo.control.shield import is_safe, safest
+from rllib_mbmpo.data.episodes import Transitions, as_float
+from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
+from rllib_mbmpo.data.window import Window
+from rllib_mbmpo.model.ensemble import Ensemble
+from rllib_mbmpo.model.regression import ridge
+from rllib_mbmpo.nets.actions import ActionHead
+from rllib_mbmpo.nets.encoder import Encoder
+from rllib_mbmpo.nets.modes import own_torch_modes
+
+PERTURBATION = 0.08  # Of half the action's range.
+RANDOM_CLASS_SHARE = 0.1
+REGRESSED_STEPS, LAGS, LOOK_AHEAD, CANDIDATES = 300, 16, 3, 32  # Of `TurningBack`.
+
+
+class Random:
+    """Spreads its actions evenly over the action space."""
+
+    def __init__(self, window: Window, seed: int, colour: float = 0.0) -> None:
+        self.window, self._head = window, ActionHead(window.action)
+        self._seed, self._draws = seed, Draws(self._head, seed, colour)
+
+    def __call__(self, state: Tensor, offset: Tensor | float, step: int) -> Tensor:
+        """Takes from the state only what is allowed."""
+        return self._allowed(self._draws.at(step), state)
+
+    def several(self, state: Tensor, step: int, count: int) -> Tensor:
+        """Returns `count` independent actions for `state` [1, S]."""
+        generator = torch_generator(derive_seed(self._seed, Purpose.ACT, step))
+        return self._allowed(self._head.noise((count,), generator), state)
+
+    def _allowed(self, noise: Tensor, state: Tensor) -> Tensor:
+        head, window = self._head, self.window
+        action = head.to_env(head.uniform(noise, window.forbidden(state)))
+        return (
+            head.limited(action, window.last_action(state)) if window.with_last_action else action
+        )
+
+
+class TurningBack:
+    """Acts at random, but turns back from a limit that the plant is past or is heading for.
+
+    No model has been fitted yet. Which way is back comes from a regression of each limited entry's
+    change on the latest actions, over the steps so far.
+    """
+
+    def __init__(self, random: Random, earlier: Transitions) -> None:
+        self.window, self._random = random.window, random
+        self._encoder = Encoder(self.window.action, {})
+        self._limits = torch.tensor([self.window.obs[i].limits for i in self.window.limited]).T
+        readings = (as_float(x[:, self.window.limited]) for x in (earlier.obs, earlier.next_obs))
+        steps = zip(next(readings), as_float(earlier.action), next(readings), strict=True)
+        self._steps = deque(steps, maxlen=REGRESSED_STEPS)
+        self._last: tuple[Tensor, Tensor] | None = None
+
+    def __call__(self, state: Tensor, offset: Tensor | float, step: int) -> Tensor:
+        """Near a limit, takes the one of several random actions that leads away from it best."""
+        reading, action = state[0, self.window.limited], self._random(state, offset, step)
+        heading = reading
+        if self._last is not None:
+            self._steps.append((*self._last, reading))
+            heading = reading + LOOK_AHEAD * (reading - self._last[0])
+        low, high = self._limits
+        sides = (reading.maximum(heading) > high).float() - (reading.minimum(heading) < low).float()
+        if sides.any() and len(self._steps) > 1:
+            actions = self._random.several(state, step, CANDIDATES)
+            action = actions[(self._effects(actions) @ sides).argmin(), None]
+        self._last = reading, action[0]
+        return action
+
+    def _effects(self, candidates: Tensor) -> Tensor:
+        """Returns how each of `candidates` [C, A] would move the limited entries if held, [C, L]."""
+        before, actions, after = map(torch.stack, zip(*self._steps, strict=True))
+        self._encoder.calibrate(actions)
+        taken, count = self._encoder(actions), len(actions)
+        lagged = [F.pad(taken, (0, 0, lag, 0))[:count] for lag in range(1 + min(count // 5, LAGS))]
+        levels, changes = (_standardised(x) for x in (before, after - before))
+        weights = ridge(torch.cat([levels, *lagged], dim=1), changes)[levels.shape[1] :]
+        return self._encoder(candidates) @ weights.unflatten(0, (len(lagged), -1)).sum(0)
+
+
+def _standardised(values: Tensor) -> Tensor:
+    return (values - values.mean(0)) / (values.std(0) + 1e-30)
+
+
+class Shielded:
+    """Explores, except where the models see that near a limit: there `policy` acts, or retreats."""
+
+    def __init__(self, exploring: Rule, policy: Policy, model: Ensemble) -> None:
+        self._exploring, self._careful = exploring, Following(policy)
+        self._head, self._model = policy.head, model
+
+    def __call__(self, state: Tensor, offset: Tensor | float, step: int) -> Tensor:
+        """Checks each action before it leaves."""
+        action, careful = (
+            self._exploring(state, offset, step),
+            partial(self._careful, offset=offset),
+        )
+        if is_safe(self._model, state, action, careful):
+            return action
+        return safest(self._model, self._head, state, careful(state), careful)
+
+
+class Blending:
+    """Moves `share` of the way from the baseline's action to the policy's, and perturbs that gently.
+
+    Where `model` sees that near a limit, the baseline acts alone. If the policy has a share, it may
+    have led to where the baseline is too slow, so that action is checked too.
+    """
+
+    @own_torch_modes()
+    def __init__(
+        self,
+        baseline: Baseline,
+        policy: Policy,
+        share: float,
+        model: Ensemble | None,
+        seed: int,
+    ) -> None:
+        self.window, self.baseline, self._head = policy.window, baseline, policy.head
+        self._policy = Following(policy)
+        self._share, self._model, self._draws = share, model, Draws(policy.head, seed)
+        columns = self.window.action
+        self._is_category = torch.tensor([bool(column.classes) for column in columns])
+        radii = [(c.high - c.low) / 2 if c.bounded else 1.0 for c in columns]
+        self._stds = torch.tensor(
+            [min(PERTURBATION * r, c.max_change / 3) for r, c in zip(radii, columns, strict=True)]
+        )
+        self._coins = np.random.default_rng(seed)
+
+    def __call__(self, state: Tensor, offset: Tensor | float, step: int) -> Tensor:
+        """Asks or informs the baseline at every step, so that its own state keeps up."""
+        head, last = self._head, self.window.last_action(state)
+        policy = partial(self._policy, offset=offset) if self._share else None
+        obs = self.window.latest(state)[0].numpy()
+        usual = as_float(self.baseline(obs))[None] if self._share < 1 else None
+        action = self._policy(state, offset) if self._share or usual is None else usual
+        if self._share:
+            is_own, other = self._coins.random() < self._share, action if usual is None else usual
+            action = torch.where(
+                self._is_category, action if is_own else other, other.lerp(action, self._share)
+            )
+        noise = self._draws.at(step)
+        nudge = head.in_column_order(
+            head.sample(torch.zeros_like(noise), noise.new_zeros(()), noise)
+        )
+        chance = head.to_env(head.uniform(noise, self.window.forbidden(state)))
+        is_random = self._coins.random() < RANDOM_CLASS_SHARE
+        nudged = action + self._stds * nudge.clamp(-2, 2)
+        action = torch.where(self._is_category, chance if is_random else action, nudged)
+        action = head.limited(action, last)
+        if self._model and not is_safe(self._model, state, action, policy):
+            action = head.limited(
+                as_float(self.baseline(obs))[None] if usual is None else usual, last
+            )
+            return safest(self._model, head, state, action, policy) if policy else action
+        if usual is None:
+            self.baseline.stand_by(obs, action[0].numpy())
+        return action

@@ -1,0 +1,262 @@
+"""Says whether the policy is better than the baseline, or that the data cannot tell."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rllib_mbmpo.control.baseline import Baseline
+from rllib_mbmpo.control.evidence import (
+    ReplayErrors,
+    mean_interval,
+    real_figures,
+    real_gain,
+    replay_errors,
+)
+from rllib_mbmpo.control.limits import excess, move_sizes, violated
+from rllib_mbmpo.data.buffer import ReplayBuffer
+from rllib_mbmpo.data.dataset import Dataset
+from rllib_mbmpo.data.episodes import as_float
+from rllib_mbmpo.data.ledger import IN_SERVICE, Ledger
+from rllib_mbmpo.data.plant import Plant
+from rllib_mbmpo.data.progress import Comparison
+from rllib_mbmpo.data.seeds import torch_generator
+from rllib_mbmpo.data.window import Window
+from rllib_mbmpo.model.learned_model import Act, LearnedModel
+from rllib_mbmpo.nets.actions import ActionHead
+
+STARTS, LONGEST = 32, 100
+SHARE_STEP = 0.5
+SETTLING_STEPS = 200
+LEAST_VARIATION = 0.02  # Of an action's range.
+LEAST_SETTINGS = 5  # Of an exogenous entry, one after the other.
+NOVEL, MOST_NOVEL_SHARE = 1.0, 0.2
+LEAST_TRIED, UNTRIED = 200, "the models favour the policy, but it has hardly acted on the plant yet"
+BETTER, WORSE, UNCLEAR = "better", "worse", "unclear"
+
+
+class Evidence(NamedTuple):
+    """The real steps, of which the first `stale_rows` are of a plant that has changed since."""
+
+    plant: Plant
+    ledger: Ledger
+    buffer: ReplayBuffer
+    stale_rows: int
+
+
+class Figures(NamedTuple):
+    """Of imagined runs, by member and start, [E, N]. Each is a mean over all steps of the span.
+
+    Attributes:
+        reward: The env's; 0 after a termination.
+        gain: The same, less any cost of moves.
+        violations: Whether a limit is broken.
+        risk: Whether one would be if the models' error is added, though it was not at the start.
+        move: The size of the action's change.
+        novel: Whether the step lies far outside the data.
+        alive: Whether the episode has not yet terminated.
+    """
+
+    reward: np.ndarray
+    gain: np.ndarray
+    violations: np.ndarray
+    risk: np.ndarray
+    move: np.ndarray
+    novel: np.ndarray
+    alive: np.ndarray
+
+
+def compare(
+    model: LearnedModel,
+    baseline: Baseline,
+    policy: Act,
+    in_service: Act,
+    evidence: Evidence,
+    move_cost: float,
+    seed: int,
+) -> Comparison:
+    """Runs both controllers in every member, from the same real states and with the same noise.
+
+    Args:
+        model: The newest.
+        baseline: A copy that has taken no step.
+        policy: The bare policy.
+        in_service: The policy with its trims, at an episode's start.
+        evidence: The real steps.
+        move_cost: The setting `action_change_cost`.
+        seed: Decides the starts and the noise.
+    """
+    buffer, window, device, size = evidence.buffer, model.window, model.device, model.size
+    model, length = replace(model, bonus=None, costs=None), min(evidence.plant.horizon, LONGEST)
+    rows = buffer.draw_starts(STARTS, 1.0, 0.25, np.random.default_rng(seed))
+    starts = buffer.states(rows, window).to(device)
+    exogenous = buffer.exogenous(rows, length, window).expand(size, -1, -1, -1).to(device)
+    noise = model.ensemble.noise((size, STARTS, length), torch_generator(seed)).to(device)
+    errors = replay_errors(model, buffer, evidence.stale_rows, policy, length, seed)
+    margins = as_float(errors.obs[window.limited]).to(device)
+
+    def run(act: Act) -> Figures:
+        return _figures(
+            model, act, starts.expand(size, -1, -1), noise, exogenous, margins, move_cost
+        )
+
+    def run_copies(baselines: list[Baseline]) -> Figures:
+        return run(_acting(model, [one.copy() for _ in range(size) for one in baselines]))
+
+    # It may be reset with each episode, or have run for months. The policy must beat either.
+    fresh = run_copies([_replayed(baseline, evidence.ledger.dataset, row) for row in rows])
+    settled = run_copies(_settled(baseline, model, starts))
+    theirs = Figures._make(np.where(fresh.gain.mean(0) > settled.gain.mean(0), fresh, settled))
+    ours = run(in_service)
+    gains = ours.gain - theirs.gain
+    intervals = [mean_interval(member) for member in gains]
+    low, high = min(i[1] for i in intervals), max(i[2] for i in intervals)
+    verdict, reason = _verdict(evidence, window, ours, theirs, low, high)
+    if verdict == BETTER and (doubt := _doubt(evidence, window, ours, theirs, low, errors, length)):
+        verdict, reason = UNCLEAR, doubt
+    shown = [
+        {
+            name: mean_interval(getattr(each, name).mean(0))
+            for name in ("reward", "violations", "move")
+        }
+        for each in (ours, theirs)
+    ]
+    gain, real = [float(gains.mean()), low, high], real_gain(buffer, evidence.ledger.monitor)
+    return Comparison(verdict, reason, gain, shown[0], shown[1], length, real)
+
+
+def next_share(share: float, comparison: Comparison) -> float:
+    """Returns how much of the next real actions is the policy's."""
+    if comparison.verdict == WORSE:
+        return 0.0
+    is_favoured = comparison.verdict == BETTER or comparison.reason == UNTRIED
+    return min(1.0, max(0.0, share + (SHARE_STEP if is_favoured else -SHARE_STEP)))
+
+
+def _acting(model: LearnedModel, baselines: list[Baseline]) -> Act:
+    window, head = model.window, ActionHead(model.window.action).to(model.device)
+
+    def act(state: Tensor) -> Tensor:
+        seen = window.latest(state).cpu().numpy()
+        wanted = np.array([baseline(obs) for baseline, obs in zip(baselines, seen, strict=True)])
+        return head.limited(as_float(wanted).to(state.device), window.last_action(state))
+
+    return act
+
+
+def _replayed(baseline: Baseline, dataset: Dataset, row: int) -> Baseline:
+    """Returns a copy that has seen the real steps of the episode before `row`."""
+    baseline = baseline.copy()
+    for obs in dataset.rows.steps.obs[dataset.episode_until(row, SETTLING_STEPS + 1)[:-1]]:
+        baseline(obs)
+    return baseline
+
+
+def _settled(baseline: Baseline, model: LearnedModel, starts: Tensor) -> list[Baseline]:
+    """Returns a copy for each of `starts` [N, S], whose integral has had time to fill there."""
+    baselines = [baseline.copy() for _ in starts]
+    act, members = _acting(model, baselines), torch.arange(len(starts), device=starts.device)
+    model.walk(
+        members % model.size, starts[:, None], lambda s, _: act(s[:, 0])[:, None], SETTLING_STEPS
+    )
+    return baselines
+
+
+def _figures(
+    model: LearnedModel,
+    act: Act,
+    starts: Tensor,
+    noise: Tensor,
+    exogenous: Tensor,
+    margins: Tensor,
+    move_cost: float,
+) -> Figures:
+    window, size = model.window, model.size
+    paths = model.roll_out(
+        torch.arange(size, device=model.device),
+        starts,
+        lambda state, _: act(state.flatten(0, 1)).unflatten(0, (size, -1)),
+        noise.shape[2],
+        noise,
+        exogenous,
+    )
+    states, actions, valid = paths.states[:, :, :-1], paths.actions, paths.valid
+    gains = paths.rewards
+    if move_cost:
+        gains = gains - move_cost * move_sizes(window, states, actions)
+    reached = window.latest(paths.states[:, :, 1:])
+    is_near = excess(model.ensemble, window.latest(paths.states)) > -margins
+    per_step = (
+        paths.rewards,
+        gains,
+        torch.from_numpy(violated(window.obs, reached.cpu().numpy())).to(valid.device),
+        (is_near[:, :, 1:] & ~is_near[:, :, :1]).any(-1),
+        torch.cat([0 * actions[:, :, :1], actions.diff(dim=2)], dim=2).abs().mean(-1),
+        model.ensemble.novelty(states, actions) > NOVEL,
+        valid,
+    )
+    return Figures._make((values * valid).double().mean(-1).cpu().numpy() for values in per_step)
+
+
+def _verdict(
+    evidence: Evidence, window: Window, ours: Figures, theirs: Figures, low: float, high: float
+) -> tuple[str, str]:
+    data, plant = evidence.buffer.data, evidence.plant
+    for name, column, values in zip(
+        plant.action.names, plant.action.columns, data.action.T, strict=True
+    ):
+        if values.std() <= LEAST_VARIATION * (column.high - column.low) * column.bounded:
+            return UNCLEAR, f"{name} hardly moves in the data, so its effect is not known"
+    for index in window.exogenous:
+        if (count := 1 + np.count_nonzero(np.diff(data.obs[:, index]))) < LEAST_SETTINGS:
+            return UNCLEAR, f"{plant.obs.names[index]} takes only {count} value(s) in the data"
+    if (ours.violations.mean(1) > theirs.violations.mean(1)).any():
+        return WORSE, "in some member it breaks a limit more often"
+    if high < 0:
+        return WORSE, "it earns less in every member"
+    if (novel := ours.novel.mean()) > MOST_NOVEL_SHARE:
+        return UNCLEAR, f"{novel:.0%} of its steps lie far outside the data"
+    if ours.alive.mean() < theirs.alive.mean() and theirs.reward.mean() < 0:
+        return UNCLEAR, "its episodes terminate sooner, and a termination stops the costs"
+    if low <= 0:
+        return UNCLEAR, "in some member its gain may be none"
+    return BETTER, "in every member it earns more, and breaks no limit more often"
+
+
+def _doubt(
+    evidence: Evidence,
+    window: Window,
+    ours: Figures,
+    theirs: Figures,
+    least_gain: float,
+    errors: ReplayErrors,
+    span: int,
+) -> str | None:
+    """Returns why the real steps do not bear out the models, in which the policy is better."""
+    buffer, monitor = evidence.buffer, evidence.ledger.monitor
+    real_at = partial(real_figures, buffer, monitor, window.obs)
+    if errors.span < span / 2 and not len(buffer.terminal_rows):
+        return f"the longest real segment has {errors.span} steps, too few to check {span} against"
+    if not least_gain > errors.reward:
+        return (
+            f"over {span} real steps the models miss the reward by {errors.reward:.3g} a step, and "
+            f"the gain may be only {least_gain:.3g}"
+        )
+    if (real := real_gain(buffer, monitor)) and real[2] < 0:
+        return "the models favour the policy, but the real steps do not"
+    usual = real_at(0.0)[0] or real_at(None)[0]
+    imagined = mean_interval(theirs.reward.sum(0) / theirs.alive.sum(0).clip(1e-9))
+    is_misjudged = bool(usual) and imagined[2] < usual["reward"][1] - least_gain
+    if is_misjudged or theirs.novel.mean() > MOST_NOVEL_SHARE:
+        return "in the models, the baseline does not behave as it does on the plant"
+    if ours.risk.mean() > (usual["violations"][0] if usual else 0.0):
+        return "it comes nearer to a limit than the models can predict"
+    if window.length > 1 and evidence.ledger.account.sampled_steps:
+        tried = sum(real_at(share)[1] for share in (0.5, 1.0, IN_SERVICE))
+        return UNTRIED if tried < LEAST_TRIED else None
+    return None

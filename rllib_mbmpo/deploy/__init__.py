@@ -1,1 +1,0 @@
-"""A trained policy or model, in use without the trainer."""

@@ -1,0 +1,316 @@
+"""One round of learning: a function from a state and the real steps to a new state."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rllib_mbmpo.algorithm.imagination import ImaginationJob, MetaBatch, imagine_share
+from rllib_mbmpo.algorithm.meta_steps import MetaSteps
+from rllib_mbmpo.algorithm.policy import clone
+from rllib_mbmpo.algorithm.selection import earns_less, forecast
+from rllib_mbmpo.algorithm.starts import Starts
+from rllib_mbmpo.config.choosing import Facts, chosen
+from rllib_mbmpo.config.settings import Settings
+from rllib_mbmpo.control import verdict
+from rllib_mbmpo.control.baseline import Baseline
+from rllib_mbmpo.control.drift import has_passed
+from rllib_mbmpo.control.limits import violated, with_costs
+from rllib_mbmpo.control.refining import can_refine, refined
+from rllib_mbmpo.control.tracking import tracking_reward
+from rllib_mbmpo.data.episodes import as_float
+from rllib_mbmpo.data.ledger import Ledger
+from rllib_mbmpo.data.plant import Plant
+from rllib_mbmpo.data.progress import Comparison
+from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
+from rllib_mbmpo.model.bonus import choose_bonus
+from rllib_mbmpo.model.descent import Learners
+from rllib_mbmpo.model.fitting import gather
+from rllib_mbmpo.model.identification import REBUILT_EFFORT, Identified, identify
+from rllib_mbmpo.model.learned_model import LearnedModel
+from rllib_mbmpo.nets.modes import own_torch_modes
+from rllib_mbmpo.state import State
+
+SAMPLED_ROWS = 4_000  # Of the real steps, from which the bonus and a clone are worked out.
+NEW_GOAL = 0.3  # How far a reward differs from the stored one, in its own standard deviations.
+PHYSICS_EFFORT = 6.0  # Of the first round, when the models know much more than the first steps.
+
+Imagine = Callable[[ImaginationJob, LearnedModel], MetaBatch]
+
+
+def imagine_here(job: ImaginationJob, model: LearnedModel) -> MetaBatch:
+    """Does one meta-step's sampling in this process."""
+    return MetaBatch.join([imagine_share(job, model)])
+
+
+@dataclass
+class Metrics:
+    """What one round has measured.
+
+    Attributes:
+        settings: The values that it ran with.
+        identified: What the fit has shown.
+        bonus_weight: That of the members' disagreement.
+        updates: The figures of each meta-step.
+        adapting_steps: How many of those adapted.
+        is_held_back: Whether the former policy stays deployed.
+        comparison: The one with the baseline.
+        forecast: The adapted policies' imagined return over whole episodes.
+        imagined_violations: The share of those steps that break a limit.
+        seconds: The time of each phase.
+    """
+
+    settings: Settings
+    identified: Identified | None = None
+    bonus_weight: float = 0.0
+    updates: list[dict[str, float]] = field(default_factory=list)
+    adapting_steps: float = math.nan
+    is_held_back: bool = False
+    comparison: Comparison | None = None
+    forecast: float = math.nan
+    imagined_violations: float = math.nan
+    seconds: Counter[str] = field(default_factory=Counter)
+
+
+@contextmanager
+def timing(seconds: Counter[str], phase: str) -> Iterator[None]:
+    """Adds the time of a block to `seconds[phase]`."""
+    start = time.perf_counter()
+    yield
+    seconds.update({phase: time.perf_counter() - start})
+
+
+def learn(
+    state: State,
+    ledger: Ledger,
+    plant: Plant,
+    settings: Settings,
+    effort: float = 1.0,
+    can_wait: bool = False,
+    imagine: Imagine = imagine_here,
+    learners: Learners | None = None,
+) -> tuple[State, Metrics]:
+    """Fits the ensemble to the real steps, and then updates the policy on model rollouts.
+
+    Args:
+        state: What has been learned so far. It is not changed.
+        ledger: The real steps. It is only read.
+        plant: What is known without learning.
+        settings: The user's, in which None stands for automatic.
+        effort: Multiplies the gradient steps and the meta-steps.
+        can_wait: See `Round.finish`.
+        imagine: Does each meta-step's sampling.
+        learners: Share out the fit.
+    """
+    learning = Round(state, ledger, plant, settings, effort, learners)
+    for _ in range(learning.num_steps):
+        learning.update(learning.imagine(imagine))
+    return learning.finish(can_wait)
+
+
+class Round:
+    """The steps of `learn`, one by one. Creating it fits the ensemble.
+
+    Attributes:
+        num_steps: The meta-steps that should follow.
+    """
+
+    @own_torch_modes()
+    def __init__(
+        self,
+        state: State,
+        ledger: Ledger,
+        plant: Plant,
+        settings: Settings,
+        effort: float = 1.0,
+        learners: Learners | None = None,
+    ) -> None:
+        self._ledger, self._plant, seconds = ledger, plant, Counter[str]()
+        facts = Facts(
+            len(plant.obs.columns), len(plant.action.columns), plant.horizon, len(ledger.dataset)
+        )
+        with timing(seconds, "model_fit"):
+            dynamics, identified = identify(
+                state.dynamics, ledger, settings, facts, effort, learners
+            )
+            self._settings = chosen(settings, dynamics.shapes, facts)
+            self._metrics = Metrics(self._settings, identified, seconds=seconds)
+            self._buffer, is_rebuilt = (
+                dynamics.view(ledger),
+                dynamics.shapes != state.dynamics.shapes,
+            )
+            if has_passed(dynamics.ensemble, self._buffer, dynamics.findings.stale_rows):
+                dynamics.findings.stale_rows = 0
+            if is_rebuilt:
+                self._state = State(plant.obs, plant.action, settings, dynamics.shapes).to(
+                    dynamics.codes.device
+                )
+                self._state.agent.record = replace(state.agent.record, share=0.0)
+                self._state.dynamics, effort = dynamics, REBUILT_EFFORT * settings.effort
+            else:
+                self._state = deepcopy(state, {id(state.dynamics): dynamics})
+            agent = self._state.agent
+            agent.rescale_inputs(dynamics.ensemble.encoder)
+            if is_rebuilt or not agent.record.updates:
+                self._start_policy(state)
+            if dynamics.ensemble.dynamics_fn and not agent.record.updates:
+                effort = PHYSICS_EFFORT * settings.effort
+            self._model = self._learned_model()
+        self._former, self._is_first = (
+            agent.policy.weights.detach().clone(),
+            not agent.record.updates,
+        )
+        agent.policy.weights.detach().copy_(agent.learning)
+        meta, tasks = self._settings.meta, self._state.task_units(ledger, settings)
+        self.num_steps = math.ceil(effort * meta.num_maml_steps)
+        starts = Starts(self._buffer, self._state.window, meta, tasks, identified.fit.doubt)
+        self._steps = MetaSteps(agent, starts, self._settings, self.num_steps)
+
+    def _seed(self, purpose: Purpose) -> int:
+        return derive_seed(self._settings.seed, purpose, self._state.dynamics.findings.fits)
+
+    def _baseline(self) -> Baseline | None:
+        given, plant = self._settings.environment.baseline, self._plant
+        return None if given is None else Baseline(given, plant.obs, plant.action, is_imagined=True)
+
+    def _start_policy(self, old: State) -> None:
+        """Teaches new networks what the baseline, or else the `old` policy, does at the stored steps."""
+        agent, buffer, device = self._state.agent, self._buffer, old.dynamics.codes.device
+        rows = np.arange(max(0, len(buffer) - SAMPLED_ROWS), len(buffer))
+        if baseline := self._baseline():
+            actions = as_float(baseline.answers(buffer, rows)).to(device)
+        elif old.agent.record.updates:
+            actions = old.agent.policy(buffer.states(rows, old.window).to(device)).detach()
+        else:
+            return
+        states = buffer.states(rows, self._state.window).to(device)
+        clone(agent.policy, states, actions, torch_generator(self._seed(Purpose.CLONE)))
+        agent.start_from_policy()
+
+    def _learned_model(self) -> LearnedModel:
+        """Returns the fitted ensemble with the rewards that the policy is to learn from."""
+        dynamics, buffer, known = self._state.dynamics, self._buffer, self._plant.known
+        ensemble, record = dynamics.ensemble, self._state.agent.record
+        rng = np.random.default_rng(self._seed(Purpose.DIAGNOSE))
+        rows = buffer.sound(rng.choice(len(buffer), min(len(buffer), SAMPLED_ROWS), replace=False))
+        steps, examples = buffer[rows], gather(buffer, rows, ensemble)
+        rewards = known.rewards_of(steps) if known.reward else ensemble.learned_rewards(steps)
+        is_new = bool(known.reward and (rewards - steps.reward).std() > NEW_GOAL * rewards.std())
+        dynamics.findings.has_new_goal = is_new
+        record.reward_centre = float(
+            rewards[~steps.terminated].sum() / max(1, (~steps.terminated).sum())
+        )
+        record.gamma = self._settings.meta.gamma
+        known = known._replace(reward=known.reward or tracking_reward(self._state.window, buffer))
+        assert self._metrics.identified
+        bonus = choose_bonus(
+            ensemble, known, examples, self._metrics.identified.fit, self._settings
+        )
+        self._metrics.bonus_weight = bonus.weight if bonus else 0.0
+        model = LearnedModel(ensemble, known, dynamics.terminal_rewards(buffer), bonus)
+        return with_costs(model, self._settings.action_change_cost)
+
+    @own_torch_modes()
+    def imagine(self, runners: Imagine) -> MetaBatch:
+        """Lets `runners` imagine in each member, with the policy that is adapted to it."""
+        steps = self._steps
+        with timing(self._metrics.seconds, "imagination"):
+            plain = sampled = runners(job := steps.job(), self._model)
+            if steps.done + 1 < steps.count:
+                return sampled
+            if steps.before:  # The last meta-step also shows what adapting is worth.
+                plain = runners(replace(job, context=0 * job.context), self._model)
+        before, after = (each.returns.mean().item() for each in (plain, sampled))
+        self._metrics.updates.append(
+            {"return_before_adaptation": before, "return_after_adaptation": after}
+        )
+        return sampled
+
+    @own_torch_modes()
+    def update(self, rollouts: MetaBatch) -> None:
+        """Takes the outer step on the `rollouts`, through the inner step; then adapts anew."""
+        with timing(self._metrics.seconds, "meta_update"):
+            self._metrics.updates.append(self._steps.update(rollouts))
+
+    @own_torch_modes()
+    def finish(self, can_wait: bool = False) -> tuple[State, Metrics]:
+        """Settles the policy that users get, and its share of the control.
+
+        Args:
+            can_wait: Whether another round follows before anyone needs that policy. It then stays.
+        """
+        state, metrics, model, buffer = self._state, self._metrics, self._model, self._buffer
+        agent, horizon = state.agent, self._plant.horizon
+        metrics.adapting_steps = (self.num_steps - 1) * bool(self._steps.before)
+        agent.end_round(self.num_steps, self._settings.meta.average_over)
+        with timing(metrics.seconds, "imagination"):
+            agent.policy.weights.detach().copy_(self._deployed(can_wait))
+            if state.window.targets:
+                state.tracker.tune(model, agent.policy, buffer)
+            if baseline := self._baseline():
+                metrics.comparison = self._compare_with(baseline)
+                agent.record.share = verdict.next_share(agent.record.share, metrics.comparison)
+            if not can_wait:
+                paths = forecast(
+                    model,
+                    agent.policy,
+                    agent.adapted,
+                    buffer,
+                    horizon,
+                    self._seed(Purpose.DIAGNOSE),
+                )
+                reached = state.window.latest(paths.states[:, :, 1:])[paths.valid].cpu().numpy()
+                metrics.forecast = paths.rewards.sum(-1).mean().item()
+                metrics.imagined_violations = violated(state.window.obs, reached).sum() / max(
+                    1, len(reached)
+                )
+        return state, metrics
+
+    def _deployed(self, can_wait: bool) -> Tensor:
+        """Returns the averaged weights, unless the former ones do better; refined, where that can be."""
+        agent, model, settings = self._state.agent, self._model, self._settings
+        pair, is_held = torch.cat([agent.average, self._former]), False
+        if settings.meta.hold_back and not self._is_first:
+            seed = self._seed(Purpose.SELECT)
+            is_held = can_wait or earns_less(
+                model, agent.policy, pair, self._buffer, self._plant.horizon, seed
+            )
+        self._metrics.is_held_back = is_held
+        tracked = (
+            None
+            if self._state.dynamics.findings.has_new_goal
+            else tracking_reward(model.window, self._buffer)
+        )
+        model = replace(model, known=model.known._replace(reward=tracked))
+        if not can_refine(agent.policy, model):
+            return pair[[int(is_held)]]
+        effort, seed = self.num_steps / settings.meta.num_maml_steps, self._seed(Purpose.REFINE)
+        return refined(
+            agent.policy,
+            pair[int(is_held) :],
+            model,
+            self._buffer,
+            settings.action_change_cost,
+            effort,
+            seed,
+        )
+
+    def _compare_with(self, baseline: Baseline) -> Comparison:
+        state, move_cost = self._state, self._settings.action_change_cost
+        evidence = verdict.Evidence(
+            self._plant, self._ledger, self._buffer, state.dynamics.findings.stale_rows
+        )
+        trimmed = state.tracker.around(state.agent.policy)
+        seed = self._seed(Purpose.COMPARE)
+        return verdict.compare(
+            self._model, baseline, state.agent.policy, trimmed, evidence, move_cost, seed
+        )

@@ -1,0 +1,178 @@
+"""The fitted ensemble with all that the fits have inferred, and its next fit."""
+
+from __future__ import annotations
+
+import math
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rllib_mbmpo.config.choosing import Shapes
+from rllib_mbmpo.config.settings import Settings
+from rllib_mbmpo.data.buffer import ReplayBuffer, find_clock_length
+from rllib_mbmpo.data.episodes import as_float
+from rllib_mbmpo.data.ledger import Ledger
+from rllib_mbmpo.data.outliers import dead_entries
+from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
+from rllib_mbmpo.data.set_points import lacks_rewards, tracking_rewards
+from rllib_mbmpo.data.window import CODE_SIZE, Window
+from rllib_mbmpo.errors import TrainingError, warn
+from rllib_mbmpo.model.bands import Calibration
+from rllib_mbmpo.model.descent import Learners
+from rllib_mbmpo.model.ensemble import Ensemble
+from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS, FitReport, fit, gather
+from rllib_mbmpo.model.loss import model_loss
+from rllib_mbmpo.model.rewards import TerminalRewards
+from rllib_mbmpo.model.units import Identifier
+from rllib_mbmpo.nets.optimisers import PreconditionedAdam
+
+MAX_FAILED_FITS = 3
+FIRST_CODE_STD, IDENTIFYING_ROWS = 0.05, 200
+
+
+@dataclass(slots=True)
+class Findings:
+    """What the fits have counted, and what they have inferred about the data.
+
+    Attributes:
+        fits: How many have ended. This numbers their random streams.
+        fits_undone: Those that diverged.
+        fitted_rows: The stored steps at the last one.
+        episode_limit: The episodes' length that it took as given.
+        clock_length: The length of a time limit that the env reports as a termination, or 0.
+        lacks_rewards: Whether a stored reward of 0 stands for the tracking reward.
+        outliers: The rows with a dead reading.
+        alarms_seen: The drift alarms that have been acted on.
+        stale_rows: The first rows, if they are of a plant that has changed since.
+        searched_rows: The stored steps when a history was last looked for.
+        delay: The dead time that was found then.
+        unlike_units: Those of a fleet that no known code describes.
+        has_new_goal: Whether the policy learns from another reward than the stored one.
+    """
+
+    fits: int = 0
+    fits_undone: int = 0
+    fitted_rows: int = 0
+    episode_limit: int = 0
+    clock_length: int = 0
+    lacks_rewards: bool = False
+    outliers: list[int] = field(default_factory=list)
+    alarms_seen: int = 0
+    stale_rows: int = 0
+    searched_rows: int = 0
+    delay: int | None = None
+    unlike_units: list[str] = field(default_factory=list)
+    has_new_goal: bool = False
+
+
+class Dynamics(nn.Module):
+    """The ensemble with its optimiser, the calibration of its bands, and its findings.
+
+    Attributes:
+        codes: That of each of a fleet's regimes that has been fitted, [R, K].
+    """
+
+    codes: Tensor
+
+    def __init__(self, window: Window, settings: Settings, shapes: Shapes) -> None:
+        super().__init__()
+        self.window, self.shapes, self.findings = window, shapes, Findings()
+        generator = torch_generator(derive_seed(settings.seed, Purpose.WEIGHTS))
+        members, physics = shapes.applied_to(settings).dynamics, settings.environment.dynamics_fn
+        self.ensemble = Ensemble(window, members, generator, physics, shapes.architecture)
+        self.optimiser = PreconditionedAdam(self.ensemble.weights, self.ensemble.network)
+        self.calibration = Calibration(len(window.obs))
+        self.register_buffer("codes", torch.zeros(0, CODE_SIZE))
+
+    def view(self, ledger: Ledger) -> ReplayBuffer:
+        """Returns the real steps so far, with all that the fits have inferred about them."""
+        found, regimes = self.findings, tuple(ledger.monitor.regimes)
+        implied = partial(tracking_rewards, self.window) if found.lacks_rewards else None
+        view = ReplayBuffer(
+            ledger.dataset.rows, regimes, self.codes.cpu(), found.clock_length, implied
+        )
+        # A state is spoilt for as long as a dead reading is in its window.
+        spoilt, _ = view.ahead(np.array(found.outliers, dtype=np.int64), self.window.length)
+        return replace(view, spoilt_rows=np.unique(spoilt))
+
+    def inspect(self, ledger: Ledger) -> None:
+        """Judges the newest rows: for dead readings, a time limit, and rewards that were left out."""
+        found, buffer = self.findings, self.view(ledger)
+        first = max(0, min(found.fitted_rows, len(buffer) - MAX_WORKING_ROWS))
+        rows = np.arange(first, len(buffer))
+        rows = rows[np.argsort(buffer.first_rows(rows), kind="stable")]
+        is_dead = dead_entries(buffer[rows], self.window.obs).any(1)
+        dead = sorted(rows[is_dead & ~is_dead.all()].tolist())
+        found.outliers = [row for row in found.outliers if row < first] + dead
+        found.clock_length = found.clock_length or find_clock_length(buffer)
+        found.lacks_rewards = lacks_rewards(self.window, buffer.stored.steps[-MAX_WORKING_ROWS:])
+
+    def code_of(self, unit: str, ledger: Ledger) -> Tensor | None:
+        """Returns a unit's code [K], or None if no fit has seen it."""
+        index = ledger.monitor.latest_regimes.get(unit, len(self.codes))
+        return self.codes[index] if index < len(self.codes) else None
+
+    def terminal_rewards(self, buffer: ReplayBuffer) -> TerminalRewards | None:
+        """Returns what the members leave out of the terminal steps' rewards."""
+        if not self.shapes.architecture.terminal_rewards:
+            return None
+        return TerminalRewards.of(buffer.recent(MAX_WORKING_ROWS), self.codes.device)
+
+
+def fitted(
+    old: Dynamics,
+    ledger: Ledger,
+    settings: Settings,
+    effort: float,
+    learners: Learners | None = None,
+) -> tuple[Dynamics, FitReport]:
+    """Returns a copy of `old` that is fitted to all real data. One that diverges is tried more gently."""
+    rng = np.random.default_rng(derive_seed(settings.seed, Purpose.FIT, old.findings.fits))
+    own = replace(settings.dynamics, train_steps=math.ceil(effort * settings.dynamics.train_steps))
+    for failures in range(MAX_FAILED_FITS):
+        new = deepcopy(old)
+        if settings.is_fleet:
+            _identify_new_units(new, new.view(ledger), rng)
+        found, buffer, codes = (
+            new.findings,
+            new.view(ledger),
+            new.codes if settings.is_fleet else None,
+        )
+        loss = settings.model_loss or model_loss
+        report = fit(
+            new.ensemble, new.optimiser, buffer, own, rng, found.stale_rows, learners, codes, loss
+        )
+        if not report.has_diverged and all(x.isfinite().all() for x in new.state_dict().values()):
+            found.fits, found.fitted_rows = found.fits + 1, len(buffer)
+            found.fits_undone += failures
+            return new, report
+        warn(f"The dynamics fit diverged at lr={own.lr:g} and was undone.")
+        own = replace(own, lr=own.lr / 10)
+    raise TrainingError(
+        f"The dynamics fit diverged {MAX_FAILED_FITS} times in a row (last loss: "
+        f"{report.train_loss:g}). Lower dynamics_model['lr'], which is {settings.dynamics.lr:g}, "
+        "and look for extreme values in the env's data."
+    )
+
+
+def _identify_new_units(dynamics: Dynamics, buffer: ReplayBuffer, rng: np.random.Generator) -> None:
+    """Gives each unit that has none a first code: the candidate that predicts its steps best."""
+    ensemble, known, regimes = dynamics.ensemble, dynamics.codes, buffer.regimes
+    codes = as_float(rng.normal(0, FIRST_CODE_STD, (len(regimes) - len(known), CODE_SIZE))).to(
+        known
+    )
+    can_tell = len(known) > 1 and ensemble.usual_errors.any()
+    for index, code in enumerate(codes if can_tell else (), start=len(known)):
+        if len(rows := np.flatnonzero(buffer.row_regimes == index)[-IDENTIFYING_ROWS:]):
+            best, is_unlike = Identifier(ensemble, known).best_for(gather(buffer, rows, ensemble))
+            code.add_(best)
+            name = regimes[index].unit
+            is_settled = dynamics.findings.fitted_rows >= 2 * IDENTIFYING_ROWS
+            if is_unlike and is_settled and name not in dict(regimes[:index]):
+                dynamics.findings.unlike_units.append(name)
+                warn(f"The unit {name!r} is unlike the fleet, so it may need more steps.")
+    dynamics.codes = torch.cat([known, codes])

@@ -1,1 +1,0 @@
-"""What a real plant asks of a controller. A policy is only a callable here."""
