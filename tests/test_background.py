@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -63,6 +64,7 @@ def test_a_process_that_has_died_is_replaced():
         own = set(psutil.Process().children()) - others
         (worker := max(own, key=lambda child: child.memory_info().rss)).kill()
         psutil.wait_procs([worker], 2)
+        time.sleep(0.5)  # For the pool's thread to notice.
         assert run.learn(wait=False).result()["training_iteration"] == 2
 
 

@@ -1,4 +1,6 @@
+import base64
 import pickle
+import re
 from pathlib import Path
 
 import gymnasium as gym
@@ -207,4 +209,7 @@ def test_a_control_character_in_a_name_stays_text(tmp_path):
         app, ["report", str(tmp_path / "run"), "-o", str(tmp_path / "a.html")]
     )
     page = (tmp_path / "a.html").read_text()
-    assert done.exit_code == 0 and "温度" in page and "\x1b" not in page + done.output
+    figures = "".join(
+        base64.b64decode(svg).decode() for svg in re.findall(r"base64,([^\"]+)", page)
+    )
+    assert done.exit_code == 0 and "温度" in figures and "\x1b" not in page + figures + done.output

@@ -18,6 +18,7 @@ from rllib_mbmpo.model.rewards import rare_rewards
 from rllib_mbmpo.model.units import mixed_codes
 
 RECENCY = 2.0  # Most stored states belong to behaviour that the policy has left behind.
+EARLY_SHARE = 0.3  # Or a robot that has once fallen on its back would practise mostly that.
 REWARDED_SHARE = 0.25  # Of the starts, that lie up to a rollout before a rare reward.
 ONWARD_SHARE = 0.5  # Of the starts, that go on from an earlier rollout, if the members agree.
 
@@ -52,7 +53,11 @@ class Starts:
         shape = (self._tasks, math.ceil(meta.rollouts_per_task / SIBLINGS))
         count, others = math.prod(shape), 1 - meta.reset_start_share
         draw = partial(
-            buffer.draw_starts, recency=RECENCY, reset_share=meta.reset_start_share, rng=rng
+            buffer.draw_starts,
+            recency=RECENCY,
+            reset_share=meta.reset_start_share,
+            rng=rng,
+            early_share=EARLY_SHARE,
         )
         rows = np.concatenate(
             [draw(shape[1], among=own) for own in self._unit_rows] or [draw(count)]

@@ -17,6 +17,7 @@ from rllib_mbmpo.data.episodes import Transitions, as_float
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.errors import warn
 
+EARLY = 0.3  # The part of an episode that counts as its start.
 BLOCK = 10  # Steps are held out in runs, since a step's neighbours give it away.
 # A few short episodes may well be equally long by chance.
 CONVINCING_STEPS, LEAST_LENGTH = 60, 5
@@ -190,6 +191,7 @@ class ReplayBuffer:
         recency: float,
         reset_share: float,
         rng: np.random.Generator,
+        early_share: float = 0.0,
         among: np.ndarray | None = None,
     ) -> np.ndarray:
         """Draws `count` rows for imagined rollouts to start from.
@@ -199,11 +201,18 @@ class ReplayBuffer:
             recency: The newest share x of the rows gets the share x ** (1 / recency) of the draws.
             reset_share: The share that is drawn from the first rows of episodes instead.
             rng: The source of chance.
+            early_share: The share that is moved back towards its episode's start. One endless
+                episode has no start to speak of.
             among: The rows to draw from, in order; by default all.
         """
         size = len(self) if among is None else len(among)
         rows = size - 1 - (size * rng.random(count) ** recency).astype(np.int64)
         rows = rows if among is None else among[rows]
+        if early_share and len(self.episode_starts) > 1:
+            first = self.first_rows(rows)
+            early = first + (EARLY * (rows - first) * rng.random(count)).astype(np.int64)
+            is_early = (rng.random(count) < early_share) & (self.first_rows(early) == first)
+            rows = np.where(is_early, early, rows)
         resets = rng.choice(self.episode_starts, count) if among is None else self.first_rows(rows)
         return np.resize(self.sound(np.where(rng.random(count) < reset_share, resets, rows)), count)
 

@@ -110,7 +110,7 @@ def _follows_its_home(journal: Path) -> bool:
 
 
 def _has_last_save(journal: Path, checkpoint: Checkpoint) -> bool:
-    return any(checkpoint.id in segment.about.saves for segment in Segment.all_in(journal)[-2:])
+    return any(checkpoint.id in segment.about.saves for segment in Segment.all_in(journal))
 
 
 def state_to_load(folder: PathLike, journal: Any = STORED) -> tuple[Checkpoint, Resumption | None]:

@@ -176,8 +176,9 @@ class RunJournal:
             for other in Segment.all_in(journal):  # What a kill during a save has left.
                 if other.folder.name == self._about.replaces or other.folder > segment.folder:
                     other.delete()
-        elif journal.exists():
-            self._name = None
+            return
+        self._name = None
+        if held is None and journal.exists():
             self._give_up_name("This one's steps go to a journal of its own.")
 
     def _first_choice(self) -> HeldFolder | None:
@@ -215,6 +216,8 @@ class RunJournal:
         is_home = target is not None and self.folder == target / JOURNAL
         is_stepping = self._run.collector.is_stepping  # A signal's handler may save meanwhile.
         stays = self._held and (self._named or is_rescue or is_stepping)
+        if (stays or is_home) and self._segment is None:
+            self._keep_copy()  # If the save is cut short, a reader falls back on this one.
         # Until this has ended, it is not known which checkpoint is there and which segment follows it.
         recorder, before = self._run.recorder, self._about
         recorder.is_behind = True

@@ -2,9 +2,9 @@ import torch
 
 from rllib_mbmpo.algorithm.critic import (
     Critic,
-    above_rounding,
     advantages,
     beside_siblings,
+    centred,
     standardise,
 )
 from rllib_mbmpo.config.settings import NetworkSettings
@@ -36,10 +36,13 @@ def test_standardising_ignores_masked_steps():
     assert result.tolist() == [[-1.0, 1.0, 0.0]]
 
 
-def test_rounding_is_no_advantage():
-    gains = torch.tensor([[1e-5, -1e-5], [1e-5, -2.0]])
-    kept = above_rounding(gains, torch.tensor([[100.0, 50.0], [1.0, 2.0]]))
-    assert torch.equal(kept, gains * torch.tensor([[0], [1]]))
+def test_centring_shifts_every_return_by_the_same_constant():
+    discounts, going_on = 0.9 ** torch.arange(300), torch.zeros(300, dtype=torch.bool)
+    rewards = torch.rand(300, generator=torch.Generator().manual_seed(0))
+    for length in (1, 7, 300):
+        terminated = going_on[:length].index_fill(0, torch.tensor(length - 1), length < 300)
+        shifts = rewards[:length] - centred(rewards[:length], terminated, centre=2.0, gamma=0.9)
+        torch.testing.assert_close(shifts @ discounts[:length], torch.tensor(20.0))
 
 
 def test_rescaling_the_critic_keeps_its_values():

@@ -130,7 +130,9 @@ def test_meta_gradient_equals_highers(action, steps, moved):
 )
 def test_meta_gradient_equals_finite_differences(action, steps, rate, lstm):
     policy, *batches = problem(action, lstm)
-    settings = MetaSettings(inner_adaptation_steps=steps, inner_lr=rate, entropy_coeff=0.1)
+    settings = MetaSettings(
+        inner_adaptation_steps=steps, inner_lr=rate, entropy_coeff=0.1, max_log_std=0.0
+    )
     assert torch.autograd.gradcheck(
         lambda weights: loss_after_adaptation(policy, weights, *batches, settings), policy.weights
     )

@@ -5,7 +5,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from rllib_mbmpo import load_model
+from rllib_mbmpo.model.fitting import with_rare_steps
 from tests.helpers import Run, small
 
 PRIZE_STEP, LENGTH = 40, 50
@@ -42,11 +42,12 @@ def test_rollouts_start_before_a_reward_that_stands_out_and_not_before_noise():
     assert share_before_the_prize(noise=0.01) > 2 * share_before_the_prize(noise=1.0)
 
 
-def test_one_prize_in_many_steps_is_learned_at_its_size(tmp_path):
-    run = Run(Clock, small(dynamics={"train_steps": 150}, train_batch_size=100)).trained(2)
-    env = load_model(run.save(tmp_path)).as_env()
-    env.reset(seed=0, options={"obs": run.buffer.data.obs[PRIZE_STEP]})
-    assert env.step(run.buffer.data.action[PRIZE_STEP])[1] > 0.5
+def test_a_rare_reward_is_repeated_in_the_fit():
+    def repeats(noise):
+        buffer = Run(Clock, small(train_batch_size=400), {"noise": noise}).fit().buffer
+        return with_rare_steps(buffer, np.arange(400), np.random.default_rng(0))[400:]
+
+    assert set(repeats(noise=0.01) % LENGTH) == {PRIZE_STEP}
 
 
 def test_a_draw_before_a_row_stays_in_its_episode():

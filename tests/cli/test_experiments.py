@@ -130,7 +130,7 @@ def test_flags_get_a_one_line_answer(arguments, message):
 def test_an_experiments_name_cannot_leave_its_folder(tmp_path):
     (tmp_path / "a.yaml").write_text("../up:\n  run: MBMPO\n  env: Pendulum-v1\n")
     with pytest.raises(InputError, match=r"\.\./up"):
-        read_experiments(tmp_path / "a.yaml")
+        plan(*read_experiments(tmp_path / "a.yaml"), resume=False)
 
 
 def test_json_as_python_writes_it_keeps_its_numbers():

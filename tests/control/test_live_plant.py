@@ -147,6 +147,7 @@ def test_the_one_of_two_actuators_that_does_nothing_is_named():
 def test_the_set_point_of_an_angle_is_an_angle():
     spaces = {"observation_space": Box(0, 360, (2,)), "angles": {0: 360}, "track": {0: "obs[1]"}}
     encoder = new_run(**spaces).agent.policy.encoder
+    encoder.calibrate(360 * torch.rand(50, 2))
     torch.testing.assert_close(
         *encoder(torch.tensor([[10.0, 0.0], [10.0, 360.0]])), atol=1e-4, rtol=0
     )

@@ -13,7 +13,6 @@ from rllib_mbmpo.data.columns import Column
 from rllib_mbmpo.diagnostics.report import render
 from rllib_mbmpo.errors import InputError, MBMPOWarning
 from rllib_mbmpo.nets.actions import ActionHead
-from rllib_mbmpo.storage.checkpoint import Checkpoint
 from tests.helpers import Run, small, small_config
 from tests.toy_envs import SPACES, AnySpaces, Follower, Point, sluggish
 
@@ -104,7 +103,7 @@ def test_exogenous_entries_are_replayed_and_no_action_moves_them(tmp_path):
     outside = buffer.exogenous(np.array([35]), 10, run.window)
     starts = buffer.states(np.array([35]), run.window)[None]
     paths = run.model.roll_out(
-        torch.tensor([0]), starts, lambda *_: starts[..., :1], 10, outside=outside[None]
+        torch.tensor([0]), starts, lambda *_: starts[..., :1], 10, exogenous=outside[None]
     )
     assert (
         paths.states[0, 0, 1:, 1].tolist()
@@ -113,7 +112,7 @@ def test_exogenous_entries_are_replayed_and_no_action_moves_them(tmp_path):
 
 
 def report(run):
-    return render(Checkpoint.of(run.loop), {}, "here")
+    return render(run.held, run._run.progress, "the plant", "here")
 
 
 def test_the_baseline_acts_first_and_a_better_policy_takes_over(tmp_path):

@@ -45,7 +45,7 @@ def test_onnx_has_the_integral_action(saved, tmp_path):
 
 
 def test_refining_makes_the_policy_more_precise(saved, monkeypatch, tmp_path):
-    monkeypatch.setattr("rllib_mbmpo._run.refine", lambda *_: None)
+    monkeypatch.setattr("rllib_mbmpo.learning.can_refine", lambda *_: False)
     refined, plain = (
         np.mean([errors_of(load_policy(folder), Lag(), 12, seed)[4:] for seed in range(10)])
         for folder in (saved, Run(Lag, TRACK).trained(2).saved(tmp_path))

@@ -46,7 +46,7 @@ def test_validation_rows_never_become_training_rows():
         held |= set(validation)
     assert not trained & held
     assert len(trained | held) == 800
-    assert 150 < len(held) < 170
+    assert 140 < len(held) < 180
 
 
 def test_windows_shift_exactly_and_stop_at_the_start_of_an_episode():

@@ -62,7 +62,7 @@ class Masked(gym.Env):
 
 
 def test_a_masked_action_is_never_taken_or_imagined(tmp_path):
-    run = Run(Masked, small(num_maml_steps=10)).trained(2)
+    run = Run(Masked, small(num_maml_steps=10)).trained(2).fit()
     batch = run.imagined().batch
     is_allowed = batch.features[..., 1::2]
     assert is_allowed.gather(-1, batch.samples.long())[is_allowed.any(-1)].all()
@@ -88,7 +88,7 @@ def test_a_method_for_other_ends_is_passed_over_but_a_given_function_is_not():
             return float(next_obs[:, 0])
 
     with pytest.warns(MBMPOWarning, match="fails on a batch of steps, so the reward is learned"):
-        assert Run(Private).trained().model.known.reward is None
+        assert Run(Private).fit().model.known.reward is None
     with pytest.raises(TypeError):
         Run(Point, small(reward_fn=Private().reward)).train()
 

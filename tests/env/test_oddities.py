@@ -68,7 +68,7 @@ def test_an_action_without_effect_is_named_and_a_late_one_is_not():
     names = {"action_names": ["loose", "late"]}
     (message,) = check_env(TwoValves, **names, verbose=False).warnings
     with pytest.warns(MBMPOWarning, match="^loose changed neither"):
-        Run(TwoValves, FITTED, **names).fit()
+        Run(TwoValves, FITTED, **names).train()
     assert message.startswith("loose changed neither")
 
 

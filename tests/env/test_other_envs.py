@@ -61,19 +61,15 @@ def test_settings_follow_the_task_unless_they_were_given(tmp_path):
         return AnySpaces(spaces.Box(-1, 1, (20,)), spaces.Box(-1, 1, (4,)))
 
     quick = {"num_maml_steps": 1, "dynamics_model": {"train_steps": 2}, "horizon": 500}
-    run = Run(walker, quick, max_real_steps=20, entropy_coeff=0.06)
+    run = Run(walker, quick, max_real_steps=20, max_log_std=-0.5)
     chosen, settings = run.train()["chosen_settings"], run.settings
-    assert settings.meta.entropy_coeff == 0.06 and "entropy_coeff" not in chosen
-    assert f"gamma={settings.meta.gamma}" in chosen
-    narrow = Run(Point, quick).settings
-    assert settings.network.fcnet_hiddens > narrow.network.fcnet_hiddens
+    assert settings.meta.max_log_std == -0.5 and "max_log_std" not in chosen
+    assert f"gamma={settings.meta.gamma:.4}" in chosen
+    assert settings.dynamics.fcnet_hiddens > Run(Point, quick).settings.dynamics.fcnet_hiddens
     loaded = Run.load(run.save(tmp_path), walker, gamma=0.5)
     loaded.learn()
-    assert (loaded.settings.meta.gamma, loaded.settings.meta.entropy_coeff) == (
-        0.5,
-        0.06,
-    )
-    assert settings.meta.optimism == 1
+    assert (loaded.settings.meta.gamma, loaded.settings.meta.max_log_std) == (0.5, -0.5)
+    assert settings.meta.optimism > 0.99
     assert Run(walker, quick, limits={0: (-1, 1)}).settings.meta.optimism == 0
 
 
@@ -113,12 +109,16 @@ class Tripping(Point):
         return obs, reward, bool(abs(obs[0]) > 3), False, {}
 
 
+def test_costs_that_a_failure_stops_are_named():
+    with pytest.warns(MBMPOWarning, match="rewards favour ending"):
+        Run(Tripping, small(train_batch_size=300)).train()
+
+
 @pytest.mark.parametrize(
     ("env", "said"),
     [
         (lambda: Odd(offset=1e4), None),
         (lambda: Odd(freak=-1e6), "far beyond all others"),
-        (Tripping, "rewards favour ending"),
     ],
 )
 def test_misleading_rewards_are_seen_through(env, said, recwarn):

@@ -63,7 +63,7 @@ def test_a_lerobot_folder_is_read_without_its_descriptions(tmp_path):
 
 
 def test_a_clock_in_microseconds():
-    table = tank(61).assign(Time=7_000_000 + 4_000 * np.arange(61))
+    table = tank(61).assign(Time=7_200_000 + 4_000 * np.arange(61))
     assert new_run().add_data(table, time_unit="us", period=0.012, **TAGS) == 20
 
 
@@ -78,14 +78,15 @@ def test_a_stated_offset_holds_across_a_clock_change(spelling):
     assert read(table.assign(Time=stamps)) == steps_of(table)
 
 
-def test_a_workbooks_second_header_may_bring_a_column(tmp_path):
+def test_a_workbooks_second_header_is_refused_as_in_a_csv_file(tmp_path):
     table, book = tank(), openpyxl.Workbook()
     later = table[30:].assign(Flow=3.0)[["Time", "Flow", "Level", "Pump"]]
     for part in (table[:30], later):
         for row in [part.columns, *part.itertuples(index=False)]:
             book.active.append(list(row))
     book.save(tmp_path / "a.xlsx")
-    assert read(tmp_path / "a.xlsx") == steps_of(table)
+    with pytest.raises(InputError, match="second header"):
+        read(tmp_path / "a.xlsx")
 
 
 def test_an_export_that_grows_adds_only_its_new_steps():
@@ -104,7 +105,10 @@ def test_no_action_is_made_up_after_its_last_row():
 
 def test_two_machines_in_one_export_are_refused_by_the_column_that_tells_them_apart():
     starts = {"north": "2026-12-13 23:30:00", "south": "2026-12-13 23:30:20"}
-    parts = [long_format(tank(start=at)).assign(Site=site) for site, at in starts.items()]
+    parts = [
+        long_format(tank(start=at, seed=ord(site[0]))).assign(Site=site)
+        for site, at in starts.items()
+    ]
     with pytest.raises(InputError, match="Site"):
         read(pd.concat(parts).sort_values("Time"))
 

@@ -70,18 +70,19 @@ def test_members_imagine_noise_where_the_env_has_it():
 
 
 class Fragile(Point):
-    """Breaks down at 2% of its steps, whatever happens."""
+    """Breaks down at 1% of its steps, whatever happens."""
 
     def step(self, action):
         obs, reward, _, truncated, info = super().step(action)
-        return obs, reward, self.np_random.random() < 0.02, truncated, info
+        return obs, reward, self.np_random.random() < 0.01, truncated, info
 
 
 def test_the_chance_of_a_termination_is_not_that_of_the_repeated_rows():
     run = Run(Fragile, small(dynamics={"train_steps": 60}, train_batch_size=3000)).fit()
     starts = run.buffer.states(np.arange(3000), run.window).expand(3, -1, -1)
+    actions = torch.tensor(run.buffer.data.action[:3000]).float().expand(3, -1, -1)
     noise = run.ensemble.noise((3, 3000, 1), torch.Generator().manual_seed(0))
-    paths = run.model.roll_out(torch.arange(3), starts, lambda s, _: 0 * s, 1, noise)
+    paths = run.model.roll_out(torch.arange(3), starts, lambda *_: actions, 1, noise)
     assert paths.terminated.float().mean() == pytest.approx(
         run.buffer.data.terminated.mean(), rel=0.4
     )

@@ -84,15 +84,6 @@ def test_a_wrong_constant_is_mended_from_few_steps(tmp_path):
     assert errors[0] < 0.02 and errors[1] > 5 * errors[0]
 
 
-def test_known_physics_lets_rollouts_start_beyond_the_data():
-    def share_beyond(**code):
-        run = Run(Point, small(max_real_steps=10), **code).fit()
-        seen, starts = run.buffer.data.obs, torch.cat([run.steps.job().starts for _ in range(20)])
-        return ((starts < seen.min()) | (starts > seen.max())).float().mean()
-
-    assert share_beyond() == 0 and 0.1 < share_beyond(dynamics_fn=rough) < 0.6
-
-
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

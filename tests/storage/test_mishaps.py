@@ -5,6 +5,7 @@ import fcntl
 import os
 import signal
 import zipfile
+from unittest import mock
 
 import pyarrow.fs
 import pytest
@@ -14,6 +15,7 @@ from rllib_mbmpo.errors import InputError, TrainingError
 from rllib_mbmpo.storage.archive import FILE_NAME
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 from rllib_mbmpo.storage.locations import folder_for
+from rllib_mbmpo.storage.resuming import latest_state
 from tests.helpers import Run, small
 from tests.storage.test_default_journal import POINT, homeless, rewards, step
 from tests.storage.test_interrupts import full_disk
@@ -81,7 +83,8 @@ def test_a_file_uri_with_a_host_is_refused(tmp_path):
 def test_the_history_of_a_long_run_is_bounded():
     progress = Run(POINT)._run.progress
     for number in range(1, 2_001):
-        progress.remember({"training_iteration": number})
+        progress.iteration = number
+        progress.remember({})
     numbers = [each["training_iteration"] for each in progress.history]
     assert len(numbers) <= 200 and (numbers[0], numbers[-1]) == (1, 2_000)
 
@@ -106,3 +109,23 @@ def test_learning_from_stored_steps_imports_no_env_that_only_the_checkpoint_name
     Run(POINT).trained().save(tmp_path)
     monkeypatch.setattr("tests.toy_envs.Point.__init__", lambda *_: pytest.fail(), raising=False)
     assert Run.load(tmp_path).learn()["training_iteration"] == 2
+
+
+def test_two_saves_that_fail_in_a_row_leave_the_journal_with_its_checkpoint(tmp_path, monkeypatch):
+    run = Run(POINT)
+    run.save(tmp_path)
+    run.collect()
+    with monkeypatch.context() as patch:
+        patch.setattr("os.replace", mock.Mock(side_effect=OSError("The disk is gone.")))
+        for _ in range(2):
+            with pytest.raises(OSError):
+                run.save(tmp_path)
+    assert len(latest_state(tmp_path)[0].transitions()) == len(run.buffer) > 0
+
+
+def test_a_named_journal_stays_in_use_after_a_close_that_found_it_empty(tmp_path):
+    run = Run(POINT, journal=tmp_path)
+    run._persistence.journal.rescue_folder()  # It is claimed, and nothing is written.
+    run.close()
+    run.collect()
+    assert len(latest_state(tmp_path)[0].transitions()) == len(run.buffer) > 0
