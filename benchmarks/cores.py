@@ -26,11 +26,11 @@ def timed(trainer: Trainer, iterations: int) -> dict[str, float]:
     """Returns an iteration's mean seconds, whole and by phase; and its updates."""
     trainer.train()
     loop, sums = trainer._run, Counter[str]()
-    updates = loop.agent.record.updates
+    updates = loop.held.state.agent.record.updates
     for _ in range(iterations):
         result = trainer.train()
         sums.update({"seconds": result["time_this_iter_s"], **result["timers"]})
-    sums["updates"] = loop.agent.record.updates - updates
+    sums["updates"] = loop.held.state.agent.record.updates - updates
     return {name: value / iterations for name, value in sums.items()}
 
 

@@ -25,14 +25,16 @@ from benchmarks.tasks import EVALUATION_SEEDS, TASKS, Act, judge
 
 ROOT = Path(__file__).parent
 SEEDS = "0,1,2,3,4"
-# "mbmpo" is pure defaults and the plain env. "mbmpo-tuned" reads the task's tuned example.
+# "mbmpo" is pure defaults and the plain env. Those in `EXAMPLES` read a tuned example.
 VARIANTS: dict[str, dict[str, Any]] = {
     "mbmpo": {},
     "mbmpo-tuned": {},
+    "mbmpo-2023": {},
     "mbmpo-gpu": {"num_gpus": 1},
     "mbmpo-history": {"history_length": 4},
     "mbmpo-lstm": {"model": {"use_lstm": True, "lstm_use_prev_action": True}},
 }
+EXAMPLES = {"mbmpo-tuned": "{}-mbmpo.yaml", "mbmpo-2023": "{}-2023-mbmpo.yaml"}
 
 
 def acting(trainer: Any, unit: str = "") -> Callable[[], Act]:
@@ -52,8 +54,10 @@ def mbmpo(method: str, task: str, seed: int, cores: int, cap: int | None) -> Pro
     from rllib_mbmpo.cli.experiments import read_experiments
 
     settings = {"env": TASKS[task].make, **VARIANTS[method]}
-    if method == "mbmpo-tuned":
-        (example,) = read_experiments(ROOT.parent / "tuned_examples" / f"{task}-mbmpo.yaml")
+    if method in EXAMPLES:
+        (example,) = read_experiments(
+            ROOT.parent / "tuned_examples" / EXAMPLES[method].format(task)
+        )
         settings |= example.config | {"env": example.env, "evaluation_interval": None}
     settings |= {"max_real_steps": cap, "num_cpus_for_main_process": cores, "seed": seed}
     steps = 0

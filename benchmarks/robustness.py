@@ -47,13 +47,11 @@ def run(bias: float, method: str, seed: int) -> list[dict[str, float]]:
     """Returns one learning curve."""
     task, rows, seconds = TASKS["pendulum"], [], 0.0
     trainer = Trainer(task.make, seed=seed, **METHODS[method])
-    ensemble, generator = (
-        trainer._run.held.state.dynamics.ensemble,
-        torch.Generator().manual_seed(seed),
-    )
-    ensemble.__class__ = Biased
+    generator = torch.Generator().manual_seed(seed)
     torch.manual_seed(seed)
     for _ in range(ITERATIONS):
+        ensemble = trainer._run.held.state.dynamics.ensemble
+        ensemble.__class__ = Biased
         shape = (ensemble.size, 1, ensemble.network.sizes[-1])
         ensemble.bias = bias * torch.rand(shape, generator=generator)
         ensemble.bias[..., ensemble.num_quantities :] = 0.0

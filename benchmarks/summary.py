@@ -95,8 +95,8 @@ def main() -> None:
         if curves.keys() & PEERS:
             shown = {method: curves[method] for method in PLOTTED if method in curves}
             plot(task, shown, ROOT / "results" / f"{task}.png")
-    larger = (tables.suite, tables.gymnasium, tables.setbacks, tables.equal_time, tables.two_cores)
-    for table in (*larger, tables.ablation, tables.fleets):
+    larger = (tables.suite, tables.gymnasium, tables.setbacks, tables.equal_time)
+    for table in (*larger, tables.fleets):
         print(f"\n{table()}")
 
 

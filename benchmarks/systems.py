@@ -44,7 +44,7 @@ def _config(**settings: Any) -> MBMPOConfig:
 def _random_steps(episodes: int, seed: int = 0) -> tuple[Transitions, Any]:
     loop = Trainer("Pendulum-v1", seed=5000 + seed, train_batch_size=200 * episodes)._run
     list(loop.collect())
-    return loop.buffer.data, loop.runners.simulator
+    return loop.held.buffer().data, loop.runners.simulator
 
 
 def parallel_sampling() -> None:
@@ -126,14 +126,14 @@ def _iterate_with(copies: int, seed: int) -> tuple[float, int]:
     """Returns the median of three iterations' seconds, and the most resident bytes after one."""
     work = {"num_maml_steps": 30, "dynamics_model": {"train_steps": 300}}  # Never cut short.
     (steps, _), trainer = _random_steps(10), Trainer("Pendulum-v1", seed=seed, **work)
-    agent, times, beside = trainer._run.agent, [], []
-    agent.ledger.dataset.extend(Transitions.join([steps] * copies))
+    held, times, beside = trainer._run.held, [], []
+    held.ledger.dataset.extend(Transitions.join([steps] * copies))
     trainer.train()  # The first one also scores the members on all that is new.
     for _ in range(3):
         start = time.process_time()
         trainer.train()
         times.append(time.process_time() - start)
-        stored = sum(array.nbytes for array in vars(agent.buffer.data).values())
+        stored = sum(array.nbytes for array in vars(held.buffer().data).values())
         beside.append(psutil.Process().memory_info().rss - stored)
     return median(times), max(beside)
 

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from benchmarks.ablation import EFFORTS, NAMES
 from benchmarks.cases import RESULTS
 from benchmarks.fleets import FAMILIES
 from benchmarks.tasks import BRO
@@ -76,14 +75,6 @@ def gymnasium() -> str:
     return markdown(("Task", "Return, by seed", "Mean", "CPU minutes"), *rows)
 
 
-def two_cores() -> str:
-    """Holds the returns of the runs on two cores against those on one."""
-    label = "mbmpo-2-cores"
-    tasks = [task for task in (*GYMNASIUM, *BRO) if _curves(task, label)]
-    rows = ((task, *_ends(task)[:2], *_ends(task, label)[:2]) for task in tasks)
-    return markdown(("Task", "One core, by seed", "Mean", "Two cores, by seed", "Mean"), *rows)
-
-
 def equal_time() -> str:
     """Gives each run's return, with its real steps, after 1, 3 and 10 CPU minutes."""
     rows = (
@@ -112,16 +103,6 @@ def setbacks() -> str:
 def _cases(name: str) -> dict[str, pd.DataFrame]:
     rows = pd.DataFrame(map(json.loads, (RESULTS / f"{name}.jsonl").read_text().splitlines()))
     return {str(case): own.dropna(axis=1) for case, own in rows.groupby("case", sort=False)}
-
-
-def ablation() -> str:
-    """Gives each case's mean return over its seeds, early on and, for the efforts, later."""
-    cases, tables = _cases("ablation"), []
-    for stop, shown in enumerate([cases, [case for case in EFFORTS if case in cases]]):
-        means = {c: [cases[c][task].str[stop].mean() for task in NAMES] for c in shown}
-        rows = ((c, *each, np.mean(each), cases[c]["minutes"].mean()) for c, each in means.items())
-        tables.append(markdown(("Case", *NAMES, "Mean", "CPU minutes of the whole case"), *rows))
-    return "\n\n".join(tables)
 
 
 def fleets() -> str:

@@ -73,11 +73,11 @@ def kill_and_recover(folder: Path, seed: int) -> dict[str, Any]:
             warnings.simplefilter("always")
             Trainer(ENV).close()
             named = re.findall(r"Trainer\.load\('(.*?)'\)", " ".join(str(w.message) for w in said))
-            agent = Trainer.load(folder / "saved" if has_save else named[0])._run.agent
+            held = Trainer.load(folder / "saved" if has_save else named[0])._run.held
     finally:
         os.environ.clear()
         os.environ.update(before)
-    numbers = agent.buffer.data.reward
+    numbers = held.buffer().data.reward
     return {
         "seed": seed,
         "name": name,

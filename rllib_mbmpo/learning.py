@@ -144,10 +144,8 @@ class Round:
             )
             self._settings = chosen(settings, dynamics.shapes, facts)
             self._metrics = Metrics(self._settings, identified, seconds=seconds)
-            self._buffer, is_rebuilt = (
-                dynamics.view(ledger),
-                dynamics.shapes != state.dynamics.shapes,
-            )
+            self._buffer = dynamics.view(ledger)
+            is_rebuilt = dynamics.shapes != state.dynamics.shapes
             if has_passed(dynamics.ensemble, self._buffer, dynamics.findings.stale_rows):
                 dynamics.findings.stale_rows = 0
             if is_rebuilt:
@@ -165,10 +163,8 @@ class Round:
             if dynamics.ensemble.dynamics_fn and not agent.record.updates:
                 effort = PHYSICS_EFFORT * settings.effort
             self._model = self._learned_model()
-        self._former, self._is_first = (
-            agent.policy.weights.detach().clone(),
-            not agent.record.updates,
-        )
+        self._former = agent.policy.weights.detach().clone()
+        self._is_first = not agent.record.updates
         agent.policy.weights.detach().copy_(agent.learning)
         meta, tasks = self._settings.meta, self._state.task_units(ledger, settings)
         self.num_steps = math.ceil(effort * meta.num_maml_steps)

@@ -148,10 +148,8 @@ class Holdings:
 
     def values(self) -> Settings:
         """Returns the settings with the values of the last round."""
-        found, widths = (
-            self.state.dynamics.findings,
-            (len(self.obs.columns), len(self.action.columns)),
-        )
+        found = self.state.dynamics.findings
+        widths = (len(self.obs.columns), len(self.action.columns))
         facts = Facts(*widths, found.episode_limit or LONGEST_EPISODE, found.fitted_rows)
         return chosen(self.settings, self.state.dynamics.shapes, facts)
 

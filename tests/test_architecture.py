@@ -2,6 +2,7 @@ import ast
 import graphlib
 import re
 
+from rllib_mbmpo.config.options import DECLARED
 from tests.helpers import ROOT, python
 
 PACKAGE = ROOT / "rllib_mbmpo"
@@ -60,3 +61,23 @@ def test_private_parts_of_ray_and_the_stack_are_left_alone():
         assert not re.search(r"currentframe|_getframe|inspect\.stack", text), path
         if path.name != "ray_hooks.py":
             assert not re.search(r"\bray(\.\w+)*\._|from ray\S* import .*\b_", text), path
+
+
+def test_the_learner_keeps_to_its_lines_and_the_config_to_its_settings():
+    sources = [
+        p.read_text()
+        for name in ("nets", "model", "algorithm")
+        for p in (PACKAGE / name).glob("*.py")
+    ]
+    assignments = [
+        node for text in sources for node in ast.parse(text).body if isinstance(node, ast.Assign)
+    ]
+    numeric = [
+        name
+        for node in assignments
+        if any(type(getattr(part, "value", None)) in (int, float) for part in ast.walk(node.value))
+        for name in ast.walk(node.targets[0])
+        if isinstance(name, ast.Name)
+    ]
+    assert sum(text.count("\n") for text in sources) <= 4_500
+    assert len(DECLARED) <= 88

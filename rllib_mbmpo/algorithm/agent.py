@@ -105,12 +105,10 @@ class Agent(nn.Module):
 
 def check_memory(window: Window, settings: Settings) -> None:
     """Refuses sizes whose networks, or whose activations in one meta-step, would pass the limit."""
-    meta, network, dynamics, tasks = (
-        settings.meta,
-        settings.network,
-        settings.dynamics,
-        settings.task_count,
-    )
+    meta = settings.meta
+    network = settings.network
+    dynamics = settings.dynamics
+    tasks = settings.task_count
     features = num_features(window.columns + window.action)
     width = 4 * features + max(dynamics.fcnet_hiddens, default=0) + 2 * sum(network.fcnet_hiddens)
     width += 8 * network.lstm_cell_size * (window.length - 1) * network.use_lstm

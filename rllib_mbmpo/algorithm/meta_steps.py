@@ -16,7 +16,6 @@ from rllib_mbmpo.algorithm.update import minibatches, step_critic, step_policy
 from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.errors import TrainingError, warn
-from rllib_mbmpo.nets.optimisers import Snapshot
 
 MAX_FAILED_UPDATES = 10
 INNER_ROLLOUTS = 6  # Of each task, on which the next inner step is taken.
@@ -60,7 +59,8 @@ class MetaSteps:
         agent, after, meta = self._agent, sampled.batch, self._settings.meta
         policy, record, loss = agent.policy, agent.record, self._settings.policy_loss or policy_loss
         meta = replace(meta, lr=meta.lr * min(1.0, 2 * (1 - self.done / self.count)))
-        self.done, self._last, snapshot = self.done + 1, sampled, Snapshot(agent)
+        self.done, self._last, present = self.done + 1, sampled, agent.state_dict()
+        former = {name: tensor.clone() for name, tensor in present.items()}
         record.imagined_steps += int(after.mask.sum())
         agent.critic.rescale(after.value_targets[after.mask > 0])
         batches = minibatches(
@@ -73,8 +73,8 @@ class MetaSteps:
         before = after.map(lambda column: column[:, : INNER_ROLLOUTS * meta.rollout_length].clone())
         context = adapt(policy, policy.weights, before, meta)
         agent.adapted.copy_(policy.with_context(policy.weights.detach(), context))
-        if not snapshot.still_finite():
-            snapshot.restore()
+        if sum(tensor.mul(0).sum() for tensor in present.values()) != 0:  # Quicker than `isfinite`.
+            agent.load_state_dict(former)
             self._count_failure(after)
             return {}
         record.updates, record.failed_updates_in_a_row = record.updates + 1, 0

@@ -124,12 +124,8 @@ class Policy(nn.Module):
             summary = lstm_summary(weights.lstm[0], inputs)
             newest, rest = features[..., : self.obs_width], features[..., self.history_features :]
             seen = torch.cat([newest, summary, rest], dim=-1)
-        return self.masked(self.network(weights.layers, seen), features)
-
-    def masked(self, outputs: Tensor, features: Tensor) -> Tensor:
-        """Rules out, in the network's `outputs`, the classes that the states' masks forbid."""
         forbidden = features[..., self._forbidden] if self._forbidden else None
-        return self.head.masked(outputs, forbidden)
+        return self.head.masked(self.network(weights.layers, seen), forbidden)
 
     def forward(
         self, state: Tensor, noise: Tensor | None = None, weights: PolicyWeights | None = None

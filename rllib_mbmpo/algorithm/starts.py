@@ -36,12 +36,10 @@ class Starts:
     ) -> None:
         """`tasks` has the regimes that each task stands for, which are none outside a fleet."""
         self._onward_share = ONWARD_SHARE * (1 - doubt)
-        self._buffer, self._window, self._settings, self._tasks = (
-            buffer,
-            window,
-            settings,
-            len(tasks),
-        )
+        self._buffer = buffer
+        self._window = window
+        self._settings = settings
+        self._tasks = len(tasks)
         recent = buffer.data.reward[-MAX_WORKING_ROWS:]
         self._rewarded_rows = np.flatnonzero(rare_rewards(recent)) + len(buffer) - len(recent)
         self._unit_rows = [np.flatnonzero(np.isin(buffer.row_regimes, own)) for own in tasks if own]

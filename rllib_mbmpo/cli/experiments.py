@@ -90,10 +90,8 @@ def _checked(given: str, key: str, value: Any) -> Any:
     ):
         return value
     if key in LEAST:
-        is_right, wanted = (
-            type(value) is int and value >= LEAST[key],
-            f"a whole number from {LEAST[key]}",
-        )
+        is_right = type(value) is int and value >= LEAST[key]
+        wanted = f"a whole number from {LEAST[key]}"
     elif key == "checkpoint_at_end":
         is_right, wanted = isinstance(value, bool), "true or false"
     else:

@@ -79,10 +79,8 @@ def report(
         )
         checkpoint = Checkpoint.read(folder)
         code = labelled_code(code_of(dynamics_fn, model, dynamics_model), checkpoint)
-        held, env_name = (
-            checkpoint.holdings_with(code, "rllib report"),
-            checkpoint.description["env_name"],
-        )
+        held = checkpoint.holdings_with(code, "rllib report")
+        env_name = checkpoint.description["env_name"]
         page = render(held, checkpoint.progress, env_name, "/".join(names[-2:]))
         file.write_text(page, encoding="utf-8")
     print(f"Wrote {output}.")

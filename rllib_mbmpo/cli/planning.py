@@ -61,10 +61,8 @@ def plan(experiment: Experiment, resume: bool) -> list[TrialPlan]:
     if restore and is_ours:
         start, resumed = latest_state(restore)
         if resumed is None or not resumed.segment.files:
-            restore, start = (
-                Path(resumed.location) if resumed else run_folders.find_checkpoint(restore),
-                None,
-            )
+            restore = Path(resumed.location) if resumed else run_folders.find_checkpoint(restore)
+            start = None
     elif restore and not restore.exists():
         raise InputError(f"The checkpoint {restore} does not exist.")
 

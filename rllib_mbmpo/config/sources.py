@@ -121,10 +121,8 @@ def _checked(key: str, value: Any) -> Any:
         )
         fits = bool(names) and all(isinstance(name, str | int) for name in names)
         is_list = key in ("obs", "action", "time")
-        wanted, fits = (
-            "a column's name" + ", or a list of them" * is_list,
-            fits and (is_list or len(names) == 1),
-        )
+        wanted = "a column's name" + ", or a list of them" * is_list
+        fits = fits and (is_list or len(names) == 1)
         if fits:
             return tuple(map(str, names))
     if not fits:

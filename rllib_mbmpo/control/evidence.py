@@ -132,10 +132,8 @@ def replay_errors(
         return head.limited(wanted, None)
 
     members, starts = torch.arange(size, device=device), states[:, 0].expand(size, -1, -1)
-    noise, errors = (
-        model.ensemble.noise((size, len(rows), length), torch_generator(seed)).to(device),
-        [],
-    )
+    noise = model.ensemble.noise((size, len(rows), length), torch_generator(seed)).to(device)
+    errors = []
     for act in (as_it_was, corrected):
         paths, noisy = (
             model.roll_out(members, starts, act, length, each, exogenous=exogenous)

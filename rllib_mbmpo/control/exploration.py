@@ -108,10 +108,8 @@ class Shielded:
 
     def __call__(self, state: Tensor, offset: Tensor | float, step: int) -> Tensor:
         """Checks each action before it leaves."""
-        action, careful = (
-            self._exploring(state, offset, step),
-            partial(self._careful, offset=offset),
-        )
+        action = self._exploring(state, offset, step)
+        careful = partial(self._careful, offset=offset)
         if is_safe(self._model, state, action, careful):
             return action
         return safest(self._model, self._head, state, careful(state), careful)

@@ -17,8 +17,9 @@ from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.data.spaces import FlatSpace, unusable_entry
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.model import bands
-from rllib_mbmpo.model.filtering import SETTLING_STEPS
+from rllib_mbmpo.model.filtering import corrected
 from rllib_mbmpo.model.learned_model import LearnedModel
+from rllib_mbmpo.model.segments import SEGMENT_STEPS
 from rllib_mbmpo.nets.modes import own_torch_modes
 
 MAX_STEPS_AHEAD = 10_000
@@ -208,11 +209,11 @@ class LoadedModel:
                 f"past has {seen.shape[1]} observation(s) and {taken.shape[1]} action(s). Give each "
                 "earlier observation, without obs itself, and the action that was taken there."
             )
-        kept = max(window.length - 1, SETTLING_STEPS)
+        kept = max(window.length - 1, SEGMENT_STEPS)
         seen, taken = torch.cat([seen[:, -kept:], latest[:, None]], dim=1), taken[:, -kept:]
         state = window.with_code(window.start(seen[:, 0]), self._code)
         for action, reading in zip(taken.unbind(1), seen[:, 1:].unbind(1), strict=True):
-            state = self._model.corrected(state, action, reading)
+            state = corrected(self._model.ensemble, state, action, reading)
         return state
 
     def as_env(self) -> LearnedEnv:

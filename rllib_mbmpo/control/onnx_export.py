@@ -27,11 +27,9 @@ class _Graph(nn.Module):
 
     def __init__(self, source: Controller | Guard, obs: FlatSpace, action: FlatSpace) -> None:
         super().__init__()
-        self.guard, self.obs, self.action = (
-            source if isinstance(source, Guard) else None,
-            obs,
-            action,
-        )
+        self.guard = source if isinstance(source, Guard) else None
+        self.obs = obs
+        self.action = action
         self.controller = source.controller if isinstance(source, Guard) else source
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
@@ -83,12 +81,10 @@ def export_onnx(
     """Writes the deterministic policy, and returns the names of its inputs and outputs."""
     require("onnxscript", "export", "Writing ONNX")
     graph = _Graph(source, obs, action).eval()
-    controller, guard, inputs, outputs = (
-        graph.controller,
-        graph.guard,
-        _ports(obs),
-        list(_ports(action)),
-    )
+    controller = graph.controller
+    guard = graph.guard
+    inputs = _ports(obs)
+    outputs = list(_ports(action))
     if controller.memory_width:
         inputs["state"] = torch.zeros(
             2, controller.memory_width + (guard.hold_width if guard else 0)

@@ -148,11 +148,9 @@ class Tracker(nn.Module):
             response = reached[:, entry] / step
             gain = response[RESPONSE_STEPS // 2 :].mean().clamp(min=LEAST_GAIN)
             time = (1 - response / gain).abs().sum().clamp(LEAST_TIME, RESPONSE_STEPS) + 1
-            self.rate[k], self.gain[k], self.reach[k] = (
-                1 / (PATIENCE * time),
-                LOOP_GAIN / (gain * time),
-                REACH * stds[entry],
-            )
+            self.rate[k] = 1 / (PATIENCE * time)
+            self.gain[k] = LOOP_GAIN / (gain * time)
+            self.reach[k] = REACH * stds[entry]
             self.moves[k] = F.normalize(
                 taken.mean(0) / torch.where(spans < UNLIMITED, spans, 1.0), p=1, dim=0
             )

@@ -32,11 +32,9 @@ def _shown_entries(held: Holdings, most: int) -> list[int]:
 
 def step_responses(held: Holdings) -> Figure:
     """A row per action, and a panel per observed entry."""
-    model, buffer, window = (
-        LearnedModel(held.state.dynamics.ensemble),
-        held.buffer(),
-        held.state.window,
-    )
+    model = LearnedModel(held.state.dynamics.ensemble)
+    buffer = held.buffer()
+    window = held.state.window
     rows = evenly(np.arange(held.ledger.monitor.drift_row, len(buffer)), 5_000)
     steps = np.hstack([buffer.data.obs[rows], buffer.data.action[rows]])
     typical = rows[[np.square((steps - steps.mean(0)) / (steps.std(0) + 1e-12)).sum(1).argmin()]]
@@ -52,10 +50,8 @@ def step_responses(held: Holdings) -> Figure:
         model, buffer, held.state.dynamics.calibration, held.settings.dynamics.valid_split_ratio
     )
     low, high = bands.band(model, predicted, residuals, bands.LEVEL)
-    figure, ahead = (
-        Figure(figsize=(12.0, 0.5 + 2.4 * len(columns)), layout="constrained"),
-        range(1, STEPS + 1),
-    )
+    figure = Figure(figsize=(12.0, 0.5 + 2.4 * len(columns)), layout="constrained")
+    ahead = range(1, STEPS + 1)
     for index, line in enumerate(figure.subplots(len(columns), len(entries), squeeze=False)):
         move = (plans[index, -1, index] - plans[index, 0, index]).item()
         for entry, axes in zip(entries, map(styled, line), strict=True):

@@ -62,10 +62,8 @@ class Collector:
                 self.paused_at = position.step
                 yield 1.0
                 every, learned_at = held.values().learn_every, len(dataset)
-                left, last = (
-                    int(min(horizon - position.step, held.budget)),
-                    position.driver.controller,
-                )
+                left = int(min(horizon - position.step, held.budget))
+                last = position.driver.controller
                 baseline = last.rule.baseline if last and isinstance(last.rule, Blending) else None
                 controller = held.state.explorer(
                     held.ledger, held.settings, job.number, job.unit, baseline

@@ -121,10 +121,8 @@ def disagreements(
             )
     if termination:
         ended = termination.on_rows(real.next_obs)
-        early, missed = (
-            (ended & ~real.terminated).sum(),
-            (~ended & real.terminated & ~real.is_unfinished).sum(),
-        )
+        early = (ended & ~real.terminated).sum()
+        missed = (~ended & real.terminated & ~real.is_unfinished).sum()
         if early or missed:
             found.append(
                 f"{termination.name} disagrees with step() on {early + missed} of {len(real)} real "

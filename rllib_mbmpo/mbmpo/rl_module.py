@@ -51,10 +51,8 @@ class MBMPOModule(TorchRLModule):
         """Builds the network. On the learner, the run's own takes its place."""
         shapes = self.model_config["settings"]
         settings = parse({"mask_actions": False} | shapes | {"model": shapes["network"]})
-        obs, action = (
-            FlatSpace(self.observation_space, "obs"),
-            FlatSpace(self.action_space, "action"),
-        )
+        obs = FlatSpace(self.observation_space, "obs")
+        action = FlatSpace(self.action_space, "action")
         window = Window.of(obs.columns, action.columns, with_indices(settings, obs, action))
         self.policy = Policy(
             window, settings.network, torch.Generator(), shapes["network"].get("layer_norm", False)

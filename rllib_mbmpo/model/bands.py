@@ -15,7 +15,7 @@ from rllib_mbmpo.model.learned_model import LearnedModel
 LEVEL = 0.9
 STEPS_AHEAD = (1, 3, 10, 30)
 KEPT_STARTS = 600
-MIN_RESIDUALS, MOST_OVERLAP = 8, 8
+MIN_RESIDUALS = 8
 NOISY_PATHS = 6  # Per member.
 MAX_PATH_STEPS = 400_000  # Rolled out at once.
 NOVEL_ERROR = 0.02  # In stds of one step's change, for each std beyond the data.
@@ -126,7 +126,7 @@ def _widths(residuals: np.ndarray, level: float, length: int) -> np.ndarray:
         known = column[column[:, 0] != UNKNOWN]
         if len(known) >= MIN_RESIDUALS:
             # Forecasts from neighbouring starts share most of their steps, and count as one.
-            count = max(len(known) / min(ahead, MOST_OVERLAP), MIN_RESIDUALS)
+            count = max(len(known) / min(ahead, MIN_RESIDUALS), MIN_RESIDUALS)
             # Past the highest level that so many residuals can show, the width grows as a normal's does.
             shown = min(level, count / (count + 1))
             growth = normal / torch.special.ndtri(torch.tensor((1 + shown) / 2)).item()

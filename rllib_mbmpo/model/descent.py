@@ -14,50 +14,10 @@ from torch import Tensor
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.loss import ModelLoss
-from rllib_mbmpo.nets.networks import Layers
+from rllib_mbmpo.model.segments import Segments, SingleSteps
 from rllib_mbmpo.nets.optimisers import Adam, Learned, minimise
 
 CODE_LR, CODE_DECAY = 0.06, 0.05
-
-
-class Evaluated(NamedTuple):
-    """K members' raw outputs and targets on a batch, [K, N, ...], and each step's weight, [K, N]."""
-
-    outputs: Tensor
-    targets: Tensor
-    weights: Tensor | float
-
-
-class TrainingSet(Protocol):
-    """Numbered examples, on the ensemble's device."""
-
-    def evaluate(
-        self, ensemble: Ensemble, members: Layers, picks: Tensor, codes: Tensor | None
-    ) -> Evaluated:
-        """Runs each of K members on its own `picks` [K, B]. A member's weights add up to 1."""
-
-
-class SingleSteps(NamedTuple):
-    """Encoded inputs [N, I] and their targets [N, D].
-
-    `unfinished` [N] marks the steps that teach only their reward and termination, if there are any.
-    """
-
-    inputs: Tensor
-    targets: Tensor
-    unfinished: Tensor | None = None
-
-    def evaluate(
-        self, ensemble: Ensemble, members: Layers, picks: Tensor, codes: Tensor | None
-    ) -> Evaluated:
-        """See `TrainingSet`."""
-        outputs = ensemble.raw_outputs(members, torch.embedding(self.inputs, picks))
-        if self.unfinished is not None:
-            is_dynamics = torch.ones_like(outputs[0, 0], dtype=torch.bool)
-            is_dynamics[[ensemble.num_quantities, -1]] = False
-            is_unknown = self.unfinished[picks, None] & is_dynamics
-            outputs = torch.where(is_unknown, outputs.detach(), outputs)
-        return Evaluated(outputs, torch.embedding(self.targets, picks), 1 / picks.shape[1])
 
 
 class Fitted(NamedTuple):
@@ -99,7 +59,7 @@ class FitJob:
     ensemble: Ensemble
     weights: Tensor
     optimiser: Adam
-    data: TrainingSet
+    data: SingleSteps | Segments
     picks: Tensor
     loss: ModelLoss
     lr: float

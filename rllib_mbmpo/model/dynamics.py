@@ -26,12 +26,13 @@ from rllib_mbmpo.model.descent import Learners
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS, FitReport, fit, gather
 from rllib_mbmpo.model.loss import model_loss
+from rllib_mbmpo.model.regression import MIN_ROWS
 from rllib_mbmpo.model.rewards import TerminalRewards
 from rllib_mbmpo.model.units import Identifier
 from rllib_mbmpo.nets.optimisers import PreconditionedAdam
 
 MAX_FAILED_FITS = 3
-FIRST_CODE_STD, IDENTIFYING_ROWS = 0.05, 200
+FIRST_CODE_STD = 0.05
 
 
 @dataclass(slots=True)
@@ -137,11 +138,9 @@ def fitted(
         new = deepcopy(old)
         if settings.is_fleet:
             _identify_new_units(new, new.view(ledger), rng)
-        found, buffer, codes = (
-            new.findings,
-            new.view(ledger),
-            new.codes if settings.is_fleet else None,
-        )
+        found = new.findings
+        buffer = new.view(ledger)
+        codes = new.codes if settings.is_fleet else None
         loss = settings.model_loss or model_loss
         report = fit(
             new.ensemble, new.optimiser, buffer, own, rng, found.stale_rows, learners, codes, loss
@@ -167,11 +166,11 @@ def _identify_new_units(dynamics: Dynamics, buffer: ReplayBuffer, rng: np.random
     )
     can_tell = len(known) > 1 and ensemble.usual_errors.any()
     for index, code in enumerate(codes if can_tell else (), start=len(known)):
-        if len(rows := np.flatnonzero(buffer.row_regimes == index)[-IDENTIFYING_ROWS:]):
+        if len(rows := np.flatnonzero(buffer.row_regimes == index)[-2 * MIN_ROWS :]):
             best, is_unlike = Identifier(ensemble, known).best_for(gather(buffer, rows, ensemble))
             code.add_(best)
             name = regimes[index].unit
-            is_settled = dynamics.findings.fitted_rows >= 2 * IDENTIFYING_ROWS
+            is_settled = dynamics.findings.fitted_rows >= 4 * MIN_ROWS
             if is_unlike and is_settled and name not in dict(regimes[:index]):
                 dynamics.findings.unlike_units.append(name)
                 warn(f"The unit {name!r} is unlike the fleet, so it may need more steps.")

@@ -20,10 +20,9 @@ from rllib_mbmpo.data.columns import num_features
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.ensemble import Ensemble
-from rllib_mbmpo.model.regression import MIN_ROWS, ROWS_PER_FEATURE, residuals
+from rllib_mbmpo.model.regression import MAX_ROWS, MIN_ROWS, ROWS_PER_FEATURE, residuals
+from rllib_mbmpo.model.segments import SEGMENT_STEPS
 
-SETTLING_STEPS = 10
-NOISE_ROWS = 2_000
 # White noise on a reading makes one step's error the opposite of the next one's, with a correlation
 # of down to -0.5. A model's own faults make it positive.
 NOISY_CORRELATION = -0.2
@@ -32,17 +31,24 @@ LEAST_NOISE = 0.08  # Of the entry's std. For less, so low a gain does more harm
 
 
 @torch.no_grad()
-def estimates(ensemble: Ensemble, buffer: ReplayBuffer, rows: np.ndarray, gain: Tensor) -> Tensor:
+def corrected(ensemble: Ensemble, state: Tensor, action: Tensor, reading: Tensor) -> Tensor:
+    """Returns the state [N, S] after a real step that led to `reading` [N, O]."""
+    outputs = ensemble.outputs_of_all(state, action)
+    estimate = ensemble.mean_obs(ensemble.next_obs(outputs, state)).lerp(reading, ensemble.gain)
+    reward = ensemble.reward(ensemble.outcome_part(outputs)).mean(0)
+    return ensemble.window.shift(state, action, reward, estimate)
+
+
+def estimates(ensemble: Ensemble, buffer: ReplayBuffer, rows: np.ndarray) -> Tensor:
     """Returns the state at each of `rows`, [N, S], after filtering its episode's last steps."""
-    if gain.eq(1).all():
+    if (gain := ensemble.gain).eq(1).all():
         return buffer.states(rows, ensemble.window).to(gain.device)
-    window, past = ensemble.window, buffer.behind(rows, SETTLING_STEPS)
+    window, past = ensemble.window, buffer.behind(rows, SEGMENT_STEPS)
     estimate = buffer.states(past[0][0], window).to(gain.device)
     for earlier, exists in past:
         step = buffer.stored.steps[earlier]
         action, reading = (as_float(x).to(gain.device) for x in (step.action, step.next_obs))
-        settled = ensemble.mean_next_obs(estimate, action).lerp(reading, gain)
-        updated = window.shift(estimate, action, action[:, 0], settled)
+        updated = corrected(ensemble, estimate, action, reading)
         has_begun = torch.from_numpy(exists).to(gain.device)
         estimate = torch.where(has_begun[:, None], updated, estimate)
     return estimate
@@ -53,7 +59,7 @@ def sensor_gain(window: Window, buffer: ReplayBuffer) -> Tensor:
 
     The members' own errors would not do: they can learn the noise by heart.
     """
-    steps, plain = buffer.recent(NOISE_ROWS), torch.ones(len(window.obs))
+    steps, plain = buffer.recent(MAX_ROWS), torch.ones(len(window.obs))
     goes_on = torch.from_numpy(~(steps.terminated | steps.truncated)[:-1])
     columns = window.obs + window.action
     least_rows = max(MIN_ROWS, ROWS_PER_FEATURE * num_features(columns))

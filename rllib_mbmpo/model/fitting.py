@@ -11,16 +11,16 @@ from rllib_mbmpo.config.settings import DynamicsSettings
 from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.seeds import torch_generator
-from rllib_mbmpo.model.descent import FitJob, Learners, SingleSteps, TrainingSet
+from rllib_mbmpo.model.descent import FitJob, Learners
 from rllib_mbmpo.model.ensemble import Ensemble, Examples
 from rllib_mbmpo.model.filtering import estimates, sensor_gain
 from rllib_mbmpo.model.loss import ModelLoss, model_loss
+from rllib_mbmpo.model.regression import MAX_ROWS
 from rllib_mbmpo.model.rewards import rare_rewards, reward_bounds, terminal_jumps
-from rllib_mbmpo.model.segments import SEGMENT_STEPS, Segments
+from rllib_mbmpo.model.segments import SEGMENT_STEPS, Segments, SingleSteps
 from rllib_mbmpo.nets.optimisers import Adam
 
 MAX_WORKING_ROWS = 50_000
-MAX_SCORED_ROWS = 2_000
 RARE_SHARE, MOST_REPEATS = 0.04, 10
 STALE_SHARE = 0.1
 LEFT_OUT_SHARE = 0.1  # Each member skips another such part of the data, so that they differ.
@@ -74,7 +74,7 @@ def split_rows(
         rows if len(rows) <= MAX_WORKING_ROWS else rng.choice(rows, MAX_WORKING_ROWS)
     )
     held_out = buffer.held_out(rows, ratio)
-    return rows[~held_out], rng.permutation(rows[held_out])[:MAX_SCORED_ROWS]
+    return rows[~held_out], rng.permutation(rows[held_out])[:MAX_ROWS]
 
 
 def with_rare_steps(buffer: ReplayBuffer, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -93,7 +93,7 @@ def with_rare_steps(buffer: ReplayBuffer, rows: np.ndarray, rng: np.random.Gener
 def gather(buffer: ReplayBuffer, rows: np.ndarray, ensemble: Ensemble) -> Examples:
     """Reads `rows` as tensors on the ensemble's device, with the states that it works on."""
     steps = buffer.completed(rows, ensemble.window)
-    states = estimates(ensemble, buffer, rows, ensemble.gain)
+    states = estimates(ensemble, buffer, rows)
     values = map(as_float, (steps.action, ensemble.learned_rewards(steps), steps.next_obs))
     tensors = (*values, torch.from_numpy(steps.terminated))
     return Examples(states, *(tensor.to(states.device) for tensor in tensors))
@@ -163,7 +163,7 @@ def fit(
     length = SEGMENT_STEPS if noisy_share or ensemble.window.length > 1 else 1
     if length > 1 or codes is not None:
         batch_size = math.ceil(batch_size / min(length, EXAMPLES_PER_SEGMENT))
-        data: TrainingSet = Segments.of(
+        data: SingleSteps | Segments = Segments.of(
             buffer, train_rows, settings.valid_split_ratio, ensemble, length
         )
     else:
@@ -188,7 +188,7 @@ def fit(
         factor = max(1.0, repeated / max(plain, 1 / len(buffer)))
         ensemble.termination_scale.copy_(torch.tensor([1.0, -math.log(factor)]))
 
-    checked = validation_rows if len(validation_rows) else train_rows[:MAX_SCORED_ROWS]
+    checked = validation_rows if len(validation_rows) else train_rows[:MAX_ROWS]
     examples = gather(buffer, checked, ensemble)
     return _report(ensemble, examples, last_loss.item() / ensemble.size, len(validation_rows))
 

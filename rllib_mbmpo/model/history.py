@@ -15,24 +15,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_mbmpo.data.buffer import ReplayBuffer
+from rllib_mbmpo.data.buffer import BLOCK, ReplayBuffer
 from rllib_mbmpo.data.columns import num_features
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.responses import responses
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.filtering import estimates
-from rllib_mbmpo.model.regression import random_features, ridge
+from rllib_mbmpo.model.regression import CLEARLY, MAX_ROWS, MIN_ROWS, random_features, ridge
 from rllib_mbmpo.nets.encoder import Encoder
 
 LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 48)
 STEPS_AHEAD = 6
-MOST_ROWS, MOST_INPUTS, ROWS_PER_INPUT, LEAST_JUDGED_ROWS = 3_000, 200, 3, 60
-RANDOM_FEATURES, FOLDS, FOLD_BLOCK = 48, 4, 20
+MOST_INPUTS, ROWS_PER_INPUT, RANDOM_FEATURES, FOLDS = 200, 3, 48, 4
 # Errors are relative to those of the forecast that nothing changes.
 NEGLIGIBLE_ERROR = 0.04
-GAIN_FOR_FIRST, GAIN_FOR_LONGER, AS_GOOD, NEAR_THE_MEMBERS = 1.4, 1.2, 1.05, 1.5
-
+AS_GOOD = 1.05
 LEAST_DELAY, PAST_THE_DELAY = 3, 4
 
 Predictor = Callable[[Tensor, Tensor], Tensor]  # From states and actions to next observations.
@@ -42,7 +40,7 @@ Predictor = Callable[[Tensor, Tensor], Tensor]  # From states and actions to nex
 def history_needed(ensemble: Ensemble, buffer: ReplayBuffer, first_row: int = 0) -> int:
     """Returns the length of history that the rows from `first_row` on call for, or the present one."""
     window = ensemble.window
-    rows = buffer.sound(np.arange(max(first_row, len(buffer) - MOST_ROWS), len(buffer)))
+    rows = buffer.sound(np.arange(max(first_row, len(buffer) - MAX_ROWS), len(buffer)))
     earlier = buffer.positions(rows)
     room = min(MOST_INPUTS, len(rows) / ROWS_PER_INPUT) / num_features(window.frame)
     longer = [n for n in LENGTHS if window.length < n <= min(room, np.median(earlier) + 1)]
@@ -50,7 +48,7 @@ def history_needed(ensemble: Ensemble, buffer: ReplayBuffer, first_row: int = 0)
         return window.length
     rows = rows[earlier >= longer[-1] - 1]
     is_judged = buffer.ahead(rows, STEPS_AHEAD)[1][:, -1]
-    if is_judged.sum() < LEAST_JUDGED_ROWS:
+    if is_judged.sum() < MIN_ROWS / 2:
         return window.length
 
     present = _members_error(ensemble, buffer, rows[is_judged])
@@ -64,8 +62,8 @@ def history_needed(ensemble: Ensemble, buffer: ReplayBuffer, first_row: int = 0)
         + NEGLIGIBLE_ERROR / 4
         for length in (window.length, *longer)
     }
-    best, gain = min(errors.values()), _least_gain(window)
-    if gain * best >= errors[window.length] or best >= NEAR_THE_MEMBERS * present:
+    best = min(errors.values())
+    if CLEARLY * best >= errors[window.length] or best >= CLEARLY * present:
         return window.length
     return next(length for length, error in errors.items() if error <= AS_GOOD * best)
 
@@ -73,26 +71,22 @@ def history_needed(ensemble: Ensemble, buffer: ReplayBuffer, first_row: int = 0)
 @torch.no_grad()
 def is_preferred(new: Ensemble, old: Ensemble, buffer: ReplayBuffer, unseen: np.ndarray) -> bool:
     """Judges from the rows `unseen`, to which neither was fitted. A longer history must clearly win."""
-    rows = buffer.sound(unseen[buffer.ahead(unseen, STEPS_AHEAD)[1][:, -1]])[-MOST_ROWS:]
+    rows = buffer.sound(unseen[buffer.ahead(unseen, STEPS_AHEAD)[1][:, -1]])[-MAX_ROWS:]
     is_longer = new.window.length > old.window.length
     if not len(rows):
         return is_longer
-    gain = _least_gain(old.window) if is_longer else 1 / AS_GOOD
-    return gain * _members_error(new, buffer, rows) < _members_error(old, buffer, rows)
-
-
-def _least_gain(window: Window) -> float:
-    return GAIN_FOR_FIRST if window.length == 1 else GAIN_FOR_LONGER
+    factor = CLEARLY if is_longer else 1 / AS_GOOD
+    return factor * _members_error(new, buffer, rows) < _members_error(old, buffer, rows)
 
 
 def _members_error(ensemble: Ensemble, buffer: ReplayBuffer, rows: np.ndarray) -> float:
-    states = estimates(ensemble, buffer, rows, ensemble.gain)
+    states = estimates(ensemble, buffer, rows)
     return _error(ensemble, buffer, rows, ensemble.window, states, ensemble.mean_next_obs)
 
 
 def dead_time(window: Window, buffer: ReplayBuffer, first_row: int) -> int | None:
     """Returns the longest of any action, in steps, if the rows from `first_row` on can tell."""
-    found = responses(buffer.recent(MOST_ROWS, first_row), window.obs, window.action) or []
+    found = responses(buffer.recent(MAX_ROWS, first_row), window.obs, window.action) or []
     return max((each.delay for each in found if each.delay is not None), default=None)
 
 
@@ -103,7 +97,7 @@ def _cross_validated(
     rows: np.ndarray,
     is_judged: np.ndarray,
 ) -> float:
-    folds, errors = np.arange(len(rows)) // FOLD_BLOCK % FOLDS, []
+    folds, errors = np.arange(len(rows)) // (2 * BLOCK) % FOLDS, []
     for fold in np.unique(folds[is_judged]):
         predict = _regression(ensemble, window, buffer, rows[folds != fold])
         tried = rows[is_judged & (folds == fold)]

@@ -18,9 +18,10 @@ from rllib_mbmpo.model.descent import Learners
 from rllib_mbmpo.model.dynamics import Dynamics, fitted
 from rllib_mbmpo.model.fitting import FitReport
 from rllib_mbmpo.model.learned_model import LearnedModel
+from rllib_mbmpo.model.regression import MAX_ROWS
 
 REBUILT_EFFORT = 2.0  # Networks that start afresh have the earlier rounds to make up for.
-FITS_TO_FIND_ANGLES, ANGLE_ROWS = 6, 4_000
+FITS_TO_FIND_ANGLES = 6
 SEARCH_GROWTH = 1.4  # Of the data, between two searches for a history.
 
 
@@ -49,11 +50,9 @@ def identify(
 ) -> tuple[Dynamics, Identified]:
     """Returns the successor of `old`, which stays as it is. `effort` multiplies the gradient steps."""
     dynamics, values = deepcopy(old), chosen(settings, old.shapes, facts)
-    found, held_out, monitor = (
-        dynamics.findings,
-        settings.dynamics.valid_split_ratio,
-        ledger.monitor,
-    )
+    found = dynamics.findings
+    held_out = settings.dynamics.valid_split_ratio
+    monitor = ledger.monitor
     drifting = sorted(
         {entry for alarm in monitor.alarms[found.alarms_seen :] for entry in alarm.entries}
     )
@@ -85,7 +84,7 @@ def identify(
 
 def _angles(dynamics: Dynamics, buffer: ReplayBuffer) -> dict[int, float]:
     """Later than the first fits, only an entry that jumps by a period justifies a new start."""
-    window, steps = dynamics.window, buffer.recent(ANGLE_ROWS)
+    window, steps = dynamics.window, buffer.recent(MAX_ROWS)
     if dynamics.findings.fits < FITS_TO_FIND_ANGLES:
         return find_angles(window.obs, window.action, steps)
     return find_wraps(window.obs, steps)
@@ -119,8 +118,6 @@ def _with_best_history(
         unseen = scoring.held_out_rows(buffer, settings.dynamics.valid_split_ratio)
         if history.is_preferred(rival.ensemble, dynamics.ensemble, buffer, unseen[unseen >= first]):
             dynamics, report = rival, its_report
-    window = dynamics.window
-    dynamics.findings.delay = (
-        history.dead_time(window, buffer, first) if window.length > 1 else None
-    )
+    window, found = dynamics.window, dynamics.findings
+    found.delay = history.dead_time(window, buffer, first) if window.length > 1 else None
     return dynamics, report

@@ -75,15 +75,6 @@ class LearnedModel:
         """Where the members are."""
         return self.ensemble.weights.device
 
-    @torch.no_grad()
-    def corrected(self, state: Tensor, action: Tensor, reading: Tensor) -> Tensor:
-        """Returns the state [N, S] after a real step that led to `reading` [N, O]."""
-        ensemble = self.ensemble
-        outputs = ensemble.outputs_of_all(state, action)
-        estimate = ensemble.mean_obs(ensemble.next_obs(outputs, state)).lerp(reading, ensemble.gain)
-        reward = ensemble.reward(ensemble.outcome_part(outputs)).mean(0)
-        return self.window.shift(state, action, reward, estimate)
-
     @torch.inference_mode()  # The loop is bound by the cost per call, not by arithmetic.
     def walk(
         self,

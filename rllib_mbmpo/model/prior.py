@@ -13,12 +13,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rllib_mbmpo.errors import InputError
-from rllib_mbmpo.model.regression import ridge
+from rllib_mbmpo.model.regression import CLEARLY, ridge
 
 LEAST_SCALE, LEAST_VARIANCE = 0.05, 1e-3
 REWEIGHTINGS = 15
 INSIDE = 0.95  # The share of the data where the networks count in full.
-CLEAR_EFFECT = 1.5  # A ratio of errors.
 
 
 class LinearPrior(nn.Module):
@@ -81,7 +80,7 @@ def inputs_that_matter(inputs: Tensor, changes: Tensor, is_plants: Tensor) -> Te
         features = F.pad(seen, (0, 1), value=1.0)
         left = changes - features @ ridge(features, changes)
         errors.append(left.square().mean(0).sqrt() + LEAST_SCALE)
-    return is_plants.maximum((errors[1] > CLEAR_EFFECT * errors[0]).any())
+    return is_plants.maximum((errors[1] > CLEARLY * errors[0]).any())
 
 
 class Physics:

@@ -8,7 +8,8 @@ from rllib_mbmpo.data.columns import Columns
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.nets.encoder import Encoder
 
-MIN_ROWS, ROWS_PER_FEATURE, MAX_FEATURES = 100, 8, 128
+MIN_ROWS, MAX_ROWS, ROWS_PER_FEATURE, MAX_FEATURES = 100, 3_000, 8, 128
+CLEARLY = 1.4  # The ratio of two errors from which a difference counts.
 PENALTIES = torch.logspace(-6, 0, 13, dtype=torch.float64)  # Per row, on standardised features.
 
 
@@ -32,19 +33,11 @@ def random_features(inputs: Tensor, count: int) -> Tensor:
     return torch.cat([linear, F.silu(linear @ directions / width**0.5)], dim=-1)
 
 
-def residuals(
-    columns: Columns, inputs: Tensor, targets: Tensor, factors: Tensor | None = None
-) -> Tensor:
-    """Returns what regression on random features of `inputs` [N, C] leaves of `targets`.
-
-    The product of each input with each of `factors` [N, K] is a feature too.
-    """
+def residuals(columns: Columns, inputs: Tensor, targets: Tensor) -> Tensor:
+    """Returns what regression on random features of `inputs` [N, C] leaves of `targets`."""
     encoder = Encoder(columns, {})
     encoder.calibrate(inputs)
     features = random_features(encoder(inputs), min(MAX_FEATURES, len(inputs) // ROWS_PER_FEATURE))
-    if factors is not None:
-        linear = features[:, : encoder.width + 1, None]
-        features = torch.cat([features, (linear * factors[:, None]).flatten(1)], dim=1)
     penalty = 1e-6 * len(inputs) * torch.eye(features.shape[1])
     weights = torch.linalg.solve(features.T @ features + penalty, features.T @ targets)
     return targets - features @ weights

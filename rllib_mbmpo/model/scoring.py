@@ -12,10 +12,11 @@ from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.model import bands
 from rllib_mbmpo.model.bands import LEVEL, STEPS_AHEAD, UNKNOWN, Calibration, Forecast
-from rllib_mbmpo.model.fitting import MAX_SCORED_ROWS, gather
+from rllib_mbmpo.model.fitting import gather
 from rllib_mbmpo.model.learned_model import LearnedModel
+from rllib_mbmpo.model.regression import MAX_ROWS, MIN_ROWS
 
-MAX_STARTS, ENOUGH_STARTS = 150, 100
+MAX_STARTS = 150  # Of the forecasts that one batch of steps is scored by.
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ def known_residuals(
 
     While those are few, the held-out steps `before` that row add theirs.
     """
-    if calibration.count >= ENOUGH_STARTS:
+    if calibration.count >= MIN_ROWS:
         return calibration.residuals
     held_out = held_out_rows(buffer, held_out_share)
     return torch.cat(
@@ -101,7 +102,7 @@ def scorecard(
     model: LearnedModel, buffer: ReplayBuffer, rows: np.ndarray, residuals: Tensor, are_new: bool
 ) -> Scorecard:
     """Scores one-step predictions at `rows`, with bands that `residuals` scale."""
-    picked = evenly(rows, MAX_SCORED_ROWS)
+    picked = evenly(rows, MAX_ROWS)
     predicted, real, _ = forecast_at(model, buffer, picked, 1)
     low, high = bands.band(model, predicted, residuals, LEVEL)
     is_category = torch.tensor([bool(column.classes) for column in model.window.obs])
@@ -168,10 +169,8 @@ def score_held_out(
     model: LearnedModel, buffer: ReplayBuffer, calibration: Calibration, held_out_share: float
 ) -> Scorecard:
     """Stands in for `score_new_steps` where there were no new steps, or no models before them."""
-    rows, residuals = (
-        held_out_rows(buffer, held_out_share),
-        known_residuals(model, buffer, calibration, held_out_share),
-    )
+    rows = held_out_rows(buffer, held_out_share)
+    residuals = known_residuals(model, buffer, calibration, held_out_share)
     return scorecard(
         model, buffer, rows if len(rows) else np.arange(len(buffer)), residuals, are_new=False
     )

@@ -1,4 +1,4 @@
-"""Training examples of several steps, for a loss on the members' own forecasts."""
+"""The members' training examples: single steps, or segments for a loss on their own forecasts."""
 
 from __future__ import annotations
 
@@ -10,13 +10,43 @@ from torch import Tensor
 
 from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.episodes import as_float
-from rllib_mbmpo.model.descent import Evaluated
 from rllib_mbmpo.model.ensemble import Ensemble, Examples
 from rllib_mbmpo.model.rollout import rollout
 from rllib_mbmpo.nets.networks import Layers
 
 SEGMENT_STEPS = 10
 UNSETTLED_STEPS = 2  # A filter's first estimates are still little more than readings.
+
+
+class Evaluated(NamedTuple):
+    """K members' raw outputs and targets on a batch, [K, N, ...], and each step's weight, [K, N]."""
+
+    outputs: Tensor
+    targets: Tensor
+    weights: Tensor | float
+
+
+class SingleSteps(NamedTuple):
+    """Encoded inputs [N, I] and their targets [N, D].
+
+    `unfinished` [N] marks the steps that teach only their reward and termination, if there are any.
+    """
+
+    inputs: Tensor
+    targets: Tensor
+    unfinished: Tensor | None = None
+
+    def evaluate(
+        self, ensemble: Ensemble, members: Layers, picks: Tensor, codes: Tensor | None
+    ) -> Evaluated:
+        """Runs each of K members on its own `picks` [K, B]. A member's weights add up to 1."""
+        outputs = ensemble.raw_outputs(members, torch.embedding(self.inputs, picks))
+        if self.unfinished is not None:
+            is_dynamics = torch.ones_like(outputs[0, 0], dtype=torch.bool)
+            is_dynamics[[ensemble.num_quantities, -1]] = False
+            is_unknown = self.unfinished[picks, None] & is_dynamics
+            outputs = torch.where(is_unknown, outputs.detach(), outputs)
+        return Evaluated(outputs, torch.embedding(self.targets, picks), 1 / picks.shape[1])
 
 
 class Segments(NamedTuple):
@@ -75,7 +105,7 @@ class Segments(NamedTuple):
     def evaluate(
         self, ensemble: Ensemble, members: Layers, picks: Tensor, codes: Tensor | None
     ) -> Evaluated:
-        """See `TrainingSet`."""
+        """Like `SingleSteps.evaluate`."""
         window, places, counts = ensemble.window, self.places[picks], self.counts[picks]
         action, reward, reading, terminated = (column[places] for column in self.steps[1:])
         starts = self.steps.state[places[..., 0]]

@@ -1,7 +1,7 @@
-"""AdamW for a stack of flat weights, plain or in each layer's principal axes, and the undoing of a step.
+"""AdamW for a stack of flat weights, plain or in each layer's principal axes.
 
 `torch.optim`'s classes spend more time per step on bookkeeping than our small networks spend on
-arithmetic, and their state is not plain arrays. Here the state is buffers, saved and rolled back with
+arithmetic, and their state is not plain arrays. Here the state is buffers, saved and copied with
 the weights.
 """
 
@@ -176,21 +176,3 @@ def minimise(
         for (weights, optimiser, lr, decay), gradient in zip(learned, gradients, strict=True):
             optimiser.step(weights, gradient, lr * share, decay)
     return value.detach()
-
-
-class Snapshot:
-    """A copy of some modules' state, to go back to."""
-
-    def __init__(self, *modules: nn.Module) -> None:
-        self._tensors = [t for module in modules for t in module.state_dict().values()]
-        self._copies = [tensor.clone() for tensor in self._tensors]
-
-    def still_finite(self) -> bool:
-        """Says whether the modules hold no NaN or infinity now."""
-        values = torch.cat([tensor.flatten() for tensor in self._tensors])
-        return bool(values.mul_(0).sum() == 0)  # Several times quicker than `isfinite`.
-
-    def restore(self) -> None:
-        """Gives them back the copied state."""
-        for tensor, copy in zip(self._tensors, self._copies, strict=True):
-            tensor.copy_(copy)

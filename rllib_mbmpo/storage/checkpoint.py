@@ -224,10 +224,8 @@ class Checkpoint:
 
     def ledger(self) -> Ledger:
         """Rebuilds the real steps and their counts."""
-        dataset, arrays = (
-            Dataset(*(len(flat.columns) for flat in self.spaces())),
-            self.part("data/"),
-        )
+        dataset = Dataset(*(len(flat.columns) for flat in self.spaces()))
+        arrays = self.part("data/")
         if count := len(arrays.get("obs", ())):
             names = np.array(self.description["unit_names"] or [""], dtype=object)
             units = names[arrays.get("unit", np.zeros(count, dtype=int))]

@@ -96,7 +96,8 @@ def test_the_report_keeps_the_users_names_as_text(tmp_path):
     state = Checkpoint.read(
         Run(lambda: AnySpaces(space, BOX), small(history_length=2)).trained().saved(tmp_path)
     )
-    state.description["env_name"] = "<script>alert(1)</script>"
-    page = render(state, {}, "<img src=x>")
+    page = render(
+        state.holdings(state.settings), state.progress, "<script>alert(1)</script>", "<img src=x>"
+    )
     assert "&lt;script&gt;" in page and "&lt;img src=x&gt;" in page
     assert "<script" not in page and "<b>" not in page

@@ -90,9 +90,9 @@ def test_entries_in_another_order_are_refused(tmp_path):
 
 
 def test_it_holds_what_the_defaults_came_to(tmp_path):
-    options = Checkpoint.read(Trainer("Pendulum-v1").save(tmp_path)).options
-    assert options["dynamics_model"]["fcnet_hiddens"] == [64, 64]
-    assert options["num_tasks"] == 5 and isinstance(options["seed"], int)
+    checkpoint = Checkpoint.read(Trainer("Pendulum-v1").save(tmp_path))
+    assert checkpoint.shapes.member_hiddens == (80, 80, 80)
+    assert isinstance(checkpoint.options["seed"], int)
 
 
 def test_a_run_folder_means_its_furthest_whole_checkpoint(tmp_path):

@@ -105,7 +105,7 @@ def test_whatever_a_users_loop_does_a_reload_finds_the_same_run(tmp_path_factory
                 run = Run.load(folder)
         except InputError:
             pass
-        loaded = Run.load(folder).agent
+        loaded = Run.load(folder)
         assert_same_arrays(vars(loaded.buffer.data), vars(run.buffer.data))
         for name in ("real_steps", "episodes", "episodes_started"):
             assert getattr(loaded.ledger.account, name) == getattr(run.ledger.account, name)

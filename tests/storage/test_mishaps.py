@@ -70,7 +70,7 @@ def test_an_upload_that_is_cut_short_leaves_a_whole_checkpoint(tmp_path):
     run.save(tmp_path)
     bucket = pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(Interrupted()))
     with pytest.raises(KeyboardInterrupt), folder_for(str(tmp_path), bucket) as local:
-        Checkpoint.of(step(run, 1).loop).write(local)
+        Checkpoint.of(step(run, 1)._run).write(local)
     assert zipfile.ZipFile(tmp_path / FILE_NAME).testzip() is None
 
 
