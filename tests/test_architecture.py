@@ -69,15 +69,5 @@ def test_the_learner_keeps_to_its_lines_and_the_config_to_its_settings():
         for name in ("nets", "model", "algorithm")
         for p in (PACKAGE / name).glob("*.py")
     ]
-    assignments = [
-        node for text in sources for node in ast.parse(text).body if isinstance(node, ast.Assign)
-    ]
-    numeric = [
-        name
-        for node in assignments
-        if any(type(getattr(part, "value", None)) in (int, float) for part in ast.walk(node.value))
-        for name in ast.walk(node.targets[0])
-        if isinstance(name, ast.Name)
-    ]
     assert sum(text.count("\n") for text in sources) <= 4_500
     assert len(DECLARED) <= 88

@@ -105,11 +105,8 @@ class Agent(nn.Module):
 
 def check_memory(window: Window, settings: Settings) -> None:
     """Refuses sizes whose networks, or whose activations in one meta-step, would pass the limit."""
-    meta = settings.meta
-    network = settings.network
-    dynamics = settings.dynamics
-    tasks = settings.task_count
-    features = num_features(window.columns + window.action)
+    meta, network, dynamics = settings.meta, settings.network, settings.dynamics
+    tasks, features = settings.task_count, num_features(window.columns + window.action)
     width = 4 * features + max(dynamics.fcnet_hiddens, default=0) + 2 * sum(network.fcnet_hiddens)
     width += 8 * network.lstm_cell_size * (window.length - 1) * network.use_lstm
     rollouts = meta.rollouts_per_task + 18 * meta.inner_adaptation_steps

@@ -76,7 +76,5 @@ class Starts:
             )
         self._rows = rows
         exogenous = buffer.exogenous(rows, meta.rollout_length, window)
-        states, exogenous = (
-            x.unflatten(0, shape).repeat_interleave(SIBLINGS, 1) for x in (states, exogenous)
-        )
-        return states, exogenous
+        states, exogenous = states.unflatten(0, shape), exogenous.unflatten(0, shape)
+        return states.repeat_interleave(SIBLINGS, 1), exogenous.repeat_interleave(SIBLINGS, 1)

@@ -41,9 +41,7 @@ def step_policy(
     Returns:
         The metrics of the last step.
     """
-    context = (
-        adapt(policy, policy.weights, before, settings, differentiable=True) if before else None
-    )
+    context = before and adapt(policy, policy.weights, before, settings, differentiable=True)
     for after in batches:
         loss = meta_loss(policy, policy.weights, context, after, settings, step_loss)
         context = None if context is None else context.detach()

@@ -132,14 +132,14 @@ class DynamicsSettings:
     fcnet_activation: Activation = setting("silu", "between the layers", shape=True)
     lr: Positive = automatic("AdamW's peak rate, which decays within each fit")
     batch_size: Annotated[int, Field(ge=1, le=65_536), NUMERIC] = setting(
-        192, "per member and step"
+        224, "per member and step"
     )
     train_steps: Count = setting(160, "gradient steps per fit")
     train_epochs: Count = setting(500, "fewer steps are taken if they would pass this many epochs")
     valid_split_ratio: Annotated[float, Field(ge=0, le=0.5), NUMERIC] = setting(
         0.1, "share of real steps that is never trained on"
     )
-    weight_decay: NotNegative = setting(0.2, "AdamW's; raised where sensors are noisy")
+    weight_decay: NotNegative = setting(0.3, "AdamW's; raised where sensors are noisy")
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ class NetworkSettings:
     """The `model` dict: the shape of the policy and the critic."""
 
     custom_model: CustomModel = setting(None, "[a network of your own](own-parts.md#networks)")
-    fcnet_hiddens: Widths = setting((96, 96), "layer widths", shape=True)
+    fcnet_hiddens: Widths = setting((112, 112), "layer widths", shape=True)
     fcnet_activation: Activation = setting("relu", "between the layers", shape=True)
     use_lstm: Flag = setting(
         False, "an [LSTM over the history window](your-env.md#hidden-state-and-delays)", shape=True
@@ -168,7 +168,7 @@ class NetworkSettings:
 class MetaSettings:
     """How rollouts are imagined and the policy learns from them."""
 
-    num_maml_steps: Count = setting(32, "meta-steps after each fit")
+    num_maml_steps: Count = setting(34, "meta-steps after each fit")
     inner_adaptation_steps: Annotated[int, Field(ge=0, le=32), NUMERIC] = setting(
         1, "gradient steps per task; 0 is plain PPO in the ensemble"
     )
@@ -198,11 +198,11 @@ class MetaSettings:
     )
     critic_lr: Positive = setting(6e-3, "the critic's constant rate")
     gamma: Share = automatic("the discount")
-    lambda_: Share = setting(0.93, "of the advantage estimate")
+    lambda_: Share = setting(0.92, "of the advantage estimate")
     use_gae: Flag = setting(True, "`False` means `lambda_=1`")
     clip_param: Positive = setting(0.3, "PPO's clipping")
     entropy_coeff: NotNegative = setting(
-        0.09, "bonus per action entry, beside advantages of standard deviation 1"
+        0.1, "bonus per action entry, beside advantages of standard deviation 1"
     )
     optimism: NotNegative = automatic(
         "weight of the [bonus](algorithm.md#disagreement) for steps on which the members disagree"

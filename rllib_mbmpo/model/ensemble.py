@@ -103,17 +103,15 @@ class Ensemble(nn.Module):
         self.prior: LinearPrior | None = None
         if dynamics_fn or window.length > 1:
             self.prior = LinearPrior(self.encoder.width, self.num_quantities)
-        self.network: Network = (
-            CustomNetwork(settings.custom_model, self.encoder.width, num_outputs)
-            if settings.custom_model
-            else MLP(
-                (self.encoder.width, *settings.fcnet_hiddens, num_outputs),
-                settings.fcnet_activation,
-                architecture.skip_connection,
-                residual=architecture.residual,
-                fourier_inputs=num_features(window.obs) * architecture.fourier_features,
-            )
+        self.network: Network = MLP(
+            (self.encoder.width, *settings.fcnet_hiddens, num_outputs),
+            settings.fcnet_activation,
+            architecture.skip_connection,
+            residual=architecture.residual,
+            fourier_inputs=num_features(window.obs) * architecture.fourier_features,
         )
+        if settings.custom_model:
+            self.network = CustomNetwork(settings.custom_model, self.encoder.width, num_outputs)
         self.weights = nn.Parameter(self.network.initial(self.size, generator, last_scale=0.3))
         self.outcomes: Outcomes | None = None
         if architecture.reward_network:

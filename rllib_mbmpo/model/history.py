@@ -115,10 +115,8 @@ def _regression(
     ensemble: Ensemble, window: Window, buffer: ReplayBuffer, rows: np.ndarray
 ) -> Predictor:
     """Fits one that is linear in the past, and nonlinear in the present observation and action."""
-    device, steps = ensemble.weights.device, buffer.data[rows]
-    obs, action, next_obs = (
-        as_float(x).to(device) for x in (steps.obs, steps.action, steps.next_obs)
-    )
+    device, step = ensemble.weights.device, buffer.data[rows]
+    obs, action, next_obs = (as_float(x).to(device) for x in (step.obs, step.action, step.next_obs))
     states = buffer.states(rows, window).to(device)
     past = Encoder(window.columns, window.successors).to(device)
     present = Encoder(window.obs + window.action, {}).to(device)

@@ -170,7 +170,6 @@ def score_held_out(
 ) -> Scorecard:
     """Stands in for `score_new_steps` where there were no new steps, or no models before them."""
     rows = held_out_rows(buffer, held_out_share)
+    rows = rows if len(rows) else np.arange(len(buffer))
     residuals = known_residuals(model, buffer, calibration, held_out_share)
-    return scorecard(
-        model, buffer, rows if len(rows) else np.arange(len(buffer)), residuals, are_new=False
-    )
+    return scorecard(model, buffer, rows, residuals, are_new=False)

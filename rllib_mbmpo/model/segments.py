@@ -97,10 +97,10 @@ class Segments(NamedTuple):
         steps = Examples(
             *(x.to(device) for x in (buffer.states(distinct, window), *map(as_float, columns)))
         )
-        indices = (
-            torch.from_numpy(x).long().to(device) for x in (places, buffer.regimes_of(distinct))
+        units = torch.from_numpy(buffer.regimes_of(distinct)).to(device)
+        return cls(
+            steps, torch.from_numpy(places).to(device), as_float(counts).to(device), gain, units
         )
-        return cls(steps, next(indices), as_float(counts).to(device), gain, next(indices))
 
     def evaluate(
         self, ensemble: Ensemble, members: Layers, picks: Tensor, codes: Tensor | None

@@ -45,10 +45,8 @@ class CustomNetwork(nn.Module):
     @torch.no_grad()
     def _fingerprint(self) -> Tensor:
         """Returns the outputs for fixed weights and inputs. Other code would give others."""
-        values = (
-            torch.arange(self.num_weights + 3 * self.sizes[0], dtype=torch.float64).square().sin()
-        )
-        weights, x = values.float().split([self.num_weights, 3 * self.sizes[0]])
+        numbers = torch.arange(self.num_weights + 3 * self.sizes[0], dtype=torch.float64)
+        weights, x = numbers.square().sin().float().split([self.num_weights, 3 * self.sizes[0]])
         with seeded_globals(0):
             return self.forward(self.unpack(0.2 * weights[None]), x.view(3, -1)).nan_to_num()
 
