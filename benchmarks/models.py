@@ -21,7 +21,7 @@ from rllib_mbmpo import Trainer, load_model
 from rllib_mbmpo.control.controller import Driver
 from rllib_mbmpo.data.episodes import Transition
 from rllib_mbmpo.env.episodes import real_action
-from rllib_mbmpo.state import Holdings
+from rllib_mbmpo.holdings import Holdings
 
 STEPS = {
     **dict.fromkeys(["pendulum", "noisy-pendulum"], 1_000),

@@ -120,7 +120,7 @@ def score(task: str, stop: Stop, seed: int, off: list[str]) -> float:
     at_start = Shapes.at_start
     values = {
         "model.identification.Architecture": lambda: parts,
-        "state.Shapes.at_start": lambda *given: replace(at_start(*given), architecture=parts),
+        "holdings.Shapes.at_start": lambda *given: replace(at_start(*given), architecture=parts),
     }
     for name in off:
         settings = merged(settings, SWITCHES[name].settings)

@@ -25,8 +25,8 @@ from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.env.runners import EpisodeRunner, LocalRunners
 from rllib_mbmpo.env.simulator import Simulator, without_env
 from rllib_mbmpo.errors import InputError, MBMPOWarning, warn
+from rllib_mbmpo.holdings import Holdings
 from rllib_mbmpo.run import Run
-from rllib_mbmpo.state import Holdings
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 
 IDLE_S = 120  # Without work, the process gives its memory back after this.

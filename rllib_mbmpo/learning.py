@@ -7,7 +7,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import deepcopy
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -34,7 +33,7 @@ from rllib_mbmpo.data.progress import Comparison
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.model.bonus import choose_bonus
 from rllib_mbmpo.model.descent import Learners
-from rllib_mbmpo.model.fitting import gather
+from rllib_mbmpo.model.fitting import FitReport, gather
 from rllib_mbmpo.model.identification import REBUILT_EFFORT, Identified, identify
 from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.nets.modes import own_torch_modes
@@ -135,40 +134,30 @@ class Round:
         learners: Learners | None = None,
     ) -> None:
         self._ledger, self._plant, seconds = ledger, plant, Counter[str]()
-        facts = Facts(
-            len(plant.obs.columns), len(plant.action.columns), plant.horizon, len(ledger.dataset)
-        )
+        widths = len(plant.obs.columns), len(plant.action.columns)
+        facts = Facts(*widths, plant.horizon, len(ledger.dataset))
         with timing(seconds, "model_fit"):
-            dynamics, identified = identify(
-                state.dynamics, ledger, settings, facts, effort, learners
-            )
+            dynamics, found = identify(state.dynamics, ledger, settings, facts, effort, learners)
             self._settings = chosen(settings, dynamics.shapes, facts)
-            self._metrics = Metrics(self._settings, identified, seconds=seconds)
+            self._metrics = Metrics(self._settings, found, seconds=seconds)
             self._buffer = dynamics.view(ledger)
-            is_rebuilt = dynamics.shapes != state.dynamics.shapes
             if has_passed(dynamics.ensemble, self._buffer, dynamics.findings.stale_rows):
                 dynamics.findings.stale_rows = 0
-            if is_rebuilt:
-                self._state = State(plant.obs, plant.action, settings, dynamics.shapes).to(
-                    dynamics.codes.device
-                )
-                self._state.agent.record = replace(state.agent.record, share=0.0)
-                self._state.dynamics, effort = dynamics, REBUILT_EFFORT * settings.effort
-            else:
-                self._state = deepcopy(state, {id(state.dynamics): dynamics})
-            agent = self._state.agent
-            agent.rescale_inputs(dynamics.ensemble.encoder)
+            self._state = state.with_dynamics(dynamics, plant, settings)
+            agent, is_rebuilt = self._state.agent, dynamics.shapes != state.dynamics.shapes
             if is_rebuilt or not agent.record.updates:
                 self._start_policy(state)
-            if dynamics.ensemble.dynamics_fn and not agent.record.updates:
-                effort = PHYSICS_EFFORT * settings.effort
-            self._model = self._learned_model()
+            self._model = self._learned_model(found.fit)
+        if dynamics.ensemble.dynamics_fn and not agent.record.updates:
+            effort = PHYSICS_EFFORT * settings.effort
+        elif is_rebuilt:
+            effort = REBUILT_EFFORT * settings.effort
         self._former = agent.policy.weights.detach().clone()
         self._is_first = not agent.record.updates
         agent.policy.weights.detach().copy_(agent.learning)
         meta, tasks = self._settings.meta, self._state.task_units(ledger, settings)
         self.num_steps = math.ceil(effort * meta.num_maml_steps)
-        starts = Starts(self._buffer, self._state.window, meta, tasks, identified.fit.doubt)
+        starts = Starts(self._buffer, self._state.window, meta, tasks, found.fit.doubt)
         self._steps = MetaSteps(agent, starts, self._settings, self.num_steps)
 
     def _seed(self, purpose: Purpose) -> int:
@@ -192,7 +181,7 @@ class Round:
         clone(agent.policy, states, actions, torch_generator(self._seed(Purpose.CLONE)))
         agent.start_from_policy()
 
-    def _learned_model(self) -> LearnedModel:
+    def _learned_model(self, report: FitReport) -> LearnedModel:
         """Returns the fitted ensemble with the rewards that the policy is to learn from."""
         dynamics, buffer, known = self._state.dynamics, self._buffer, self._plant.known
         ensemble, record = dynamics.ensemble, self._state.agent.record
@@ -202,15 +191,11 @@ class Round:
         rewards = known.rewards_of(steps) if known.reward else ensemble.learned_rewards(steps)
         is_new = bool(known.reward and (rewards - steps.reward).std() > NEW_GOAL * rewards.std())
         dynamics.findings.has_new_goal = is_new
-        record.reward_centre = float(
-            rewards[~steps.terminated].sum() / max(1, (~steps.terminated).sum())
-        )
+        ordinary = rewards[~steps.terminated]
+        record.reward_centre = float(ordinary.mean()) if len(ordinary) else 0.0
         record.gamma = self._settings.meta.gamma
         known = known._replace(reward=known.reward or tracking_reward(self._state.window, buffer))
-        assert self._metrics.identified
-        bonus = choose_bonus(
-            ensemble, known, examples, self._metrics.identified.fit, self._settings
-        )
+        bonus = choose_bonus(ensemble, known, examples, report, self._settings)
         self._metrics.bonus_weight = bonus.weight if bonus else 0.0
         model = LearnedModel(ensemble, known, dynamics.terminal_rewards(buffer), bonus)
         return with_costs(model, self._settings.action_change_cost)
@@ -245,7 +230,7 @@ class Round:
             can_wait: Whether another round follows before anyone needs that policy. It then stays.
         """
         state, metrics, model, buffer = self._state, self._metrics, self._model, self._buffer
-        agent, horizon = state.agent, self._plant.horizon
+        agent = state.agent
         metrics.adapting_steps = (self.num_steps - 1) * bool(self._steps.before)
         agent.end_round(self.num_steps, self._settings.meta.average_over)
         with timing(metrics.seconds, "imagination"):
@@ -256,20 +241,17 @@ class Round:
                 metrics.comparison = self._compare_with(baseline)
                 agent.record.share = verdict.next_share(agent.record.share, metrics.comparison)
             if not can_wait:
-                paths = forecast(
-                    model,
-                    agent.policy,
-                    agent.adapted,
-                    buffer,
-                    horizon,
-                    self._seed(Purpose.DIAGNOSE),
-                )
-                reached = state.window.latest(paths.states[:, :, 1:])[paths.valid].cpu().numpy()
-                metrics.forecast = paths.rewards.sum(-1).mean().item()
-                metrics.imagined_violations = violated(state.window.obs, reached).sum() / max(
-                    1, len(reached)
-                )
+                metrics.forecast, metrics.imagined_violations = self._forecast()
         return state, metrics
+
+    def _forecast(self) -> tuple[float, float]:
+        """Returns the adapted policies' imagined return, and the share of steps that break a limit."""
+        agent, window, seed = self._state.agent, self._state.window, self._seed(Purpose.DIAGNOSE)
+        policies = agent.policy, agent.adapted
+        paths = forecast(self._model, *policies, self._buffer, self._plant.horizon, seed)
+        reached = window.latest(paths.states[:, :, 1:])[paths.valid].cpu().numpy()
+        broken = violated(window.obs, reached).sum() / max(1, len(reached))
+        return paths.rewards.sum(-1).mean().item(), float(broken)
 
     def _deployed(self, can_wait: bool) -> Tensor:
         """Returns the averaged weights, unless the former ones do better; refined, where that can be."""
@@ -281,24 +263,14 @@ class Round:
                 model, agent.policy, pair, self._buffer, self._plant.horizon, seed
             )
         self._metrics.is_held_back = is_held
-        tracked = (
-            None
-            if self._state.dynamics.findings.has_new_goal
-            else tracking_reward(model.window, self._buffer)
-        )
+        candidates, has_new_goal = pair[int(is_held) :], self._state.dynamics.findings.has_new_goal
+        tracked = None if has_new_goal else tracking_reward(model.window, self._buffer)
         model = replace(model, known=model.known._replace(reward=tracked))
         if not can_refine(agent.policy, model):
-            return pair[[int(is_held)]]
+            return candidates[:1]
         effort, seed = self.num_steps / settings.meta.num_maml_steps, self._seed(Purpose.REFINE)
-        return refined(
-            agent.policy,
-            pair[int(is_held) :],
-            model,
-            self._buffer,
-            settings.action_change_cost,
-            effort,
-            seed,
-        )
+        move_cost = settings.action_change_cost
+        return refined(agent.policy, candidates, model, self._buffer, move_cost, effort, seed)
 
     def _compare_with(self, baseline: Baseline) -> Comparison:
         state, move_cost = self._state, self._settings.action_change_cost

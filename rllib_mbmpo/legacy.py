@@ -59,7 +59,7 @@ _IN_BOUNDS = "actions are always scaled and clipped to the action space"
 _WHOLE_EPISODES = "whole episodes are collected; see train_batch_size"
 _ONE_STACK = "MB-MPO always runs on the new API stack"
 _NO_KL = "the inner step is bounded in length instead; see inner_lr"
-_OWN_STEPS = "see maml_optimizer_steps and num_minibatches"
+_OWN_STEPS = "see maml_optimizer_steps"
 
 REASONS = {
     "_enable_learner_api": _ONE_STACK,

@@ -26,10 +26,10 @@ from rllib_mbmpo.data.plant import KnownFunctions, Reward
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.env.functions import UserFunction
 from rllib_mbmpo.errors import InputError, suggestion
+from rllib_mbmpo.holdings import Holdings
 from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.model.scoring import known_residuals
 from rllib_mbmpo.nets.modes import own_torch_modes
-from rllib_mbmpo.state import Holdings
 from rllib_mbmpo.storage.checkpoint import CODES, POLICY, TRACKER, Checkpoint, PathLike, fill
 from rllib_mbmpo.storage.locations import checkpoint_at
 from rllib_mbmpo.storage.stored_settings import NETWORK_CODE, POLICY_CODE

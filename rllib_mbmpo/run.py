@@ -22,11 +22,12 @@ from rllib_mbmpo.env.recorder import Journal, NoJournal, Recorder
 from rllib_mbmpo.env.runners import Runners
 from rllib_mbmpo.env.simulator import Simulator, without_env
 from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.holdings import Holdings
 from rllib_mbmpo.learning import Metrics, Round, learn, timing
 from rllib_mbmpo.model.descent import Learners
 from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS
 from rllib_mbmpo.nets.modes import keep_freed_memory, torch_threads
-from rllib_mbmpo.state import Holdings, State
+from rllib_mbmpo.state import State
 
 MOST_WAIT = 1_000  # Steps into an episode. A longer one may well be stopped before its end.
 

@@ -23,9 +23,9 @@ from rllib_mbmpo.diagnostics.results import nested
 from rllib_mbmpo.env.runners import EpisodeRunner, LocalRunners
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import warn
+from rllib_mbmpo.holdings import Holdings
 from rllib_mbmpo.persistence import Persistence, journal_setting
 from rllib_mbmpo.run import Run
-from rllib_mbmpo.state import Holdings
 from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike
 from rllib_mbmpo.storage.journal_folders import announce_left_behind
 from rllib_mbmpo.storage.locations import is_remote, location_of

@@ -8,7 +8,7 @@ from tests.helpers import ROOT, python
 PACKAGE = ROOT / "rllib_mbmpo"
 # Each part imports only from those before it.
 ORDER = (
-    "errors legacy ray_hooks config data nets model algorithm control state learning env logs "
+    "errors legacy ray_hooks config data nets model algorithm control state holdings learning env logs "
     "diagnostics run storage loading background persistence trainer mbmpo cli __main__"
 ).split()
 

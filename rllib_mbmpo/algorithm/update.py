@@ -41,7 +41,9 @@ def step_policy(
     Returns:
         The metrics of the last step.
     """
-    context = before and adapt(policy, policy.weights, before, settings, differentiable=True)
+    context = None
+    if before is not None:
+        context = adapt(policy, policy.weights, before, settings, differentiable=True)
     for after in batches:
         loss = meta_loss(policy, policy.weights, context, after, settings, step_loss)
         context = None if context is None else context.detach()

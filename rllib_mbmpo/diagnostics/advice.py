@@ -11,12 +11,12 @@ from rllib_mbmpo.data.responses import without_effect
 from rllib_mbmpo.env.functions import disagreements
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import warn
+from rllib_mbmpo.holdings import Holdings
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS, FitReport, gather
 from rllib_mbmpo.model.history import history_needed
 from rllib_mbmpo.model.rewards import REPEATED
 from rllib_mbmpo.model.scoring import evenly, held_out_rows
-from rllib_mbmpo.state import Holdings
 
 MUCH_DATA = 1_000
 MIN_HELD_OUT_ROWS = 15

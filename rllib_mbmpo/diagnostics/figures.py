@@ -16,9 +16,9 @@ from torch import Tensor
 from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.errors import printable
+from rllib_mbmpo.holdings import Holdings
 from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.model.scoring import unseen_segment
-from rllib_mbmpo.state import Holdings
 
 REPLAY_STEPS = 50
 REPLAY_SEGMENTS = 200

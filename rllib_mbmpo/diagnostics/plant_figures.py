@@ -14,10 +14,10 @@ from matplotlib.ticker import MaxNLocator
 from rllib_mbmpo.diagnostics.check import EnvReport
 from rllib_mbmpo.diagnostics.figures import styled
 from rllib_mbmpo.errors import printable
+from rllib_mbmpo.holdings import Holdings
 from rllib_mbmpo.model import bands
 from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.model.scoring import evenly, known_residuals
-from rllib_mbmpo.state import Holdings
 
 MAX_ACTIONS, MAX_ENTRIES, MAX_HISTOGRAMS = 3, 4, 12
 STEPS, STEP_AT, STEP_SHARE = 30, 5, 0.1

@@ -17,7 +17,7 @@ from rllib_mbmpo.data.ledger import IN_SERVICE
 from rllib_mbmpo.data.progress import Comparison, Progress
 from rllib_mbmpo.diagnostics import figures, plant_figures
 from rllib_mbmpo.diagnostics.results import unit_figures
-from rllib_mbmpo.state import Holdings
+from rllib_mbmpo.holdings import Holdings
 
 SUMMARY = {
     "Real training steps": "num_env_steps_sampled_lifetime",

@@ -20,11 +20,11 @@ from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.data.dataset import Dataset
 from rllib_mbmpo.data.ledger import Ledger
 from rllib_mbmpo.data.progress import Progress, Score, numbers
+from rllib_mbmpo.holdings import Holdings
 from rllib_mbmpo.learning import Metrics
 from rllib_mbmpo.legacy import RENAMED_RESULTS
 from rllib_mbmpo.model.dynamics import Findings
 from rllib_mbmpo.model.scoring import Scorecard
-from rllib_mbmpo.state import Holdings
 
 PHASES = ("sampling", "model_fit", "imagination", "meta_update", "evaluation")
 UPDATE_METRICS = ("total_loss", "policy_loss", "vf_loss", "entropy", "gradient_norm")

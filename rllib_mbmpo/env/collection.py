@@ -18,7 +18,7 @@ from rllib_mbmpo.env.jobs import Episode, EpisodeJob, recover, write_episode
 from rllib_mbmpo.env.recorder import Journal, Recorder
 from rllib_mbmpo.env.runners import Runners
 from rllib_mbmpo.errors import InputError, TrainingError, warn
-from rllib_mbmpo.state import Holdings
+from rllib_mbmpo.holdings import Holdings
 
 LEAST_SHARE = 0.25
 

@@ -19,8 +19,8 @@ from rllib_mbmpo.data.spaces import read_back, untracked, unusable_entry
 from rllib_mbmpo.env.episodes import real_action
 from rllib_mbmpo.env.recorder import Recorder
 from rllib_mbmpo.errors import InputError, TrainingError
+from rllib_mbmpo.holdings import Holdings
 from rllib_mbmpo.nets.actions import ActionHead
-from rllib_mbmpo.state import Holdings
 
 WATCH_EVERY = 10
 BUMP_DECAY = 0.8  # Per step.

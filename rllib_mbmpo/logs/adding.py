@@ -18,10 +18,10 @@ from rllib_mbmpo.data.ledger import Ledger
 from rllib_mbmpo.data.set_points import tracking_rewards
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import InputError, warn
+from rllib_mbmpo.holdings import Holdings
 from rllib_mbmpo.logs import read_logs
 from rllib_mbmpo.logs.steps import Reading
 from rllib_mbmpo.logs.table import Expected, agreed_units
-from rllib_mbmpo.state import Holdings
 
 SAME_PERIOD = 0.1  # Two periods may differ by this share.
 

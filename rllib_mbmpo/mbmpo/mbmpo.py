@@ -25,6 +25,7 @@ from rllib_mbmpo.env.making import Creator
 from rllib_mbmpo.env.runners import EpisodeRunner
 from rllib_mbmpo.env.simulator import creator_of
 from rllib_mbmpo.errors import InputError, warn
+from rllib_mbmpo.holdings import Holdings
 from rllib_mbmpo.mbmpo import effective, leases, live_objects, rllib_files, tuning, validation
 from rllib_mbmpo.mbmpo.config import MBMPOConfig
 from rllib_mbmpo.mbmpo.env_runner import make_simulator
@@ -39,7 +40,6 @@ from rllib_mbmpo.mbmpo.policy_view import PolicyView
 from rllib_mbmpo.mbmpo.remote_learners import RemoteLearners
 from rllib_mbmpo.mbmpo.runner_pool import RunnerPool
 from rllib_mbmpo.run import Run
-from rllib_mbmpo.state import Holdings
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 from rllib_mbmpo.storage.journal_folders import announce_left_behind
 from rllib_mbmpo.storage.locations import location_of

@@ -16,8 +16,8 @@ from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.data.entries import with_indices
 from rllib_mbmpo.data.spaces import FlatSpace
 from rllib_mbmpo.data.window import Window
+from rllib_mbmpo.holdings import Holdings
 from rllib_mbmpo.nets.modes import own_torch_modes
-from rllib_mbmpo.state import Holdings
 
 ray_hooks.silence_module_notice()
 

@@ -29,10 +29,10 @@ from rllib_mbmpo.data.progress import Comparison, Progress, Score, numbers
 from rllib_mbmpo.data.spaces import FlatSpace, space_from_json, space_to_json
 from rllib_mbmpo.data.window import CODE_SIZE
 from rllib_mbmpo.errors import InputError, warn
+from rllib_mbmpo.holdings import Holdings
 from rllib_mbmpo.model.dynamics import Findings
 from rllib_mbmpo.nets.custom import CustomNetwork
 from rllib_mbmpo.run import Run
-from rllib_mbmpo.state import Holdings
 from rllib_mbmpo.storage import archive
 from rllib_mbmpo.storage.migrations import digest
 from rllib_mbmpo.storage.stored_settings import NETWORK_CODE, POLICY_CODE, from_stored, to_stored
