@@ -124,14 +124,16 @@ def _widths(residuals: np.ndarray, level: float, length: int) -> np.ndarray:
     width, table = np.full(residuals.shape[-1], 2 * normal), []
     for ahead, column in zip(STEPS_AHEAD, residuals.transpose(1, 0, 2), strict=True):
         known = column[column[:, 0] != UNKNOWN]
+        # A few forecasts can show that a band is too narrow, but not that it is too wide.
+        least = (width if len(known) < MIN_RESIDUALS * ahead else 0) if table else normal
         if len(known) >= MIN_RESIDUALS:
             # Forecasts from neighbouring starts share most of their steps, and count as one.
-            count = max(len(known) / min(ahead, MIN_RESIDUALS), MIN_RESIDUALS)
+            count = len(known) / min(ahead, MIN_RESIDUALS)
             # Past the highest level that so many residuals can show, the width grows as a normal's does.
             shown = min(level, count / (count + 1))
             growth = normal / torch.special.ndtri(torch.tensor((1 + shown) / 2)).item()
             width = np.quantile(known, min(1.0, shown * (count + 1) / count), axis=0) * growth
-        table.append(width)
+        table.append(width := np.maximum(width, least))
     steps, grid = np.log(np.arange(1, length + 1)), np.log(STEPS_AHEAD)
     return np.stack([np.interp(steps, grid, entry) for entry in np.transpose(table)], axis=1)
 
