@@ -5,6 +5,7 @@ from gymnasium.utils.env_checker import check_env
 
 from rllib_mbmpo import load_model
 from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.model.bands import _widths
 from tests.helpers import DATA, Run, small
 from tests.toy_envs import SPACES, AnySpaces, Gusty, Point
 
@@ -33,6 +34,13 @@ def test_the_band_holds_its_share_of_new_episodes(models, level):
     # One run's share is off by up to 0.25: it is calibrated on few episodes, of other actions.
     inside = np.mean([(band.low <= real) & (real <= band.high) for band in bands], axis=(0, 1, 3))
     assert inside == pytest.approx([level] * 5, abs=0.15)
+
+
+@pytest.mark.parametrize(("count", "is_narrowed"), [(20, False), (600, True)])
+def test_only_many_residuals_narrow_the_band_of_a_long_forecast(count, is_narrowed):
+    residuals = np.tile([[3.0], [3.0], [0.1], [0.1]], (count, 1, 1))  # At 1, 3, 10 and 30 steps.
+    widths = _widths(residuals, 0.9, 30)
+    assert (widths[-1] < widths[0]) == is_narrowed
 
 
 def test_the_band_is_wide_where_there_is_noise_or_no_data(model):
