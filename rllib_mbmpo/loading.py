@@ -178,8 +178,7 @@ def _planner(held: Holdings, reward_fn: Callable[..., Any] | str | None) -> Plan
     model = LearnedModel(
         dynamics.ensemble, KnownFunctions(reward), dynamics.terminal_rewards(buffer)
     )
-    critic = (
-        None if can_refine(agent.policy, model) else agent.critic
-    )  # It knows no refined policy.
+    # The critic knows no refined policy.
+    critic = None if can_refine(agent.policy, model) else agent.critic
     values = (agent.record.gamma, agent.record.reward_centre, held.settings.action_change_cost)
     return Planner(agent.policy, critic, model, *values)

@@ -107,9 +107,8 @@ def claim(experiment: Experiment, plans: list[TrialPlan]) -> bool:
 
 def _variants(experiment: Experiment, stamp: str) -> Iterator[tuple[str, dict[str, Any]]]:
     spec = {"config": experiment.config | {"env": experiment.env}}
-    rng = np.random.default_rng(
-        zlib.crc32(stamp.encode())
-    )  # A resumed search draws the same values.
+    # A resumed search draws the same values.
+    rng = np.random.default_rng(zlib.crc32(stamp.encode()))
     try:
         if (
             count := ray_hooks.count_variants(spec, experiment.num_samples)

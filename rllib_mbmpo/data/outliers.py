@@ -71,9 +71,8 @@ def dead_entries(steps: Transitions, obs: Columns, far: float = FAR) -> np.ndarr
     for index, column in enumerate(obs):
         before, after = steps.obs[:, index], steps.next_obs[:, index]
         extent = max(before.max(), after.max()) - min(before.min(), after.min())
-        if (
-            column.valid or np.abs(after - before).max() > extent / 10
-        ):  # Else no gap is wide enough.
+        # Without such a jump, no gap is wide enough.
+        if column.valid or np.abs(after - before).max() > extent / 10:
             may_jump = steps.terminated & (column.valid is None)  # As in a crash.
             is_dead[:, index] = dead_readings(before, column, far)
             is_dead[:, index] |= dead_readings(after, column, far) & ~may_jump

@@ -75,9 +75,8 @@ class OwnLoop:
             line.driver.observe(Transition(*before, 0.0, row, False, False))
         if explore and line.baseline is None:
             line.baseline = held.real_baseline()
-            if (
-                line.baseline and last is not None
-            ):  # The run was loaded, or has not explored so far.
+            # With a last action, the run was loaded, or has not explored so far.
+            if line.baseline and last is not None:
                 line.baseline.stand_by(row, last)
         step = self._dataset.position_at(row, unit)
         chosen = line.driver.act(self._controller_for(line, unit, step, explore), row, step, last)

@@ -64,13 +64,12 @@ class RemoteLearners:
     def _fetch(self, index: int, reply: ray.ObjectRef[Fitted] | None) -> Fitted | None:
         try:
             return None if reply is None else ray.get(reply)
-        except (
-            RayTaskError
-        ):  # The job itself has failed. It will fail here too, with its traceback.
-            return None
+        except RayTaskError:
+            return None  # The job itself has failed. It will fail here too, with its traceback.
         except RayError:
             self.faults.update(["learners_lost", "jobs_redone"])
-            self._restarts[index] = self.actors[index].ping.remote()
+            # Without retries the ping would fail while the actor restarts, and pass for its return.
+            self._restarts[index] = self.actors[index].ping.options(max_task_retries=-1).remote()
             warn(f"Learner {index + 1} was lost. Its work is done here until it is back.")
             return None
 

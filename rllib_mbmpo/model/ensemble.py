@@ -121,9 +121,7 @@ class Ensemble(nn.Module):
         for name in ("target_mean", "target_std", "low", "high"):
             self.register_buffer(name, torch.zeros(regressed))
         self.register_buffer("can_terminate", torch.tensor(False))
-        self.register_buffer(
-            "termination_scale", torch.tensor([2.0, 0.0])
-        )  # A slope and an offset.
+        self.register_buffer("termination_scale", torch.tensor([2.0, 0.0]))  # Slope and offset.
         unbounded = torch.tensor([[-FLOAT_MAX], [FLOAT_MAX]])
         self.register_buffer("input_range", unbounded.repeat(1, self.encoder.width))
         self.register_buffer("obs_std", torch.ones(self.num_quantities))

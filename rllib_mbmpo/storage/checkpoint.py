@@ -255,10 +255,8 @@ class Checkpoint:
         state.dynamics.codes = torch.from_numpy(
             arrays.get("dynamics.codes", np.zeros((0, CODE_SIZE), np.float32))
         ).clone()
-        if (
-            arrays.get("agent.adapted", np.zeros(0)).shape != state.agent.adapted.shape
-        ):  # Other num_tasks.
-            arrays.pop("agent.adapted", None)
+        if arrays.get("agent.adapted", np.zeros(0)).shape != state.agent.adapted.shape:
+            arrays.pop("agent.adapted", None)  # It was stored with another num_tasks.
         for name in ("learning", "average", "adapted"):
             if (weights := arrays.get("agent.policy.weights")) is not None:
                 arrays.setdefault(

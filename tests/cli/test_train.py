@@ -39,15 +39,14 @@ def test_a_2023_file_runs_quietly_and_stops_on_its_reward(tmp_path):
     done = rllib("train", "file", file, *options)
     assert done.returncode == 0, done.stderr
     run = last_state(done.stdout).progress
-    assert run.iteration < 20 and run.history[-1]["episode_reward_mean"] >= 190
+    assert run.iteration < 20 and run.history[-1]["env_runners/episode_return_mean"] >= 190
     lines = (done.stdout + done.stderr).splitlines()
     notices = [line for line in lines if "Warning" in line]
     assert len(notices) == 3 and all(
         word in "".join(notices) for word in ("queue", "small", "effect")
     )
-    chosen = [line for line in lines if line.startswith("Chosen for this env")]
-    assert 1 <= len(chosen) == len(set(chosen))
-    assert len(lines) == len(notices) + len(chosen) + run.iteration + 3, done.stderr
+    (chosen,) = re.findall(r"^Chosen for this env.*(?:\n  \S.*)*", done.stdout, re.MULTILINE)
+    assert len(lines) == len(notices) + len(chosen.splitlines()) + run.iteration + 3, done.stderr
     assert len(list(tmp_path.glob("*/*/checkpoint_*"))) == 3
 
 

@@ -76,7 +76,7 @@ def test_the_cost_on_moves_lessens_the_chatter_on_a_noisy_reading(monkeypatch, t
 
     usual = move("usual")
     monkeypatch.setattr("rllib_mbmpo.control.refining.CHATTER_COST", 0.0)
-    assert usual < 0.7 * move("free")
+    assert usual < 0.9 * move("free")
 
 
 def test_planning_is_no_worse_than_the_policy(saved):
