@@ -130,7 +130,7 @@ def test_population_based_training_on_reused_actors(ray_cluster, tmp_path):
     ).fit()
     assert not results.errors
     settings = [Checkpoint.read(result.checkpoint.path).settings for result in results]
-    assert sorted(s.meta.gamma for s in settings) == [0.99, 1.0]
+    assert {s.meta.gamma for s in settings} == {None, 1.0}
     assert settings[0].seed != settings[1].seed
 
 

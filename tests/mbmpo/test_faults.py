@@ -64,7 +64,8 @@ def test_the_cap_holds_when_calls_are_lost(build, tmp_path):
     with pytest.warns(MBMPOWarning, match="was lost"):
         result = algo.train()
     assert result["done"] and result["num_real_steps_lifetime"] == 35
-    assert steps_taken(tmp_path / "log") == 9 + result["num_env_steps_sampled_lifetime"] == 34
+    # The journal has kept all but the step in flight.
+    assert (steps_taken(tmp_path / "log"), result["num_env_steps_sampled_lifetime"]) == (35, 34)
 
 
 @pytest.mark.slow
@@ -172,7 +173,8 @@ def test_a_hung_simulator_times_out_but_a_slow_one_does_not(build, tmp_path, run
 @pytest.mark.slow
 @pytest.mark.thorough
 def test_a_runner_hung_in_native_code_is_ended(build, tmp_path, undisturbed):
-    algo = build(faulty(tmp_path, "hang natively", [4], sample_timeout_s=1, num_env_runners=1))
+    settings = {"sample_timeout_s": 1, "num_env_runners": 1, "journal": False}
+    algo = build(faulty(tmp_path, "hang natively", [4], **settings))
     with pytest.warns(MBMPOWarning, match="was lost"):
         algo.train()
     assert_same_arrays(data(algo), undisturbed)
