@@ -90,13 +90,11 @@ SWITCHES = {
     "starts before rewards": Off(values={"algorithm.starts.REWARDED_SHARE": 0.0}),
     "onward starts": Off(values={"algorithm.starts.ONWARD_SHARE": 0.0}),
     "averaging": Off({"average_over": 0}),
-    "hold-back": Off({"hold_back": False}),
     "rare steps": Off(values={"model.fitting.RARE_SHARE": 0.0}),
     "left-out blocks": Off(values={"model.fitting.LEFT_OUT_SHARE": 0.0}),
     "terminal rewards": Off(
         values={"model.fitting.terminal_jumps": _no_jumps}, part="terminal_rewards"
     ),
-    "noise filter": Off(values={"model.filtering.NOISY_CORRELATION": -2.0}),
     "history search": Off({"history_length": 1}),
     "SOAP": Off(values={"nets.optimisers.PreconditionedAdam._turn": lambda _: None}),
     "reward network": Off(part="reward_network"),

@@ -13,18 +13,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rllib_mbmpo.algorithm.episodes import imagined_episodes
 from rllib_mbmpo.algorithm.imagination import ImaginationJob, MetaBatch, imagine_share
 from rllib_mbmpo.algorithm.meta_steps import MetaSteps
 from rllib_mbmpo.algorithm.policy import clone
-from rllib_mbmpo.algorithm.selection import earns_less, forecast
 from rllib_mbmpo.algorithm.starts import Starts
-from rllib_mbmpo.config.choosing import Facts, chosen
-from rllib_mbmpo.config.settings import Settings
+from rllib_mbmpo.config.choosing import LONGEST_EPISODE, Facts, chosen
+from rllib_mbmpo.config.settings import MetaSettings, Settings
 from rllib_mbmpo.control import verdict
 from rllib_mbmpo.control.baseline import Baseline
 from rllib_mbmpo.control.drift import has_passed
 from rllib_mbmpo.control.limits import violated, with_costs
-from rllib_mbmpo.control.refining import can_refine, refined
+from rllib_mbmpo.control.refining import Refiner, can_refine
 from rllib_mbmpo.control.tracking import tracking_reward
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.ledger import Ledger
@@ -61,7 +61,6 @@ class Metrics:
         bonus_weight: That of the members' disagreement.
         updates: The figures of each meta-step.
         adapting_steps: How many of those adapted.
-        is_held_back: Whether the former policy stays deployed.
         comparison: The one with the baseline.
         forecast: The adapted policies' imagined return over whole episodes.
         imagined_violations: The share of those steps that break a limit.
@@ -73,7 +72,6 @@ class Metrics:
     bonus_weight: float = 0.0
     updates: list[dict[str, float]] = field(default_factory=list)
     adapting_steps: float = math.nan
-    is_held_back: bool = False
     comparison: Comparison | None = None
     forecast: float = math.nan
     imagined_violations: float = math.nan
@@ -94,9 +92,6 @@ def learn(
     plant: Plant,
     settings: Settings,
     effort: float = 1.0,
-    can_wait: bool = False,
-    imagine: Imagine = imagine_here,
-    learners: Learners | None = None,
 ) -> tuple[State, Metrics]:
     """Fits the ensemble to the real steps, and then updates the policy on model rollouts.
 
@@ -106,14 +101,10 @@ def learn(
         plant: What is known without learning.
         settings: The user's, in which None stands for automatic.
         effort: Multiplies the gradient steps and the meta-steps.
-        can_wait: See `Round.finish`.
-        imagine: Does each meta-step's sampling.
-        learners: Share out the fit.
     """
-    learning = Round(state, ledger, plant, settings, effort, learners)
-    for _ in range(learning.num_steps):
-        learning.update(learning.imagine(imagine))
-    return learning.finish(can_wait)
+    learning = Round(state, ledger, plant, settings, effort)
+    learning.take_meta_steps()
+    return learning.finish()
 
 
 class Round:
@@ -144,7 +135,7 @@ class Round:
             if has_passed(dynamics.ensemble, self._buffer, dynamics.findings.stale_rows):
                 dynamics.findings.stale_rows = 0
             self._state = state.with_dynamics(dynamics, plant, settings)
-            agent, is_rebuilt = self._state.agent, dynamics.shapes != state.dynamics.shapes
+            agent, is_rebuilt = self._state.agent, dynamics.window != state.window
             if is_rebuilt or not agent.record.updates:
                 self._start_policy(state)
             self._model = self._learned_model(found.fit)
@@ -153,7 +144,6 @@ class Round:
         elif is_rebuilt:
             effort = REBUILT_EFFORT * settings.effort
         self._former = agent.policy.weights.detach().clone()
-        self._is_first = not agent.record.updates
         agent.policy.weights.detach().copy_(agent.learning)
         meta, tasks = self._settings.meta, self._state.task_units(ledger, settings)
         self.num_steps = math.ceil(effort * meta.num_maml_steps)
@@ -172,7 +162,7 @@ class Round:
         agent, buffer, device = self._state.agent, self._buffer, old.dynamics.codes.device
         rows = np.arange(max(0, len(buffer) - SAMPLED_ROWS), len(buffer))
         if baseline := self._baseline():
-            actions = as_float(baseline.answers(buffer, rows)).to(device)
+            actions = as_float(baseline.answers(buffer, rows, self._state.window)).to(device)
         elif old.agent.record.updates:
             actions = old.agent.policy(buffer.states(rows, old.window).to(device)).detach()
         else:
@@ -222,61 +212,68 @@ class Round:
         with timing(self._metrics.seconds, "meta_update"):
             self._metrics.updates.append(self._steps.update(rollouts))
 
+    def take_meta_steps(self, runners: Imagine = imagine_here) -> None:
+        """Imagines and updates, `num_steps` times."""
+        for _ in range(self.num_steps):
+            self.update(self.imagine(runners))
+
     @own_torch_modes()
-    def finish(self, can_wait: bool = False) -> tuple[State, Metrics]:
+    def finish(self, is_reported: bool = True) -> tuple[State, Metrics]:
         """Settles the policy that users get, and its share of the control.
 
         Args:
-            can_wait: Whether another round follows before anyone needs that policy. It then stays.
+            is_reported: Whether to imagine whole episodes too, which only a result needs.
         """
-        state, metrics, model, buffer = self._state, self._metrics, self._model, self._buffer
-        agent = state.agent
+        state, metrics, agent = self._state, self._metrics, self._state.agent
         metrics.adapting_steps = (self.num_steps - 1) * bool(self._steps.before)
         agent.end_round(self.num_steps, self._settings.meta.average_over)
+        baseline, weights = self._baseline(), agent.policy.weights.detach()
+        evidence = verdict.Evidence(
+            self._plant, self._ledger, self._buffer, state.dynamics.findings
+        )
         with timing(metrics.seconds, "imagination"):
-            agent.policy.weights.detach().copy_(self._deployed(can_wait))
-            if state.window.targets:
-                state.tracker.tune(model, agent.policy, buffer)
-            if baseline := self._baseline():
-                metrics.comparison = self._compare_with(baseline)
+            if baseline and evidence.untested:
+                weights.copy_(self._former)
+                self._start_policy(state)
+                state.tracker.switch_off()
+                agent.record.is_refined = False
+            else:
+                weights.copy_(self._refined(agent.average))
+                if state.window.targets:
+                    state.tracker.tune(self._model, agent.policy, self._buffer)
+            if baseline:
+                metrics.comparison = self._compare_with(baseline, evidence)
                 agent.record.share = verdict.next_share(agent.record.share, metrics.comparison)
-            if not can_wait:
+            if is_reported:
                 metrics.forecast, metrics.imagined_violations = self._forecast()
         return state, metrics
 
     def _forecast(self) -> tuple[float, float]:
         """Returns the adapted policies' imagined return, and the share of steps that break a limit."""
         agent, window, seed = self._state.agent, self._state.window, self._seed(Purpose.DIAGNOSE)
-        policies = agent.policy, agent.adapted
-        paths = forecast(self._model, *policies, self._buffer, self._plant.horizon, seed)
+        length = min(self._plant.horizon, LONGEST_EPISODE)
+        paths = imagined_episodes(self._model, agent, self._buffer, length, seed)
         reached = window.latest(paths.states[:, :, 1:])[paths.valid].cpu().numpy()
         broken = violated(window.obs, reached).sum() / max(1, len(reached))
         return paths.rewards.sum(-1).mean().item(), float(broken)
 
-    def _deployed(self, can_wait: bool) -> Tensor:
-        """Returns the averaged weights, unless the former ones do better; refined, where that can be."""
+    def _refined(self, weights: Tensor) -> Tensor:
+        """Refines a plant's policy, from `weights` [1, P] or the last round's result. Others stay."""
         agent, model, settings = self._state.agent, self._model, self._settings
-        pair, is_held = torch.cat([agent.average, self._former]), False
-        if settings.meta.hold_back and not self._is_first:
-            seed = self._seed(Purpose.SELECT)
-            is_held = can_wait or earns_less(
-                model, agent.policy, pair, self._buffer, self._plant.horizon, seed
-            )
-        self._metrics.is_held_back = is_held
-        candidates, has_new_goal = pair[int(is_held) :], self._state.dynamics.findings.has_new_goal
+        has_new_goal = self._state.dynamics.findings.has_new_goal
         tracked = None if has_new_goal else tracking_reward(model.window, self._buffer)
+        is_plant = tracked or (settings.environment.baseline is not None and not has_new_goal)
+        agent.record.is_refined = bool(is_plant and can_refine(agent.policy, model))
+        if not agent.record.is_refined:
+            return weights
         model = replace(model, known=model.known._replace(reward=tracked))
-        if not can_refine(agent.policy, model):
-            return candidates[:1]
-        effort, seed = self.num_steps / settings.meta.num_maml_steps, self._seed(Purpose.REFINE)
-        move_cost = settings.action_change_cost
-        return refined(agent.policy, candidates, model, self._buffer, move_cost, effort, seed)
+        rng = np.random.default_rng(self._seed(Purpose.REFINE))
+        refiner = Refiner(agent.policy, model, self._buffer, settings.action_change_cost, rng)
+        effort = self.num_steps / MetaSettings.num_maml_steps
+        return refiner.refined(torch.cat([weights, self._former]), effort)
 
-    def _compare_with(self, baseline: Baseline) -> Comparison:
+    def _compare_with(self, baseline: Baseline, evidence: verdict.Evidence) -> Comparison:
         state, move_cost = self._state, self._settings.action_change_cost
-        evidence = verdict.Evidence(
-            self._plant, self._ledger, self._buffer, state.dynamics.findings.stale_rows
-        )
         trimmed = state.tracker.around(state.agent.policy)
         seed = self._seed(Purpose.COMPARE)
         return verdict.compare(

@@ -18,10 +18,9 @@ from rllib_mbmpo.control.guard import Guard
 from rllib_mbmpo.control.loaded_model import LoadedModel
 from rllib_mbmpo.control.noise import Draws
 from rllib_mbmpo.control.planning import Planner
-from rllib_mbmpo.control.refining import can_refine
 from rllib_mbmpo.control.serving import LoadedPolicy
 from rllib_mbmpo.control.tracking import Tracker, tracking_reward
-from rllib_mbmpo.data.ledger import Monitor
+from rllib_mbmpo.data.ledger import Account, Monitor
 from rllib_mbmpo.data.plant import KnownFunctions, Reward
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.env.functions import UserFunction
@@ -58,11 +57,14 @@ def load_policy(
     if reward_fn is not None and not plan:
         raise InputError("reward_fn serves only to plan. Give plan=True, or leave it out.")
     with checkpoint_at(path) as folder, own_torch_modes():
-        obs, action = Checkpoint.read(folder, prefixes=()).spaces()
+        checkpoint = Checkpoint.read(folder, prefixes=())
+        obs, action = checkpoint.spaces()
         if fallback is None and not plan:
-            return LoadedPolicy(load_controller(folder, unit, None, **code), obs, action)
-        held = _fitted(folder, code, "load_policy")
-        controller = _controller(held, unit, _planner(held, reward_fn) if plan else None)
+            controller = load_controller(folder, unit, None, **code)
+        else:
+            held = _fitted(folder, code, "load_policy")
+            controller = _controller(held, unit, _planner(held, reward_fn) if plan else None)
+        _rest_at(controller, checkpoint.account, unit)
         if fallback is None:
             return LoadedPolicy(controller, obs, action)
         return GuardedPolicy(_guard(held, controller, unit), obs, action, fallback)
@@ -77,7 +79,7 @@ def load_controller(folder: Path, unit: str | None, seed: int | None, **code: An
     obs, action = checkpoint.spaces()
     given, shapes = labelled_code(code, checkpoint), checkpoint.shapes
     settings = shapes.applied_to(checkpoint.settings_with(given, "load_policy", [POLICY_CODE]))
-    window = Window.of(obs.columns, action.columns, settings)
+    window = Window.of(obs.columns, action.columns, settings, shapes)
     policy = Policy(window, settings.network, torch.Generator(), shapes.architecture.layer_norm)
     fill(policy, checkpoint.part(POLICY))
     fill(tracker := Tracker(window), checkpoint.part(TRACKER))
@@ -91,7 +93,15 @@ def load_controller(folder: Path, unit: str | None, seed: int | None, **code: An
 def load_guard(folder: Path, unit: str | None = None, **code: Any) -> Guard:
     """Reads the policy with all that it takes to guard it."""
     held = _fitted(folder, code, "load_policy")
-    return _guard(held, _controller(held, unit), unit)
+    _rest_at(controller := _controller(held, unit), held.ledger.account, unit)
+    return _guard(held, controller, unit)
+
+
+def _rest_at(controller: Controller, account: Account, unit: str | None) -> None:
+    """Lets a first move count from the last action of a plant that runs on."""
+    last = account.actuators.get("" if unit is None else str(unit))
+    if last and controller.window.with_last_action:
+        controller.resting.copy_(torch.tensor(last))
 
 
 @own_torch_modes()
@@ -113,7 +123,8 @@ def load_model(path: PathLike, *, unit: str | None = None, **code: Any) -> Loade
     horizon = dynamics.findings.episode_limit or 1 + int(buffer.positions(rows).max())  # Format 1.
     own = _code_of(name, held.ledger.monitor, dynamics.codes) if name else torch.zeros(0)
     first_observations = buffer.data.obs[rows[buffer.positions(rows) == 0]]
-    return LoadedModel(model, (held.obs, held.action), residuals, first_observations, horizon, own)
+    spaces, period = (held.obs, held.action), buffer.stored.logs.period
+    return LoadedModel(model, spaces, residuals, first_observations, horizon, own, period)
 
 
 def _fitted(path: PathLike, code: Mapping[str, Any], call: str) -> Holdings:
@@ -178,7 +189,6 @@ def _planner(held: Holdings, reward_fn: Callable[..., Any] | str | None) -> Plan
     model = LearnedModel(
         dynamics.ensemble, KnownFunctions(reward), dynamics.terminal_rewards(buffer)
     )
-    # The critic knows no refined policy.
-    critic = None if can_refine(agent.policy, model) else agent.critic
+    critic = None if agent.record.is_refined else agent.critic
     values = (agent.record.gamma, agent.record.reward_centre, held.settings.action_change_cost)
     return Planner(agent.policy, critic, model, *values)

@@ -23,13 +23,11 @@ from rllib_mbmpo.env.runners import Runners
 from rllib_mbmpo.env.simulator import Simulator, without_env
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.holdings import Holdings
-from rllib_mbmpo.learning import Metrics, Round, learn, timing
+from rllib_mbmpo.learning import Metrics, Round, timing
 from rllib_mbmpo.model.descent import Learners
 from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS
 from rllib_mbmpo.nets.modes import keep_freed_memory, torch_threads
 from rllib_mbmpo.state import State
-
-MOST_WAIT = 1_000  # Steps into an episode. A longer one may well be stopped before its end.
 
 
 class Run:
@@ -175,27 +173,13 @@ class Run:
 
     def deploy(self, learning: Round) -> None:
         """Ends the round, and swaps its state in."""
-        self._swap_in(*learning.finish(self._can_wait))
-
-    @property
-    def _can_wait(self) -> bool:
-        """In an episode's pause, only a baseline shares its control with the deployed policy."""
-        return (
-            0 < self.collector.paused_at < MOST_WAIT
-            and self.held.settings.environment.baseline is None
-        )
+        self._swap_in(*learning.finish(is_reported=not self.collector.paused_at))
 
     def learn(self, share: float = 1.0) -> None:
         """Does a whole round, and swaps its state in."""
-        held = self.held
-        arguments = (
-            held.state,
-            held.ledger,
-            self._plant(),
-            held.settings,
-            share * held.settings.effort,
-        )
-        self._swap_in(*learn(*arguments, self._can_wait, self.runners.imagine, self.learners))
+        learning = self.fit_ensemble(share)
+        learning.take_meta_steps(self.runners.imagine)
+        self.deploy(learning)
 
     def _swap_in(self, state: State, metrics: Metrics) -> None:
         self.held.state = state

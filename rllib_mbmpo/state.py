@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor, nn
 
@@ -11,8 +12,9 @@ from rllib_mbmpo.algorithm.agent import Agent, check_memory
 from rllib_mbmpo.config.choosing import Facts, Shapes, chosen
 from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.control.baseline import Baseline
+from rllib_mbmpo.control.blending import EXCITATION, Blending, Excitation
 from rllib_mbmpo.control.controller import Controller, Following, Rule
-from rllib_mbmpo.control.exploration import REGRESSED_STEPS, Blending, Random, Shielded, TurningBack
+from rllib_mbmpo.control.exploration import REGRESSED_STEPS, Random, Shielded, TurningBack
 from rllib_mbmpo.control.noise import COLOUR, Draws
 from rllib_mbmpo.control.tracking import Tracker
 from rllib_mbmpo.data.ledger import Ledger
@@ -35,15 +37,15 @@ class State(nn.Module):
         """Builds untrained networks. `settings` must give entries by index."""
         super().__init__()
         built = chosen(settings, shapes, Facts(len(obs.columns), len(action.columns)))
-        self.window = Window.of(obs.columns, action.columns, built)
+        self.window = Window.of(obs.columns, action.columns, settings, shapes)
         check_memory(self.window, built)
         self.dynamics = Dynamics(self.window, settings, shapes)
         self.agent = Agent(self.window, settings, shapes.architecture.layer_norm)
         self.tracker = Tracker(self.window)
 
     def with_dynamics(self, dynamics: Dynamics, plant: Plant, settings: Settings) -> State:
-        """Returns a copy around newly fitted `dynamics`. If their shapes are new, so is its policy."""
-        if dynamics.shapes == self.dynamics.shapes:
+        """Returns a copy around newly fitted `dynamics`. If their window is new, so is its policy."""
+        if dynamics.window == self.window:
             new = deepcopy(self, {id(self.dynamics): dynamics})
         else:
             new = State(plant.obs, plant.action, settings, dynamics.shapes).to(
@@ -79,11 +81,12 @@ class State(nn.Module):
         agent, dynamics, window = own.agent, own.dynamics, self.window
         code = dynamics.code_of(unit, ledger)
         shield = dynamics.ensemble if dynamics.findings.fits and window.limited else None
+        size = EXCITATION if settings.excitation is None else settings.excitation
+        excitation = partial(Excitation, agent.policy, size, dynamics.findings.uncertainty, seed)
         if baseline is not None:
             share = 0.0 if unit and code is None else agent.record.share
-            return own.wrapped(
-                Blending(baseline, agent.policy, share, shield, seed), code, share < 1
-            )
+            blending = Blending(baseline, agent.policy, share, excitation(), shield, seed)
+            return own.wrapped(blending, code, share < 1)
         if not agent.record.updates:
             random = Random(window, seed, COLOUR)
             if not window.limited:
@@ -98,6 +101,8 @@ class State(nn.Module):
         ]
         weights = agent.adapted[[tasks[episode % len(tasks)]]] if tasks else None
         rule: Rule = Following(agent.policy, weights, Draws(agent.policy.head, seed, COLOUR))
+        if settings.excitation is not None:
+            rule = excitation().around(Following(agent.policy))
         return own.wrapped(Shielded(rule, agent.policy, shield) if shield else rule, code)
 
     def task_units(self, ledger: Ledger, settings: Settings) -> list[list[int]]:

@@ -36,6 +36,7 @@ class Record:
         reward_centre: See `critic.centred`.
         gamma: The discount of the last meta-step.
         share: The policy's share of the real actions, beside the baseline's.
+        is_refined: Whether the deployed policy is a refined one, which the critic does not know.
     """
 
     updates: int = 0
@@ -45,6 +46,7 @@ class Record:
     reward_centre: float = 0.0
     gamma: float = 0.0
     share: float = 0.0
+    is_refined: bool = False
 
 
 class Agent(nn.Module):
@@ -66,7 +68,9 @@ class Agent(nn.Module):
         self.policy = Policy(window, settings.network, generator, layer_norm)
         self.critic = Critic(self.policy.encoder.width, settings.network, generator, layer_norm)
         self.policy_optimiser = Adam(self.policy.weights)
-        self.critic_optimiser = PreconditionedAdam(self.critic.weights, self.critic.network)
+        self.critic_optimiser = PreconditionedAdam(
+            self.critic.weights, self.critic.network.block_shapes
+        )
         self.record = Record()
         for name, count in (("learning", 1), ("average", 1), ("adapted", settings.task_count)):
             self.register_buffer(name, self.policy.weights.detach().repeat(count, 1))

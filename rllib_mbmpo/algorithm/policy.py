@@ -82,6 +82,11 @@ class Policy(nn.Module):
         self._part_sizes = [part.shape[1] for part in parts]
         self.weights = nn.Parameter(torch.cat(parts, dim=1))
 
+    @property
+    def block_shapes(self) -> list[tuple[int, int]]:
+        """The weights as one matrix for each layer, and a last row for all that follows the layers."""
+        return [*self.network.block_shapes, (1, sum(self._part_sizes[1:]))]
+
     def zero_context(self, tasks: int, inner_parameters: str) -> Tensor:
         """Returns each task's change to the `inner_parameters` before any inner step, [T, C]."""
         size = self.weights.shape[1] if inner_parameters == "all" else self.context_size

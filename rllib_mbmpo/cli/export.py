@@ -32,7 +32,9 @@ def export(
     from rllib_mbmpo.cli.tables import SUFFIXES, write_log
     from rllib_mbmpo.control.onnx_export import export_onnx
     from rllib_mbmpo.loading import load_guard, load_policy
+    from rllib_mbmpo.storage.checkpoint import Checkpoint
     from rllib_mbmpo.storage.resuming import latest_state
+    from rllib_mbmpo.storage.run_folders import find_checkpoint
 
     suffix = output.suffix.lower()
     if suffix != ".onnx" and suffix not in SUFFIXES:
@@ -47,7 +49,8 @@ def export(
             code = code_of(dynamics_fn, model, dynamics_model)
             served = load_policy(folder, unit=unit, **code)
             source = load_guard(folder, unit, **code) if fallback else served.controller
-            inputs, outputs = export_onnx(source, served.obs, served.action, file)
+            logs = Checkpoint.read(find_checkpoint(folder), prefixes=()).logs
+            inputs, outputs = export_onnx(source, served.obs, served.action, logs, file)
             content = f"the policy, from {', '.join(inputs)} to {', '.join(outputs)}"
         else:
             steps = latest_state(folder)[0].transitions_of(unit)

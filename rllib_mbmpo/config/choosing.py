@@ -41,6 +41,7 @@ class Architecture:
     terminal_rewards: bool = True
     process_noise: bool = True
     layer_norm: bool = True
+    held_action: bool = True
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Shapes:
     history_length: int = 1
     angles: dict[Any, float] = field(default_factory=dict)
     architecture: Architecture = Architecture()
+    linear_prior: bool = False  # With a history or known physics, the members have one anyway.
 
     @classmethod
     def at_start(cls, settings: Settings, entries: int) -> Shapes:

@@ -12,18 +12,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
 from numbers import Real
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any, NotRequired, get_type_hints
 
 import numpy as np
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    ConfigDict,
     Field,
     FiniteFloat,
     TypeAdapter,
     ValidationError,
+    with_config,
 )
 from pydantic import WithJsonSchema as Schema
+from typing_extensions import TypedDict  # pydantic refuses that of Python 3.11.
 
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.legacy import names_built_in
@@ -109,9 +112,22 @@ Widths = Annotated[
 Entry = CountOrZero | Annotated[str, _only(str)]
 Entries = Annotated[tuple[Entry, ...], LISTED, described("a list of names or indices")]
 Periods = Annotated[dict[Entry, Positive], described("a dict from entry to period")]
+_SetPoint = Annotated[str, _only(str)] | Annotated[int | FiniteFloat, NUMERIC]
+
+
+@with_config(ConfigDict(extra="forbid"))
+class _Weighted(TypedDict):
+    to: _SetPoint
+    weight: NotRequired[Positive]
+    band: NotRequired[NotNegative]
+
+
 Targets = Annotated[
-    dict[Entry, Annotated[str, _only(str)] | Annotated[int | FiniteFloat, NUMERIC]],
-    described("a dict from entry to the name of its set point, or to a number"),
+    dict[Entry, _SetPoint | _Weighted],
+    described(
+        "a dict from entry to its set point: a name, a number, or a dict with that as 'to', a "
+        "'weight' above 0 and a 'band' of at least 0"
+    ),
 ]
 UnitName = Annotated[str, Field(pattern=r"\S"), BeforeValidator(str), _only(str | int, never=bool)]
 Units = Annotated[

@@ -139,7 +139,7 @@ class DynamicsSettings:
     valid_split_ratio: Annotated[float, Field(ge=0, le=0.5), NUMERIC] = setting(
         0.1, "share of real steps that is never trained on"
     )
-    weight_decay: NotNegative = setting(0.3, "AdamW's; raised where sensors are noisy")
+    weight_decay: NotNegative = setting(0.3, "AdamW's")
 
 
 @dataclass(frozen=True)
@@ -190,11 +190,6 @@ class MetaSettings:
         100,
         "meta-steps over which the policy that you get is [a running "
         "mean](algorithm.md#the-policy-that-you-get)",
-    )
-    hold_back: Flag = setting(
-        True,
-        "whether you [keep the policy that you had](algorithm.md#the-policy-that-you-get) while the "
-        "models find the new one worse",
     )
     critic_lr: Positive = setting(6e-3, "the critic's constant rate")
     gamma: Share = automatic("the discount")
@@ -284,6 +279,11 @@ class Settings:
     )
     action_change_cost: NotNegative = setting(
         0.0, "reward given up per unit of [move](real-plant.md#moves)"
+    )
+    excitation: Annotated[float, Field(ge=0, le=0.5), NUMERIC] | None = setting(
+        None,
+        "the size of [test moves](real-plant.md#test-moves) in place of broad noise, as a share of "
+        "each action's range; with a `baseline` it is 0.02 by default",
     )
     history_length: Annotated[int, Field(ge=1, le=256), NUMERIC] = automatic(
         "[observations](your-env.md#hidden-state-and-delays) that the ensemble and the policy see",

@@ -12,7 +12,9 @@ from rllib_mbmpo.control.copies import isolated
 from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.seeds import seeded_globals
 from rllib_mbmpo.data.spaces import FlatSpace, unusable_entry
+from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.errors import InputError
+from rllib_mbmpo.model.forecasting import evenly
 
 SAME_ACTION = 1e-4  # Of its range. A controller that reads the clock never answers quite the same.
 
@@ -70,14 +72,24 @@ class Baseline:
             self._function(self._obs.unflatten(obs))
             self._missed = obs.copy(), applied.copy()
 
-    def answers(self, buffer: ReplayBuffer, rows: np.ndarray) -> np.ndarray:
-        """Returns what a copy of it would have done at each of `rows`, episode by episode; [N, A]."""
+    def answers(self, buffer: ReplayBuffer, rows: np.ndarray, window: Window) -> np.ndarray:
+        """Returns what a copy of it would have done at each of `rows`, episode by episode; [N, A].
+
+        The copy's integral drifts away from the real actions. So for a policy whose `window` shows
+        the step before, each answer is the last real action plus the copy's move.
+        """
         readings, episodes = buffer.data.obs[rows], buffer.first_rows(rows)
         self.check_copies(readings[[*readings.argmin(0), *readings.argmax(0)]])
         copies = {episode: self.copy() for episode in np.unique(episodes)}
-        return np.array(
-            [copies[episode](obs) for episode, obs in zip(episodes, readings, strict=True)]
-        )
+        answers = np.array([copies[e](obs) for e, obs in zip(episodes, readings, strict=True)])
+        some = evenly(np.arange(len(rows)), 10)
+        has_state = any((self.copy()(readings[n]) != answers[n]).any() for n in some)
+        if has_state and window.length > 1:
+            ((before, exists),) = buffer.behind(rows, 1)
+            drift = buffer.data.action[before] - answers[np.maximum(before - rows[0], 0)]
+            is_quantity = np.array([not column.classes for column in window.action])
+            answers += drift * is_quantity * (exists & (before >= rows[0]))[:, None]
+        return answers
 
     def copy(self) -> Baseline:
         """Returns one in the same state."""

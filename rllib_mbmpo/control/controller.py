@@ -52,10 +52,14 @@ class Controller(nn.Module):
     A memory row holds the tracker's, the identifier's belief, the last state, the last action, and who
     chose that: 1 for the policy alone, and 2 for anyone else. Zeros start an episode. Without a history,
     set points or a unit to identify, the memory has the width 0.
+
+    Attributes:
+        resting: Where the actuators stand at a start, unless the caller says so, [A]; or NaN.
     """
 
     code: Tensor | None
     slack: Tensor
+    resting: Tensor
 
     def __init__(
         self,
@@ -81,6 +85,7 @@ class Controller(nn.Module):
         self.register_buffer("code", unit if isinstance(unit, Tensor) else None)
         head = ActionHead(window.action)
         self.register_buffer("slack", OVERRULED * head.in_column_order(head.radius), False)
+        self.register_buffer("resting", torch.full_like(self.slack, torch.nan), False)
         self.trim_width = self.tracker.width if self.tracker else 0
         self.inferred_width = self.trim_width + (
             len(self.identifier.candidates) if self.identifier else 0
@@ -98,7 +103,7 @@ class Controller(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Maps rows [N, O], [N, M] and [N] to actions [N, A] and the next memory [N, M].
 
-        `prev_action` [N, A] is what was really applied; by default, what we last returned.
+        `prev_action` [N, A] is what was really applied. None or NaN stands for what we last returned.
         """
         state, inferred = self.state(obs, memory, prev_reward, prev_action)
         action = self.rule(state, self.offset(inferred), step)
@@ -109,11 +114,13 @@ class Controller(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Returns the state [N, S], and what the tracker and the identifier have inferred."""
         window, parts, code = self.window, [obs[:, :0]], self.code
-        state = window.start(obs, prev_action)
-        if self.memory_width:
+        if not self.memory_width:
+            state = window.start(obs)
+        else:
             inferred, before, asked, chooser = self.parts(memory)
-            applied = asked if prev_action is None else prev_action
-            state = torch.where(chooser > 0, window.shift(before, applied, prev_reward, obs), state)
+            applied = self.applied(memory, prev_action)
+            first, applied = window.start(obs, applied), torch.where(chooser > 0, applied, asked)
+            state = torch.where(chooser > 0, window.shift(before, applied, prev_reward, obs), first)
         if self.tracker:
             is_own = (chooser == 1) & ((applied - asked).abs() <= self.slack).all(-1, keepdim=True)
             parts.append(self.tracker(inferred[:, : self.trim_width], obs, applied, is_own))
@@ -124,6 +131,12 @@ class Controller(nn.Module):
             code = self.identifier.code(parts[-1])
         state = state if code is None else window.with_code(state, code)
         return state, torch.cat(parts[1:], dim=-1) if self.inferred_width else parts[0]
+
+    def applied(self, memory: Tensor, readback: Tensor | None) -> Tensor:
+        """Returns the action that the plant has got last, [N, A]; NaN where that is not known."""
+        *_, asked, chooser = self.parts(memory)
+        assumed = torch.where(chooser > 0, asked, self.resting)
+        return assumed if readback is None else torch.where(readback.isnan(), assumed, readback)
 
     def offset(self, inferred: Tensor) -> Tensor | float:
         """Returns what is added to a state for the policy alone."""

@@ -15,7 +15,7 @@ from rllib_mbmpo.errors import warn
 from rllib_mbmpo.model.dynamics import Dynamics
 from rllib_mbmpo.model.ensemble import Ensemble, Examples
 from rllib_mbmpo.model.fitting import gather
-from rllib_mbmpo.model.scoring import evenly
+from rllib_mbmpo.model.forecasting import evenly
 from rllib_mbmpo.nets.modes import own_torch_modes
 
 WINDOW = 25

@@ -15,8 +15,8 @@ from rllib_mbmpo.data.columns import Columns
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.ledger import IN_SERVICE, Monitor
 from rllib_mbmpo.data.seeds import torch_generator
+from rllib_mbmpo.model.forecasting import evenly
 from rllib_mbmpo.model.learned_model import Act, LearnedModel
-from rllib_mbmpo.model.scoring import evenly
 from rllib_mbmpo.nets.actions import ActionHead
 
 BLOCK_STEPS = 100
@@ -41,7 +41,7 @@ def real_figures(
     buffer: ReplayBuffer, monitor: Monitor, obs: Columns, share: float | None
 ) -> tuple[Intervals, int]:
     """Sums up the stored steps since the last drift in which the policy had `share`; None is a log."""
-    data, rows = buffer.data, _rows_of(monitor, len(buffer), share)
+    data, rows = buffer.data, rows_at(monitor, len(buffer), share)
     if not len(rows):
         return {}, 0
     ((before, _),) = buffer.behind(rows, 1)
@@ -61,7 +61,7 @@ def real_gain(buffer: ReplayBuffer, monitor: Monitor) -> list[float] | None:
     """
     rewards = buffer.data.reward
     pairs = (
-        [_blocks(rewards[_rows_of(monitor, len(buffer), share)]) for share in shares]
+        [_blocks(rewards[rows_at(monitor, len(buffer), share)]) for share in shares]
         for shares in ((IN_SERVICE, None), (1.0, 0.0))
     )
     if (samples := next((pair for pair in pairs if min(map(len, pair)) > 1), None)) is None:
@@ -72,7 +72,8 @@ def real_gain(buffer: ReplayBuffer, monitor: Monitor) -> list[float] | None:
     return [float(gain), float(gain - half), float(gain + half)]
 
 
-def _rows_of(monitor: Monitor, size: int, share: float | None) -> np.ndarray:
+def rows_at(monitor: Monitor, size: int, share: float | None) -> np.ndarray:
+    """Returns the rows since the last drift in which the policy had `share`, of `size` in all."""
     stretches, since = monitor.shares, monitor.drift_row
     stops = [first for first, _ in stretches[1:]] + [size]
     pairs = zip(stretches, stops, strict=False)
@@ -93,12 +94,10 @@ class ReplayErrors(NamedTuple):
 
     Attributes:
         reward: The mean error of a step's reward.
-        obs: What nine in ten errors of each entry stay within, under the policy's feedback, [O].
         span: The steps of the longest replay.
     """
 
     reward: float
-    obs: np.ndarray
     span: int
 
 
@@ -114,8 +113,8 @@ def replay_errors(
     steps, states = buffer.data[later.ravel()], buffer.states(later.ravel(), window).to(device)
     parts = [as_float(x).to(device) for x in (steps.obs, steps.action, steps.next_obs)]
     earned = model.known.reward(*parts) if model.known.reward else as_float(steps.reward).to(device)
-    states, taken, reached, earned, usual = (
-        x.unflatten(0, later.shape) for x in (states, *parts[1:], earned, policy(states))
+    states, taken, earned, usual = (
+        x.unflatten(0, later.shape) for x in (states, parts[1], earned, policy(states))
     )
     exogenous = buffer.exogenous(rows, length, window).expand(size, -1, -1, -1).to(device)
     is_category = torch.tensor([bool(column.classes) for column in window.action], device=device)
@@ -145,11 +144,5 @@ def replay_errors(
         )
         chance = residuals[..., 0].median().maximum(spread[counts].mean())
         errors.append(float(residuals[counts].mean() - chance))
-    seen, by_chance = (window.latest(each.states[:, :, 1:]) for each in (paths, noisy))
-    strays = torch.stack([model.ensemble.difference(seen, x).abs() for x in (reached, by_chance)])
-    margins = window.valid[1]
-    if counts.any():
-        real, expected = np.quantile(strays[:, counts].cpu().numpy(), 0.9, axis=1)
-        margins = np.sqrt(np.maximum(0, real**2 - expected**2))
     reward = max(0.0, min(errors[0], HIDDEN_BY_FEEDBACK * errors[1]))
-    return ReplayErrors(reward, margins, int(is_real.sum(1).max()))
+    return ReplayErrors(reward, int(is_real.sum(1).max()))

@@ -1,17 +1,15 @@
-"""The rules by which training chooses real actions: by chance, shielded, or beside a baseline."""
+"""The rules by which training chooses real actions: by chance, or with a shield."""
 
 from __future__ import annotations
 
 from collections import deque
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from rllib_mbmpo.algorithm.policy import Policy
-from rllib_mbmpo.control.baseline import Baseline
 from rllib_mbmpo.control.controller import Following, Rule
 from rllib_mbmpo.control.noise import Draws
 from rllib_mbmpo.control.shield import is_safe, safest
@@ -22,10 +20,7 @@ from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.regression import ridge
 from rllib_mbmpo.nets.actions import ActionHead
 from rllib_mbmpo.nets.encoder import Encoder
-from rllib_mbmpo.nets.modes import own_torch_modes
 
-PERTURBATION = 0.08  # Of half the action's range.
-RANDOM_CLASS_SHARE = 0.1
 REGRESSED_STEPS, LAGS, LOOK_AHEAD, CANDIDATES = 300, 16, 3, 32  # Of `TurningBack`.
 
 
@@ -91,7 +86,7 @@ class TurningBack:
         taken, count = self._encoder(actions), len(actions)
         lagged = [F.pad(taken, (0, 0, lag, 0))[:count] for lag in range(1 + min(count // 5, LAGS))]
         levels, changes = (_standardised(x) for x in (before, after - before))
-        weights = ridge(torch.cat([levels, *lagged], dim=1), changes)[levels.shape[1] :]
+        weights = ridge(torch.cat([levels, *lagged], dim=1), changes).mean[levels.shape[1] :]
         return self._encoder(candidates) @ weights.unflatten(0, (len(lagged), -1)).sum(0)
 
 
@@ -113,61 +108,3 @@ class Shielded:
         if is_safe(self._model, state, action, careful):
             return action
         return safest(self._model, self._head, state, careful(state), careful)
-
-
-class Blending:
-    """Moves `share` of the way from the baseline's action to the policy's, and perturbs that gently.
-
-    Where `model` sees that near a limit, the baseline acts alone. If the policy has a share, it may
-    have led to where the baseline is too slow, so that action is checked too.
-    """
-
-    @own_torch_modes()
-    def __init__(
-        self,
-        baseline: Baseline,
-        policy: Policy,
-        share: float,
-        model: Ensemble | None,
-        seed: int,
-    ) -> None:
-        self.window, self.baseline, self._head = policy.window, baseline, policy.head
-        self._policy = Following(policy)
-        self._share, self._model, self._draws = share, model, Draws(policy.head, seed)
-        columns = self.window.action
-        self._is_category = torch.tensor([bool(column.classes) for column in columns])
-        radii = [(c.high - c.low) / 2 if c.bounded else 1.0 for c in columns]
-        self._stds = torch.tensor(
-            [min(PERTURBATION * r, c.max_change / 3) for r, c in zip(radii, columns, strict=True)]
-        )
-        self._coins = np.random.default_rng(seed)
-
-    def __call__(self, state: Tensor, offset: Tensor | float, step: int) -> Tensor:
-        """Asks or informs the baseline at every step, so that its own state keeps up."""
-        head, last = self._head, self.window.last_action(state)
-        policy = partial(self._policy, offset=offset) if self._share else None
-        obs = self.window.latest(state)[0].numpy()
-        usual = as_float(self.baseline(obs))[None] if self._share < 1 else None
-        action = self._policy(state, offset) if self._share or usual is None else usual
-        if self._share:
-            is_own, other = self._coins.random() < self._share, action if usual is None else usual
-            action = torch.where(
-                self._is_category, action if is_own else other, other.lerp(action, self._share)
-            )
-        noise = self._draws.at(step)
-        nudge = head.in_column_order(
-            head.sample(torch.zeros_like(noise), noise.new_zeros(()), noise)
-        )
-        chance = head.to_env(head.uniform(noise, self.window.forbidden(state)))
-        is_random = self._coins.random() < RANDOM_CLASS_SHARE
-        nudged = action + self._stds * nudge.clamp(-2, 2)
-        action = torch.where(self._is_category, chance if is_random else action, nudged)
-        action = head.limited(action, last)
-        if self._model and not is_safe(self._model, state, action, policy):
-            action = head.limited(
-                as_float(self.baseline(obs))[None] if usual is None else usual, last
-            )
-            return safest(self._model, head, state, action, policy) if policy else action
-        if usual is None:
-            self.baseline.stand_by(obs, action[0].numpy())
-        return action

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from rllib_mbmpo.control.baseline import checked_action
 from rllib_mbmpo.control.bumpless import in_step
 from rllib_mbmpo.control.guard import DEAD, FAR, STATUSES, Guard
 from rllib_mbmpo.control.serving import LoadedPolicy
+from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.outliers import ERROR_CODES
 from rllib_mbmpo.data.spaces import FlatSpace, read_back
 from rllib_mbmpo.errors import InputError, warn
@@ -46,16 +48,21 @@ class GuardedPolicy(LoadedPolicy):
         if self.obs.batch_size(obs) is not None:
             raise InputError("A policy with a fallback takes one observation at a time.")
         inputs = self._inputs(obs, applied_action, prev_reward, may_be_dead=True)
-        proposal = guard.forward(self._hold, *inputs)
-        action, faults, self._hold = proposal.action, proposal.faults, proposal.hold
-        row, codes = self.obs.flatten(obs), faults[0].numpy()
-        self._good = np.where(np.isin(codes, (DEAD, FAR)), self._good, row)
-        is_dead = (codes == DEAD) | ((codes == FAR) & np.isin(row, ERROR_CODES))
-        row, fallback = np.where(is_dead, self._good, row), action[0].double().numpy()
+        row, fallback = self.obs.flatten(obs), None
         if self._last is None and self._follow:
             self._reset_fallback()
-        if codes.any():
-            fallback = self._fall_back(row, applied_action)
+        if self._last is None and self._counts_from_fallback(*inputs[3:]):
+            fallback = self._fall_back(self._repaired(row, guard.faults(inputs[0])), applied_action)
+            inputs[3:] = [as_float(fallback[None])]
+        proposal = guard.forward(self._hold, *inputs)
+        row, codes, self._hold = (
+            self._repaired(row, proposal.faults),
+            proposal.faults[0],
+            proposal.hold,
+        )
+        if fallback is None:
+            own = proposal.action[0].double().numpy()
+            fallback = self._fall_back(row, applied_action) if codes.any() else own
         action, memory, status = guard.decide(proposal, torch.from_numpy(fallback)[None])
         chosen = self.action.unflatten(action[0].numpy(), clip=True)
         self.memory, self._last = memory.numpy(), (row, action[0].numpy())
@@ -66,6 +73,18 @@ class GuardedPolicy(LoadedPolicy):
             if self._follow:
                 self._follow(self.obs.unflatten(row), self.action.unflatten(self._last[1], True))
         return chosen
+
+    def _counts_from_fallback(self, applied: Tensor | None = None) -> bool:
+        """Says whether a first move needs a start, which the caller has not given."""
+        is_unknown = applied is None or bool(applied.isnan().any())
+        return is_unknown and self.controller.window.with_last_action
+
+    def _repaired(self, obs: np.ndarray, faults: Tensor) -> np.ndarray:
+        """Returns `obs` [O] with the last good reading in place of each dead one."""
+        codes = faults[0].numpy()
+        self._good = np.where(np.isin(codes, (DEAD, FAR)), self._good, obs)
+        is_dead = (codes == DEAD) | ((codes == FAR) & np.isin(obs, ERROR_CODES))
+        return np.where(is_dead, self._good, obs)
 
     def _reset_fallback(self) -> None:
         if callable(reset := getattr(self._fallback, "reset", None)):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.control.controller import Controller
+from rllib_mbmpo.control.frozen import FrozenSensors
 from rllib_mbmpo.control.shield import by_entry, worst_excess
 from rllib_mbmpo.data.episodes import Transitions, as_float
 from rllib_mbmpo.data.outliers import dead_entries
@@ -38,8 +39,9 @@ class Guard(nn.Module):
     """The controller, together with the range of the real data and the models.
 
     Near a limit the fallback stays in charge for a while, and for longer each time that this recurs. So
-    a memory row begins with the steps that are left, the length of the last hold, and its entries. Then
-    comes by how much the models have lately missed each entry: the plant may no longer be theirs.
+    a memory row has, after that of `FrozenSensors`, the steps that are left, the length of the last
+    hold, and its entries. Then comes by how much the models have lately missed each entry: the plant
+    may no longer be theirs.
     """
 
     low: Tensor
@@ -53,7 +55,8 @@ class Guard(nn.Module):
         super().__init__()
         self.controller, self.policy, self.ensemble = controller, policy, ensemble
         columns = ensemble.window.obs
-        self.hold_width = (2 + 2 * len(columns)) * bool(ensemble.window.limited)
+        self.frozen = FrozenSensors(ensemble, data)
+        self.hold_width = self.frozen.width + (2 + 2 * len(columns)) * bool(ensemble.window.limited)
         is_sound = ~dead_entries(data, columns, SPIKE)
         is_sound |= ~is_sound.any(0)
         low = np.minimum(data.obs, data.next_obs).min(0, where=is_sound, initial=np.inf)
@@ -66,6 +69,11 @@ class Guard(nn.Module):
         self.register_buffer("usual", as_float(usual))
         self.register_buffer("valid", as_float(ensemble.window.valid))
 
+    def faults(self, obs: Tensor) -> Tensor:
+        """Returns the index into `STATUSES` that each reading of `obs` [N, O] earns by itself."""
+        is_alive = (obs >= self.valid[0]) & (obs <= self.valid[1])
+        return torch.where(is_alive, FAR * ((obs < self.low) | (obs > self.high)).long(), DEAD)
+
     def forward(
         self,
         hold: Tensor,
@@ -75,24 +83,25 @@ class Guard(nn.Module):
         prev_action: Tensor | None = None,
     ) -> Proposal:
         """Takes the hold's memory, and then the arguments of `Controller.forward`."""
-        is_dead = ~((obs >= self.valid[0]) & (obs <= self.valid[1]))
-        is_far = (obs < self.low) | (obs > self.high)
-        obs = torch.where(is_dead, self.usual, obs).maximum(self.low).minimum(self.high)
+        repeats, hold = _usable_or(hold, 0 * self.usual[0]).tensor_split([self.frozen.width], -1)
+        faults = self.faults(obs)
+        is_frozen, repeats = self.frozen(repeats, obs)
+        obs = torch.where(faults == DEAD, self.usual, obs).maximum(self.low).minimum(self.high)
+        faults = torch.where(is_frozen & (faults == 0), DEAD, faults)
         reward = torch.where(prev_reward.abs() < LARGEST_VALUE, prev_reward, 0.0)
         controller, memory = self.controller, self._mended(memory, obs)
         state, inferred = controller.state(obs, memory, reward, prev_action)
         action = controller.rule(state, controller.offset(inferred), 0)
-        faults = torch.where(is_dead, DEAD, FAR * is_far.long())
         if controller.inferred_width:  # It learns nothing from a reading that we have made up.
             inferred = torch.where(
                 (faults > 0).any(-1, keepdim=True), controller.parts(memory)[0], inferred
             )
-        if self.hold_width:
+        if self.ensemble.window.limited:
             is_sound, ensemble = (faults == 0).all(-1, keepdim=True), self.ensemble
-            hold, bias = _usable_or(hold, 0 * self.usual[0]).tensor_split([-obs.shape[-1]], dim=-1)
+            hold, bias = hold.tensor_split([-obs.shape[-1]], dim=-1)
             if controller.memory_width:
-                _, before, asked, chooser = controller.parts(memory)
-                applied = asked if prev_action is None else prev_action
+                _, before, _, chooser = controller.parts(memory)
+                applied = controller.applied(memory, prev_action)
                 residual = ensemble.difference(obs, ensemble.mean_next_obs(before, applied))
                 residual = _usable_or(residual, bias) * ~ensemble.is_exogenous
                 bias = torch.where(is_sound & (chooser > 0), bias.lerp(residual, BIAS_RATE), 0.0)
@@ -105,7 +114,7 @@ class Guard(nn.Module):
             is_held = (hold[:, :1] > 0) & (hold[:, 2:] > 0)
             faults = torch.where((is_near | is_held) & (faults == 0), NEAR_LIMIT, faults)
             hold = torch.cat([hold, bias], dim=-1)
-        return Proposal(action, faults, state, inferred, hold)
+        return Proposal(action, faults, state, inferred, torch.cat([repeats, hold], dim=-1))
 
     def _mended(self, memory: Tensor, obs: Tensor) -> Tensor:
         """Replaces any NaN in `memory`. A dead readback of the action becomes the action before."""

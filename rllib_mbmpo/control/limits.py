@@ -16,6 +16,7 @@ from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.model.rollout import Walk
 
 ERRORS_OF_MARGIN, STDS_OF_MARGIN = 2.0, 0.05
+RISK = 0.002  # The share of imagined steps that may be near a limit.
 MOST_PENALTY = 4.0  # At the limit itself it is 2.
 
 
@@ -35,6 +36,20 @@ def margins(ensemble: Ensemble) -> Tensor:
     """Returns how far to keep from each limit, given the models' usual error, [L]."""
     margin = ERRORS_OF_MARGIN * ensemble.usual_errors + STDS_OF_MARGIN * ensemble.obs_stds()
     return margin.index_select(-1, ensemble.limited)
+
+
+def intrusion(ensemble: Ensemble, obs: Tensor) -> Tensor:
+    """Returns how far each limited entry of `obs` [..., O] lies within its margin, in its stds.
+
+    An entry is near its limit where this is above 0.
+    """
+    return (excess(ensemble, obs) + margins(ensemble)) / ensemble.obs_stds()[ensemble.limited]
+
+
+def comes_near(ensemble: Ensemble, first: Tensor, later: Tensor) -> Tensor:
+    """Says which of the observations `later` [..., H, O] are near a limit that `first` was not near."""
+    began_near = intrusion(ensemble, first).unsqueeze(-2) > 0
+    return ((intrusion(ensemble, later) > 0) & ~began_near).any(-1)
 
 
 def limit_penalty(ensemble: Ensemble, reached: Tensor, doubt: Tensor) -> Tensor:

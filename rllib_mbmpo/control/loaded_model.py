@@ -4,25 +4,28 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
 
+from rllib_mbmpo.control.linear import state_space
 from rllib_mbmpo.data.entries import indices_of
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.data.spaces import FlatSpace, unusable_entry
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.model import bands
-from rllib_mbmpo.model.filtering import corrected
 from rllib_mbmpo.model.learned_model import LearnedModel
-from rllib_mbmpo.model.segments import SEGMENT_STEPS
 from rllib_mbmpo.nets.modes import own_torch_modes
 
+if TYPE_CHECKING:
+    from scipy.signal import StateSpace
+
 MAX_STEPS_AHEAD = 10_000
+FILTERED_STEPS = 10
 MAX_PREDICTED_VALUES = 10**8
 
 
@@ -76,7 +79,7 @@ class LearnedEnv(gym.Env[Any, Any]):
         apart = model.ensemble.difference(own, other) / model.ensemble.obs_stds()
         self._uncertainty += apart.square().mean().sqrt().item()
         paths = model.roll_out(self._member, self._state, lambda *_: taken, 1, noise)
-        self._state, self._steps = paths.last_estimate, self._steps + 1
+        self._state, self._steps = paths.states[:, :, 1], self._steps + 1
         obs = self._obs.unflatten(model.window.latest(paths.states[0, 0, 1]).numpy(), saturate=True)
         ends = bool(paths.terminated), self._steps >= self._max_episode_steps
         return obs, paths.rewards.item(), *ends, {"uncertainty": self._uncertainty}
@@ -120,9 +123,10 @@ class LoadedModel:
         first_observations: np.ndarray,
         horizon: int,
         code: Tensor,
+        period: float,
     ) -> None:
         self._model, (self._obs, self._action), self._residuals = model, spaces, residuals
-        self._code = code
+        self._code, self._period = code, period
         self._first_observations, self._horizon = first_observations, horizon
         self.observation_space, self.action_space = self._obs.space, self._action.space
 
@@ -137,8 +141,8 @@ class LoadedModel:
             actions: H actions, with that axis in front of each array; for a batch, axes N and H.
             level: The share of real values that the band should hold, entry by entry.
             past: `(observations, actions)` of the steps before `obs`, oldest first, laid out like
-                `actions`. A model with a history needs them, and one of a noisy sensor gains by
-                them. Without, `obs` is taken for an episode's first.
+                `actions`. A model with a history needs them. Without, `obs` is taken for an
+                episode's first.
             exogenous: A forecast of the exogenous entries after each action: an array [H, X] in the
                 order of the observation, or a dict or DataFrame of H values by name. For a batch it
                 may have the axis N in front. Entries without a forecast keep their value.
@@ -197,7 +201,7 @@ class LoadedModel:
         return _finite(whole, self._obs, "exogenous")[..., entries]
 
     def _state(self, latest: Tensor, past: Any, count: int | None) -> Tensor:
-        window = self._model.window
+        window, ensemble = self._model.window, self._model.ensemble
         if past is None:
             return window.with_code(window.start(latest), self._code)
         if not isinstance(past, tuple | list) or len(past) != 2:
@@ -209,12 +213,40 @@ class LoadedModel:
                 f"past has {seen.shape[1]} observation(s) and {taken.shape[1]} action(s). Give each "
                 "earlier observation, without obs itself, and the action that was taken there."
             )
-        kept = max(window.length - 1, SEGMENT_STEPS)
+        kept = max(window.length - 1, FILTERED_STEPS)
         seen, taken = torch.cat([seen[:, -kept:], latest[:, None]], dim=1), taken[:, -kept:]
-        state = window.with_code(window.start(seen[:, 0]), self._code)
+        first = taken[:, 0] if taken.shape[1] else None
+        state = window.with_code(window.start(seen[:, 0], first), self._code)
         for action, reading in zip(taken.unbind(1), seen[:, 1:].unbind(1), strict=True):
-            state = corrected(self._model.ensemble, state, action, reading)
+            outputs = ensemble.outputs_of_all(state, action)
+            expected = ensemble.mean_obs(ensemble.next_obs(outputs, state))
+            reward = ensemble.reward(ensemble.outcome_part(outputs)).mean(0)
+            state = window.shift(state, action, reward, expected.lerp(reading, ensemble.gain))
         return state
+
+    @own_torch_modes()
+    def linearize(self, obs: Any, action: Any) -> StateSpace:
+        """Returns the linear system of deviations from a plant that has been resting at `obs`.
+
+        Its inputs are the action's quantities and then the measured disturbances: the exogenous
+        entries that are no set points. Its outputs are the other quantities of the observation.
+        `dt` is the period of the logs, or else 1.
+
+        Args:
+            obs: One observation.
+            action: The action that is held there.
+        """
+        from scipy.signal import StateSpace
+
+        window = self._model.window
+        if not window.readings or all(column.classes for column in window.action):
+            raise InputError("linearize needs a reading and an action that are not categories.")
+        seen = _finite(self._obs.flatten(obs), self._obs, "obs")[None]
+        held = _finite(self._action.flatten(action), self._action, "action")[None]
+        state = window.with_code(window.start(seen), self._code)
+        for _ in range(window.lookback):
+            state = window.shift(state, held, torch.zeros(1), seen)
+        return StateSpace(*state_space(self._model.ensemble, state, held), dt=self._period or 1.0)
 
     def as_env(self) -> LearnedEnv:
         """Returns the learned plant as a Gymnasium env, with the learned reward and termination."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import math
 import warnings
@@ -14,16 +15,27 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rllib_mbmpo.control.controller import Controller
-from rllib_mbmpo.control.guard import Guard
-from rllib_mbmpo.data.spaces import FlatSpace
+from rllib_mbmpo.control.guard import STATUSES, Guard
+from rllib_mbmpo.data.dataset import Logs
+from rllib_mbmpo.data.spaces import LARGEST_VALUE, FlatSpace
 from rllib_mbmpo.errors import require
 from rllib_mbmpo.nets.modes import own_torch_modes
 
 OPSET = 18
+PORTS = {
+    "obs": "The readings, in the order of obs_names.",
+    "state": "The last next_state. Zeros start anew.",
+    "prev_reward": "The reward of the last step.",
+    "fallback_action": "What the controller in service would do now.",
+    "applied_action": "Optional: what the plant really got last. NaN stands for the last action.",
+    "action": "What to apply, in the order of action_names.",
+    "next_state": "Pass it as state in the next step.",
+    "status": f"0 if the policy has acted, or else why the fallback has: {dict(enumerate(STATUSES))}.",
+}
 
 
 class _Graph(nn.Module):
-    """The controller with one tensor per leaf of the spaces, then the state and reward if it has any."""
+    """The controller, with one tensor for each leaf of the spaces."""
 
     def __init__(self, source: Controller | Guard, obs: FlatSpace, action: FlatSpace) -> None:
         super().__init__()
@@ -32,22 +44,27 @@ class _Graph(nn.Module):
         self.action = action
         self.controller = source.controller if isinstance(source, Guard) else source
 
-    def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
-        controller, count = self.controller, len(self.obs.leaves)
-        stop = len(inputs) - len(self.action.leaves) * (self.guard is not None)
-        obs, status = _rows(inputs[:count], self.obs), list[Tensor]()
-        memory, prev_reward = (*inputs[count:stop], obs[:, 0], obs[:, 0])[:2]
-        if self.guard is None:
-            actions, memory = controller(obs, memory, prev_reward)
+    def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        controller, guard, status = self.controller, self.guard, list[Tensor]()
+        obs, applied = _rows(inputs, self.obs), None
+        memory, prev_reward = inputs.get("state", obs[:, :0]), inputs.get("prev_reward", obs[:, 0])
+        if controller.memory_width:  # The default has one row, whatever the batch.
+            applied = _rows(inputs, self.action, "applied_")
+            applied = applied[torch.arange(obs.shape[0]) % applied.shape[0]]
+            applied = torch.where(applied.abs() < LARGEST_VALUE, applied, torch.nan)
+        if guard is None:
+            actions, memory = controller(obs, memory, prev_reward, applied)
         else:
+            fallback = _rows(inputs, self.action, "fallback_")
             # A graph without memory has no port for a hold either.
-            hold, width = obs.new_zeros(obs.shape[0], self.guard.hold_width), self.guard.hold_width
-            if controller.memory_width:
-                hold, memory = memory[:, :width], memory[:, width:]
-            proposal = self.guard(hold, obs, memory, prev_reward)
-            actions, memory, *status = self.guard.decide(
-                proposal, _rows(inputs[stop:], self.action)
-            )
+            hold = obs.new_zeros(obs.shape[0], guard.hold_width)
+            if applied is not None:
+                hold, memory = memory.tensor_split([guard.hold_width], dim=1)
+                is_first = (memory[:, -1:] == 0) & applied.isnan()
+                if controller.window.with_last_action:
+                    applied = torch.where(is_first, fallback, applied)
+            proposal = guard(hold, obs, memory, prev_reward, applied)
+            actions, memory, *status = guard.decide(proposal, fallback)
             memory = torch.cat([proposal.hold, memory], dim=-1)
         outputs, start = [], 0
         for _, leaf in self.action.leaves:
@@ -57,8 +74,8 @@ class _Graph(nn.Module):
         return (*outputs, *[memory] * bool(controller.memory_width), *status)
 
 
-def _rows(parts: list[Tensor], flat: FlatSpace) -> Tensor:
-    leaves = zip(parts, flat.leaves, strict=True)
+def _rows(inputs: dict[str, Tensor], flat: FlatSpace, prefix: str = "") -> Tensor:
+    leaves = zip((inputs[name] for name in _ports(flat, prefix)), flat.leaves, strict=True)
     return torch.cat(
         [x.reshape(-1, math.prod(leaf.shape)).float() for x, (_, leaf) in leaves], dim=1
     )
@@ -76,7 +93,7 @@ def _ports(flat: FlatSpace, prefix: str = "") -> dict[str, Tensor]:
 
 @own_torch_modes()
 def export_onnx(
-    source: Controller | Guard, obs: FlatSpace, action: FlatSpace, path: Path
+    source: Controller | Guard, obs: FlatSpace, action: FlatSpace, logs: Logs, path: Path
 ) -> tuple[list[str], list[str]]:
     """Writes the deterministic policy, and returns the names of its inputs and outputs."""
     require("onnxscript", "export", "Writing ONNX")
@@ -95,24 +112,43 @@ def export_onnx(
     if guard is not None:
         inputs |= _ports(action, "fallback_")
         outputs.append("status")
+    optional = _ports(action, "applied_") if controller.memory_width else {}
+    inputs |= {name: example.float() for name, example in optional.items()}
+    axes = {name: {0: "applied" if name in optional else "batch"} for name in inputs}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It would miss torchvision.
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         program = torch.onnx.export(
             graph,
-            (list(inputs.values()),),
+            (),
+            kwargs={"inputs": inputs},
             input_names=list(inputs),
             output_names=outputs,
-            dynamic_shapes=([{0: "batch"}] * len(inputs),),
+            dynamic_shapes={"inputs": axes},
             opset_version=OPSET,
             verbose=False,
         )
     assert program is not None
-    _save(program.model_proto, path)
+    described = {
+        **{f"{flat.role}_names": flat.names for flat in (obs, action)},
+        **{
+            f"{flat.role}_units": [
+                logs.units.get(f"{flat.role}_{i}") for i in range(len(flat.names))
+            ]
+            for flat in (obs, action)
+        },
+        "period": logs.period or None,
+        "period_unit": logs.units.get("time"),
+        "ports": {name: PORTS[name.partition(".")[0]] for name in (*inputs, *outputs)},
+    }
+    defaults = {name: np.full_like(inputs[name][:1].numpy(), np.nan) for name in optional}
+    _save(program.model_proto, described, defaults, path)
     return list(inputs), outputs
 
 
-def _save(model: Any, path: Path) -> None:
-    """Leaves out torch's notes, which name our source files, and asks for the oldest runtime."""
+def _save(
+    model: Any, described: dict[str, Any], defaults: dict[str, np.ndarray], path: Path
+) -> None:
+    """Puts our metadata in place of torch's, which names source files. Asks for the oldest runtime."""
     import onnx
 
     graph = model.graph
@@ -120,5 +156,7 @@ def _save(model: Any, path: Path) -> None:
     for part in (model, graph, *graph.node, *values):
         part.ClearField("metadata_props")
         part.ClearField("doc_string")
+    onnx.helper.set_model_props(model, {key: json.dumps(each) for key, each in described.items()})
+    graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in defaults.items())
     model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import)
     onnx.save(model, path)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rllib_mbmpo.algorithm.critic import Critic, centred
 from rllib_mbmpo.algorithm.policy import Policy
-from rllib_mbmpo.control.limits import excess, margins, move_sizes
+from rllib_mbmpo.control.limits import excess, intrusion, move_sizes
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.model.learned_model import LearnedModel
 
@@ -97,11 +97,10 @@ class Planner:
         returns = rewards @ self._gamma ** torch.arange(length) + self._gamma**length * rest
         violations = torch.zeros(2, count)
         if window.limited:
-            past = excess(ensemble, window.latest(paths.states[:, :, 1:]))
-            each = torch.stack(
-                [past + ensemble.usual_errors[ensemble.limited], past + margins(ensemble)]
-            )
-            depths = (each / ensemble.obs_stds()[ensemble.limited]).relu().sum(-1)
+            reached = window.latest(paths.states[:, :, 1:])
+            crossing = excess(ensemble, reached) + ensemble.usual_errors[ensemble.limited]
+            crossing /= ensemble.obs_stds()[ensemble.limited]
+            depths = torch.stack([crossing, intrusion(ensemble, reached)]).relu().sum(-1)
             # Only the first action is taken, so a plan may not make up later for going near now.
             depths[1] *= LATER_SHARE ** torch.arange(length)
             violations = depths.sum(-1).amax(1)

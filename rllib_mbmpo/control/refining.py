@@ -1,13 +1,13 @@
-"""Sharpens a policy that follows set points, by the gradient of its error through the members.
+"""Sharpens a plant's policy by the gradient of its cost through the members.
 
-The meta-steps' sampled gradient finds a good policy, but is too noisy to find a precise one. Where the
-reward is the tracking error and episodes do not terminate, the exact gradient can be had instead.
+The meta-steps' sampled gradient finds a good policy, but is too noisy to find a precise one. Where
+actions are continuous and episodes do not terminate, the exact gradient can be had instead.
 """
 
 from __future__ import annotations
 
 import math
-from functools import partial
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -16,24 +16,25 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rllib_mbmpo.algorithm.policy import Policy
-from rllib_mbmpo.control.limits import excess, margins, move_sizes
+from rllib_mbmpo.control.limits import RISK, comes_near, intrusion, move_sizes
 from rllib_mbmpo.control.tracking import TrackingReward
 from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.seeds import torch_generator
+from rllib_mbmpo.model.forecasting import evenly
 from rllib_mbmpo.model.learned_model import LearnedModel
-from rllib_mbmpo.model.rollout import replaying, rollout
-from rllib_mbmpo.model.scoring import evenly
+from rllib_mbmpo.model.rollout import Walk, replaying, rollout
 from rllib_mbmpo.model.units import mixed_codes
-from rllib_mbmpo.nets.optimisers import Adam, Learned, minimise
+from rllib_mbmpo.nets.optimisers import Learned, PreconditionedAdam, minimise
 
-STEPS, LR, STARTS = 60, 5e-3, 32
-LEAST_LENGTH, STEPS_PER_FRAME, MOST_LENGTH = 25, 2, 70
-NEW_SET_POINT_SHARE, ONWARD_SHARE = 0.5, 0.4
+BLOCK_STEPS, MOST_BLOCKS, LR, STARTS = 50, 10, 1e-2, 64
+PROGRESS = 0.003  # The share of the cost that a block of steps must save.
+LEAST_LENGTH, STEPS_PER_FRAME, MOST_LENGTH = 24, 7, 80
+NEW_SET_POINT_SHARE, ONWARD_SHARE = 0.4, 0.4
 # The plant is not quite the models: its actuators are off by these stds of a gain and of a load.
-GAIN_STD, LOAD_STD = 0.1, 0.1
-OVERSHOOT_COST, LIMIT_COST = 0.1, 6.0
-# Per squared move, in half ranges. The least error alone is had by amplifying the sensor's noise.
-CHATTER_COST = 0.3
+GAIN_STD, LOAD_STD = 0.05, 0.01
+OVERSHOOT_COST, LEAST_LIMIT_COST = 0.1, 1.0
+# Per move, in half ranges. The least error alone is had by amplifying the sensor's noise.
+CHATTER_COST = 2.0
 
 
 class Scenarios(NamedTuple):
@@ -46,122 +47,172 @@ class Scenarios(NamedTuple):
     loads: Tensor
 
 
+class Outcome(NamedTuple):
+    """What a policy makes of some `Scenarios`.
+
+    Attributes:
+        cost: The mean cost of a step, in stds of the reward.
+        depth: How far a step goes into the limits' margins, on average.
+        risk: The share of steps that go into one, though the rollout did not begin there.
+        ends: The last states, [E, N, S].
+    """
+
+    cost: Tensor
+    depth: Tensor
+    risk: Tensor
+    ends: Tensor
+
+
 def can_refine(policy: Policy, model: LearnedModel) -> bool:
-    """Says whether the reward is the tracking error, and has a gradient with respect to the policy."""
-    is_rough = (
+    """Says whether the return has a gradient with respect to the policy."""
+    return not (
         model.ensemble.can_terminate or policy.head.num_categories or policy.head.has_integers
     )
-    return isinstance(model.known.reward, TrackingReward) and not is_rough
 
 
-def refined(
-    policy: Policy,
-    candidates: Tensor,
-    model: LearnedModel,
-    buffer: ReplayBuffer,
-    move_cost: float,
-    effort: float,
-    seed: int,
-) -> Tensor:
-    """Returns the best of the weights `candidates` [C, P], or its refinement if better; [1, P]."""
-    rng, cost_of = np.random.default_rng(seed), partial(_cost, policy, model, move_cost)
-    test, count = _scenarios(buffer, model, 4 * STARTS, rng), math.ceil(effort * STEPS)
-    entries = model.window.exogenous
+@dataclass
+class Refiner:
+    """Minimises cost + limit_cost * depth, and raises `limit_cost` until the risk is within `RISK`.
+
+    Attributes:
+        policy: The network. Its own weights are not changed.
+        model: Its reward is the tracking error if that is known, and otherwise the learned one.
+        buffer: The real steps, from which rollouts start.
+        move_cost: The setting `action_change_cost`.
+        rng: Draws the scenarios.
+    """
+
+    policy: Policy
+    model: LearnedModel
+    buffer: ReplayBuffer
+    move_cost: float
+    rng: np.random.Generator
+    limit_cost: float = LEAST_LIMIT_COST
+    _ends: Tensor | None = None
+
+    def refined(self, candidates: Tensor, effort: float) -> Tensor:
+        """Returns the best of the weights `candidates` [C, P], improved as far as that pays; [1, P].
+
+        Blocks of gradient steps follow each other until two have gained nothing on test scenarios.
+        """
+        test, total = self._scenarios(4 * STARTS), effort * MOST_BLOCKS * BLOCK_STEPS
+        tried = [(weights, self._tested(weights, test)) for weights in candidates.split(1)]
+        best, outcome = min(tried, key=lambda pair: self._loss(pair[1]).item())
+        weights = best.clone().requires_grad_()
+        weights.register_hook(lambda gradient: F.normalize(gradient.nan_to_num(0, 0, 0)))
+        optimiser, lr = PreconditionedAdam(weights, self.policy.block_shapes), LR
+        for block in torch.arange(math.ceil(total)).split(BLOCK_STEPS):
+            minimise(lambda _: self._step(weights), block.unbind(), Learned(weights, optimiser, lr))
+            new = self._tested(weights, test)
+            saved = self._loss(outcome) - self._loss(new)
+            if saved > 0:
+                best, outcome = weights.detach().clone(), new
+            weights.detach().copy_(best)
+            if not saved > PROGRESS * outcome.cost.abs() and (lr := lr / 2) < LR / 2:
+                break
+        return best
+
+    def _loss(self, outcome: Outcome) -> Tensor:
+        return (outcome.cost + self.limit_cost * outcome.depth).nan_to_num(math.inf)
+
+    def _step(self, weights: Tensor) -> Tensor:
+        """Returns the loss on new scenarios, and takes a step of dual ascent on `limit_cost`."""
+        given = self._scenarios(STARTS)
+        if self._ends is not None:
+            given = self._onward(given, self._ends, ONWARD_SHARE)
+        outcome = self._outcome(weights, given)
+        factor = 1.05 if outcome.risk > RISK / 2 else 0.95
+        self._ends = outcome.ends
+        self.limit_cost = min(max(LEAST_LIMIT_COST, factor * self.limit_cost), 100)
+        return self._loss(outcome)
 
     @torch.no_grad()
-    def tested(weights: Tensor) -> float:
-        first, ends = cost_of(weights, test)
-        second, _ = cost_of(weights, _onward(entries, test, ends, 1.0, rng))
-        return (first + second).nan_to_num(math.inf).item()
+    def _tested(self, weights: Tensor, test: Scenarios) -> Outcome:
+        """Runs `test`, and on from its ends, so that a slow oscillation shows."""
+        first = self._outcome(weights, test)
+        second = self._outcome(weights, self._onward(test, first.ends, 1.0))
+        return Outcome._make((a + b) / 2 for a, b in zip(first, second, strict=True))
 
-    start = min(candidates.split(1), key=tested)
-    weights = start.clone().requires_grad_()
-    weights.register_hook(lambda gradient: F.normalize(gradient.nan_to_num(0, 0, 0)))
-    ends: Tensor | None = None
+    def _scenarios(self, count: int) -> Scenarios:
+        """Draws real states. In some the set points have just moved, also a little beyond the data."""
+        model, buffer, rng, window = self.model, self.buffer, self.rng, self.model.window
+        shape = (model.size, math.ceil(count / model.size))
+        length = min(LEAST_LENGTH + STEPS_PER_FRAME * (window.length - 1), MOST_LENGTH)
+        rows = buffer.draw_starts(math.prod(shape), 1.0, 0.05, rng)
+        starts, exogenous = buffer.states(rows, window), buffer.exogenous(rows, length, window)
+        sample = buffer.data[evenly(np.arange(len(buffer)), 1_000)]
+        for entry in window.set_points:
+            is_moved = torch.from_numpy(rng.random(len(rows)) < NEW_SET_POINT_SHARE)
+            one, other = starts.new_tensor(rng.choice(sample.obs[:, entry], (2, len(rows))))
+            moved = one.lerp(other, one.new_tensor(rng.uniform(-0.5, 0.5, len(rows))))[is_moved]
+            starts[is_moved, entry] = moved
+            exogenous[is_moved, :, window.exogenous.index(entry)] = moved[:, None]
+        if window.code_size:
+            starts = window.with_code(starts, mixed_codes(window.code(starts), buffer.codes, rng))
+        generator = torch_generator(int(rng.integers(2**31)))
+        gains, loads = torch.randn(2, *shape, len(window.action), generator=generator)
+        parts = (
+            starts.unflatten(0, shape),
+            exogenous.unflatten(0, shape),
+            model.ensemble.noise((*shape, length), generator),
+            1 + GAIN_STD * gains,
+            LOAD_STD * loads * starts.new_tensor(sample.action.std(0)),
+        )
+        return Scenarios._make(part.to(model.device) for part in parts)
 
-    def cost_of_new_scenarios(_: Tensor) -> Tensor:
-        nonlocal ends
-        given = _scenarios(buffer, model, STARTS, rng)
-        given = given if ends is None else _onward(entries, given, ends, ONWARD_SHARE, rng)
-        cost, ends = cost_of(weights, given)
-        return cost
+    def _onward(self, given: Scenarios, ends: Tensor, share: float) -> Scenarios:
+        """Lets a `share` go on from where other rollouts ended, under the same changes of the outside."""
+        goes_on = torch.from_numpy(self.rng.random((*ends.shape[:2], 1)) < share).to(ends.device)
+        entries = self.model.window.exogenous
+        moved = given.exogenous + (ends - given.starts)[:, :, None, entries]
+        seen = given.exogenous.flatten(0, 2)
+        moved = moved.clamp(seen.amin(0), seen.amax(0))
+        return given._replace(
+            starts=torch.where(goes_on, ends, given.starts),
+            exogenous=torch.where(goes_on[..., None], moved, given.exogenous),
+        )
 
-    minimise(
-        cost_of_new_scenarios, torch.arange(count).unbind(), Learned(weights, Adam(weights), LR)
-    )
-    return min(start, weights.detach(), key=tested)
+    def _outcome(self, weights: Tensor, given: Scenarios) -> Outcome:
+        policy, ensemble, window = self.policy, self.model.ensemble, self.model.window
+        length, outputs, first = given.noise.shape[2], list[Tensor](), list[Tensor]()
+        # Late actions are not learned from. The rollout ends before their whole effect shows, so on a
+        # plant with an inverse response they would learn to move the wrong way.
+        early, late = policy.unpack(weights), policy.unpack(weights.detach())
 
+        def act(states: Tensor, step: int) -> Tensor:
+            features = policy.encoder.forward(states).flatten(0, 1)[None]
+            views = early if step < length / 2 else late
+            outputs.append(policy.outputs(views, features).view(*states.shape[:2], -1))
+            return policy.head.to_env(outputs[-1], window.last_action(states))
 
-def _scenarios(
-    buffer: ReplayBuffer, model: LearnedModel, count: int, rng: np.random.Generator
-) -> Scenarios:
-    """Draws real states. In some the set points have just moved, to where they were in another."""
-    window, shape = model.window, (model.size, count)
-    length = min(LEAST_LENGTH + STEPS_PER_FRAME * window.length, MOST_LENGTH)
-    rows, others = (buffer.draw_starts(math.prod(shape), 1.0, 0.1, rng) for _ in range(2))
-    starts, exogenous = buffer.states(rows, window), buffer.exogenous(rows, length, window)
-    is_moved = torch.from_numpy(rng.random(len(rows)) < NEW_SET_POINT_SHARE)
-    for entry in {int(to) for _, to in window.targets if isinstance(to, str)}:
-        values = starts.new_tensor(buffer.data.obs[others, entry])
-        moved = values.lerp(values.roll(1), values.new_tensor(rng.random(len(rows)) ** 4))[is_moved]
-        starts[is_moved, entry] = moved
-        exogenous[is_moved, :, window.exogenous.index(entry)] = moved[:, None]
-    if window.code_size:
-        starts = window.with_code(starts, mixed_codes(window.code(starts), buffer.codes, rng))
-    generator = torch_generator(int(rng.integers(2**31)))
-    gains, loads = torch.randn(2, *shape, len(window.action), generator=generator)
-    spread = starts.new_tensor(buffer.data.action[evenly(np.arange(len(buffer)), 1_000)].std(0))
-    parts = (
-        starts.unflatten(0, shape),
-        exogenous.unflatten(0, shape),
-        model.ensemble.noise((*shape, length), generator),
-        1 + GAIN_STD * gains,
-        LOAD_STD * spread * loads,
-    )
-    return Scenarios._make(part.to(model.device) for part in parts)
+        def actuate(action: Tensor, _: int) -> Tensor:
+            first.append(action.detach())
+            return first[0].lerp(action, given.gains) + given.loads
 
+        members = ensemble.network.unpack(ensemble.weights.detach())
+        correct = replaying(ensemble, given.exogenous)
+        walk = rollout(ensemble, members, given.starts, act, length, given.noise, correct, actuate)
+        radius = policy.head.in_column_order(policy.head.radius).clamp(min=1e-12)
+        moves = walk.actions.diff(dim=2) / radius
+        chatter = F.smooth_l1_loss(moves, 0 * moves, reduction="none", beta=0.01).sum(-1)
+        cost = (
+            self._costs(walk).mean() / ensemble.target_std[-1]
+            + OVERSHOOT_COST * policy.head.overshoot(torch.stack(outputs)).mean()
+            + CHATTER_COST * chatter.mean()
+        )
+        depth = intrusion(ensemble, walk.next_obs).relu().sum(-1).mean()
+        risk = comes_near(ensemble, window.latest(given.starts), walk.next_obs).float().mean()
+        return Outcome(cost, depth, risk, walk.last_state.detach())
 
-def _onward(
-    entries: list[int], given: Scenarios, ends: Tensor, share: float, rng: np.random.Generator
-) -> Scenarios:
-    """Lets a `share` go on from where other rollouts ended, so that a slow oscillation shows."""
-    goes_on = torch.from_numpy(rng.random((*ends.shape[:2], 1)) < share).to(ends.device)
-    held = ends[:, :, None, entries]
-    return given._replace(
-        starts=torch.where(goes_on, ends, given.starts),
-        exogenous=torch.where(goes_on[..., None], held, given.exogenous),
-    )
-
-
-def _cost(
-    policy: Policy, model: LearnedModel, move_cost: float, weights: Tensor, given: Scenarios
-) -> tuple[Tensor, Tensor]:
-    """Returns the mean cost of a step in stds of the reward, and the last states."""
-    ensemble, window = model.ensemble, model.window
-    views, members = policy.unpack(weights), ensemble.network.unpack(ensemble.weights.detach())
-    outputs: list[Tensor] = []
-    first: list[Tensor] = []
-
-    def act(states: Tensor, _: int) -> Tensor:
-        features = policy.encoder(states).flatten(0, 1)[None]
-        outputs.append(policy.outputs(views, features)[0].unflatten(0, states.shape[:2]))
-        return policy.head.to_env(outputs[-1], window.last_action(states))
-
-    def actuate(action: Tensor, _: int) -> Tensor:
-        first.append(action.detach())
-        return first[0].lerp(action, given.gains) + given.loads
-
-    length, correct = given.noise.shape[2], replaying(ensemble, given.exogenous)
-    walk = rollout(ensemble, members, given.starts, act, length, given.noise, correct, actuate)
-    states, actions, reached = walk.states, walk.actions, walk.next_obs
-    costs = -model.known.batched_reward(window.latest(states), actions, reached)
-    if move_cost:
-        costs = costs + move_cost * move_sizes(window, states, actions)
-    costs = costs / ensemble.target_std[-1] + OVERSHOOT_COST * policy.head.overshoot(
-        torch.stack(outputs, 2)
-    )
-    if window.limited:
-        depth = (excess(ensemble, reached) / margins(ensemble) + 1).relu()
-        costs = costs + LIMIT_COST * F.smooth_l1_loss(depth, 0 * depth, reduction="none").sum(-1)
-    moves = actions.diff(dim=2) / policy.head.radius.clamp(min=1e-12)
-    return costs.mean() + CHATTER_COST * moves.square().sum(-1).mean(), walk.last_state.detach()
+    def _costs(self, walk: Walk) -> Tensor:
+        """Returns by how much each step's reward falls short of the best real one, [E, N, H]."""
+        model, ensemble, window = self.model, self.model.ensemble, self.model.window
+        if isinstance(model.known.reward, TrackingReward):
+            steps = window.latest(walk.states), walk.actions, walk.next_obs
+            costs = model.known.reward.offset - model.known.batched_reward(*steps)
+        else:
+            outcome = ensemble.outcome(walk.outputs, walk.states, walk.actions, walk.next_obs)
+            costs = ensemble.high[-1] - ensemble.reward(outcome)
+        if self.move_cost:
+            costs = costs + self.move_cost * move_sizes(window, walk.states, walk.actions)
+        return costs

@@ -71,17 +71,13 @@ class LoadedPolicy:
             "state": memory,
             "prev_reward": np.broadcast_to(prev_reward if uses_reward else 0.0, size),
         }
-        if prev_action is not None and (begun or window.with_last_action):
-            asked = memory[:, -1 - len(self.action.columns) : -1] + np.where(
-                memory[:, -1:] > 0, 0, np.nan
-            )
-            applied = read_back(prev_action, asked, self.action, count)
-            if np.isfinite(applied).all():
-                inputs["prev_action"] = applied
+        if prev_action is not None and width:
+            unknown = np.full((size, len(self.action.columns)), np.nan)
+            inputs["prev_action"] = read_back(prev_action, unknown, self.action, count)
         if not may_be_dead and (problem := window.dead_reading(rows, self.obs.names)):
             raise InputError(f"obs holds NaN, infinity or a dead reading: {problem}.")
         tensors = {name: as_float(values) for name, values in inputs.items()}
-        checked = [name for name in tensors if not (may_be_dead and name in ("obs", "prev_reward"))]
+        checked = ["state"] if may_be_dead else ["obs", "state", "prev_reward"]
         if bad := [name for name in checked if not tensors[name].isfinite().all()]:
             raise InputError(f"{bad[0]} holds NaN or infinity: {inputs[bad[0]]}.")
         return list(tensors.values())

@@ -11,17 +11,17 @@ from torch.nn import functional as F
 
 from rllib_mbmpo.control.limits import margins
 from rllib_mbmpo.data.buffer import ReplayBuffer
-from rllib_mbmpo.data.set_points import errors, set_points, tracking_rewards
+from rllib_mbmpo.data.set_points import errors, set_points, tracking_cost, tracking_rewards
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS
+from rllib_mbmpo.model.forecasting import evenly
 from rllib_mbmpo.model.learned_model import Act, LearnedModel
 from rllib_mbmpo.model.rollout import Walk
-from rllib_mbmpo.model.scoring import evenly
 from rllib_mbmpo.nets.actions import UNLIMITED
 
 STARTS, SETTLING_STEPS, RESPONSE_STEPS = 8, 60, 80
 TEST_STEP, REACH = 0.3, 3.0  # In standard deviations of the entry.
-LOOP_GAIN = 0.5  # Integral gain times response time. That leaves a phase margin of 60 degrees.
+LOOP_GAIN = 0.15  # Integral gain times response time. The trim is slower than the policy.
 LEAST_GAIN, LEAST_TIME = 0.5, 2.0
 TRANSIENT = 2.0  # An error is excused up to this many times that of the reference.
 PATIENCE = 3.0  # A large step takes longer than the small one of the test: moves are limited.
@@ -67,7 +67,9 @@ class Tracker(nn.Module):
         self.register_buffer("near", torch.zeros(2, len(window.limited)))
         # A set point that is a number cannot be raised, so its entry is shown lower instead.
         each = torch.eye(len(window.obs))
-        shifts = [each[int(to)] if isinstance(to, str) else -each[i] for i, to in window.targets]
+        shifts = [
+            each[int(to)] if isinstance(to, str) else -each[i] for i, to, *_ in window.targets
+        ]
         self.register_buffer("shifts", window.offset(torch.stack(shifts)), False)
         ranges = [
             (c.low, c.high) if c.bounded and not c.classes else (-UNLIMITED, UNLIMITED)
@@ -89,7 +91,8 @@ class Tracker(nn.Module):
         lag = (1 - self.rate) * (lag + wanted - before)
         lag = lag.minimum(error.relu()).maximum(-(-error).relu())  # It keeps up with the plant.
         is_blocked = self._is_blocked(error.sign(), obs, action) | ~is_free
-        change = error.sign() * (error.abs() - TRANSIENT * lag.abs()).relu()
+        bands = obs.new_tensor([each.band for each in self.window.targets])
+        change = error.sign() * (error.abs() - bands - TRANSIENT * lag.abs()).relu()
         trim = trim + torch.where(is_blocked, 0.0, self.gain * change)
         trim = trim.minimum(self.reach).maximum(-self.reach)
         return torch.cat([trim, torch.where(is_blocked, error, lag), wanted], dim=-1)
@@ -112,6 +115,11 @@ class Tracker(nn.Module):
 
         return act if self.width else policy
 
+    def switch_off(self) -> None:
+        """Holds the trims at 0, for a policy that has integral action of its own."""
+        if self.width:
+            self.reach.zero_()
+
     def _is_blocked(self, direction: Tensor, obs: Tensor, action: Tensor) -> Tensor:
         """Says whether that way lies an actuator's bound or a limit, [N, K]."""
         is_blocked = _against(direction, self.moves, action, self.bounds) > 0.5
@@ -125,7 +133,10 @@ class Tracker(nn.Module):
     def tune(self, model: LearnedModel, policy: Act, buffer: ReplayBuffer) -> None:
         """Steps each set point in the models, and takes the gains from the policy's response."""
         window, ensemble, size = self.window, model.ensemble, model.size
-        members, entries = torch.arange(size, device=model.device), [i for i, _ in window.targets]
+        members, entries = (
+            torch.arange(size, device=model.device),
+            [each.entry for each in window.targets],
+        )
         starts = buffer.states(evenly(np.arange(len(buffer)), STARTS), window).to(model.device)
 
         def run(first: Tensor, shift: Tensor | float, length: int) -> Walk:
@@ -185,4 +196,4 @@ class TrackingReward:
 
     def __call__(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
         """Maps flat rows to rewards, [N]."""
-        return self.offset - self.scale * errors(self.window, obs, next_obs).abs().sum(-1)
+        return self.offset - self.scale * tracking_cost(self.window, obs, next_obs)

@@ -17,8 +17,9 @@ from rllib_mbmpo.control.evidence import (
     real_figures,
     real_gain,
     replay_errors,
+    rows_at,
 )
-from rllib_mbmpo.control.limits import excess, move_sizes, violated
+from rllib_mbmpo.control.limits import RISK, comes_near, move_sizes, violated
 from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.dataset import Dataset
 from rllib_mbmpo.data.episodes import as_float
@@ -27,13 +28,13 @@ from rllib_mbmpo.data.plant import Plant
 from rllib_mbmpo.data.progress import Comparison
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.data.window import Window
+from rllib_mbmpo.model.dynamics import Findings
 from rllib_mbmpo.model.learned_model import Act, LearnedModel
 from rllib_mbmpo.nets.actions import ActionHead
 
 STARTS, LONGEST = 32, 100
 SHARE_STEP = 0.5
 SETTLING_STEPS = 200
-LEAST_VARIATION = 0.02  # Of an action's range.
 LEAST_SETTINGS = 5  # Of an exogenous entry, one after the other.
 NOVEL, MOST_NOVEL_SHARE = 1.0, 0.2
 LEAST_TRIED, UNTRIED = 200, "the models favour the policy, but it has hardly acted on the plant yet"
@@ -41,12 +42,24 @@ BETTER, WORSE, UNCLEAR = "better", "worse", "unclear"
 
 
 class Evidence(NamedTuple):
-    """The real steps, of which the first `stale_rows` are of a plant that has changed since."""
+    """The real steps, and what the fits have inferred from them."""
 
     plant: Plant
     ledger: Ledger
     buffer: ReplayBuffer
-    stale_rows: int
+    findings: Findings
+
+    def steps_at(self, *shares: float) -> int:
+        """Counts the steps since the last drift in which the policy had one of those shares."""
+        return sum(len(rows_at(self.ledger.monitor, len(self.buffer), share)) for share in shares)
+
+    @property
+    def untested(self) -> list[int]:
+        """The actions that the data does not identify, until the run has made its own test moves.
+
+        From a closed loop's log, the models are then wrong in ways that their spread does not show.
+        """
+        return self.findings.unidentified if self.steps_at(0.0, 0.5, 1.0) < LEAST_TRIED else []
 
 
 class Figures(NamedTuple):
@@ -56,7 +69,7 @@ class Figures(NamedTuple):
         reward: The env's; 0 after a termination.
         gain: The same, less any cost of moves.
         violations: Whether a limit is broken.
-        risk: Whether one would be if the models' error is added, though it was not at the start.
+        risk: Whether the step is near one, though the start was not.
         move: The size of the action's change.
         novel: Whether the step lies far outside the data.
         alive: Whether the episode has not yet terminated.
@@ -97,13 +110,10 @@ def compare(
     starts = buffer.states(rows, window).to(device)
     exogenous = buffer.exogenous(rows, length, window).expand(size, -1, -1, -1).to(device)
     noise = model.ensemble.noise((size, STARTS, length), torch_generator(seed)).to(device)
-    errors = replay_errors(model, buffer, evidence.stale_rows, policy, length, seed)
-    margins = as_float(errors.obs[window.limited]).to(device)
+    errors = replay_errors(model, buffer, evidence.findings.stale_rows, policy, length, seed)
 
     def run(act: Act) -> Figures:
-        return _figures(
-            model, act, starts.expand(size, -1, -1), noise, exogenous, margins, move_cost
-        )
+        return _figures(model, act, starts.expand(size, -1, -1), noise, exogenous, move_cost)
 
     def run_copies(baselines: list[Baseline]) -> Figures:
         return run(_acting(model, [one.copy() for _ in range(size) for one in baselines]))
@@ -173,7 +183,6 @@ def _figures(
     starts: Tensor,
     noise: Tensor,
     exogenous: Tensor,
-    margins: Tensor,
     move_cost: float,
 ) -> Figures:
     window, size = model.window, model.size
@@ -190,12 +199,11 @@ def _figures(
     if move_cost:
         gains = gains - move_cost * move_sizes(window, states, actions)
     reached = window.latest(paths.states[:, :, 1:])
-    is_near = excess(model.ensemble, window.latest(paths.states)) > -margins
     per_step = (
         paths.rewards,
         gains,
         torch.from_numpy(violated(window.obs, reached.cpu().numpy())).to(valid.device),
-        (is_near[:, :, 1:] & ~is_near[:, :, :1]).any(-1),
+        comes_near(model.ensemble, window.latest(starts), reached),
         torch.cat([0 * actions[:, :, :1], actions.diff(dim=2)], dim=2).abs().mean(-1),
         model.ensemble.novelty(states, actions) > NOVEL,
         valid,
@@ -207,11 +215,8 @@ def _verdict(
     evidence: Evidence, window: Window, ours: Figures, theirs: Figures, low: float, high: float
 ) -> tuple[str, str]:
     data, plant = evidence.buffer.data, evidence.plant
-    for name, column, values in zip(
-        plant.action.names, plant.action.columns, data.action.T, strict=True
-    ):
-        if values.std() <= LEAST_VARIATION * (column.high - column.low) * column.bounded:
-            return UNCLEAR, f"{name} hardly moves in the data, so its effect is not known"
+    if names := [plant.action.names[index] for index in evidence.untested]:
+        return UNCLEAR, f"the data does not show the effect of {', '.join(names)}"
     for index in window.exogenous:
         if (count := 1 + np.count_nonzero(np.diff(data.obs[:, index]))) < LEAST_SETTINGS:
             return UNCLEAR, f"{plant.obs.names[index]} takes only {count} value(s) in the data"
@@ -254,9 +259,8 @@ def _doubt(
     is_misjudged = bool(usual) and imagined[2] < usual["reward"][1] - least_gain
     if is_misjudged or theirs.novel.mean() > MOST_NOVEL_SHARE:
         return "in the models, the baseline does not behave as it does on the plant"
-    if ours.risk.mean() > (usual["violations"][0] if usual else 0.0):
+    if ours.risk.mean() > max(RISK, theirs.risk.mean()):
         return "it comes nearer to a limit than the models can predict"
     if window.length > 1 and evidence.ledger.account.sampled_steps:
-        tried = sum(real_at(share)[1] for share in (0.5, 1.0, IN_SERVICE))
-        return UNTRIED if tried < LEAST_TRIED else None
+        return UNTRIED if evidence.steps_at(0.5, 1.0, IN_SERVICE) < LEAST_TRIED else None
     return None

@@ -156,6 +156,11 @@ class ReplayBuffer:
         kept = rows[~np.isin(rows, self.spoilt_rows)]
         return kept if len(kept) else rows
 
+    def with_history(self, rows: np.ndarray, length: int) -> np.ndarray:
+        """Returns those of `rows` whose last `length` observations are real; all, if few are."""
+        whole = rows[self.positions(rows) >= length - 1]
+        return whole if len(whole) >= len(rows) / 2 else rows
+
     def states(self, rows: np.ndarray, window: Window) -> Tensor:
         """Returns the state at each of `rows`, [N, S], by replaying its own episode's last steps."""
         past, stored = self.behind(rows, window.lookback), self.stored.steps
@@ -245,11 +250,19 @@ class ReplayBuffer:
 
 
 def find_clock_length(buffer: ReplayBuffer) -> int:
-    """Returns the length of a time limit that the env reports as a termination, or 0."""
+    """Returns the length of a time limit that the env reports as a termination, or 0.
+
+    If the observation shows a clock, as a batch's does, the termination is a true one.
+    """
     lengths = buffer.positions(buffer.terminal_rows) + 1
     if len(lengths) < 2 or lengths.sum() < CONVINCING_STEPS or lengths.min() < LEAST_LENGTH:
         return 0
     if lengths.min() <= buffer.stored.column("position").max():  # Some episode has gone on longer.
+        return 0
+    final = buffer.data.next_obs[buffer.terminal_rows]
+    seen = buffer.data.obs
+    is_beyond = (final.min(0) > seen.max(0)) | (final.max(0) < seen.min(0))
+    if (is_beyond & np.isclose(final, final[0]).all(0)).any():
         return 0
     warn(
         f"Every episode terminates after exactly {lengths[0]} steps. That is taken for a time "

@@ -17,7 +17,8 @@ def with_indices(settings: Settings, obs: FlatSpace, action: FlatSpace) -> Setti
     """Refuses, by name, what cannot hold for these spaces."""
     env = settings.environment
     track = _targets(env.track, obs)
-    set_points = [int(target) for target in (track or {}).values() if isinstance(target, str)]
+    named = (each["to"] if isinstance(each, dict) else each for each in (track or {}).values())
+    set_points = [int(target) for target in named if isinstance(target, str)]
     exogenous = tuple(
         dict.fromkeys([*indices_of("exogenous", env.exogenous or (), obs), *set_points])
     )
@@ -74,16 +75,18 @@ def without_restated(
 def _targets(given: dict[Any, Any] | None, obs: FlatSpace) -> dict[Any, Any] | None:
     """Returns `track` by index. A set point's own index is text, which tells it from a number."""
     targets: dict[Any, Any] = {}
-    for index, (entry, target) in zip(
+    for index, (entry, spec) in zip(
         indices_of("track", given or (), obs), (given or {}).items(), strict=True
     ):
+        target = spec["to"] if isinstance(spec, dict) else spec
         if isinstance(entry, int) and isinstance(target, int) and 0 <= target < len(obs.names):
             raise InputError(
                 f"In track={{{entry}: {target}}}, {target} may be an entry or a number. Write "
                 f"{obs.names[target]!r} or {float(target)}."
             )
         is_entry = isinstance(target, str)
-        targets[index] = str(*indices_of("track", [target], obs)) if is_entry else float(target)
+        target = str(*indices_of("track", [target], obs)) if is_entry else float(target)
+        targets[index] = spec | {"to": target} if isinstance(spec, dict) else target
     return targets or None
 
 

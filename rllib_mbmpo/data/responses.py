@@ -1,4 +1,4 @@
-"""What the stored steps show of each action's effect: whether, when, and in which row.
+"""What the stored steps show of each action's effect: whether it has one, and in which row.
 
 All of it rests on linear regression, beyond what the observation already explains.
 """
@@ -21,7 +21,6 @@ DOUBT = 1.3  # What a score must exceed the largest of chance by, in standard de
 EXPLAINS_MUCH, EXPLAINS_LITTLE = 0.3, 0.85  # The shares of a residual that are left.
 PAST_STEPS = 4
 JUMP = 4.0  # In changes that four steps in five stay within.
-ORDER, TERMS, CLEAR_DELAY = 8, 3, 25.0  # Past observations, past actions, and a gain in the score.
 Residuals = Callable[[np.ndarray], np.ndarray]
 
 
@@ -31,12 +30,10 @@ class Response(NamedTuple):
     Attributes:
         varies: Whether it moves at all, apart from the observation. If not, nothing more is known.
         has_effect: Whether anything observed, or the reward, depends on it.
-        delay: The steps that pass before a response; None if only the reward responds.
     """
 
     varies: bool
     has_effect: bool = False
-    delay: int | None = None
 
 
 def responses(steps: Transitions, obs: Columns, action: Columns) -> list[Response] | None:
@@ -48,17 +45,6 @@ def responses(steps: Transitions, obs: Columns, action: Columns) -> list[Respons
     change = _without_jumps(_features(steps.next_obs, obs) - state)
     beyond_state = _residuals(state)
     centred, found = state - state.mean(0), []
-    is_plants = np.repeat(
-        [not (c.exogenous or c.classes) for c in obs], [c.classes or 1 for c in obs]
-    )
-    starts, stops = steps.episode_bounds()
-    earlier = np.arange(len(steps)) - starts.repeat(stops - starts)
-    reach = min(LONGEST_DELAY, max(TERMS + 1, int(np.quantile(earlier, 0.25))))
-    rows = earlier >= reach  # What came before an episode is not known.
-    order = max(1, min(ORDER, reach, rows.sum() // (4 * state.shape[1])))
-    past = np.hstack([_earlier(state[:, is_plants], steps, lag)[rows] for lag in range(order)])
-    can_tell = is_plants.any() and rows.sum() >= LEAST_ROWS // 2
-    beyond_past = _residuals(past) if can_tell else None
     for index, column in enumerate(action):
         own = _features(steps.action[:, [index]], (column,))
         own = own - own.mean(0)
@@ -75,12 +61,7 @@ def responses(steps: Transitions, obs: Columns, action: Columns) -> list[Respons
         tried = _unit(beyond_rest(np.hstack([*lagged, others])))
         scores = np.abs(tried.T @ outcomes) / _inflation(tried, outcomes)
         chance = (np.sqrt(2 * np.log(scores.size)) + DOUBT) / np.sqrt(len(steps))
-        by_delay = scores[: -others.shape[1], :-1].reshape(len(lagged), -1).max(1)
-        inputs = [each[rows] for each in lagged[: reach + 1]]
-        delay = _delay(inputs, beyond_past, change[rows][:, is_plants]) if beyond_past else 0
-        is_observed = bool(delay) or by_delay.max() > chance
-        has_effect = is_observed or bool(scores.max() > chance)
-        found.append(Response(True, has_effect, delay if is_observed else None))
+        found.append(Response(True, bool(scores.max() > chance)))
     return found
 
 
@@ -99,29 +80,12 @@ def without_effect(steps: Transitions, obs: FlatSpace, action: FlatSpace) -> str
     )
 
 
-def _delay(lagged: list[np.ndarray], beyond_past: Residuals, change: np.ndarray) -> int:
-    """Returns the dead time with which a small ARX model fits best, or 0 if none is clearly better.
-
-    Fitting all lags at once would take far more steps, above all under feedback.
-    """
-    targets = _unit(beyond_past(change))
-    if not (targets := targets[:, targets.any(0)]).size:  # The past explains all, as of a clock.
-        return 0
-    left = np.split(beyond_past(np.hstack(lagged)), len(lagged), axis=1)
-    errors = [
-        np.square(_residuals(np.hstack(left[first : first + TERMS]))(targets)).sum(0)
-        for first in range(len(left) - TERMS + 1)
-    ]
-    scores = len(change) * np.log(np.add(errors, 1e-6)).sum(1)  # Twice the negative log likelihood.
-    best = int(np.flatnonzero(scores <= scores.min() + 1)[-1])
-    is_exact = scores[best] < len(change) * np.log(1e-3)
-    return best if is_exact or scores[0] - scores[best] > CLEAR_DELAY else 0
-
-
-def is_logged_late(steps: Transitions, obs: Columns, action: Columns) -> bool:
+def is_logged_late(steps: Transitions, obs: Columns, action: Columns) -> bool | None:
     """Says whether each change follows from the next row's action, and from no earlier one.
 
-    Under feedback the next action depends on the change too, but there the earlier ones still count.
+    Under feedback the next action depends on the change too, but there the earlier ones still count,
+    and the past foretells that action. If they count and it does not, the answer is None: a test
+    signal shows within its own row, and in later ones.
     """
     steps = steps[-MOST_ROWS:]
     state, taken = _features(steps.obs, obs), _features(steps.action, action)
@@ -143,7 +107,9 @@ def is_logged_late(steps: Transitions, obs: Columns, action: Columns) -> bool:
     with_both = left(change, known, past, later)
     needs_later = with_both < EXPLAINS_MUCH * left(change, known, past)
     needs_past = with_both < EXPLAINS_LITTLE * left(change, known, later)
-    return bool(needs_later.any() and not needs_past.any())
+    if needs_later.any() and needs_past.any():
+        return None if (left(later, known, past) > EXPLAINS_LITTLE * taken.var(0)).all() else False
+    return bool(needs_later.any())
 
 
 def _without_jumps(change: np.ndarray) -> np.ndarray:

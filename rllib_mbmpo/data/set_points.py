@@ -14,7 +14,7 @@ def set_points(window: Window, obs: Tensor) -> Tensor:
     """Returns the set points in `obs` [..., O], [..., K]."""
     each = [
         obs[..., int(to)] if isinstance(to, str) else torch.full_like(obs[..., 0], to)
-        for _, to in window.targets
+        for _, to, *_ in window.targets
     ]
     return torch.stack(each, dim=-1)
 
@@ -22,16 +22,22 @@ def set_points(window: Window, obs: Tensor) -> Tensor:
 def errors(window: Window, obs: Tensor, next_obs: Tensor) -> Tensor:
     """Returns how far the tracked entries of `next_obs` lie below the set points of `obs`, [..., K]."""
     each = []
-    for wanted, (index, _) in zip(set_points(window, obs).unbind(-1), window.targets, strict=True):
+    for wanted, (index, *_) in zip(set_points(window, obs).unbind(-1), window.targets, strict=True):
         error, period = wanted - next_obs[..., index], window.obs[index].period
         each.append(error - period * (error / period).round() if period else error)
     return torch.stack(each, dim=-1)
 
 
+def tracking_cost(window: Window, obs: Tensor, next_obs: Tensor) -> Tensor:
+    """Returns the sum of weight * max(|error| - band, 0) over the tracked entries, [...]."""
+    weights, bands = obs.new_tensor([(each.weight, each.band) for each in window.targets]).T
+    return (errors(window, obs, next_obs).abs() - bands).relu() @ weights
+
+
 def tracking_rewards(window: Window, obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
-    """Returns minus the sum of the absolute errors."""
+    """Returns minus the `tracking_cost` of real steps."""
     seen, reached = (torch.from_numpy(np.array(rows)) for rows in (obs, next_obs))
-    return -errors(window, seen, reached).abs().sum(-1).numpy()
+    return -tracking_cost(window, seen, reached).numpy()
 
 
 def lacks_rewards(window: Window, steps: Transitions) -> bool:

@@ -14,18 +14,35 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from rllib_mbmpo.config.choosing import Shapes
 from rllib_mbmpo.config.settings import EnvSettings, Settings
 from rllib_mbmpo.data.columns import Column, Columns
 from rllib_mbmpo.data.spaces import LARGEST_VALUE, unusable_entry
 
 CODE_SIZE = 4
+
+
+class Target(NamedTuple):
+    """One entry of `track`.
+
+    Attributes:
+        entry: The index of the reading.
+        to: The index of its set point, as text; or a constant set point, as a number.
+        weight: The cost per unit of error.
+        band: An error up to this size costs nothing.
+    """
+
+    entry: int
+    to: str | float
+    weight: float = 1.0
+    band: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -39,7 +56,8 @@ class Window:
         with_rewards: Whether frames hold rewards.
         with_last_action: Whether a state ends with the last action.
         code_size: The width of a unit's code; 0 outside a fleet.
-        targets: Each tracked entry, with the index of its set point as text, or with a number.
+        targets: The entries that are held at set points.
+        holds_action: Whether an actuator whose position is known at the start has always been there.
     """
 
     obs: Columns
@@ -48,11 +66,15 @@ class Window:
     with_rewards: bool = False
     with_last_action: bool = False
     code_size: int = 0
-    targets: tuple[tuple[Any, str | float], ...] = ()
+    targets: tuple[Target, ...] = ()
+    holds_action: bool = True
 
     @classmethod
-    def of(cls, obs: Columns, action: Columns, settings: Settings) -> Window:
-        """Lays out the state that `settings` ask for."""
+    def of(
+        cls, obs: Columns, action: Columns, settings: Settings, shapes: Shapes | None = None
+    ) -> Window:
+        """Lays out the state that `settings` ask for, with the `shapes` that a run has found."""
+        settings = shapes.applied_to(settings) if shapes else settings
         network = settings.network
         length = max(settings.history_length or 1, network.max_seq_len if network.use_lstm else 1)
         env, with_rewards = settings.environment, network.use_lstm and network.lstm_use_prev_reward
@@ -62,8 +84,13 @@ class Window:
             c.classes for c in action
         )
         obs = tuple(_described(column, index, env, obeys) for index, column in enumerate(obs))
-        code_size, targets = CODE_SIZE * settings.is_fleet, tuple((env.track or {}).items())
-        return cls(obs, action, length, with_rewards, settings.minds_moves, code_size, targets)
+        targets = tuple(
+            Target(int(entry), **to) if isinstance(to, dict) else Target(int(entry), to)
+            for entry, to in (env.track or {}).items()
+        )
+        holds_action = shapes is None or shapes.architecture.held_action
+        layout = (length, with_rewards, settings.minds_moves, CODE_SIZE * settings.is_fleet)
+        return cls(obs, action, *layout, targets, holds_action)
 
     @property
     def lookback(self) -> int:
@@ -79,6 +106,16 @@ class Window:
     def exogenous(self) -> list[int]:
         """The entries that no action influences."""
         return [i for i, column in enumerate(self.obs) if column.exogenous]
+
+    @cached_property
+    def readings(self) -> list[int]:
+        """The quantities that actions may influence."""
+        return [i for i, column in enumerate(self.obs) if not (column.classes or column.exogenous)]
+
+    @cached_property
+    def set_points(self) -> dict[int, int]:
+        """Maps each entry that is a set point to the entry that follows it."""
+        return {int(each.to): each.entry for each in self.targets if isinstance(each.to, str)}
 
     @cached_property
     def masks(self) -> list[int]:
@@ -119,8 +156,7 @@ class Window:
     def successors(self) -> dict[int, int]:
         """Maps each earlier observation's columns to the next one's, and a set point to its entry."""
         pairs, entries = pairwise(self.obs_starts), range(len(self.obs))
-        errors = {int(target): i for i, target in self.targets if isinstance(target, str)}
-        return errors | {older + i: newer + i for newer, older in pairs for i in entries}
+        return self.set_points | {older + i: newer + i for newer, older in pairs for i in entries}
 
     @cached_property
     def valid(self) -> np.ndarray:
@@ -168,17 +204,20 @@ class Window:
         return 1 - state[..., self.masks] if self.masks else None
 
     def start(self, obs: Tensor, last_action: Tensor | None = None) -> Tensor:
-        """Returns an episode's first state: as if `obs` [..., O] had always been so, with no action.
+        """Returns an episode's first state: as if `obs` [..., O] had always been so.
 
-        `last_action` [..., A] is where the actuator stands, if that is known.
+        `last_action` [..., A] is where the actuator stands. None or NaN means that this is not known.
         """
         if self.is_plain:
             return obs
         zeros = torch.zeros_like(obs[..., :1])
         no_action = [column.low - 1 if column.classes else column.centre for column in self.action]
-        frame = [obs, zeros + obs.new_tensor(no_action + [0.0] * self.with_rewards)]
-        last = [zeros + obs.new_tensor([*no_action, 0.0])]
-        last = last if last_action is None else [last_action, zeros + 1]
+        neutral = zeros + obs.new_tensor(no_action)
+        last = [neutral, zeros]
+        if last_action is not None:
+            is_known = ~last_action.isnan().any(-1, keepdim=True)
+            last = [torch.where(is_known, last_action, neutral), zeros + is_known]
+        frame = [obs, last[0] if self.holds_action else neutral, *[zeros] * self.with_rewards]
         parts = [obs, *frame * (self.length - 1), *[zeros] * self.code_size]
         return torch.cat([*parts, *last * self.with_last_action], dim=-1)
 

@@ -8,15 +8,18 @@ from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.episodes import Transitions
 from rllib_mbmpo.data.plant import KnownFunctions
 from rllib_mbmpo.data.responses import without_effect
+from rllib_mbmpo.diagnostics.sufficiency import coarse_readings, missing_tests
 from rllib_mbmpo.env.functions import disagreements
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import warn
 from rllib_mbmpo.holdings import Holdings
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS, FitReport, gather
-from rllib_mbmpo.model.history import history_needed
+from rllib_mbmpo.model.forecasting import evenly, forecast_error
+from rllib_mbmpo.model.identification import linear_model
+from rllib_mbmpo.model.regression import CLEARLY, MAX_ROWS
 from rllib_mbmpo.model.rewards import REPEATED
-from rllib_mbmpo.model.scoring import evenly, held_out_rows
+from rllib_mbmpo.model.scoring import held_out_rows
 
 MUCH_DATA = 1_000
 MIN_HELD_OUT_ROWS = 15
@@ -42,6 +45,11 @@ def advise(held: Holdings, report: FitReport, known: KnownFunctions, advised: li
         "outliers": lambda: _on_outliers(dynamics.findings.outliers),
         "memory": lambda: _on_memory(held),
     }
+    if held.settings.environment.baseline is not None or held.settings.max_real_steps == 0:
+        unknown = dynamics.findings.unidentified * bool(buffer.stored.logs.num_steps)
+        topics["tests"] = lambda: missing_tests(buffer.recent(MAX_ROWS), held.action, unknown)
+    if buffer.stored.logs.period:
+        topics["period"] = lambda: coarse_readings(buffer.recent(MAX_ROWS), dynamics.window)
     if dynamics.findings.fits.bit_count() == 1:  # These cost more: only fits 1, 2, 4, 8 and so on.
         steps = buffer.recent(MAX_WORKING_ROWS)
         topics["ending"] = lambda: _on_failure(steps, known)
@@ -129,10 +137,14 @@ def _on_memory(held: Holdings) -> str | None:
 
 
 def _on_history(held: Holdings, buffer: ReplayBuffer) -> str | None:
-    present = held.state.window.length
-    if held.settings.history_length is None:
+    dynamics, present = held.state.dynamics, held.state.window.length
+    length = dynamics.findings.order
+    rows = held_out_rows(buffer, held.settings.dynamics.valid_split_ratio)
+    if held.settings.history_length is None or length <= present or not len(rows):
         return None
-    if (length := history_needed(held.state.dynamics.ensemble, buffer)) == present:
+    longer = linear_model(dynamics, buffer, held.settings, length)
+    ours, theirs = (forecast_error(each.ensemble, buffer, rows) for each in (dynamics, longer))
+    if not CLEARLY * theirs < ours:
         return None
     return (
         f"The last {length} steps predict the plant clearly better than {present}: part "

@@ -17,15 +17,22 @@ from rllib_mbmpo.control.controller import Controller
 from rllib_mbmpo.control.exploration import Random
 from rllib_mbmpo.data.entries import check_name_order, with_indices
 from rllib_mbmpo.data.episodes import Transitions
-from rllib_mbmpo.data.responses import Response, responses, without_effect
+from rllib_mbmpo.data.responses import MOST_ROWS, Response, responses, without_effect
 from rllib_mbmpo.data.spaces import FlatSpace
 from rllib_mbmpo.data.window import Window
+from rllib_mbmpo.diagnostics.sufficiency import (
+    INSUFFICIENT,
+    coarse_readings,
+    linear_step_tests,
+    missing_tests,
+)
 from rllib_mbmpo.env.episodes import run_episode
 from rllib_mbmpo.env.functions import disagreements
 from rllib_mbmpo.env.interrupts import Watchdog
 from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import InputError, printable
+from rllib_mbmpo.model.step_tests import IDENTIFIED
 
 STEP_TIMEOUT_S = 60.0
 if TYPE_CHECKING:
@@ -59,6 +66,8 @@ class EnvReport:
         lines = [f"{topic + ': ':<15}{fact}" for topic, fact in self.facts.items()]
         lines += [f"Warning: {message}" for message in self.warnings]
         lines += [f"Error: {message}" for message in self.errors]
+        if self.ok and any(message.startswith(INSUFFICIENT) for message in self.warnings):
+            return "\n".join([*lines, "Training can start, but the log alone is insufficient."])
         return "\n".join([*lines, "Ready to train." if self.ok else "Not ready to train."])
 
 
@@ -170,7 +179,7 @@ def _read_logs(simulator: Simulator, window: Window, data: Any, report: EnvRepor
     for number, reading in enumerate(readings, start=1):
         suffix = f" {number}" * (len(readings) > 1)
         units = agreed_units(reading.label, units, reading.units)
-        facts, warnings = describe_tags(reading, plant.obs, plant.action)
+        facts, warnings = describe_tags(reading, plant.obs, plant.action, window)
         report.facts |= {topic + suffix: fact for topic, fact in (reading.facts | facts).items()}
         report.warnings += reading.warnings + warnings
 
@@ -211,10 +220,10 @@ def _try_out(simulator: Simulator, window: Window, steps: int, report: EnvReport
 
 
 def describe_tags(
-    reading: Reading, obs: FlatSpace, action: FlatSpace
+    reading: Reading, obs: FlatSpace, action: FlatSpace, window: Window
 ) -> tuple[dict[str, str], list[str]]:
     """Returns each entry's unit, range and dead share, and each action's effect; and any warnings."""
-    facts, warnings = {}, []
+    facts, warnings = {}, list[str]()
     for flat in (obs, action):
         for index, (name, values) in enumerate(
             zip(flat.names, getattr(reading.steps, flat.role).T, strict=True)
@@ -224,25 +233,32 @@ def describe_tags(
             facts[name] = (
                 f"{values.min():.6g} to {values.max():.6g} {unit}, {reading.dead_shares[key]:.1%} dead"
             )
-    found = responses(reading.steps, obs.columns, action.columns)
+    steps = reading.steps[-MOST_ROWS:]
+    found = responses(steps, obs.columns, action.columns)
+    if found is None:
+        facts |= {name: f"{facts[name]}; too few steps to tell its effect" for name in action.names}
+        return facts, warnings
+    tests = linear_step_tests(reading.steps, window) if window.readings else None
+    unknown = [index for index, response in enumerate(found) if not response.has_effect]
+    if tests:
+        unknown = np.flatnonzero(tests.uncertainty > IDENTIFIED).tolist()
     for index, name in enumerate(action.names):
-        response = found[index] if found else None
-        facts[name] += f"; {_in_words(response, reading)}"
-        if response and not response.has_effect:
-            warnings.append(
-                f"{name} {_in_words(response, reading)}. Log some steps of it in manual mode."
-            )
+        delay = tests.first_delays[index] if tests else None
+        facts[name] += f"; {_in_words(found[index], index in unknown, delay, reading)}"
+    warnings += filter(
+        None, [missing_tests(steps, action, unknown), coarse_readings(steps, window)]
+    )
     return facts, warnings
 
 
-def _in_words(response: Response | None, reading: Reading) -> str:
-    if response is None:
-        return "too few steps to tell its effect"
-    if not response.varies:
+def _in_words(response: Response, is_unknown: bool, delay: int | None, reading: Reading) -> str:
+    if is_unknown and not response.varies:
         return "does not vary enough to learn from: it is constant, or follows from the readings"
-    if not response.has_effect:
-        return "varies, but nothing responds to it"
-    if response.delay is None:
-        return "varies enough to learn from"
-    seconds = f" ({response.delay * reading.period:g} s)" * ("time" in reading.units)
-    return f"varies enough to learn from, with a delay of {response.delay} step(s){seconds}"
+    if is_unknown:
+        return "varies, but the log does not show its effect"
+    if delay is None:
+        return (
+            "varies enough to learn from" if response.has_effect else "varies, but nothing responds"
+        )
+    seconds = f" ({delay * reading.period:g} s)" * ("time" in reading.units)
+    return f"varies enough to learn from, with a delay of {delay} step(s){seconds}"

@@ -7,16 +7,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from torch import Tensor
 
 from rllib_mbmpo.data.buffer import ReplayBuffer
-from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.errors import printable
 from rllib_mbmpo.holdings import Holdings
+from rllib_mbmpo.model.forecasting import free_run
 from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.model.scoring import unseen_segment
 
@@ -99,10 +97,8 @@ def error_against_length(held: Holdings) -> Figure:
     """How the error grows when members are fed their own predictions."""
     rows, length = segment_starts(held.buffer(), REPLAY_STEPS)
     rows = np.random.default_rng(0).permutation(rows)[:REPLAY_SEGMENTS]
-    predicted, real = (
-        x.numpy()
-        for x in replay(LearnedModel(held.state.dynamics.ensemble), held.buffer(), rows, length)
-    )
+    predicted = free_run(held.state.dynamics.ensemble, held.buffer(), rows, length).numpy()
+    real = held.buffer().data.next_obs[held.buffer().ahead(rows, length)[0]]
     std = held.buffer().data.obs.std(0)
     unit = np.where(std > 0, std, np.inf)
 
@@ -141,22 +137,6 @@ def trajectories(held: Holdings, names: Sequence[str]) -> Figure:
         *axes.get_legend_handles_labels(), frameon=False, loc="outside upper center", ncols=3
     )
     return figure
-
-
-@torch.no_grad()
-def replay(
-    model: LearnedModel, buffer: ReplayBuffer, rows: np.ndarray, length: int
-) -> tuple[Tensor, Tensor]:
-    """Predicts `length` steps from each of `rows`, feeding each member its own predictions.
-
-    Returns:
-        The predicted observations [E, N, length, O] and the real ones [N, length, O].
-    """
-    steps = buffer[buffer.ahead(rows, length)[0]]
-    actions = as_float(steps.action).expand(model.size, -1, -1, -1)
-    starts = buffer.states(rows, model.window).expand(model.size, -1, -1)
-    paths = model.roll_out(torch.arange(model.size), starts, lambda _, t: actions[:, :, t], length)
-    return model.window.latest(paths.states[:, :, 1:]), as_float(steps.next_obs)
 
 
 def segment_starts(buffer: ReplayBuffer, longest: int) -> tuple[np.ndarray, int]:

@@ -11,16 +11,18 @@ import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from rllib_mbmpo.control.linear import Margins, loop_margins
+from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.diagnostics.check import EnvReport
 from rllib_mbmpo.diagnostics.figures import styled
 from rllib_mbmpo.errors import printable
 from rllib_mbmpo.holdings import Holdings
-from rllib_mbmpo.model import bands
 from rllib_mbmpo.model.learned_model import LearnedModel
-from rllib_mbmpo.model.scoring import evenly, known_residuals
+from rllib_mbmpo.model.step_tests import step_tests, typical_row
 
-MAX_ACTIONS, MAX_ENTRIES, MAX_HISTOGRAMS = 3, 4, 12
-STEPS, STEP_AT, STEP_SHARE = 30, 5, 0.1
+MAX_ACTIONS, MAX_ENTRIES, MAX_HISTOGRAMS = 4, 6, 12
+SHORT_TEST, LONG_TEST = 30, 100  # Steps. Only a linear prior keeps a long one meaningful.
+BAND_STDS = 1.645  # 90% of a normal distribution.
 MOST_TAGS, MOST_POINTS = 24, 20_000
 
 
@@ -30,53 +32,58 @@ def _shown_entries(held: Holdings, most: int) -> list[int]:
     return sorted(own, key=lambda i: i not in held.state.window.limited)[:most]
 
 
-def step_responses(held: Holdings) -> Figure:
-    """A row per action, and a panel per observed entry."""
-    model = LearnedModel(held.state.dynamics.ensemble)
-    buffer = held.buffer()
-    window = held.state.window
-    rows = evenly(np.arange(held.ledger.monitor.drift_row, len(buffer)), 5_000)
-    steps = np.hstack([buffer.data.obs[rows], buffer.data.action[rows]])
-    typical = rows[[np.square((steps - steps.mean(0)) / (steps.std(0) + 1e-12)).sum(1).argmin()]]
-    columns, entries = window.action[:MAX_ACTIONS], _shown_entries(held, MAX_ENTRIES)
-    plans = torch.tensor(buffer.data.action[typical]).float().repeat(len(columns) + 1, STEPS, 1)
-    for index, column in enumerate(columns):
-        level = plans[-1, 0, index].item()
-        size = STEP_SHARE * (column.high - column.low) if column.bounded else 1.0
-        size = max(1, round(size)) if column.classes or column.integer else size
-        plans[index, STEP_AT:, index] += size if level + size <= column.high else -size
-    predicted = bands.forecast(model, buffer.states(typical, window).repeat(len(plans), 1), plans)
-    residuals = known_residuals(
-        model, buffer, held.state.dynamics.calibration, held.settings.dynamics.valid_split_ratio
-    )
-    low, high = bands.band(model, predicted, residuals, bands.LEVEL)
-    figure = Figure(figsize=(12.0, 0.5 + 2.4 * len(columns)), layout="constrained")
-    ahead = range(1, STEPS + 1)
-    for index, line in enumerate(figure.subplots(len(columns), len(entries), squeeze=False)):
-        move = (plans[index, -1, index] - plans[index, 0, index]).item()
-        for entry, axes in zip(entries, map(styled, line), strict=True):
-            axes.fill_between(
-                ahead,
-                low[index, :, entry],
-                high[index, :, entry],
-                color="C1",
-                alpha=0.25,
-                label="90% band",
-            )
-            axes.plot(
-                ahead,
-                predicted.mean[index, :, entry],
-                color="C1",
-                label=f"moved after step {STEP_AT}",
-            )
-            axes.plot(ahead, predicted.mean[-1, :, entry], "--", color="C0", label="not moved")
-            title = f"{held.obs.names[entry]}, {held.action.names[index]} {move:+.3g}"
-            axes.set_title(printable(title), parse_math=False, fontsize=10)
-            axes.set_xlabel("steps ahead")
-    figure.legend(
-        *axes.get_legend_handles_labels(), frameon=False, loc="outside upper center", ncols=3
-    )
+def step_responses(held: Holdings) -> Figure | None:
+    """A row for each reading and a column for each action, with each gain and dead time."""
+    dynamics, window = held.state.dynamics, held.state.window
+    entries = [i for i in _shown_entries(held, len(window.obs)) if i in window.readings][
+        :MAX_ENTRIES
+    ]
+    if not entries:
+        return None
+    length = LONG_TEST if dynamics.ensemble.prior else SHORT_TEST
+    tests = step_tests(dynamics.ensemble, held.buffer(), dynamics.findings.stale_rows, length)
+    actions, ahead = held.action.names[:MAX_ACTIONS], range(1, length + 1)
+    figure = Figure(figsize=(12.0, 2.4 * len(entries)), layout="constrained")
+    panels = figure.subplots(len(entries), len(actions), sharex=True, squeeze=False)
+    for (row, action), axes in np.ndenumerate(panels):
+        reading, move = window.readings.index(entries[row]), tests.moves[action].item()
+        mean, half = tests.mean[action, :, reading], BAND_STDS * tests.std[action, :, reading]
+        styled(axes).fill_between(ahead, mean - half, mean + half, color="C1", alpha=0.25)
+        axes.plot(ahead, mean, color="C1")
+        axes.axhline(0, color="0.5", linewidth=0.8)
+        delay = int(tests.delays[action, reading])
+        title = (
+            f"{held.obs.names[entries[row]]} after {actions[action]} {move:+.3g}\n"
+            f"gain {mean[-1] / move:.3g} ± {half[-1] / abs(move):.2g}, "
+            + (f"dead time {delay}" if delay >= 0 else "no clear response")
+        )
+        axes.set_title(
+            "\n".join(map(printable, title.rsplit("\n", 1))), parse_math=False, fontsize=10
+        )
+    figure.supxlabel("steps after the move", fontsize=10)
     return figure
+
+
+def margins(held: Holdings) -> dict[str, Margins]:
+    """Returns those of the loop through each actuator, if the policy was refined as a regulator."""
+    state, buffer = held.state, held.buffer()
+    if not state.agent.record.is_refined:
+        return {}
+    ensemble, policy = state.dynamics.ensemble, state.agent.policy
+    row = typical_row(buffer, state.dynamics.findings.stale_rows)
+    starts = buffer.states(row, state.window).expand(ensemble.size, 1, -1)
+    noise = ensemble.noise((ensemble.size, 1, LONG_TEST), torch_generator(0))
+    held_still = buffer.exogenous(row, 1, state.window).expand(1, 1, LONG_TEST, -1)
+    walk = LearnedModel(ensemble).walk(
+        torch.arange(ensemble.size),
+        starts,
+        lambda now, _: policy(now[:, 0])[:, None],
+        LONG_TEST,
+        noise,
+        held_still,
+    )
+    settled = walk.states[:, 0, LONG_TEST // 2 :].flatten(0, 1).clone()
+    return dict(zip(held.action.names, loop_margins(ensemble, policy, settled), strict=True))
 
 
 def coverage(held: Holdings) -> Figure:

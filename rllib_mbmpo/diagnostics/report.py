@@ -85,8 +85,9 @@ def render(held: Holdings, progress: Progress, env_name: str, source: str) -> st
             ),
             _section(
                 "Step responses",
-                "Imagined, with 90% bands: from a typical real state, one action is raised by a tenth "
-                "of its range and held. Check that the direction and the speed are your plant's.",
+                "Imagined, with 90% bands: from a typical real state, one action is moved and held. "
+                "The gain is that at the last step, and dead times are in steps. Check them against "
+                "what you know of the plant.",
                 plant_figures.step_responses(held),
                 wide=True,
             ),
@@ -123,11 +124,14 @@ def render(held: Holdings, progress: Progress, env_name: str, source: str) -> st
         controllers=comparison and _controllers(held, comparison),
         block_steps=BLOCK_STEPS,
         units=unit_figures(held, progress, ()),
-        sections=sections,
+        margins=plant_figures.margins(held),
+        sections=[section for section in sections if section],
     )
 
 
-def _section(title: str, advice: str, figure: Figure, wide: bool = False) -> dict[str, Any]:
+def _section(title: str, advice: str, figure: Figure | None, wide: bool = False) -> dict[str, Any]:
+    if figure is None:
+        return {}
     svg = io.BytesIO()
     # Text stays text, so the browser's fonts show the characters that Matplotlib's lack.
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():

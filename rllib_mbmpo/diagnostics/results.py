@@ -163,7 +163,6 @@ def iteration_result(
             "episode_return_mean": last.forecast,
             "rollout_length": last.settings.meta.rollout_length or math.nan,
             "num_adapting_steps": last.adapting_steps,
-            "is_held_back": int(last.is_held_back),
             "return_before_adaptation": mean("return_before_adaptation"),
             "return_after_adaptation": mean("return_after_adaptation"),
         },

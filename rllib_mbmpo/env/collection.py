@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rllib_mbmpo.control.exploration import Blending
+from rllib_mbmpo.control.blending import Blending
 from rllib_mbmpo.control.limits import violated
 from rllib_mbmpo.data.progress import Score
 from rllib_mbmpo.data.seeds import Purpose, derive_seed

@@ -157,6 +157,11 @@ def _mend_late_actions(
                 f"{table.label}: each change follows from the next row's {table.heading('action_0')!r}, "
                 "so actions are shifted one row earlier. If that is wrong, give late_actions=False."
             )
+        elif is_late is None:
+            table.warnings.append(
+                f"{table.label}: {table.heading('action_0')!r} seems to act within its own row already, "
+                "so no row can be foretold from the one before. If so, give late_actions=True."
+            )
     for name in [n for n in columns if is_late and not n.startswith(("obs", "episode"))]:
         columns[name] = np.where(is_last, np.nan, np.roll(columns[name], -1))
 

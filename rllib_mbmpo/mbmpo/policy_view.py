@@ -140,6 +140,7 @@ class PolicyView:
         held = self._run.held
         with folder_for(export_dir) as folder:
             if onnx:
-                export_onnx(held.controller(), held.obs, held.action, folder / "model.onnx")
+                logs = held.ledger.dataset.rows.logs
+                export_onnx(held.controller(), held.obs, held.action, logs, folder / "model.onnx")
             else:
                 torch.save(held.state.on_cpu().agent.policy, folder / "model.pt")

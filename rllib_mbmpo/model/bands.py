@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.model.ensemble import Ensemble
+from rllib_mbmpo.model.forecasting import STEPS_AHEAD
 from rllib_mbmpo.model.learned_model import LearnedModel
 
 LEVEL = 0.9
-STEPS_AHEAD = (1, 3, 10, 30)
 KEPT_STARTS = 600
 MIN_RESIDUALS = 8
 NOISY_PATHS = 6  # Per member.

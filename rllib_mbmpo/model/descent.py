@@ -11,13 +11,45 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from rllib_mbmpo.data.columns import num_features
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.loss import ModelLoss
-from rllib_mbmpo.model.segments import Segments, SingleSteps
 from rllib_mbmpo.nets.optimisers import Adam, Learned, minimise
 
 CODE_LR, CODE_DECAY = 0.06, 0.05
+
+
+class TrainingSet(NamedTuple):
+    """N real steps as the members see them.
+
+    Attributes:
+        inputs: Encoded, [N, I].
+        targets: [N, D].
+        regimes: Each step's place among a fleet's codes, [N].
+        unfinished: Marks the steps that teach only their reward and termination, if there are any.
+    """
+
+    inputs: Tensor
+    targets: Tensor
+    regimes: Tensor
+    unfinished: Tensor | None
+
+    def outputs(
+        self, ensemble: Ensemble, weights: Tensor, picks: Tensor, codes: Tensor | None
+    ) -> Tensor:
+        """Runs each of K members on its own `picks` [K, B]."""
+        inputs, window = torch.embedding(self.inputs, picks), ensemble.window
+        if codes is not None:
+            first = num_features(window.columns[: window.history_width])
+            own = codes[self.regimes[picks]]
+            inputs = inputs.slice_scatter(own, dim=-1, start=first, end=first + window.code_size)
+        outputs = ensemble.raw_outputs(ensemble.network.unpack(weights), inputs)
+        if self.unfinished is None:
+            return outputs
+        is_dynamics = torch.ones_like(outputs[0, 0], dtype=torch.bool)
+        is_dynamics[[ensemble.num_quantities, -1]] = False
+        return torch.where(self.unfinished[picks, None] & is_dynamics, outputs.detach(), outputs)
 
 
 class Fitted(NamedTuple):
@@ -59,7 +91,7 @@ class FitJob:
     ensemble: Ensemble
     weights: Tensor
     optimiser: Adam
-    data: SingleSteps | Segments
+    data: TrainingSet
     picks: Tensor
     loss: ModelLoss
     lr: float
@@ -73,10 +105,11 @@ class FitJob:
         can_terminate = bool(ensemble.can_terminate)
 
         def batch_loss(picks: Tensor) -> Tensor:
-            batch = self.data.evaluate(ensemble, ensemble.network.unpack(weights), picks, codes)
-            losses = self.loss(*ensemble.for_loss(batch.outputs, batch.targets, can_terminate))
-            check_losses("model_loss", losses, batch.outputs.shape[:2])
-            return (losses * batch.weights).sum()
+            outputs = self.data.outputs(ensemble, weights, picks, codes)
+            targets = torch.embedding(self.data.targets, picks)
+            losses = self.loss(*ensemble.for_loss(outputs, targets, can_terminate))
+            check_losses("model_loss", losses, picks.shape)
+            return losses.mean(1).sum()
 
         learned = [Learned(weights, self.optimiser, self.lr, self.decay)]
         learned += [] if codes is None else [Learned(codes, Adam(codes), CODE_LR, CODE_DECAY)]

@@ -28,6 +28,7 @@ from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS, FitReport, fit, gather
 from rllib_mbmpo.model.loss import model_loss
 from rllib_mbmpo.model.regression import MIN_ROWS
 from rllib_mbmpo.model.rewards import TerminalRewards
+from rllib_mbmpo.model.step_tests import IDENTIFIED
 from rllib_mbmpo.model.units import Identifier
 from rllib_mbmpo.nets.optimisers import PreconditionedAdam
 
@@ -50,7 +51,9 @@ class Findings:
         alarms_seen: The drift alarms that have been acted on.
         stale_rows: The first rows, if they are of a plant that has changed since.
         searched_rows: The stored steps when a history was last looked for.
-        delay: The dead time that was found then.
+        order: The length that an ARX model called for then.
+        delay: The longest dead time of any action.
+        uncertainty: That of each action's step response; see `StepTests`.
         unlike_units: Those of a fleet that no known code describes.
         has_new_goal: Whether the policy learns from another reward than the stored one.
     """
@@ -65,9 +68,16 @@ class Findings:
     alarms_seen: int = 0
     stale_rows: int = 0
     searched_rows: int = 0
+    order: int = 1
     delay: int | None = None
+    uncertainty: list[float] = field(default_factory=list)
     unlike_units: list[str] = field(default_factory=list)
     has_new_goal: bool = False
+
+    @property
+    def unidentified(self) -> list[int]:
+        """The entries of the action whose effect the data does not show."""
+        return [index for index, value in enumerate(self.uncertainty) if value > IDENTIFIED]
 
 
 class Dynamics(nn.Module):
@@ -84,8 +94,10 @@ class Dynamics(nn.Module):
         self.window, self.shapes, self.findings = window, shapes, Findings()
         generator = torch_generator(derive_seed(settings.seed, Purpose.WEIGHTS))
         members, physics = shapes.applied_to(settings).dynamics, settings.environment.dynamics_fn
-        self.ensemble = Ensemble(window, members, generator, physics, shapes.architecture)
-        self.optimiser = PreconditionedAdam(self.ensemble.weights, self.ensemble.network)
+        self.ensemble = Ensemble(window, members, generator, physics, shapes)
+        self.optimiser = PreconditionedAdam(
+            self.ensemble.weights, self.ensemble.network.block_shapes
+        )
         self.calibration = Calibration(len(window.obs))
         self.register_buffer("codes", torch.zeros(0, CODE_SIZE))
 

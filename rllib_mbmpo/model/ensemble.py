@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rllib_mbmpo.config.choosing import Architecture
+from rllib_mbmpo.config.choosing import Shapes
 from rllib_mbmpo.config.settings import DynamicsSettings
 from rllib_mbmpo.data.columns import Column, num_features
 from rllib_mbmpo.data.episodes import Transitions
@@ -29,7 +29,7 @@ GAUSSIAN_STD = math.sqrt(math.pi / 2)
 ERROR_OFFSET = 2.0
 NEVER_WRAPPED = -(2.0**100)
 SAMPLE_ROWS = 16  # Of the steps by which a `dynamics_fn` is known again.
-MOST_NOISE = 2.0  # In errors of the prior alone.
+UNSEEN_CLASS = 100.0  # A class that the data lacks counts as this many stds beyond it.
 
 
 class Examples(NamedTuple):
@@ -48,7 +48,8 @@ class Ensemble(nn.Module):
     A member's outputs are, in order: the standardised change of each quantity, the standardised
     reward, a logit per class of each category, each quantity's expected absolute error if the
     members are probabilistic, and a logit for termination. All scaling is held in buffers, so a
-    copy of the module is the whole model. `gain` is the Kalman gain of `filtering`.
+    copy of the module is the whole model. `gain` is 1, except in a model of version 0.3 or earlier
+    that filters a noisy sensor: there it is the Kalman gain.
     """
 
     target_mean: Tensor
@@ -87,9 +88,10 @@ class Ensemble(nn.Module):
         settings: DynamicsSettings,
         generator: torch.Generator,
         dynamics_fn: Callable[..., Tensor] | None,
-        architecture: Architecture,
+        shapes: Shapes,
     ) -> None:
         super().__init__()
+        architecture = shapes.architecture
         self.window, self.size = window, settings.ensemble_size
         self.dynamics_fn = dynamics_fn and Physics(dynamics_fn)
         known = (Column(),) * len(window.obs) * bool(dynamics_fn)
@@ -101,7 +103,7 @@ class Ensemble(nn.Module):
         self.num_noisy = self.num_quantities if architecture.process_noise else 0
         num_outputs = self.obs_encoder.width + self.num_noisy + 2
         self.prior: LinearPrior | None = None
-        if dynamics_fn or window.length > 1:
+        if dynamics_fn or window.length > 1 or shapes.linear_prior:
             self.prior = LinearPrior(self.encoder.width, self.num_quantities)
         self.network: Network = MLP(
             (self.encoder.width, *settings.fcnet_hiddens, num_outputs),
@@ -137,9 +139,9 @@ class Ensemble(nn.Module):
         if dynamics_fn:
             width = 2 * len(window.obs) + len(window.action)
             self.register_buffer("physics_sample", torch.zeros(SAMPLE_ROWS, width))
-        wishes = [int(to) for _, to in window.targets if isinstance(to, str) and self.outcomes]
+        hidden = window.set_points if self.outcomes else {}  # Otherwise the reward needs them.
         places = [
-            num_features(window.columns[: first + i]) for first in window.obs_starts for i in wishes
+            num_features(window.columns[: first + i]) for first in window.obs_starts for i in hidden
         ]
         self.has_set_points, is_plants = bool(places), torch.ones(self.encoder.width)
         is_plants[places] = 0
@@ -178,7 +180,11 @@ class Ensemble(nn.Module):
             self.register_buffer(name, tensor, persistent=False)
 
     def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-        """Draws what `next_obs` needs for `shape` steps, on the CPU: normal, Gumbel, logistic."""
+        """Draws what `shape` steps need, on the CPU: normal, Gumbel and logistic noise.
+
+        The logistic noise decides termination. That of a rollout's first step also picks its draw
+        from the prior's posterior.
+        """
         normal = torch.randn(*shape, self.num_noisy, generator=generator)
         gumbel = gumbel_noise((*shape, self.num_categories * self.max_classes), generator)
         logistic = torch.rand(*shape, int(self.num_noisy > 0), generator=generator).logit(1e-6)
@@ -270,10 +276,12 @@ class Ensemble(nn.Module):
         change = self.difference(self.dynamics_fn(obs, action), obs)
         return torch.cat([state, action, change], dim=-1)
 
-    def raw_outputs(self, members: Layers, inputs: Tensor) -> Tensor:
-        """Evaluates the networks. An exogenous quantity's output is none of theirs."""
+    def raw_outputs(self, members: Layers, inputs: Tensor, draws: Tensor | None = None) -> Tensor:
+        """Evaluates the networks, and the prior's `draws`. An exogenous quantity's output is 0."""
         if self.prior:  # What lies beyond the data is left to it, since it extrapolates better.
-            outputs = self.prior(self.network(members, inputs.clamp(*self.input_range)), inputs)
+            outputs = self.prior(
+                self.network(members, inputs.clamp(*self.input_range)), inputs, draws
+            )
         else:
             outputs = self.network(members, inputs)
         return outputs * self.is_learned if self.window.exogenous else outputs
@@ -281,7 +289,8 @@ class Ensemble(nn.Module):
     def novelty(self, state: Tensor, action: Tensor) -> Tensor:
         """Returns how far the inputs lie outside the range of the data, in its stds, [...]."""
         inputs = self.inputs(state, action)
-        return (inputs - inputs.clamp(*self.input_range)).norm(dim=-1)
+        beyond = inputs - inputs.clamp(*self.input_range)
+        return torch.where(self.encoder.is_class, UNSEEN_CLASS * beyond, beyond).norm(dim=-1)
 
     def is_out_of_reach(self, state: Tensor) -> Tensor:
         """Says whether the observation lies beyond the range that predictions may not leave, [...]."""
@@ -318,9 +327,11 @@ class Ensemble(nn.Module):
         """Returns the layers of the members in `indices` [K], which may repeat; by default all."""
         return self.network.unpack(self.weights if indices is None else self.weights[indices])
 
-    def forward(self, members: Layers, state: Tensor, action: Tensor) -> Tensor:
+    def forward(
+        self, members: Layers, state: Tensor, action: Tensor, draws: Tensor | None = None
+    ) -> Tensor:
         """Returns raw outputs [K, N, D] for `state` [K, N, S] and `action` [K, N, A]."""
-        return self.raw_outputs(members, self.inputs(state, action))
+        return self.raw_outputs(members, self.inputs(state, action), draws)
 
     @torch.no_grad()
     def outputs_of_all(self, state: Tensor, action: Tensor) -> Tensor:
@@ -375,10 +386,10 @@ class Ensemble(nn.Module):
         n = self.num_quantities
         change = outputs[..., :n]
         if noise is not None and self.num_noisy:
-            size = self._expected_error(outputs)
-            if self.prior:  # Away from the data it is arbitrary too.
-                size = size.minimum(MOST_NOISE * self.prior.scale)
-            change = change.addcmul(size, noise[..., :n], value=GAUSSIAN_STD)
+            std = GAUSSIAN_STD * self._expected_error(outputs)
+            if self.prior:  # A network with so many inputs learns part of the noise by heart.
+                std = torch.where(self.prior.noise_std > 0, self.prior.noise_std, std)
+            change = change.addcmul(std, noise[..., :n])
         change = torch.addcmul(self.target_mean[:n], change, self.target_std[:n])
         quantities = self._wrapped(self._quantities(state) + change, self.turn_starts).clamp(
             self.low[:n], self.high[:n]

@@ -11,22 +11,19 @@ from rllib_mbmpo.config.settings import DynamicsSettings
 from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.seeds import torch_generator
-from rllib_mbmpo.model.descent import FitJob, Learners
+from rllib_mbmpo.model.descent import FitJob, Learners, TrainingSet
 from rllib_mbmpo.model.ensemble import Ensemble, Examples
-from rllib_mbmpo.model.filtering import estimates, sensor_gain
+from rllib_mbmpo.model.forecasting import settle_trust
 from rllib_mbmpo.model.loss import ModelLoss, model_loss
 from rllib_mbmpo.model.regression import MAX_ROWS
 from rllib_mbmpo.model.rewards import rare_rewards, reward_bounds, terminal_jumps
-from rllib_mbmpo.model.segments import SEGMENT_STEPS, Segments, SingleSteps
 from rllib_mbmpo.nets.optimisers import Adam
 
 MAX_WORKING_ROWS = 50_000
 RARE_SHARE, MOST_REPEATS = 0.04, 10
 STALE_SHARE = 0.1
 LEFT_OUT_SHARE = 0.1  # Each member skips another such part of the data, so that they differ.
-NOISE_DECAY = 10.0
 GOOD, POOR = 0.04, 0.12  # Held-out disagreements, in standard deviations of a step's change.
-EXAMPLES_PER_SEGMENT = 4
 
 
 @dataclass(frozen=True)
@@ -93,10 +90,18 @@ def with_rare_steps(buffer: ReplayBuffer, rows: np.ndarray, rng: np.random.Gener
 def gather(buffer: ReplayBuffer, rows: np.ndarray, ensemble: Ensemble) -> Examples:
     """Reads `rows` as tensors on the ensemble's device, with the states that it works on."""
     steps = buffer.completed(rows, ensemble.window)
-    states = estimates(ensemble, buffer, rows)
+    states = buffer.states(rows, ensemble.window).to(ensemble.weights.device)
     values = map(as_float, (steps.action, ensemble.learned_rewards(steps), steps.next_obs))
     tensors = (*values, torch.from_numpy(steps.terminated))
     return Examples(states, *(tensor.to(states.device) for tensor in tensors))
+
+
+def calibrate(ensemble: Ensemble, buffer: ReplayBuffer, rows: np.ndarray) -> Examples:
+    """Fits the ensemble's scaling and its linear prior to `rows`, and returns those steps."""
+    examples = gather(buffer, rows, ensemble)
+    is_whole = torch.from_numpy(np.isin(rows, buffer.with_history(rows, ensemble.window.length)))
+    ensemble.calibrate(examples, is_whole.to(examples.state.device))
+    return examples
 
 
 def _balanced(buffer: ReplayBuffer, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -149,32 +154,29 @@ def fit(
     ensemble.reward_bounds, ensemble.final_reward = reward_bounds(recent), None
     if terminal_jumps(recent).any():
         ensemble.final_reward = float(np.median(recent.reward[~recent.terminated]))
-    ensemble.gain.fill_(1.0)  # The scaling is taken from the readings themselves.
-    train = gather(buffer, train_rows, ensemble)
-    ensemble.gain.copy_(sensor_gain(ensemble.window, buffer))
-    noisy_share = ensemble.gain.lt(1).float().mean().item()
-    is_whole = buffer.positions(train_rows) >= ensemble.window.length - 1
-    ensemble.calibrate(train, torch.from_numpy(is_whole | (is_whole.mean() < 0.5)).to(device))
+    train = calibrate(ensemble, buffer, train_rows)
     inputs, targets = ensemble.inputs(train.state, train.action), ensemble.targets(train)
 
     batch_size = min(settings.batch_size, len(train_rows))
     steps_per_epoch = math.ceil(len(train_rows) / batch_size)
     steps = min(settings.train_steps, settings.train_epochs * steps_per_epoch)
-    length = SEGMENT_STEPS if noisy_share or ensemble.window.length > 1 else 1
-    if length > 1 or codes is not None:
-        batch_size = math.ceil(batch_size / min(length, EXAMPLES_PER_SEGMENT))
-        data: SingleSteps | Segments = Segments.of(
-            buffer, train_rows, settings.valid_split_ratio, ensemble, length
-        )
-    else:
-        unknown = torch.from_numpy(buffer.data[train_rows].is_unfinished).to(device)
-        data = SingleSteps(inputs, targets, unknown if unknown.any() else None)
-    # The noisier and the fewer the readings, the less each of them may move the weights.
-    decay = settings.weight_decay + NOISE_DECAY * noisy_share / math.sqrt(len(buffer))
+    regimes, unknown = (
+        torch.from_numpy(column).to(device)
+        for column in (buffer.regimes_of(train_rows), buffer.data[train_rows].is_unfinished)
+    )
+    data = TrainingSet(inputs, targets, regimes, unknown if unknown.any() else None)
     picks = _batches(buffer, train_rows, (ensemble.size, steps, batch_size), rng)
     batches = torch.from_numpy(picks).to(device)
     job = FitJob(
-        ensemble, ensemble.weights, optimiser, data, batches, loss, settings.lr, decay, codes
+        ensemble,
+        ensemble.weights,
+        optimiser,
+        data,
+        batches,
+        loss,
+        settings.lr,
+        settings.weight_decay,
+        codes,
     )
     last_loss = job.run_on(learners)
     if ensemble.outcomes:
@@ -183,6 +185,7 @@ def fit(
         ensemble.outcomes.fit(whole_steps, ensemble.outcome_part(targets), steps, generator)
     if codes is not None:
         buffer = replace(buffer, codes=codes.cpu())
+    settle_trust(ensemble, buffer, validation_rows)
     if ensemble.can_terminate:  # The repeats have raised the odds of a termination by this factor.
         repeated, plain = (buffer.data.terminated[x].mean() for x in (train_rows, plain_rows))
         factor = max(1.0, repeated / max(plain, 1 / len(buffer)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -12,17 +13,21 @@ from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.ledger import Ledger
 from rllib_mbmpo.data.window import Window
-from rllib_mbmpo.model import history, scoring
+from rllib_mbmpo.model import scoring
 from rllib_mbmpo.model.angles import find_angles, find_wraps
 from rllib_mbmpo.model.descent import Learners
 from rllib_mbmpo.model.dynamics import Dynamics, fitted
-from rllib_mbmpo.model.fitting import FitReport
+from rllib_mbmpo.model.fitting import FitReport, calibrate
+from rllib_mbmpo.model.forecasting import forecast_error, margin
+from rllib_mbmpo.model.history import arx_order
 from rllib_mbmpo.model.learned_model import LearnedModel
-from rllib_mbmpo.model.regression import MAX_ROWS
+from rllib_mbmpo.model.regression import CLEARLY, MAX_ROWS, MIN_ROWS
+from rllib_mbmpo.model.step_tests import step_tests
 
 REBUILT_EFFORT = 2.0  # Networks that start afresh have the earlier rounds to make up for.
 FITS_TO_FIND_ANGLES = 6
 SEARCH_GROWTH = 1.4  # Of the data, between two searches for a history.
+NEGLIGIBLE_ERROR = 0.02  # Of that of the forecast that nothing changes.
 
 
 @dataclass(frozen=True)
@@ -73,8 +78,13 @@ def identify(
     if shapes != old.shapes:
         dynamics, effort = _rebuilt(dynamics, settings, shapes), REBUILT_EFFORT * settings.effort
     dynamics, report = fitted(dynamics, ledger, values, effort, learners)
-    if settings.history_length is None and len(buffer) >= SEARCH_GROWTH * found.searched_rows:
-        dynamics, report = _with_best_history(dynamics, report, ledger, values, learners)
+    if len(buffer) >= SEARCH_GROWTH * max(found.searched_rows, MIN_ROWS):
+        dynamics, report = _best_structure(dynamics, report, ledger, settings, values, learners)
+    found, ensemble = dynamics.findings, dynamics.ensemble
+    if ensemble.prior or settings.is_guarded or settings.excitation or settings.max_real_steps == 0:
+        tests = step_tests(ensemble, dynamics.view(ledger), found.stale_rows)
+        found.uncertainty = tests.uncertainty.tolist()
+        found.delay = max(filter(None, tests.first_delays), default=None)
 
     card = card or scoring.score_held_out(
         LearnedModel(dynamics.ensemble), dynamics.view(ledger), dynamics.calibration, held_out
@@ -92,32 +102,66 @@ def _angles(dynamics: Dynamics, buffer: ReplayBuffer) -> dict[int, float]:
 
 def _rebuilt(old: Dynamics, settings: Settings, shapes: Shapes) -> Dynamics:
     """Returns untrained members of other `shapes`, with the findings and the codes of `old`."""
-    window = Window.of(old.window.obs, old.window.action, shapes.applied_to(settings))
+    window = Window.of(old.window.obs, old.window.action, settings, shapes)
     new = Dynamics(window, settings, shapes).to(old.codes.device)
     new.findings, new.codes = deepcopy(old.findings), old.codes
     return new
 
 
-def _with_best_history(
+def linear_model(
+    dynamics: Dynamics, buffer: ReplayBuffer, settings: Settings, length: int
+) -> Dynamics:
+    """Returns an ARX model of that `length`: members that have only their prior, fitted to `buffer`."""
+    new = _rebuilt(
+        dynamics, settings, replace(dynamics.shapes, history_length=length, linear_prior=True)
+    )
+    rows = buffer.sound(
+        np.arange(max(new.findings.stale_rows, len(buffer) - MAX_ROWS), len(buffer))
+    )
+    calibrate(
+        new.ensemble, buffer, rows[~buffer.held_out(rows, settings.dynamics.valid_split_ratio)]
+    )
+    assert new.ensemble.prior
+    new.ensemble.prior.trust.zero_()
+    return new
+
+
+def _best_structure(
     dynamics: Dynamics,
     report: FitReport,
     ledger: Ledger,
     settings: Settings,
+    values: Settings,
     learners: Learners | None,
 ) -> tuple[Dynamics, FitReport]:
-    """Tries members with a longer history, or else with none, and returns those that forecast better."""
-    buffer, first = dynamics.view(ledger), dynamics.findings.stale_rows
-    dynamics.findings.searched_rows = len(buffer)
-    length = history.length_to_try(dynamics.ensemble, buffer, first)
-    if length and length != dynamics.shapes.history_length:
-        rival = _rebuilt(dynamics, settings, replace(dynamics.shapes, history_length=length))
-        rival.findings.fits -= 1  # It would take the place of the fit that has just ended.
-        rival, its_report = fitted(
-            rival, ledger, settings, REBUILT_EFFORT * settings.effort, learners
-        )
-        unseen = scoring.held_out_rows(buffer, settings.dynamics.valid_split_ratio)
-        if history.is_preferred(rival.ensemble, dynamics.ensemble, buffer, unseen[unseen >= first]):
-            dynamics, report = rival, its_report
-    window, found = dynamics.window, dynamics.findings
-    found.delay = history.dead_time(window, buffer, first) if window.length > 1 else None
-    return dynamics, report
+    """Sets members around an ARX model against plain ones, and keeps those that forecast better.
+
+    The simpler of the two wins a tie. A history that pays only through the networks must win clearly,
+    since a second fit may be better by luck alone.
+    """
+    buffer, found, present = dynamics.view(ledger), dynamics.findings, dynamics.ensemble
+    found.searched_rows = len(buffer)
+    found.order = arx_order(dynamics.window, buffer, found.stale_rows)
+    length = settings.history_length or max(found.order, dynamics.shapes.history_length)
+    unseen = buffer.sound(scoring.held_out_rows(buffer, settings.dynamics.valid_split_ratio))
+    unseen = buffer.with_history(unseen[unseen >= found.stale_rows], length)
+    if not (len(unseen) and dynamics.window.readings):
+        return dynamics, report
+
+    error = partial(forecast_error, buffer=buffer, rows=unseen)
+    own, least_length = error(present), settings.history_length or 1
+    plain = replace(dynamics.shapes, history_length=least_length, linear_prior=False)
+    is_longer = length > dynamics.shapes.history_length
+    if is_longer or not present.prior:
+        rival, needed = linear_model(dynamics, buffer, settings, length), own / margin(len(unseen))
+        linear = error(rival.ensemble)
+        if own <= NEGLIGIBLE_ERROR or not linear < (2 * CLEARLY * own if is_longer else needed):
+            return dynamics, report
+        needed = needed if linear < needed else min(needed, own / CLEARLY)
+    elif plain != dynamics.shapes:
+        rival, needed = _rebuilt(dynamics, settings, plain), own
+    else:
+        return dynamics, report
+    rival.findings.fits -= 1  # Its fit would take the place of the one that has just ended.
+    rival, its_report = fitted(rival, ledger, values, REBUILT_EFFORT * settings.effort, learners)
+    return (rival, its_report) if error(rival.ensemble) < needed else (dynamics, report)

@@ -29,7 +29,6 @@ class Paths(NamedTuple):
         bonus: What disagreement, limits and moves add to it for learning, [K, N, H].
         terminated: Whether the episode ends with this step, [K, N, H].
         valid: False after a termination, and from an undefined reward on, [K, N, H].
-        last_estimate: The state to go on from, [K, N, S]: the last one, without its sensor noise.
     """
 
     states: Tensor
@@ -38,7 +37,6 @@ class Paths(NamedTuple):
     bonus: Tensor
     terminated: Tensor
     valid: Tensor
-    last_estimate: Tensor
 
 
 @dataclass(frozen=True)
@@ -143,5 +141,4 @@ class LearnedModel:
             bonus=bonus,
             terminated=terminated,
             valid=valid,
-            last_estimate=walk.last_estimate.clone(),
         )

@@ -27,7 +27,7 @@ class Outcomes(nn.Module):
         self.encoder = Encoder(obs, {})
         self.network = MLP((input_width + 2 * self.encoder.width, *HIDDENS, 2), skip=True)
         self.weights = nn.Parameter(self.network.initial(1, generator, last_scale=0.3))
-        self.optimiser = PreconditionedAdam(self.weights, self.network)
+        self.optimiser = PreconditionedAdam(self.weights, self.network.block_shapes)
         self.register_buffer("change_std", torch.ones(self.encoder.width))
 
     def _features(self, inputs: Tensor, obs: Tensor, next_obs: Tensor) -> Tensor:
@@ -35,11 +35,10 @@ class Outcomes(nn.Module):
         change = (reached - self.encoder(obs)) / self.change_std
         return torch.cat([inputs, reached, change.clamp(-FEATURE_LIMIT, FEATURE_LIMIT)], dim=-1)
 
-    @torch.no_grad()
     def forward(self, inputs: Tensor, obs: Tensor, next_obs: Tensor) -> Tensor:
         """Maps the members' encoded `inputs` [..., I] and both observations [..., O] to [..., 2]."""
         features = self._features(inputs, obs, next_obs)
-        return self.network(self.network.unpack(self.weights), features)
+        return self.network(self.network.unpack(self.weights.detach()), features)
 
     def fit(
         self,

@@ -1,7 +1,8 @@
-"""What a least-squares fit already explains of a step. The members learn only the rest.
+"""The linear model that the members start from, and the user's `dynamics_fn`.
 
-It rests on the user's `dynamics_fn`, or on the history: a linear plant with lags and a dead time is
-then an ARX model, which gradient descent would find only slowly.
+With a history it is an ARX model, which takes in lags, dead times, sensor noise and unseen loads. It is
+fitted to single steps. Under feedback a fit to free runs would be biased: there, later actions give
+away the disturbances.
 """
 
 from __future__ import annotations
@@ -16,58 +17,74 @@ from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.model.regression import CLEARLY, ridge
 
 LEAST_SCALE, LEAST_VARIANCE = 0.05, 1e-3
-REWEIGHTINGS = 15
 INSIDE = 0.95  # The share of the data where the networks count in full.
+DRAWS = 16
 
 
 class LinearPrior(nn.Module):
-    """Predicts standardised changes as `inputs @ weights + scale * network`.
+    """Predicts standardised changes as `inputs @ weights + trust * scale * network`.
 
     Away from the data a network's answer is arbitrary. So it fades there, as a Gaussian process
     returns to its mean.
 
     Attributes:
-        weights: [I + 1, N], whose last row is the bias.
-        scale: The size of what is left for the network, [N].
+        weights: [I + 1, Q], whose last row is the bias.
+        deviations: Draws from the posterior of the weights, less their mean, [I + 1, DRAWS, Q].
+        scale: The size of what is left for the networks, [Q].
+        trust: The share of the networks' correction that held-out forecasts bear out, [Q].
+        noise_std: That of one step's error, [Q]. It is 0 in a model of version 0.3 or earlier.
         whitening: Maps the data's inputs into the unit ball, [I, I].
     """
 
     weights: Tensor
+    deviations: Tensor
     scale: Tensor
+    trust: Tensor
+    noise_std: Tensor
     whitening: Tensor
 
     def __init__(self, num_inputs: int, num_changes: int) -> None:
         super().__init__()
         self.register_buffer("weights", torch.zeros(num_inputs + 1, num_changes))
+        self.register_buffer("deviations", torch.zeros(num_inputs + 1, DRAWS, num_changes))
         self.register_buffer("scale", torch.ones(num_changes))
+        self.register_buffer("trust", torch.ones(num_changes))
+        self.register_buffer("noise_std", torch.zeros(num_changes))
         self.register_buffer("whitening", torch.zeros(num_inputs, num_inputs))
 
-    def forward(self, outputs: Tensor, inputs: Tensor) -> Tensor:
-        """Completes the changes, which come first in a network's `outputs` [..., D]."""
+    def forward(self, outputs: Tensor, inputs: Tensor, draws: Tensor | None = None) -> Tensor:
+        """Completes the changes, which come first in a network's `outputs` [..., D].
+
+        `draws` [...] picks one of the `deviations` for each row. By default the weights are the mean.
+        """
         changes, rest = outputs.tensor_split([len(self.scale)], dim=-1)
-        linear = F.linear(inputs, self.weights[:-1].T, self.weights[-1])
+        features = F.pad(inputs, (0, 1), value=1.0)
+        linear = features @ self.weights
+        if draws is not None:
+            each = (features @ self.deviations.flatten(1)).unflatten(-1, (DRAWS, -1))
+            linear = linear + each.take_along_dim(draws[..., None, None], dim=-2).squeeze(-2)
         distance = (inputs.detach() @ self.whitening).square().sum(-1, keepdim=True)
         fading = (1 - distance).clamp(max=0).exp()
-        return torch.cat([linear.addcmul(changes, self.scale * fading), rest], dim=-1)
+        return torch.cat([linear.addcmul(changes, self.trust * self.scale * fading), rest], dim=-1)
 
     def fit(self, inputs: Tensor, changes: Tensor, is_whole: Tensor) -> None:
-        """Solves for `changes` [N, n] from `inputs` [N, I], on the rows that `is_whole` picks.
-
-        It fits most steps well, and leaves such as contacts to the networks. Plain least squares
-        would answer those with large weights, under which a free run diverges.
-        """
-        features, changes = F.pad(inputs[is_whole], (0, 1), value=1.0), changes[is_whole]
-        self.weights.copy_(ridge(features, changes))
-        for _ in range(REWEIGHTINGS):
-            residuals = (changes - features @ self.weights).norm(dim=-1, keepdim=True)
-            shares = 1 / (1 + residuals / (residuals.median() + 1e-6))
-            self.weights.copy_(ridge(shares * features, shares * changes))
-        left = (changes - features @ self.weights).square().mean(0).sqrt()
-        self.scale.copy_(left.clamp(LEAST_SCALE, 1.0))
+        """Solves for `changes` [N, Q] from `inputs` [N, I], on the rows that `is_whole` picks."""
+        posterior = ridge(F.pad(inputs[is_whole], (0, 1), value=1.0), changes[is_whole])
+        self.weights.copy_(posterior.mean)
+        self.deviations.copy_(posterior.deviations(DRAWS))
+        self.noise_std.copy_(posterior.residual_std)
+        self.scale.copy_(posterior.residual_std.clamp(LEAST_SCALE, 1.0))
+        self.trust.fill_(1.0)
         variances, axes = torch.linalg.eigh((inputs.T @ inputs).double() / len(inputs))
         whitening = (axes / (variances.clamp(min=0) + LEAST_VARIANCE).sqrt()).to(inputs)
         radius = (inputs @ whitening).norm(dim=-1).quantile(INSIDE)
         self.whitening.copy_(whitening / radius.clamp(min=1.0))
+
+    def accept(self, trust: Tensor, error_ratio: Tensor) -> None:
+        """Lets the networks count by `trust` [Q], which leaves `error_ratio` [Q] of a step's error."""
+        self.trust.copy_(trust)
+        self.noise_std *= error_ratio
+        self.deviations *= error_ratio
 
 
 def inputs_that_matter(inputs: Tensor, changes: Tensor, is_plants: Tensor) -> Tensor:
@@ -77,9 +94,7 @@ def inputs_that_matter(inputs: Tensor, changes: Tensor, is_plants: Tensor) -> Te
     """
     errors = []
     for seen in (inputs, inputs * is_plants):
-        features = F.pad(seen, (0, 1), value=1.0)
-        left = changes - features @ ridge(features, changes)
-        errors.append(left.square().mean(0).sqrt() + LEAST_SCALE)
+        errors.append(ridge(F.pad(seen, (0, 1), value=1.0), changes).residual_std + LEAST_SCALE)
     return is_plants.maximum((errors[1] > CLEARLY * errors[0]).any())
 
 

@@ -1,4 +1,6 @@
-"""Least squares: a quick stand-in for the members, too small to learn its data by heart."""
+"""Linear regression: for the prior, and as a stand-in that is too small to learn data by heart."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +15,31 @@ CLEARLY = 1.4  # The ratio of two errors from which a difference counts.
 PENALTIES = torch.logspace(-6, 0, 13, dtype=torch.float64)  # Per row, on standardised features.
 
 
-def ridge(features: Tensor, targets: Tensor) -> Tensor:
-    """Returns the weights [F, D], with each target's penalty from generalised cross-validation."""
+class Posterior(NamedTuple):
+    """A Gaussian over the weights of a regression of D targets on F features.
+
+    Attributes:
+        mean: [F, D].
+        axes: The principal axes of the covariance, as columns, [F, F].
+        stds: The standard deviation along each axis, [F, D].
+        residual_std: That of the targets around the fit, [D].
+    """
+
+    mean: Tensor
+    axes: Tensor
+    stds: Tensor
+    residual_std: Tensor
+
+    def deviations(self, count: int) -> Tensor:
+        """Draws `count` differences from the mean, [F, count, D], in opposite pairs."""
+        shape = (count // 2, *self.mean.shape)
+        normal = torch.randn(shape, generator=torch_generator(0)).to(self.mean)
+        half = self.axes @ (self.stds * normal)
+        return torch.cat([half, -half]).transpose(0, 1)
+
+
+def ridge(features: Tensor, targets: Tensor) -> Posterior:
+    """Fits `targets` [N, D], each with the penalty that generalised cross-validation chooses."""
     x, y, count = features.double(), targets.double(), len(features)
     variances, axes = torch.linalg.eigh((x.T @ x / count).nan_to_num(0, 0, 0))
     variances, covariances = variances.clamp(min=0), axes.T @ (x.T @ y / count)
@@ -22,7 +47,12 @@ def ridge(features: Tensor, targets: Tensor) -> Tensor:
     explained = (2 * inverses - variances * inverses.square()) @ covariances.square()
     freedom = 1 - 2 * (variances * inverses).sum(1, keepdim=True) / count
     scores = (y.square().mean(0) - explained) / freedom.clamp(min=1e-3).square()
-    return (axes @ (inverses[scores.argmin(0)].T * covariances)).to(features.dtype)
+    chosen = inverses[scores.argmin(0)].T
+    mean = axes @ (chosen * covariances)
+    spare_rows = (count - variances @ chosen).clamp(min=1)
+    residual_std = ((y - x @ mean).square().sum(0) / spare_rows).sqrt()
+    parts = (mean, axes, residual_std * (chosen / count).sqrt(), residual_std)
+    return Posterior._make(part.to(features.dtype) for part in parts)
 
 
 def random_features(inputs: Tensor, count: int) -> Tensor:
@@ -35,9 +65,8 @@ def random_features(inputs: Tensor, count: int) -> Tensor:
 
 def residuals(columns: Columns, inputs: Tensor, targets: Tensor) -> Tensor:
     """Returns what regression on random features of `inputs` [N, C] leaves of `targets`."""
-    encoder = Encoder(columns, {})
-    encoder.calibrate(inputs)
-    features = random_features(encoder(inputs), min(MAX_FEATURES, len(inputs) // ROWS_PER_FEATURE))
+    encoded = Encoder.standardised(columns, inputs)
+    features = random_features(encoded, min(MAX_FEATURES, len(inputs) // ROWS_PER_FEATURE))
     penalty = 1e-6 * len(inputs) * torch.eye(features.shape[1])
     weights = torch.linalg.solve(features.T @ features + penalty, features.T @ targets)
     return targets - features @ weights

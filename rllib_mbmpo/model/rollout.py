@@ -1,4 +1,4 @@
-"""The one loop that unrolls the ensemble: for learning, fitting, forecasts and the check of limits."""
+"""The one loop that unrolls the ensemble: for learning, forecasts and the check of limits."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rllib_mbmpo.model.ensemble import Ensemble, snapped
+from rllib_mbmpo.model.prior import DRAWS
 from rllib_mbmpo.nets.networks import Layers
 
 PerStep = Callable[[Tensor, int], Tensor]  # Of a tensor [K, N, ...] and the step's number.
@@ -19,12 +20,11 @@ class Walk(NamedTuple):
 
     Attributes:
         states: What the controller saw before each step.
-        estimates: What the member worked on: the same, but without a sensor's noise.
+        estimates: What the member worked on: the same, but with the actions that reached it.
         actions: What the controller chose.
         outputs: The member's raw outputs.
         next_obs: The observation after each step.
         last_state: The state after the last step, [K, N, S].
-        last_estimate: Its estimate, [K, N, S].
     """
 
     states: Tensor
@@ -33,7 +33,6 @@ class Walk(NamedTuple):
     outputs: Tensor
     next_obs: Tensor
     last_state: Tensor
-    last_estimate: Tensor
 
 
 def rollout(
@@ -62,12 +61,14 @@ def rollout(
             the learned reward, in states that hold rewards.
     """
     window, step_noises = ensemble.window, [None] * length if noise is None else noise.unbind(2)
-    is_filtered = noise is not None and bool(ensemble.gain.lt(1).any())
+    draws = None
+    if ensemble.prior and noise is not None and ensemble.num_noisy:
+        draws = (noise[:, :, 0, -1].sigmoid() * DRAWS).long().clamp(max=DRAWS - 1)
     state, estimate, reward, steps = starts, starts, starts[..., 0], []
     for step, step_noise in enumerate(step_noises):
         action = act(state, step)
         applied = actuate(action, step) if actuate else action
-        outputs = ensemble.forward(members, estimate, applied)
+        outputs = ensemble.forward(members, estimate, applied, draws)
         next_obs = ensemble.next_obs(outputs, estimate, step_noise)
         if ensemble.has_flags:
             next_obs = snapped(next_obs, window.latest(state), ensemble.flag_values)
@@ -78,13 +79,10 @@ def rollout(
             reward = reward_fn(step, window.latest(state), applied, next_obs)
         elif window.with_rewards:
             reward = ensemble.reward(ensemble.outcome(outputs, estimate, applied, next_obs))
-        state, settled = window.shift(state, action, reward, next_obs), next_obs
-        if is_filtered:
-            settled = ensemble.next_obs(outputs, estimate).lerp(next_obs, ensemble.gain)
-        is_apart = is_filtered or actuate
-        estimate = window.shift(estimate, applied, reward, settled) if is_apart else state
+        state = window.shift(state, action, reward, next_obs)
+        estimate = window.shift(estimate, applied, reward, next_obs) if actuate else state
     columns = (torch.stack(column, dim=2) for column in zip(*steps, strict=True))
-    return Walk._make([*columns, state, estimate])
+    return Walk._make([*columns, state])
 
 
 def replaying(ensemble: Ensemble, exogenous: Tensor | None) -> PerStep | None:

@@ -11,12 +11,11 @@ from torch import Tensor
 from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.model import bands
-from rllib_mbmpo.model.bands import LEVEL, STEPS_AHEAD, UNKNOWN, Calibration, Forecast
+from rllib_mbmpo.model.bands import LEVEL, UNKNOWN, Calibration, Forecast
 from rllib_mbmpo.model.fitting import gather
+from rllib_mbmpo.model.forecasting import MAX_STARTS, STEPS_AHEAD, evenly
 from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.model.regression import MAX_ROWS, MIN_ROWS
-
-MAX_STARTS = 150  # Of the forecasts that one batch of steps is scored by.
 
 
 @dataclass(frozen=True)
@@ -38,11 +37,6 @@ class Scorecard:
     num_new_steps: int
 
 
-def evenly(rows: np.ndarray, most: int) -> np.ndarray:
-    """Thins `rows` out to at most `most`."""
-    return rows[np.linspace(0, len(rows) - 1, min(most, len(rows))).astype(int)]
-
-
 def held_out_rows(buffer: ReplayBuffer, held_out_share: float) -> np.ndarray:
     """Returns the rows that are never trained on."""
     rows = np.arange(len(buffer))
@@ -61,7 +55,8 @@ def forecast_at(
     later, is_real = buffer.ahead(rows, length)
     steps, device = buffer.data[later], model.device
     starts = buffer.states(rows, model.window).to(device)
-    predicted = bands.forecast(model, starts, as_float(steps.action).to(device))
+    exogenous = buffer.exogenous(rows, length, model.window).to(device)
+    predicted = bands.forecast(model, starts, as_float(steps.action).to(device), exogenous)
     real = as_float(steps.next_obs).to(device)
     if model.ensemble.encoder.has_angles:
         nearest = predicted.mean + model.ensemble.difference(real, predicted.mean)
@@ -73,7 +68,8 @@ def residuals_at(model: LearnedModel, buffer: ReplayBuffer, rows: np.ndarray) ->
     """Returns the residuals from some of `rows`, laid out as `Calibration.residuals`."""
     if not len(rows):
         return torch.zeros(0, len(STEPS_AHEAD), len(model.window.obs), device=model.device)
-    predicted, real, is_real = forecast_at(model, buffer, evenly(rows, MAX_STARTS), STEPS_AHEAD[-1])
+    rows = evenly(buffer.with_history(rows, model.window.length), MAX_STARTS)
+    predicted, real, is_real = forecast_at(model, buffer, rows, STEPS_AHEAD[-1])
     residuals = ((real - predicted.mean).abs() / predicted.std).nan_to_num(1e6, 1e6)
     residuals = torch.where(is_real[..., None], residuals, UNKNOWN)
     return residuals[:, [ahead - 1 for ahead in STEPS_AHEAD]]

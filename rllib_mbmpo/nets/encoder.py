@@ -71,6 +71,15 @@ class Encoder(nn.Module):
         self.register_buffer("mean", torch.zeros(self.width))
         self.register_buffer("scale", torch.ones(self.width))
 
+    @classmethod
+    def standardised(
+        cls, columns: Columns, x: Tensor, successors: Mapping[int, int] | None = None
+    ) -> Tensor:
+        """Encodes the rows `x` [N, C] with a scaling that is taken from those rows."""
+        encoder = cls(columns, successors or {})
+        encoder.calibrate(x)
+        return encoder.forward(x)
+
     def unscaled(self, x: Tensor) -> Tensor:
         """Maps columns [..., C] to features [..., F] in the env's units."""
         features = x.index_select(-1, self.source) if self.has_classes or self.has_angles else x

@@ -13,8 +13,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from rllib_mbmpo.nets.custom import Network
-
 BETAS, EPSILON = (0.9, 0.99), 1e-5
 # The moments of a dead unit would decay to subnormal numbers, on which a CPU is 30 times as slow.
 LEAST_GRADIENT = 1e-15
@@ -105,9 +103,9 @@ class PreconditionedAdam(Adam):
     Along the principal axes they are not. Turning the output side too costs more than it gains here.
     """
 
-    def __init__(self, like: Tensor, network: Network) -> None:
+    def __init__(self, like: Tensor, block_shapes: list[tuple[int, int]]) -> None:
         super().__init__(like)
-        self._shapes, self._number = network.block_shapes, 0
+        self._shapes, self._number = block_shapes, 0
         self._axes = [_Axes(len(like), rows) for rows, _ in self._shapes]
         self.axes = nn.ModuleList(self._axes)
 

@@ -164,11 +164,16 @@ class Checkpoint:
         return Monitor(**stored | {"regimes": [Regime(*regime) for regime in stored["regimes"]]})
 
     @property
+    def logs(self) -> Logs:
+        """What the logs have told, without their keys."""
+        return Logs(**self.description["logs"])
+
+    @property
     def shapes(self) -> Shapes:
         """What its networks were built with."""
         stored = self.description["shapes"]
         found = (tuple(stored["member_hiddens"]), stored["history_length"], dict(stored["angles"]))
-        return Shapes(*found, Architecture(**stored["architecture"]))
+        return Shapes(*found, Architecture(**stored["architecture"]), stored["linear_prior"])
 
     @property
     def progress(self) -> Progress:
@@ -232,7 +237,7 @@ class Checkpoint:
             places = {name: np.flatnonzero(units == name) for name in names}
             steps = Transitions(*(arrays[each.name] for each in fields(Transitions)))
             dataset.append(steps, places, arrays.get("begins", np.zeros(count, dtype=bool)))
-        logs = Logs(arrays.get("log_keys", Logs().keys), **self.description["logs"])
+        logs = replace(self.logs, keys=arrays.get("log_keys", Logs().keys))
         dataset.rows = replace(dataset.rows, logs=logs)
         return Ledger(dataset, self.account, self.monitor)
 

@@ -154,6 +154,7 @@ def _from_format_3(old: Description, units: np.ndarray | None) -> Description:
         "alarms_seen": alarms - bool(drifting),
     }
     history = [each | {"training_iteration": n} for n, each in enumerate(progress["history"], 1)]
+    is_tracking = old["settings"].get("track", "None") != "None"
     scores = progress.pop("new_episodes", [])
     kept = {key: value for key, value in old.items() if key not in ("counters", "pending_actions")}
     return kept | {
@@ -175,7 +176,7 @@ def _from_format_3(old: Description, units: np.ndarray | None) -> Description:
         "findings": findings | part(FINDINGS),
         "record": part(RECORD)
         | {"share": counters["policy_share"], "reward_centre": counters["reward_offset"]}
-        | {"gamma": old["settings"]["gamma"]},
+        | {"gamma": old["settings"]["gamma"], "is_refined": is_tracking},
         "progress": progress
         | part(["reported_violations", "advised"])
         | {"history": history, "faults": part(FAULTS)},
@@ -205,7 +206,9 @@ def _shapes(settings: Description) -> Description:
         "member_hiddens": members["fcnet_hiddens"] or [],
         "history_length": settings["history_length"],
         "angles": [*(ast.literal_eval(settings["angles"]) or {}).items()],
-        "architecture": architecture | {"layer_norm": settings["model"]["layer_norm"]},
+        "architecture": architecture
+        | {"layer_norm": settings["model"]["layer_norm"], "held_action": False},
+        "linear_prior": False,
     }
 
 

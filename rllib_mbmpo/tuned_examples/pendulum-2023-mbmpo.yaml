@@ -22,5 +22,4 @@ pendulum-2023-mbmpo:
     maml_optimizer_steps: 8
     optimism: 0
     average_over: 0
-    hold_back: false
     history_length: 1

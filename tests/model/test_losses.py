@@ -4,6 +4,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from rllib_mbmpo.model.filtering import GAIN
+from rllib_mbmpo.model.segments import SEGMENT_STEPS, Segments
 
 from rllib_mbmpo import Trainer, model_loss, policy_loss
 from rllib_mbmpo.algorithm.objective import PolicySteps
@@ -13,9 +15,7 @@ from rllib_mbmpo.data.columns import Column
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.model.ensemble import Ensemble, Examples
-from rllib_mbmpo.model.filtering import GAIN
 from rllib_mbmpo.model.loss import Prediction, Target
-from rllib_mbmpo.model.segments import SEGMENT_STEPS, Segments
 from tests.helpers import arrays_of, small
 from tests.toy_envs import Point
 

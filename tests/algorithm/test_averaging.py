@@ -5,9 +5,9 @@ import math
 import gymnasium as gym
 import pytest
 import torch
+from rllib_mbmpo.algorithm.selection import earns_less
 
 from rllib_mbmpo import load_policy
-from rllib_mbmpo.algorithm.selection import earns_less
 from tests.helpers import Run, small
 from tests.toy_envs import Point
 

@@ -1,0 +1,95 @@
+"""Judges models by their forecasts over many steps, from real states and under the real actions."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rllib_mbmpo.data.buffer import ReplayBuffer
+from rllib_mbmpo.data.episodes import as_float
+from rllib_mbmpo.model.ensemble import Ensemble
+from rllib_mbmpo.model.rollout import replaying, rollout
+
+STEPS_AHEAD = (1, 3, 10, 30)
+MAX_STARTS = 300
+TRUSTS = (0.0, 0.5, 1.0)
+
+
+def evenly(rows: np.ndarray, most: int) -> np.ndarray:
+    """Thins `rows` out to at most `most`."""
+    return rows[np.linspace(0, len(rows) - 1, min(most, len(rows))).astype(int)]
+
+
+@torch.no_grad()
+def free_run(ensemble: Ensemble, buffer: ReplayBuffer, rows: np.ndarray, length: int) -> Tensor:
+    """Returns each member's observations over `length` steps from each of `rows`, [E, N, H, O]."""
+    window, later = ensemble.window, buffer.ahead(rows, length)[0]
+    given = (
+        buffer.states(rows, window),
+        as_float(buffer.data.action[later]),
+        buffer.exogenous(rows, length, window),
+    )
+    starts, actions, exogenous = (
+        x.to(ensemble.weights.device).expand(ensemble.size, *x.shape) for x in given
+    )
+    correct = replaying(ensemble, exogenous)
+    return rollout(
+        ensemble,
+        ensemble.members(),
+        starts,
+        lambda _, step: actions[:, :, step],
+        length,
+        None,
+        correct,
+    ).next_obs
+
+
+def forecast_errors(ensemble: Ensemble, buffer: ReplayBuffer, rows: np.ndarray) -> Tensor:
+    """Returns the mean absolute error at each of `STEPS_AHEAD`, [horizons, O].
+
+    Its unit is the error of the forecast that nothing changes. Where no episode goes that far, or the
+    entry stands still, it is NaN.
+    """
+    rows, ahead = evenly(rows, MAX_STARTS), np.array(STEPS_AHEAD) - 1
+    later, is_real = (x[:, ahead] for x in buffer.ahead(rows, STEPS_AHEAD[-1]))
+    predicted = ensemble.mean_obs(free_run(ensemble, buffer, rows, STEPS_AHEAD[-1]))[:, ahead]
+    given = (buffer.data.next_obs[later], buffer.data.obs[rows, None], is_real[..., None])
+    real, first, counts = (as_float(x).to(predicted) for x in given)
+    ours, no_change = (
+        (ensemble.difference(x, real).abs() * counts).sum(0) for x in (predicted, first)
+    )
+    return torch.where(
+        no_change > 0, (ours / no_change).nan_to_num(1e3).clamp(1e-3, 1e3), torch.nan
+    )
+
+
+def forecast_error(ensemble: Ensemble, buffer: ReplayBuffer, rows: np.ndarray) -> float:
+    """Returns the geometric mean of `forecast_errors` over the readings, 3 and 10 steps ahead.
+
+    One step ahead, extrapolating a smooth curve beats understanding it. Far ahead, the actions of a
+    closed loop give the disturbances away.
+    """
+    errors = forecast_errors(ensemble, buffer, rows)[:, ensemble.window.readings]
+    return errors[1:-1].log().nanmean().exp().item()
+
+
+def margin(count: int) -> float:
+    """Returns the ratio of two errors on `count` held-out steps that is more than chance."""
+    return float(1 + 1.3 / max(count, 1) ** 0.5)
+
+
+def settle_trust(ensemble: Ensemble, buffer: ReplayBuffer, held_out: np.ndarray) -> None:
+    """Lets the networks add to the linear prior as much as forecasts from `held_out` rows bear out."""
+    rows = np.sort(buffer.with_history(held_out, ensemble.window.length))
+    if not (ensemble.prior and len(rows)):
+        return
+    tried = []
+    for trust in TRUSTS:
+        ensemble.prior.trust.fill_(trust)
+        tried.append(forecast_errors(ensemble, buffer, rows)[:, ensemble.quantities])
+    errors, trusts = torch.stack(tried), ensemble.prior.trust.new_tensor(TRUSTS)
+    scores = errors.log().nanmean(1).nan_to_num() + trusts[:, None] * np.log(margin(len(rows)))
+    best = scores.argmin(0)
+    ratio = errors[:, 0].gather(0, best[None])[0] / errors[0, 0]
+    ensemble.prior.accept(trusts[best], ratio.nan_to_num(1.0).clamp(max=1))
