@@ -51,9 +51,9 @@ class GuardedPolicy(LoadedPolicy):
         row, fallback = self.obs.flatten(obs), None
         if self._last is None and self._follow:
             self._reset_fallback()
-        if self._last is None and self._counts_from_fallback(*inputs[3:]):
+        if self._last is None and guard.policy.window.with_last_action and inputs[3].isnan().any():
             fallback = self._fall_back(self._repaired(row, guard.faults(inputs[0])), applied_action)
-            inputs[3:] = [as_float(fallback[None])]
+            inputs.append(as_float(fallback[None]))
         proposal = guard.forward(self._hold, *inputs)
         row, codes, self._hold = (
             self._repaired(row, proposal.faults),
@@ -73,11 +73,6 @@ class GuardedPolicy(LoadedPolicy):
             if self._follow:
                 self._follow(self.obs.unflatten(row), self.action.unflatten(self._last[1], True))
         return chosen
-
-    def _counts_from_fallback(self, applied: Tensor | None = None) -> bool:
-        """Says whether a first move needs a start, which the caller has not given."""
-        is_unknown = applied is None or bool(applied.isnan().any())
-        return is_unknown and self.controller.window.with_last_action
 
     def _repaired(self, obs: np.ndarray, faults: Tensor) -> np.ndarray:
         """Returns `obs` [O] with the last good reading in place of each dead one."""

@@ -81,8 +81,12 @@ class Guard(nn.Module):
         memory: Tensor,
         prev_reward: Tensor,
         prev_action: Tensor | None = None,
+        fallback: Tensor | None = None,
     ) -> Proposal:
-        """Takes the hold's memory, and then the arguments of `Controller.forward`."""
+        """Takes the hold's memory, and then the arguments of `Controller.forward`.
+
+        At a start with no `prev_action`, a policy that minds its moves begins at `fallback` [N, A].
+        """
         repeats, hold = _usable_or(hold, 0 * self.usual[0]).tensor_split([self.frozen.width], -1)
         faults = self.faults(obs)
         is_frozen, repeats = self.frozen(repeats, obs)
@@ -90,8 +94,16 @@ class Guard(nn.Module):
         faults = torch.where(is_frozen & (faults == 0), DEAD, faults)
         reward = torch.where(prev_reward.abs() < LARGEST_VALUE, prev_reward, 0.0)
         controller, memory = self.controller, self._mended(memory, obs)
+        is_cold = None
+        if fallback is not None and prev_action is not None and self.policy.window.with_last_action:
+            is_cold = (memory[:, -1:] == 0) & prev_action.isnan() & (fallback.abs() < LARGEST_VALUE)
+            prev_action = torch.where(
+                is_cold, self.policy.head.limited(fallback, None), prev_action
+            )
         state, inferred = controller.state(obs, memory, reward, prev_action)
         action = controller.rule(state, controller.offset(inferred), 0)
+        if is_cold is not None and prev_action is not None:
+            action = torch.where(is_cold, prev_action, action)
         if controller.inferred_width:  # It learns nothing from a reading that we have made up.
             inferred = torch.where(
                 (faults > 0).any(-1, keepdim=True), controller.parts(memory)[0], inferred

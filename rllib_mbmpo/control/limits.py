@@ -16,7 +16,7 @@ from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.model.rollout import Walk
 
 ERRORS_OF_MARGIN, STDS_OF_MARGIN = 2.0, 0.05
-RISK = 0.002  # The share of imagined steps that may be near a limit.
+RISK = 0.0005  # The share of imagined steps that may be near a limit.
 MOST_PENALTY = 4.0  # At the limit itself it is 2.
 
 

@@ -50,7 +50,7 @@ class _Graph(nn.Module):
         memory, prev_reward = inputs.get("state", obs[:, :0]), inputs.get("prev_reward", obs[:, 0])
         if controller.memory_width:  # The default has one row, whatever the batch.
             applied = _rows(inputs, self.action, "applied_")
-            applied = applied[torch.arange(obs.shape[0]) % applied.shape[0]]
+            applied = applied[torch.arange(obs.shape[0]).clamp(max=applied.shape[0] - 1)]
             applied = torch.where(applied.abs() < LARGEST_VALUE, applied, torch.nan)
         if guard is None:
             actions, memory = controller(obs, memory, prev_reward, applied)
@@ -60,10 +60,7 @@ class _Graph(nn.Module):
             hold = obs.new_zeros(obs.shape[0], guard.hold_width)
             if applied is not None:
                 hold, memory = memory.tensor_split([guard.hold_width], dim=1)
-                is_first = (memory[:, -1:] == 0) & applied.isnan()
-                if controller.window.with_last_action:
-                    applied = torch.where(is_first, fallback, applied)
-            proposal = guard(hold, obs, memory, prev_reward, applied)
+            proposal = guard(hold, obs, memory, prev_reward, applied, fallback)
             actions, memory, *status = guard.decide(proposal, fallback)
             memory = torch.cat([proposal.hold, memory], dim=-1)
         outputs, start = [], 0

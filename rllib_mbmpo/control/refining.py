@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rllib_mbmpo.algorithm.policy import Policy
-from rllib_mbmpo.control.limits import RISK, comes_near, intrusion, move_sizes
+from rllib_mbmpo.control.limits import RISK, intrusion, move_sizes
 from rllib_mbmpo.control.tracking import TrackingReward
 from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.seeds import torch_generator
@@ -32,7 +32,8 @@ LEAST_LENGTH, STEPS_PER_FRAME, MOST_LENGTH = 24, 7, 80
 NEW_SET_POINT_SHARE, ONWARD_SHARE = 0.4, 0.4
 # The plant is not quite the models: its actuators are off by these stds of a gain and of a load.
 GAIN_STD, LOAD_STD = 0.05, 0.01
-OVERSHOOT_COST, LEAST_LIMIT_COST = 0.1, 1.0
+OVERSHOOT_COST, LIMIT_COST = 0.1, 20.0
+BACK_OFF_RATE, MOST_BACK_OFF = 0.03, 2.0
 # Per move, in half ranges. The least error alone is had by amplifying the sensor's noise.
 CHATTER_COST = 2.0
 
@@ -52,14 +53,12 @@ class Outcome(NamedTuple):
 
     Attributes:
         cost: The mean cost of a step, in stds of the reward.
-        depth: How far a step goes into the limits' margins, on average.
-        risk: The share of steps that go into one, though the rollout did not begin there.
+        intrusion: How far each step goes into each limit's margin, [E, N, H, L].
         ends: The last states, [E, N, S].
     """
 
     cost: Tensor
-    depth: Tensor
-    risk: Tensor
+    intrusion: Tensor
     ends: Tensor
 
 
@@ -72,7 +71,7 @@ def can_refine(policy: Policy, model: LearnedModel) -> bool:
 
 @dataclass
 class Refiner:
-    """Minimises cost + limit_cost * depth, and raises `limit_cost` until the risk is within `RISK`.
+    """Minimises the cost, plus a penalty that begins `back_off` before each limit's margin.
 
     Attributes:
         policy: The network. Its own weights are not changed.
@@ -80,6 +79,8 @@ class Refiner:
         buffer: The real steps, from which rollouts start.
         move_cost: The setting `action_change_cost`.
         rng: Draws the scenarios.
+        back_off: In stds of each limited entry, [L]. It grows until only the share `RISK` of the steps
+            is within the margin, so it follows the disturbances in the data.
     """
 
     policy: Policy
@@ -87,7 +88,7 @@ class Refiner:
     buffer: ReplayBuffer
     move_cost: float
     rng: np.random.Generator
-    limit_cost: float = LEAST_LIMIT_COST
+    back_off: Tensor | float = 0.0
     _ends: Tensor | None = None
 
     def refined(self, candidates: Tensor, effort: float) -> Tensor:
@@ -113,17 +114,20 @@ class Refiner:
         return best
 
     def _loss(self, outcome: Outcome) -> Tensor:
-        return (outcome.cost + self.limit_cost * outcome.depth).nan_to_num(math.inf)
+        depth = (outcome.intrusion + self.back_off).relu().sum(-1).mean()
+        return (outcome.cost + LIMIT_COST * depth).nan_to_num(math.inf)
 
     def _step(self, weights: Tensor) -> Tensor:
-        """Returns the loss on new scenarios, and takes a step of dual ascent on `limit_cost`."""
+        """Returns the loss on new scenarios, and adjusts `back_off`."""
         given = self._scenarios(STARTS)
         if self._ends is not None:
             given = self._onward(given, self._ends, ONWARD_SHARE)
         outcome = self._outcome(weights, given)
-        factor = 1.05 if outcome.risk > RISK / 2 else 0.95
         self._ends = outcome.ends
-        self.limit_cost = min(max(LEAST_LIMIT_COST, factor * self.limit_cost), 100)
+        if self.model.window.limited:  # Early steps may be too near whatever the policy does.
+            late = outcome.intrusion.detach().chunk(2, dim=2)[-1].flatten(0, 2)
+            error = late.nan_to_num().quantile(1 - RISK, dim=0).clamp(-1, 1)
+            self.back_off = (self.back_off + BACK_OFF_RATE * error).clamp(0, MOST_BACK_OFF)
         return self._loss(outcome)
 
     @torch.no_grad()
@@ -131,7 +135,8 @@ class Refiner:
         """Runs `test`, and on from its ends, so that a slow oscillation shows."""
         first = self._outcome(weights, test)
         second = self._outcome(weights, self._onward(test, first.ends, 1.0))
-        return Outcome._make((a + b) / 2 for a, b in zip(first, second, strict=True))
+        both = torch.cat([first.intrusion, second.intrusion], dim=1)
+        return Outcome((first.cost + second.cost) / 2, both, second.ends)
 
     def _scenarios(self, count: int) -> Scenarios:
         """Draws real states. In some the set points have just moved, also a little beyond the data."""
@@ -200,9 +205,7 @@ class Refiner:
             + OVERSHOOT_COST * policy.head.overshoot(torch.stack(outputs)).mean()
             + CHATTER_COST * chatter.mean()
         )
-        depth = intrusion(ensemble, walk.next_obs).relu().sum(-1).mean()
-        risk = comes_near(ensemble, window.latest(given.starts), walk.next_obs).float().mean()
-        return Outcome(cost, depth, risk, walk.last_state.detach())
+        return Outcome(cost, intrusion(ensemble, walk.next_obs), walk.last_state.detach())
 
     def _costs(self, walk: Walk) -> Tensor:
         """Returns by how much each step's reward falls short of the best real one, [E, N, H]."""

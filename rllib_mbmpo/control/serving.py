@@ -71,7 +71,7 @@ class LoadedPolicy:
             "state": memory,
             "prev_reward": np.broadcast_to(prev_reward if uses_reward else 0.0, size),
         }
-        if prev_action is not None and width:
+        if width:
             unknown = np.full((size, len(self.action.columns)), np.nan)
             inputs["prev_action"] = read_back(prev_action, unknown, self.action, count)
         if not may_be_dead and (problem := window.dead_reading(rows, self.obs.names)):

@@ -34,6 +34,7 @@ from rllib_mbmpo.nets.actions import ActionHead
 
 STARTS, LONGEST = 32, 100
 SHARE_STEP = 0.5
+CHANCE = 5.0  # From so few starts, a rare event's share may be off by this factor.
 SETTLING_STEPS = 200
 LEAST_SETTINGS = 5  # Of an exogenous entry, one after the other.
 NOVEL, MOST_NOVEL_SHARE = 1.0, 0.2
@@ -259,7 +260,7 @@ def _doubt(
     is_misjudged = bool(usual) and imagined[2] < usual["reward"][1] - least_gain
     if is_misjudged or theirs.novel.mean() > MOST_NOVEL_SHARE:
         return "in the models, the baseline does not behave as it does on the plant"
-    if ours.risk.mean() > max(RISK, theirs.risk.mean()):
+    if ours.risk.mean() > max(CHANCE * RISK, theirs.risk.mean()):
         return "it comes nearer to a limit than the models can predict"
     if window.length > 1 and evidence.ledger.account.sampled_steps:
         return UNTRIED if evidence.steps_at(0.5, 1.0, IN_SERVICE) < LEAST_TRIED else None

@@ -38,7 +38,7 @@ def linear_step_tests(steps: Transitions, window: Window) -> StepTests:
     of the two counts.
     """
     is_lively = _change_shares(steps) > SELDOM
-    choices = [np.ones_like(is_lively), *[is_lively] * (0 < is_lively.sum() < len(is_lively))]
+    choices = [np.ones_like(is_lively), *[is_lively] * (len(set(is_lively)) > 1)]
     with torch_threads(1):
         tried = [_step_tests_on(steps, window, is_kept) for is_kept in choices]
     return min(tried, key=lambda tests: tests.uncertainty.max().item())

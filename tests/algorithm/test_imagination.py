@@ -80,7 +80,7 @@ def test_the_objective_starts_from_the_policy_that_sampled():
 
 
 def test_each_meta_step_but_the_first_adapts_and_the_adapted_policies_act():
-    run = Run(settings=small(num_maml_steps=6, hold_back=False))
+    run = Run(settings=small(num_maml_steps=6))
     assert run.train()["imagination"]["num_adapting_steps"] == 5
     policy, adapted = run.agent.policy, run.agent.adapted
     assert (adapted != policy.weights).sum(1).tolist() == [policy.context_size] * 3

@@ -201,7 +201,7 @@ def test_adaptation_wins_on_tasks_whose_best_actions_conflict():
 @pytest.mark.parametrize("name", ["entropy_coeff", "gamma", "lr"])
 def test_a_setting_follows_its_schedule_as_data_arrives(name):
     def weights(iterations, meta):
-        run = Run(settings=small(hold_back=False, **meta))
+        run = Run(settings=small(**meta))
         return run.trained(iterations).agent.policy.weights.tolist()
 
     schedule = {f"{name}_schedule": ((30, 0.01), (60, 0.1))}

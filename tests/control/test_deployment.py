@@ -7,6 +7,7 @@ from gymnasium import spaces
 from rllib_mbmpo import load_policy
 from rllib_mbmpo.control.onnx_export import export_onnx
 from rllib_mbmpo.control.serving import LoadedPolicy
+from rllib_mbmpo.data.dataset import Logs
 from rllib_mbmpo.errors import InputError
 from tests.helpers import Run, python, small
 from tests.toy_envs import BOX, SPACES, AnySpaces
@@ -66,7 +67,7 @@ def test_stepping_by_hand_sees_the_states_that_training_saw(tmp_path):
 def test_a_box_policy_has_one_float_input_with_a_free_batch_axis(tmp_path):
     folder = Run(lambda: AnySpaces(SPACES["column"], BOX)).trained().saved(tmp_path)
     served = load_policy(folder)
-    export_onnx(served.controller, served.obs, served.action, tmp_path / "policy.onnx")
+    export_onnx(served.controller, served.obs, served.action, Logs(), tmp_path / "policy.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     assert [(x.type, x.shape) for x in session.get_inputs()] == [("tensor(float)", ["batch", 2, 1])]
     assert session.get_outputs()[0].name == "action"

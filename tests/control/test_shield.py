@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rllib_mbmpo.control.baseline import Baseline
-from rllib_mbmpo.control.exploration import Blending
+from rllib_mbmpo.control.blending import Blending, Excitation
 from rllib_mbmpo.control.shield import safest, worst_excess
 from tests.helpers import Run, small
 from tests.toy_envs import Lag
@@ -53,7 +53,8 @@ def test_a_reckless_policy_retreats_in_time_and_no_further_than_it_must(run):
 def test_only_a_policy_that_shares_control_overrules_the_baseline(run, share, monkeypatch):
     monkeypatch.setattr(run.agent.policy, "forward", flat_out)
     baseline = Baseline(lambda obs: [1.0], run.held.obs, run.held.action)
-    controller = Blending(baseline, run.agent.policy, share, run.ensemble, seed=0)
+    moves = Excitation(run.agent.policy, 0.02, [], seed=0)
+    controller = Blending(baseline, run.agent.policy, share, moves, run.ensemble, seed=0)
     assert (peak(run, lambda state, step: controller(state, 0.0, step)) < LIMIT) == bool(share)
 
 

@@ -5,6 +5,7 @@ import torch
 
 from rllib_mbmpo import Trainer, load_model, load_policy
 from rllib_mbmpo.control.onnx_export import export_onnx
+from rllib_mbmpo.data.dataset import Logs
 from rllib_mbmpo.errors import InputError
 from tests.helpers import Run
 from tests.toy_envs import Lag, errors_of
@@ -35,7 +36,7 @@ def test_a_saturated_pump_winds_nothing_up(saved):
 
 def test_onnx_has_the_integral_action(saved, tmp_path):
     served = load_policy(saved)
-    export_onnx(served.controller, served.obs, served.action, tmp_path / "p.onnx")
+    export_onnx(served.controller, served.obs, served.action, Logs(), tmp_path / "p.onnx")
     session, env = onnxruntime.InferenceSession(tmp_path / "p.onnx"), Lag(load=0.1)
     obs, state = env.reset(seed=0)[0], np.zeros((1, session.get_inputs()[1].shape[1]), np.float32)
     for _ in range(150):

@@ -16,17 +16,17 @@ def response(readings, rewards=0 * ACTIONS, actions=ACTIONS):
 
 
 @pytest.mark.parametrize("delay", [0, 3, 15])
-def test_the_dead_time_of_a_noisy_lag_is_found(delay):
+def test_the_effect_on_a_noisy_lag_is_found(delay):
     levels, rng = [0.0], np.random.default_rng(1)
     for action in np.append(np.zeros(delay), ACTIONS)[:STEPS]:
         levels.append(0.8 * levels[-1] + 0.2 * action + rng.normal(0, 0.01))
-    assert response(levels) == Response(varies=True, has_effect=True, delay=delay)
+    assert response(levels) == Response(varies=True, has_effect=True)
 
 
-def test_a_clock_has_no_dead_time():
+def test_a_clock_shows_no_effect_unless_the_reward_does():
     clock = np.arange(STEPS + 1)
-    assert response(clock) == Response(varies=True, has_effect=False, delay=None)
-    assert response(clock, rewards=ACTIONS) == Response(varies=True, has_effect=True, delay=None)
+    assert response(clock) == Response(varies=True, has_effect=False)
+    assert response(clock, rewards=ACTIONS) == Response(varies=True, has_effect=True)
 
 
 def test_nothing_is_said_of_an_action_that_follows_from_the_observation():

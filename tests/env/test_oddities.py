@@ -184,10 +184,10 @@ def test_an_optimisers_state_lies_on_the_device_of_its_weights():
 
 def test_yaml_keeps_a_time_as_text_and_asks_about_a_bare_word():
     parsed = parse_flag(
-        "--config", "{hold_back: no, env_config: {lap: 1:30.5, land: 'no', lit: true}}"
+        "--config", "{use_gae: no, env_config: {lap: 1:30.5, land: 'no', lit: true}}"
     )
     assert parsed == {
-        "hold_back": False,
+        "use_gae": False,
         "env_config": {"lap": "1:30.5", "land": "no", "lit": True},
     }
     spelled = parse_flag("--env-config", "{on: 1e-3, a: None, b: 'None', c: !!python/tuple [1]}")

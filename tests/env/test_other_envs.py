@@ -149,9 +149,7 @@ def test_a_new_scaling_leaves_the_policy_as_it_was():
     trainer = Trainer(Point, **SMALL_CONFIG)
     trainer.train()
     before = trainer.act([1.0], explore=False)
-    trainer._run.held.settings = replace(
-        trainer._run.held.settings, meta=MetaSettings(lr=1e-12, hold_back=False)
-    )
+    trainer._run.held.settings = replace(trainer._run.held.settings, meta=MetaSettings(lr=1e-12))
     trainer.train()
     assert trainer.act([1.0], explore=False) == pytest.approx(before, abs=1e-6)
 

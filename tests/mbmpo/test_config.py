@@ -64,7 +64,7 @@ def test_settings_reach_the_core_through_every_kind_of_copy():
         ({"entropy_coeff_schedule": [0, 0.1]}, r"list of \[steps, value\] pairs"),
         ({"gamma_schedule": [[0, 1.5]]}, "gamma_schedule must be .* from 0 to 1"),
         ({"entropy_coeff_schedule": [[9, 0.1], [5, 0.2]]}, r"rising steps.*\[9, 0.1\], \[5"),
-        ({"hold_back": "yes"}, "hold_back must be True or False"),
+        ({"use_gae": "yes"}, "use_gae must be True or False"),
         ({"reset_start_share": 2}, "reset_start_share must be a number of at least 0"),
         ({"gamma": float("nan")}, "gamma must be"),
         ({"num_tasks": 2.5}, "num_tasks must be a whole number"),

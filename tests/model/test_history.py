@@ -24,24 +24,18 @@ def test_a_fully_observed_env_gets_none(env):
 
 
 def test_a_history_that_the_members_gain_nothing_by_is_not_taken(monkeypatch):
-    monkeypatch.setattr("rllib_mbmpo.model.history.history_needed", lambda *_: 6)
+    monkeypatch.setattr("rllib_mbmpo.model.identification.arx_order", lambda *_: 6)
     assert Run("Pendulum-v1", QUICK).train()["dynamics"]["history_length"] == 1
 
 
 def test_a_needless_history_is_dropped_later(monkeypatch):
     run = Run("Pendulum-v1", QUICK)
     with monkeypatch.context() as patch:
-        patch.setattr("rllib_mbmpo.model.history.history_needed", lambda *_: 12)
-        patch.setattr("rllib_mbmpo.model.history.is_preferred", lambda *_: True)
+        patch.setattr("rllib_mbmpo.model.identification.arx_order", lambda *_: 12)
+        errors = lambda ensemble, **_: 1 / ensemble.window.length  # noqa: E731
+        patch.setattr("rllib_mbmpo.model.identification.forecast_error", errors)
         assert run.train()["dynamics"]["history_length"] == 12
-    assert [run.train()["dynamics"]["history_length"] for _ in range(2)] == [1, 1]
-
-
-def test_a_history_that_covers_a_dead_time_stays_whatever_the_held_out_steps_say(monkeypatch):
-    run = Run(Lag, QUICK, {"delay": 4})
-    length = run.train()["dynamics"]["history_length"]
-    monkeypatch.setattr("rllib_mbmpo.model.history.is_preferred", lambda *_: True)
-    assert run.train()["dynamics"]["history_length"] >= length > 4
+    assert run.train()["dynamics"]["history_length"] == 1
 
 
 def test_a_given_length_stays():

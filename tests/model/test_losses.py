@@ -1,20 +1,12 @@
 import math
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from rllib_mbmpo.model.filtering import GAIN
-from rllib_mbmpo.model.segments import SEGMENT_STEPS, Segments
 
 from rllib_mbmpo import Trainer, model_loss, policy_loss
 from rllib_mbmpo.algorithm.objective import PolicySteps
-from rllib_mbmpo.config.choosing import Architecture
-from rllib_mbmpo.config.settings import DynamicsSettings, Settings
-from rllib_mbmpo.data.columns import Column
-from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.errors import InputError
-from rllib_mbmpo.model.ensemble import Ensemble, Examples
 from rllib_mbmpo.model.loss import Prediction, Target
 from tests.helpers import arrays_of, small
 from tests.toy_envs import Point
@@ -34,28 +26,6 @@ def test_the_model_loss_of_one_step_and_that_its_scale_does_not_move_its_mean():
 def test_the_policy_loss_clips_only_what_would_gain():
     ratio, advantages = torch.tensor([[2.0, 2.0, 0.5, 0.5]]), torch.tensor([[1.0, -1.0, 1.0, -1.0]])
     assert policy_loss(PolicySteps(ratio, advantages, 0.25)).tolist() == [[-1.25, 2.0, -0.5, 0.75]]
-
-
-def test_the_gradient_of_a_segment_flows_back_through_its_estimates():
-    generator = torch.Generator().manual_seed(0)
-    window = Window.of((Column(), Column()), (Column(),), Settings())
-    settings = replace(DynamicsSettings(), ensemble_size=1, fcnet_hiddens=(4,))
-    ensemble = Ensemble(window, settings, generator, None, Architecture()).double()
-    noise = torch.randn(SEGMENT_STEPS + 1, 4, generator=generator).double()
-    ended = torch.zeros(SEGMENT_STEPS, dtype=torch.bool)
-    steps = Examples(noise[:-1, :2], noise[:-1, 2:3], noise[:-1, 3], noise[1:, :2], ended)
-    ensemble.calibrate(steps, ~ended)
-    ensemble.gain.fill_(GAIN)
-    places = torch.arange(SEGMENT_STEPS)[None]
-    segment = Segments(steps, places, torch.ones_like(places), ensemble.gain, 0 * places[0])
-
-    def residuals(weights):
-        members = ensemble.network.unpack(weights)
-        batch = segment.evaluate(ensemble, members, torch.zeros(1, 1, dtype=torch.long), None)
-        prediction, target = ensemble.for_loss(batch.outputs, batch.targets, False)
-        return (prediction.mean - target.value)[0, -1]
-
-    assert torch.autograd.gradcheck(residuals, ensemble.weights)
 
 
 def weights_after_training(**settings):

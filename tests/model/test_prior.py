@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rllib_mbmpo.model.prior import LinearPrior, inputs_that_matter
+from rllib_mbmpo.model.prior import DRAWS, LinearPrior, inputs_that_matter
 
 INPUTS = torch.randn(400, 2, generator=torch.Generator().manual_seed(0))
 
@@ -19,9 +19,15 @@ def test_the_network_counts_within_the_data_and_the_line_alone_beyond_it():
     assert added.tolist() == pytest.approx([prior.scale.item(), 0.0], abs=2e-3)
 
 
-def test_it_leaves_rare_jumps_to_the_networks():
-    changes = INPUTS[:, :1] - 6 * (INPUTS[:, :1] > 1.5)
-    assert fitted(changes).weights[0, 0].item() == pytest.approx(1.0, abs=0.02)
+def test_the_draws_differ_where_two_inputs_have_only_moved_together():
+    together, prior = INPUTS[:, :1] + 0.01 * INPUTS, LinearPrior(2, 1)
+    noise = 0.1 * torch.randn(400, 1, generator=torch.Generator().manual_seed(1))
+    prior.fit(together, INPUTS[:, :1] + noise, slice(None))
+    along, across = (
+        prior(torch.zeros(DRAWS, 1), torch.tensor([at] * DRAWS), torch.arange(DRAWS)).std()
+        for at in ([1.0, 1.0], [1.0, -1.0])
+    )
+    assert along < 0.01 and across > 10 * along
 
 
 @pytest.mark.parametrize(("effect", "seen"), [(0.0, [1, 0]), (1.0, [1, 1])])

@@ -1,4 +1,4 @@
-"""The reported errors, the noise filter, and what the members' disagreement decides."""
+"""The reported errors, sensor noise, and what the members' disagreement decides."""
 
 import numpy as np
 import pytest
@@ -45,24 +45,20 @@ def test_an_entry_that_cannot_be_predicted_is_named_once(recwarn):
     assert "for wind." in message
 
 
-@pytest.mark.parametrize(("env", "is_noisy"), [(Point, False), (NoisyPoint, True)])
-def test_sensor_noise_is_recognised(env, is_noisy):
-    assert (Run(env, small(train_batch_size=400)).fit().ensemble.gain < 1) == is_noisy
-
-
 def test_sensor_noise_is_not_imagined_as_kicks():
-    def spread_at_rest(least_gain):
-        settings = small(train_batch_size=800, dynamics={"train_steps": 100})
-        model = Run(NoisyPoint, settings).fit().model
-        model.ensemble.gain.clamp_(min=least_gain)
-        starts, noise = (
+    def spread_at_rest(**settings):
+        given = small(train_batch_size=800, dynamics={"train_steps": 100}, horizon=100, **settings)
+        model = Run(NoisyPoint, given).fit().model
+        still, noise = (
             torch.zeros(1, 500, 1),
             model.ensemble.noise((1, 500, 12), torch.manual_seed(0)),
         )
-        paths = model.roll_out(torch.tensor([0]), starts, lambda *_: starts, 12, noise)
-        return paths.states[0, :, -1].std().item()
+        paths = model.roll_out(
+            torch.tensor([0]), model.window.start(still), lambda *_: still, 12, noise
+        )
+        return paths.states[0, :, -1, 0].std().item()
 
-    assert 0.25 < spread_at_rest(0.0) < 0.55 < spread_at_rest(1.0)
+    assert 0.25 < spread_at_rest() < 0.7 * spread_at_rest(history_length=1)
 
 
 def test_each_member_skips_another_part_of_the_data():
