@@ -266,7 +266,7 @@ class Round:
         agent.record.is_refined = bool(is_plant and can_refine(agent.policy, model))
         if not agent.record.is_refined:
             return weights
-        model = replace(model, known=model.known._replace(reward=tracked))
+        model = replace(model, known=model.known._replace(reward=tracked or model.known.reward))
         rng = np.random.default_rng(self._seed(Purpose.REFINE))
         refiner = Refiner(agent.policy, model, self._buffer, settings.action_change_cost, rng)
         effort = self.num_steps / MetaSettings.num_maml_steps

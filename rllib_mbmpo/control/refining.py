@@ -34,8 +34,9 @@ NEW_SET_POINT_SHARE, ONWARD_SHARE = 0.4, 0.4
 GAIN_STD, LOAD_STD = 0.05, 0.01
 OVERSHOOT_COST, LIMIT_COST = 0.1, 20.0
 BACK_OFF_RATE, MOST_BACK_OFF = 0.03, 2.0
-# Per move, in half ranges. The least error alone is had by amplifying the sensor's noise.
-CHATTER_COST = 2.0
+# The least error alone is had by amplifying the sensor's noise. So moves cost this share of the
+# error, but at most so many stds of the reward for each half range.
+MOVES_SHARE, MOST_MOVE_COST = 0.15, 2.0
 
 
 class Scenarios(NamedTuple):
@@ -75,7 +76,7 @@ class Refiner:
 
     Attributes:
         policy: The network. Its own weights are not changed.
-        model: Its reward is the tracking error if that is known, and otherwise the learned one.
+        model: A user's reward function has no gradient. It judges, and the learned one is followed.
         buffer: The real steps, from which rollouts start.
         move_cost: The setting `action_change_cost`.
         rng: Draws the scenarios.
@@ -199,20 +200,24 @@ class Refiner:
         walk = rollout(ensemble, members, given.starts, act, length, given.noise, correct, actuate)
         radius = policy.head.in_column_order(policy.head.radius).clamp(min=1e-12)
         moves = walk.actions.diff(dim=2) / radius
-        chatter = F.smooth_l1_loss(moves, 0 * moves, reduction="none", beta=0.01).sum(-1)
+        chatter = F.smooth_l1_loss(moves, 0 * moves, reduction="none", beta=0.01).sum(-1).mean()
+        cost = self._costs(walk).mean() / ensemble.target_std[-1]
+        price = (MOVES_SHARE * cost.abs() / (chatter + 1e-9)).detach().clamp(max=MOST_MOVE_COST)
         cost = (
-            self._costs(walk).mean() / ensemble.target_std[-1]
+            cost
+            + price * chatter
             + OVERSHOOT_COST * policy.head.overshoot(torch.stack(outputs)).mean()
-            + CHATTER_COST * chatter.mean()
         )
         return Outcome(cost, intrusion(ensemble, walk.next_obs), walk.last_state.detach())
 
     def _costs(self, walk: Walk) -> Tensor:
         """Returns by how much each step's reward falls short of the best real one, [E, N, H]."""
         model, ensemble, window = self.model, self.model.ensemble, self.model.window
-        if isinstance(model.known.reward, TrackingReward):
-            steps = window.latest(walk.states), walk.actions, walk.next_obs
-            costs = model.known.reward.offset - model.known.batched_reward(*steps)
+        known, steps = model.known.reward, (window.latest(walk.states), walk.actions, walk.next_obs)
+        if isinstance(known, TrackingReward):
+            costs = known.offset - model.known.batched_reward(*steps)
+        elif known and not torch.is_grad_enabled():
+            costs = ensemble.high[-1] - model.known.batched_reward(*steps)
         else:
             outcome = ensemble.outcome(walk.outputs, walk.states, walk.actions, walk.next_obs)
             costs = ensemble.high[-1] - ensemble.reward(outcome)

@@ -21,7 +21,8 @@ from rllib_mbmpo.nets.actions import UNLIMITED
 
 STARTS, SETTLING_STEPS, RESPONSE_STEPS = 8, 60, 80
 TEST_STEP, REACH = 0.3, 3.0  # In standard deviations of the entry.
-LOOP_GAIN = 0.15  # Integral gain times response time. The trim is slower than the policy.
+# Integral gain times response time. A policy with a history has integral action of its own.
+LOOP_GAIN, LOOP_GAIN_WITH_HISTORY = 0.5, 0.15
 LEAST_GAIN, LEAST_TIME = 0.5, 2.0
 TRANSIENT = 2.0  # An error is excused up to this many times that of the reference.
 PATIENCE = 3.0  # A large step takes longer than the small one of the test: moves are limited.
@@ -147,6 +148,7 @@ class Tracker(nn.Module):
 
         settled = run(starts.expand(size, -1, -1), 0.0, SETTLING_STEPS).last_state
         stds, spans = ensemble.obs_stds(), (self.bounds[1] - self.bounds[0]).clamp(min=1e-12)
+        loop_gain = LOOP_GAIN if window.length == 1 else LOOP_GAIN_WITH_HISTORY
         for k, entry in enumerate(entries):
             step = TEST_STEP * stds[entry]
             up, down = (
@@ -160,7 +162,7 @@ class Tracker(nn.Module):
             gain = response[RESPONSE_STEPS // 2 :].mean().clamp(min=LEAST_GAIN)
             time = (1 - response / gain).abs().sum().clamp(LEAST_TIME, RESPONSE_STEPS) + 1
             self.rate[k] = 1 / (PATIENCE * time)
-            self.gain[k] = LOOP_GAIN / (gain * time)
+            self.gain[k] = loop_gain / (gain * time)
             self.reach[k] = REACH * stds[entry]
             self.moves[k] = F.normalize(
                 taken.mean(0) / torch.where(spans < UNLIMITED, spans, 1.0), p=1, dim=0

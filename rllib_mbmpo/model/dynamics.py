@@ -52,6 +52,7 @@ class Findings:
         stale_rows: The first rows, if they are of a plant that has changed since.
         searched_rows: The stored steps when a history was last looked for.
         order: The length that an ARX model called for then.
+        is_noisy: Whether members without a history have shown sensor noise.
         delay: The longest dead time of any action.
         uncertainty: That of each action's step response; see `StepTests`.
         unlike_units: Those of a fleet that no known code describes.
@@ -69,6 +70,7 @@ class Findings:
     stale_rows: int = 0
     searched_rows: int = 0
     order: int = 1
+    is_noisy: bool = False
     delay: int | None = None
     uncertainty: list[float] = field(default_factory=list)
     unlike_units: list[str] = field(default_factory=list)

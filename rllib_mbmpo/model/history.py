@@ -11,12 +11,15 @@ from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.columns import num_features
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.window import Window
+from rllib_mbmpo.model.ensemble import Ensemble
+from rllib_mbmpo.model.forecasting import free_run
 from rllib_mbmpo.model.regression import MAX_ROWS, MIN_ROWS, random_features
 from rllib_mbmpo.nets.encoder import Encoder
 
 LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 48)
 MOST_INPUTS, ROWS_PER_INPUT = 200, 3
 AS_GOOD = 0.02  # A difference in the logarithm of the residual variance.
+OPPOSITE = -0.12  # The mean product of two signs. A noisy sensor on an integrator gives -1/3.
 EXACT = 1e-4  # Of a change's variance. A smaller residual is not worth a longer history.
 
 
@@ -54,3 +57,17 @@ def arx_order(window: Window, buffer: ReplayBuffer, first_row: int = 0) -> int:
     counts = (factor.diagonal().square() > 100 * penalty).cumsum(0)[ends]
     scores = variances.log().mean(1) + 2 * counts / (len(rows) - counts - 1).clamp(min=1)
     return lengths[int((scores <= scores.min() + AS_GOOD).int().argmax())]
+
+
+def shows_sensor_noise(ensemble: Ensemble, buffer: ReplayBuffer, rows: np.ndarray) -> bool:
+    """Says whether the errors at `rows` and at the steps after them tend to have opposite signs.
+
+    A reading that is too high makes the step before look long, and the next one short. A model's own
+    errors keep their sign from step to step.
+    """
+    pairs, is_real = buffer.ahead(rows, 2)
+    rows = pairs[is_real[:, 1]].ravel()
+    predicted = ensemble.mean_obs(free_run(ensemble, buffer, rows, 1))[:, 0]
+    errors = ensemble.difference(predicted, as_float(buffer.data.next_obs[rows]).to(predicted))
+    signs = errors[:, ensemble.window.readings].sign()
+    return bool((signs[::2] * signs[1::2]).mean() < OPPOSITE)

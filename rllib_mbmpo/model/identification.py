@@ -19,7 +19,7 @@ from rllib_mbmpo.model.descent import Learners
 from rllib_mbmpo.model.dynamics import Dynamics, fitted
 from rllib_mbmpo.model.fitting import FitReport, calibrate
 from rllib_mbmpo.model.forecasting import forecast_error, margin
-from rllib_mbmpo.model.history import arx_order
+from rllib_mbmpo.model.history import arx_order, shows_sensor_noise
 from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.model.regression import CLEARLY, MAX_ROWS, MIN_ROWS
 from rllib_mbmpo.model.step_tests import step_tests
@@ -137,7 +137,8 @@ def _best_structure(
     """Sets members around an ARX model against plain ones, and keeps those that forecast better.
 
     The simpler of the two wins a tie. A history that pays only through the networks must win clearly,
-    since a second fit may be better by luck alone.
+    since a second fit may be better by luck alone. With noisy sensors it need only keep up: plain
+    members would imagine that noise as kicks to the plant.
     """
     buffer, found, present = dynamics.view(ledger), dynamics.findings, dynamics.ensemble
     found.searched_rows = len(buffer)
@@ -151,14 +152,19 @@ def _best_structure(
     error = partial(forecast_error, buffer=buffer, rows=unseen)
     own, least_length = error(present), settings.history_length or 1
     plain = replace(dynamics.shapes, history_length=least_length, linear_prior=False)
+    if not present.prior:
+        found.is_noisy = shows_sensor_noise(present, buffer, np.arange(len(buffer))[-MAX_ROWS:])
     is_longer = length > dynamics.shapes.history_length
     if is_longer or not present.prior:
         rival, needed = linear_model(dynamics, buffer, settings, length), own / margin(len(unseen))
         linear = error(rival.ensemble)
         if own <= NEGLIGIBLE_ERROR or not linear < (2 * CLEARLY * own if is_longer else needed):
             return dynamics, report
-        needed = needed if linear < needed else min(needed, own / CLEARLY)
-    elif plain != dynamics.shapes:
+        if found.is_noisy and is_longer and not present.prior:
+            needed = own * margin(len(unseen))
+        elif not linear < needed:
+            needed = min(needed, own / CLEARLY)
+    elif plain != dynamics.shapes and not found.is_noisy:
         rival, needed = _rebuilt(dynamics, settings, plain), own
     else:
         return dynamics, report

@@ -32,9 +32,12 @@ def test_the_fallback_acts_at_once_in_python_and_in_onnx_alike(saved, tmp_path):
     policy, actions = load_policy(saved, fallback=[-1.0]), []
     state = np.zeros((1, session.get_inputs()[1].shape[1]), np.float32)
     for status, code in zip([*READINGS, "ok"], [0, 1, 1, 2, 3, 3], strict=True):
-        actions.append(policy(READINGS[status])[0])
+        applied = np.float32([[np.nan if actions else 0.0]])
+        actions.append(policy(READINGS[status], applied_action=applied[0])[0])
         inputs = {"obs": np.float32([READINGS[status]]), "fallback_action": np.float32([[-1]])}
-        action, state, given = session.run(None, inputs | {"state": state})
+        action, state, given = session.run(
+            None, inputs | {"state": state, "applied_action": applied}
+        )
         # After a limit, the fallback keeps control for a while.
         assert (policy.status, given[0]) == ("limit: level" if code == 3 else status, code)
         assert action[0, 0] == pytest.approx(actions[-1], abs=1e-5)

@@ -116,7 +116,7 @@ def report(run):
 
 
 def test_the_baseline_acts_first_and_a_better_policy_takes_over(tmp_path):
-    run = Run(Follower, LEARNING, baseline=sluggish)
+    run = Run(Follower, LEARNING, baseline=sluggish, excitation=0.04)
     assert run.train()["baseline"]["policy_share"] == 0.5
     data = run.buffer.data
     assert 0.03 < (data.action - [sluggish(obs) for obs in data.obs]).std() < 0.1
@@ -140,7 +140,7 @@ def test_a_log_with_no_moves_cannot_tell():
     )
     run = Run(Follower, LEARNING, baseline=sluggish, initial_data={"path": log, "action": "u"})
     assert run.train()["baseline"]["is_beaten"] == 0
-    assert "cannot tell: action[0] hardly moves" in report(run)
+    assert "cannot tell: the data does not show the effect of action[0]" in report(run)
 
 
 def test_drift_raises_an_alarm_for_its_entry_and_the_models_follow(tmp_path):

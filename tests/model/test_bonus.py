@@ -14,7 +14,8 @@ def mean_bonus(run, starts):
     return paths.bonus.mean().item()
 
 
-def test_optimism_pays_where_poor_members_disagree_and_about_nothing_on_the_data():
+def test_optimism_pays_where_poor_members_disagree_and_about_nothing_on_the_data(monkeypatch):
+    monkeypatch.setattr("rllib_mbmpo.model.identification.SEARCH_GROWTH", np.inf)
     run = Run("Pendulum-v1", small(dynamics={"train_steps": 5}, optimism=1.0)).fit()
     near, unit = (
         run.buffer.states(np.arange(200), run.window).expand(3, -1, -1),
