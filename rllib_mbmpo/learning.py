@@ -147,7 +147,9 @@ class Round:
         agent.policy.weights.detach().copy_(agent.learning)
         meta, tasks = self._settings.meta, self._state.task_units(ledger, settings)
         self.num_steps = math.ceil(effort * meta.num_maml_steps)
-        starts = Starts(self._buffer, self._state.window, meta, tasks, found.fit.doubt)
+        starts = Starts(
+            self._buffer, self._state.window, meta, tasks, found.fit.doubt, bool(plant.known.reward)
+        )
         self._steps = MetaSteps(agent, starts, self._settings, self.num_steps)
 
     def _seed(self, purpose: Purpose) -> int:

@@ -12,6 +12,7 @@ from torch import Tensor
 from rllib_mbmpo.algorithm.imagination import SIBLINGS, MetaBatch
 from rllib_mbmpo.config.settings import MetaSettings
 from rllib_mbmpo.data.buffer import ReplayBuffer
+from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS
 from rllib_mbmpo.model.rewards import rare_rewards
@@ -20,6 +21,7 @@ from rllib_mbmpo.model.units import mixed_codes
 RECENCY = 2.0  # Most stored states belong to behaviour that the policy has left behind.
 EARLY_SHARE = 0.3  # Or a robot that has once fallen on its back would practise mostly that.
 REWARDED_SHARE = 0.25  # Of the starts, that lie up to a rollout before a rare reward.
+HINDSIGHT_SHARE = 0.5  # Of a goal env's starts, whose goal is one that their episode reached later.
 ONWARD_SHARE = 0.5  # Of the starts, that go on from an earlier rollout, if the members agree.
 
 
@@ -33,8 +35,13 @@ class Starts:
         settings: MetaSettings,
         tasks: list[list[int]],
         doubt: float,
+        knows_reward: bool = False,
     ) -> None:
-        """`tasks` has the regimes that each task stands for, which are none outside a fleet."""
+        """`tasks` has the regimes that each task stands for, which are none outside a fleet.
+
+        Only with `knows_reward` can a goal be changed.
+        """
+        self._goals = window.goals if knows_reward else {}
         self._onward_share = ONWARD_SHARE * (1 - doubt)
         self._buffer = buffer
         self._window = window
@@ -66,9 +73,11 @@ class Starts:
         states = buffer.states(rows, window)
         if window.code_size:
             states = window.with_code(states, mixed_codes(window.code(states), buffer.codes, rng))
+        is_fresh = np.ones(count, dtype=bool)
         if last is not None:  # So the policy practises where it gets to itself.
             goes_on = last.goes_on[:, ::SIBLINGS].flatten().cpu().numpy()
             goes_on = goes_on & (rng.random(count) < self._onward_share * others)
+            is_fresh = ~goes_on
             ends = last.last_states[:, ::SIBLINGS].flatten(0, 1).cpu()
             states = torch.where(torch.from_numpy(goes_on)[:, None], ends, states)
             rows = np.where(
@@ -76,5 +85,24 @@ class Starts:
             )
         self._rows = rows
         exogenous = buffer.exogenous(rows, meta.rollout_length, window)
+        if self._goals:
+            self._choose_goals(states, exogenous, is_fresh, rng)
         states, exogenous = states.unflatten(0, shape), exogenous.unflatten(0, shape)
         return states.repeat_interleave(SIBLINGS, 1), exogenous.repeat_interleave(SIBLINGS, 1)
+
+    def _choose_goals(
+        self, states: Tensor, exogenous: Tensor, is_fresh: np.ndarray, rng: np.random.Generator
+    ) -> None:
+        """Gives some fresh `states` [N, S] a goal that was really reached from there, as HER does.
+
+        A sparse reward is then in reach from the first fit on. Each goal holds for its whole rollout.
+        """
+        window, goals, achieved = self._window, [*self._goals], [*self._goals.values()]
+        later, _ = self._buffer.ahead(self._rows, 3 * self._settings.rollout_length)
+        rows = later[np.arange(len(later)), rng.integers(later.shape[1], size=len(later))]
+        is_changed = torch.from_numpy(is_fresh & (rng.random(len(rows)) < HINDSIGHT_SHARE))
+        reached = as_float(self._buffer.data.next_obs[rows][:, achieved])
+        change = torch.zeros(len(rows), len(window.obs))
+        change[:, goals] = (reached - states[:, goals]) * is_changed[:, None]
+        states += window.offset(change)
+        exogenous[..., [window.exogenous.index(goal) for goal in goals]] = states[:, None, goals]

@@ -42,6 +42,7 @@ class Architecture:
     process_noise: bool = True
     layer_norm: bool = True
     held_action: bool = True
+    goals: bool = True
 
 
 @dataclass(frozen=True)

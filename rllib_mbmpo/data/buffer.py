@@ -40,6 +40,7 @@ class ReplayBuffer:
         codes: Those of the regimes that have been fitted, [R, K], on the CPU.
         clock_length: An episode that terminates after this many steps is taken to be truncated.
         implied_reward: Stands in for each stored reward of 0, given `(obs, next_obs)`.
+        batch_length: An episode that ends after this many steps is taken to terminate.
         spoilt_rows: The rows that a dead reading makes unfit to learn from.
     """
 
@@ -48,6 +49,7 @@ class ReplayBuffer:
     codes: Tensor = field(default_factory=lambda: torch.zeros(0, 0))
     clock_length: int = 0
     implied_reward: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
+    batch_length: int = 0
     spoilt_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=np.int64))
 
     def __len__(self) -> int:
@@ -60,7 +62,9 @@ class ReplayBuffer:
         is_time_up = steps.terminated & (self.positions(rows) + 1 == self.clock_length)
         is_cut = (self._following(rows) == NO_ROW) & ~np.isin(rows, [*self.stored.latest.values()])
         truncated = steps.truncated | is_time_up | (is_cut & ~steps.terminated)
-        steps = replace(steps, terminated=steps.terminated & ~is_time_up, truncated=truncated)
+        is_done = self.positions(rows) + 1 == self.batch_length
+        terminated = (steps.terminated & ~is_time_up) | is_done
+        steps = replace(steps, terminated=terminated, truncated=truncated & ~is_done)
         if self.implied_reward is None:
             return steps
         implied = self.implied_reward(steps.obs, steps.next_obs)
@@ -249,20 +253,30 @@ class ReplayBuffer:
         return np.asarray(is_drawn & ~self.stored.column("terminated")[rows] & (rows > 0))
 
 
-def find_clock_length(buffer: ReplayBuffer) -> int:
-    """Returns the length of a time limit that the env reports as a termination, or 0.
+def find_batch_length(buffer: ReplayBuffer, first_row: int) -> int:
+    """Returns the length of the longest episodes if the observation shows a clock, or else 0.
 
-    If the observation shows a clock, as a batch's does, the termination is a true one.
+    A clock has the same value at each such end, and never reaches it before. That end is a true one,
+    as a batch's is, however the env reports it.
     """
+    steps, lengths = (
+        buffer.stored.steps[first_row:],
+        buffer.stored.column("position")[first_row:] + 1,
+    )
+    is_end = (lengths == lengths.max()) & (steps.terminated | steps.truncated)
+    if is_end.sum() < 2 or lengths[is_end].sum() < CONVINCING_STEPS or lengths.max() < LEAST_LENGTH:
+        return 0
+    final = steps.next_obs[is_end]
+    is_beyond = (final.min(0) > steps.obs.max(0)) | (final.max(0) < steps.obs.min(0))
+    return int(lengths.max()) if (is_beyond & np.isclose(final, final[0]).all(0)).any() else 0
+
+
+def find_clock_length(buffer: ReplayBuffer) -> int:
+    """Returns the length of a time limit that the env reports as a termination, or 0."""
     lengths = buffer.positions(buffer.terminal_rows) + 1
     if len(lengths) < 2 or lengths.sum() < CONVINCING_STEPS or lengths.min() < LEAST_LENGTH:
         return 0
     if lengths.min() <= buffer.stored.column("position").max():  # Some episode has gone on longer.
-        return 0
-    final = buffer.data.next_obs[buffer.terminal_rows]
-    seen = buffer.data.obs
-    is_beyond = (final.min(0) > seen.max(0)) | (final.max(0) < seen.min(0))
-    if (is_beyond & np.isclose(final, final[0]).all(0)).any():
         return 0
     warn(
         f"Every episode terminates after exactly {lengths[0]} steps. That is taken for a time "

@@ -23,6 +23,7 @@ class Column:
         max_change: An action's largest move per step.
         is_mask: Whether it says that a class of the action is allowed.
         is_code: Whether it is part of a unit's code, which needs no scaling.
+        goal_of: For an entry of a goal env's `desired_goal`, the index of its `achieved_goal`.
     """
 
     low: float = -math.inf
@@ -36,6 +37,7 @@ class Column:
     max_change: float = math.inf
     is_mask: bool = False
     is_code: bool = False
+    goal_of: int | None = None
 
     @property
     def width(self) -> int:

@@ -148,7 +148,9 @@ class Ledger:
         if step.terminated or step.truncated:
             rewards = dataset.rows.column("reward")[dataset.episode_until(len(dataset) - 1)]
             account.episodes += 1
-            account.scores.append(Score(float(rewards.sum()), len(rewards), unit))
+            account.scores.append(
+                Score(float(rewards.sum()), len(rewards), unit, record.get("success"))
+            )
             if not step.terminated:
                 account.longest_truncated = max(account.longest_truncated, len(rewards))
 

@@ -10,11 +10,12 @@ MOST_RESULTS = 200
 
 
 class Score(NamedTuple):
-    """The return and length of a complete episode."""
+    """The return and length of a complete episode, and its success if the env has reported that."""
 
     episode_return: float
     length: int
     unit: str = ""
+    success: float | None = None
 
 
 class Comparison(NamedTuple):

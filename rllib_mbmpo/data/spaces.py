@@ -10,6 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -52,8 +53,10 @@ class FlatSpace:
             for (path, _), size in zip(self.leaves, sizes, strict=True)
             for _ in range(size)
         ]
+        goals = self._goals() if role == "obs" else {}
         self.columns = tuple(
-            replace(c, is_mask=m) for c, m in zip(self.columns, is_mask, strict=True)
+            replace(column, is_mask=is_mask[index], goal_of=goals.get(index))
+            for index, column in enumerate(self.columns)
         )
         self.names = [
             _label(role, (*path, *index))
@@ -68,6 +71,16 @@ class FlatSpace:
         """The keys of a `Dict` that lead to each column."""
         paths = [path for path, leaf in self.leaves for _ in range(math.prod(leaf.shape))]
         return [" ".join(key for key in path if isinstance(key, str)) for path in paths]
+
+    def _goals(self) -> dict[int, int]:
+        """Pairs the entries of a goal env's `desired_goal` with those of its `achieved_goal`."""
+        entries = {
+            path: range(start, stop)
+            for (path, leaf), (start, stop) in zip(self.leaves, pairwise(self._edges), strict=True)
+            if isinstance(leaf, spaces.Box)
+        }
+        desired, achieved = (entries.get((key,), ()) for key in ("desired_goal", "achieved_goal"))
+        return dict(zip(desired, achieved, strict=True)) if len(desired) == len(achieved) else {}
 
     def _checked_names(self, names: list[str]) -> list[str]:
         if len(names) != len(self.columns):

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rllib_mbmpo.config.choosing import Shapes
+from rllib_mbmpo.config.choosing import Architecture, Shapes
 from rllib_mbmpo.config.settings import EnvSettings, Settings
 from rllib_mbmpo.data.columns import Column, Columns
 from rllib_mbmpo.data.spaces import LARGEST_VALUE, unusable_entry
@@ -83,14 +83,17 @@ class Window:
         obeys = env.mask_actions and 0 < sum(c.is_mask for c in obs) == sum(
             c.classes for c in action
         )
-        obs = tuple(_described(column, index, env, obeys) for index, column in enumerate(obs))
+        architecture = shapes.architecture if shapes else Architecture()
+        obs = tuple(
+            _described(column, index, env, obeys, architecture.goals)
+            for index, column in enumerate(obs)
+        )
         targets = tuple(
             Target(int(entry), **to) if isinstance(to, dict) else Target(int(entry), to)
             for entry, to in (env.track or {}).items()
         )
-        holds_action = shapes is None or shapes.architecture.held_action
         layout = (length, with_rewards, settings.minds_moves, CODE_SIZE * settings.is_fleet)
-        return cls(obs, action, *layout, targets, holds_action)
+        return cls(obs, action, *layout, targets, architecture.held_action)
 
     @property
     def lookback(self) -> int:
@@ -113,9 +116,18 @@ class Window:
         return [i for i, column in enumerate(self.obs) if not (column.classes or column.exogenous)]
 
     @cached_property
+    def goals(self) -> dict[int, int]:
+        """Maps each entry of a goal env's `desired_goal` to that of its `achieved_goal`."""
+        return {
+            i: c.goal_of for i, c in enumerate(self.obs) if c.exogenous and c.goal_of is not None
+        }
+
+    @cached_property
     def set_points(self) -> dict[int, int]:
-        """Maps each entry that is a set point to the entry that follows it."""
-        return {int(each.to): each.entry for each in self.targets if isinstance(each.to, str)}
+        """Maps each entry that is a set point or a goal to the entry that follows it."""
+        return self.goals | {
+            int(each.to): each.entry for each in self.targets if isinstance(each.to, str)
+        }
 
     @cached_property
     def masks(self) -> list[int]:
@@ -240,7 +252,9 @@ def _closed(low: float | None, high: float | None) -> tuple[float, float]:
     return -math.inf if low is None else low, math.inf if high is None else high
 
 
-def _described(column: Column, index: int, env: EnvSettings, obeys_mask: bool) -> Column:
+def _described(
+    column: Column, index: int, env: EnvSettings, obeys_mask: bool, has_goals: bool
+) -> Column:
     """Adds what the settings say of an observed entry. They must give entries by index."""
     if column.is_mask:
         column = (
@@ -254,5 +268,5 @@ def _described(column: Column, index: int, env: EnvSettings, obeys_mask: bool) -
         period=(env.angles or {}).get(index, 0.0),
         limits=_closed(*(env.limits or {}).get(index, (None, None))),
         valid=valid and _closed(*valid),
-        exogenous=index in (env.exogenous or ()),
+        exogenous=index in (env.exogenous or ()) or (has_goals and column.goal_of is not None),
     )

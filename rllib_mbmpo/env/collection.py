@@ -140,10 +140,11 @@ class Collector:
                 f"max_real_steps={settings.max_real_steps} leaves room for only {len(jobs)} of "
                 f"{count} evaluation episodes."
             )
-        ended = [
-            (jobs[i].unit, e.transitions) for i, e in self._run(runners, jobs).items() if e.complete
+        return [
+            Score(float(e.transitions.reward.sum()), len(e.transitions), jobs[i].unit, e.success)
+            for i, e in self._run(runners, jobs).items()
+            if e.complete
         ]
-        return [Score(float(steps.reward.sum()), len(steps), unit) for unit, steps in ended]
 
     def _run(self, runners: Runners, jobs: list[EpisodeJob]) -> dict[int, Episode]:
         """Runs the jobs in waves, and books their episodes in the jobs' order whatever happens."""

@@ -161,10 +161,16 @@ def _steps(
         terminated, truncated = bool(terminated) and not is_time_up, bool(truncated) or is_time_up
         episode.complete = terminated or truncated
         rows.append(Transition(obs, action, reward, next_obs, terminated, truncated))
+        marks: dict[str, float] = {"reset": True} if step == 0 else {}
+        if (
+            episode.complete
+            and (success := notes.get("is_success", notes.get("success"))) is not None
+        ):
+            episode.success = marks["success"] = float(np.all(success))
         if job.is_evaluation:
             recorder.note(counts={"evaluation_steps": 1})
         else:
-            recorder.end(job.unit, rows[-1], **{"reset": True} if step == 0 else {})
+            recorder.end(job.unit, rows[-1], **marks)
         yield Step(raw_obs, raw_action, reward, terminated, truncated, info)
         if episode.complete:
             return

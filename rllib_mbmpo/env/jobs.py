@@ -67,6 +67,7 @@ class Episode:
         records: All that happened, for the ledger. See `Recorder`.
         is_journalled: Whether the job's file has all of those records.
         complete: Whether the env or the horizon ended it, so that its return is meaningful.
+        success: What its last info said of that, as 0 or 1.
         bad_value: Describes the NaN or infinity that ended it early.
         error: The traceback of the exception that ended it early.
         interrupted: Whether Ctrl-C or another signal ended it.
@@ -77,6 +78,7 @@ class Episode:
     records: list[Record] = field(default_factory=list)
     is_journalled: bool = False
     complete: bool = False
+    success: float | None = None
     bad_value: str | None = None
     error: str | None = None
     interrupted: bool = False

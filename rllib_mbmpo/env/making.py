@@ -62,15 +62,15 @@ def find_creator(env: object) -> Creator:
 def _creator_of_name(name: str) -> Creator:
     if creator := _registered_with_ray(name):
         return creator
-    if name in gym.registry:
-        return partial(_make_registered, gym.spec(name))
+    if spec := _spec_of(name):
+        return partial(_make_registered, spec)
     if creator := _registered_with_ray(SHARED_PREFIX + name):
         return creator
     module, _, gym_id = name.rpartition(":")
     try:
-        if module and re.search(r"-v\d+$", gym_id):
-            pkgutil.resolve_name(module)
-            return _creator_of_name(gym_id)
+        if module and not hasattr(pkgutil.resolve_name(module), gym_id.partition(".")[0]):
+            if _spec_of(gym_id) or not re.fullmatch(r"[\w.]+", gym_id):
+                return _creator_of_name(gym_id)
         if re.fullmatch(r"\w+([.:]\w+)+", name):
             return find_creator(pkgutil.resolve_name(name))
     except (ImportError, AttributeError) as error:
@@ -79,6 +79,12 @@ def _creator_of_name(name: str) -> Creator:
         f"No env is registered as {name!r}.{suggestion(name, gym.registry)} Register it with "
         "Gymnasium or register_env, or give its path, such as 'my_module.MyEnv'."
     )
+
+
+def _spec_of(name: str) -> EnvSpec | None:
+    """Finds a Gymnasium id. Without a version it means the latest, as in `gym.make`."""
+    versions = [s for s in gym.registry.values() if s.id == f"{name}-v{s.version}"]
+    return gym.registry.get(name) or max(versions, key=lambda s: s.version or 0, default=None)
 
 
 def _registered_with_ray(name: str) -> Creator | None:

@@ -46,7 +46,7 @@ class Recorder:
     - `episode` and `evaluation`: a runner starts or continues the episode of that number.
     - `begun`: a step is about to be taken. In the user's own loop, this holds the `PendingAction`.
     - `step`: a `Transition`. With `reset` it is the first after a reset. With `runs_on` its action
-      stays applied.
+      stays applied. An episode's last may have `success`.
     - `share`: the policy's share of the control from this record on.
     - `counts`: what is added to the fields of `Account`, for steps of which nothing else is kept.
     - `answers`: the unit's `PendingAction` is settled.

@@ -21,7 +21,7 @@ from rllib_mbmpo.data.episodes import Transitions
 from rllib_mbmpo.data.plant import KnownFunctions
 from rllib_mbmpo.data.seeds import seeded_globals
 from rllib_mbmpo.data.spaces import FlatSpace
-from rllib_mbmpo.env.functions import UserFunction, find_method, takes
+from rllib_mbmpo.env.functions import UserFunction, disagreements, find_method, takes
 from rllib_mbmpo.env.interrupts import exit_as_error
 from rllib_mbmpo.env.making import (
     Creator,
@@ -123,13 +123,28 @@ class Simulator:
         self.termination = self._function(
             settings.termination_fn, "termination_fn", "done", flats[2:], np.bool_
         )
+        self._goal_reward = None if self.reward or self._is_unit else self._find_goal_reward(flats)
+        self.reward = self.reward or self._goal_reward
         if settings.dynamics_fn:
             Physics(settings.dynamics_fn)(*(torch.zeros(2, len(s.columns)) for s in flats[:2]))
+
+    def _find_goal_reward(self, flats: tuple[FlatSpace, ...]) -> UserFunction | None:
+        if all(column.goal_of is None for column in self.obs.columns):
+            return None
+        compute, _ = find_method(self.env, "compute_reward", 3)
+        if compute is None:
+            return None
+
+        def reward(_obs: Any, _action: Any, reached: Any) -> Any:
+            return compute(reached["achieved_goal"], reached["desired_goal"], {})
+
+        return UserFunction(reward, "The env's compute_reward()", flats, np.float32, self.in_use)
 
     def pass_over_failing(self, real: Transitions) -> list[str]:
         """Stops using a method of the env that fails on a batch of `real`, and says so.
 
-        It is then a method for other ends that happens to have our name.
+        It is then a method for other ends that happens to have our name. A goal env's
+        `compute_reward` must also give the real rewards, since a wrapper may have changed those.
         """
         steps, notes = real[np.arange(TRIED_ROWS) % len(real)], []
         arguments = {
@@ -146,6 +161,10 @@ class Simulator:
                     f"{function.name} fails on a batch of steps, so the {role} is learned instead: "
                     f"{type(error).__name__}: {error}"
                 )
+        goal = self._goal_reward
+        if goal and self.reward is goal and disagreements(goal, None, real):
+            self.reward = None
+            notes.append(f"{goal.name} does not give the real rewards, so those are learned.")
         return notes
 
     def check_spaces(self, observation_space: Any, action_space: Any, owner: str) -> None:

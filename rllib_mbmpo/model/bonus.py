@@ -54,7 +54,10 @@ def choose_bonus(
     if settings.max_real_steps == 0:
         return Bonus(OFFLINE_WEIGHT * unit, report.usual_disagreement)
     termination_matters = ensemble.can_terminate and (std or size or has_jumps)
-    if not termination_matters and (std == 0 or _ignores_state(ensemble, known, examples)):
+    has_goals = known.reward and ensemble.window.goals  # Hindsight brings their rewards in reach.
+    if not (termination_matters or has_goals) and (
+        std == 0 or _ignores_state(ensemble, known, examples)
+    ):
         return Bonus(FLAT_WEIGHT * unit, report.disagreement)
     rewards = examples.reward
     share = max(report.doubt, rewards.eq(rewards.median()).float().mean().item() ** 2)

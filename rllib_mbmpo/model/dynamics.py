@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from rllib_mbmpo.config.choosing import Shapes
 from rllib_mbmpo.config.settings import Settings
-from rllib_mbmpo.data.buffer import ReplayBuffer, find_clock_length
+from rllib_mbmpo.data.buffer import ReplayBuffer, find_batch_length, find_clock_length
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.ledger import Ledger
 from rllib_mbmpo.data.outliers import dead_entries
@@ -46,6 +46,7 @@ class Findings:
         fitted_rows: The stored steps at the last one.
         episode_limit: The episodes' length that it took as given.
         clock_length: The length of a time limit that the env reports as a termination, or 0.
+        batch_length: That of episodes which end by a clock in the observation, or 0.
         lacks_rewards: Whether a stored reward of 0 stands for the tracking reward.
         outliers: The rows with a dead reading.
         alarms_seen: The drift alarms that have been acted on.
@@ -64,6 +65,7 @@ class Findings:
     fitted_rows: int = 0
     episode_limit: int = 0
     clock_length: int = 0
+    batch_length: int = 0
     lacks_rewards: bool = False
     outliers: list[int] = field(default_factory=list)
     alarms_seen: int = 0
@@ -108,7 +110,12 @@ class Dynamics(nn.Module):
         found, regimes = self.findings, tuple(ledger.monitor.regimes)
         implied = partial(tracking_rewards, self.window) if found.lacks_rewards else None
         view = ReplayBuffer(
-            ledger.dataset.rows, regimes, self.codes.cpu(), found.clock_length, implied
+            ledger.dataset.rows,
+            regimes,
+            self.codes.cpu(),
+            found.clock_length,
+            implied,
+            found.batch_length,
         )
         # A state is spoilt for as long as a dead reading is in its window.
         spoilt, _ = view.ahead(np.array(found.outliers, dtype=np.int64), self.window.length)
@@ -123,7 +130,9 @@ class Dynamics(nn.Module):
         is_dead = dead_entries(buffer[rows], self.window.obs).any(1)
         dead = sorted(rows[is_dead & ~is_dead.all()].tolist())
         found.outliers = [row for row in found.outliers if row < first] + dead
-        found.clock_length = found.clock_length or find_clock_length(buffer)
+        found.batch_length = 0 if self.window.targets else find_batch_length(buffer, first)
+        if not (found.clock_length or found.batch_length):
+            found.clock_length = find_clock_length(buffer)
         found.lacks_rewards = lacks_rewards(self.window, buffer.stored.steps[-MAX_WORKING_ROWS:])
 
     def code_of(self, unit: str, ledger: Ledger) -> Tensor | None:

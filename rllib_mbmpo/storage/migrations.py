@@ -207,7 +207,7 @@ def _shapes(settings: Description) -> Description:
         "history_length": settings["history_length"],
         "angles": [*(ast.literal_eval(settings["angles"]) or {}).items()],
         "architecture": architecture
-        | {"layer_norm": settings["model"]["layer_norm"], "held_action": False},
+        | {"layer_norm": settings["model"]["layer_norm"], "held_action": False, "goals": False},
         "linear_prior": False,
     }
 
