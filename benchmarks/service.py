@@ -8,15 +8,12 @@ import time
 from functools import partial
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
-import pandas as pd
 import psutil
-from numpy.lib.stride_tricks import sliding_window_view
 
 from benchmarks.cases import run_cases
 from examples.oven import HOTTEST, PI, SETTINGS, Oven, serve
-from rllib_mbmpo import Trainer, load_model, load_policy
+from rllib_mbmpo import Trainer, load_policy
 
 SHIFTS = {"nominal": {}, "warm": {"ambient": 25.0}, "weak": {"gain": 0.56}}
 
@@ -47,54 +44,6 @@ def oven(dead_time: int, seed: int, **settings: Any) -> dict[str, Any]:
     return row | {key: result["dynamics"][key] for key in ("history_length", "delay")}
 
 
-def two_lags(rng: np.random.Generator, steps: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns a valve's random steps, and the one noisy reading before each. The valve saturates."""
-    valve = np.repeat(rng.uniform(-1, 1, steps), rng.integers(3, 25, steps))[:steps]
-    first, second, readings = 0.0, 0.0, []
-    for opening in valve:
-        readings.append(second + 0.01 * rng.normal())
-        first += (np.clip(opening, -0.6, 0.4) - first) / 8
-        second += (first - second) / 4
-    return valve, np.array(readings)
-
-
-def arx_error(valve: np.ndarray, level: np.ndarray, order: int) -> float:
-    """Fits a linear model to the first 1,000 steps, and returns its free run's error after 1,050."""
-    past = np.hstack([sliding_window_view(x[:999], order) for x in (level, valve)])
-    weights = np.linalg.lstsq(np.c_[past, np.ones(len(past))], level[order:1000])[0]
-    run = level.copy()
-    for t in range(1051, len(run)):
-        run[t] = np.r_[run[t - order : t], valve[t - order : t], 1] @ weights
-    return float(np.sqrt(np.mean((run - level)[1051:] ** 2)))
-
-
-def free_run(seed: int) -> dict[str, Any]:
-    """Learns from a log of 1,000 steps, and simulates 1,000 further ones."""
-    valve, level = two_lags(np.random.default_rng(seed), 12_000)
-    box = gym.spaces.Box(-1, 1, (1,), np.float64)
-    log = pd.DataFrame({"level": level[:1001], "valve": valve[:1001]})
-    names = {"obs_names": ["level"], "action_names": ["valve"], "track": {"level": 0.0}}
-    given = {"initial_data": log, "max_real_steps": 0, "seed": seed, **names}
-    with (
-        Trainer(observation_space=box, action_space=box, **given) as trainer,
-        tempfile.TemporaryDirectory() as folder,
-    ):
-        length = trainer.train()["dynamics"]["history_length"]
-        model = load_model(trainer.save(folder))
-
-    def forecast(starts: np.ndarray, steps: int) -> tuple[Any, np.ndarray]:
-        before, after = starts[:, None] + np.arange(-50, 0), starts[:, None] + np.arange(steps)
-        past = level[before, None], valve[before, None]
-        return model.predict(level[starts, None], valve[after, None], past=past), level[after + 1]
-
-    band, real = forecast(np.array([1050]), 1000)
-    error = float(np.sqrt(np.mean((band.mean[..., 0] - real) ** 2)))
-    linear = min(arx_error(valve[:2051], level[:2051], order) for order in range(1, 31))
-    band, real = forecast(np.arange(1050, 11_800, 25), 100)
-    inside = ((band.low[..., 0] <= real) & (real <= band.high[..., 0])).mean(0)[[0, 9, 29, 99]]
-    return {"error": error, "arx": linear, "inside": inside.tolist(), "history_length": length}
-
-
 def months(seed: int, steps: int = 200_000) -> dict[str, Any]:
     """Runs one unbroken episode, and learns in the background every 10,000 steps. Needs two cores."""
     plant, seconds, megabytes, errors = Oven(), np.zeros(steps), [], np.zeros(steps)
@@ -123,4 +72,4 @@ def months(seed: int, steps: int = 200_000) -> dict[str, Any]:
 
 if __name__ == "__main__":
     ovens = {"oven": partial(oven, 0), "late-oven": partial(oven, 12)}
-    run_cases("service", ovens | {"free-run": free_run, "months": months}, __doc__)
+    run_cases("service", ovens | {"months": months}, __doc__)

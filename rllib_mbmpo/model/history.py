@@ -18,7 +18,7 @@ from rllib_mbmpo.nets.encoder import Encoder
 
 LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 48)
 MOST_INPUTS, ROWS_PER_INPUT = 200, 3
-AS_GOOD = 0.02  # A difference in the logarithm of the residual variance.
+AS_GOOD = 0.01  # A difference in the logarithm of the residual variance.
 OPPOSITE = -0.12  # The mean product of two signs. A noisy sensor on an integrator gives -1/3.
 EXACT = 1e-4  # Of a change's variance. A smaller residual is not worth a longer history.
 

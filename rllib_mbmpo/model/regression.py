@@ -31,10 +31,14 @@ class Posterior(NamedTuple):
     residual_std: Tensor
 
     def deviations(self, count: int) -> Tensor:
-        """Draws `count` differences from the mean, [F, count, D], in opposite pairs."""
+        """Draws `count` differences from the mean, [F, count, D], in opposite pairs.
+
+        The middle one is 0, since that is what a rollout without noise picks.
+        """
         shape = (count // 2, *self.mean.shape)
         normal = torch.randn(shape, generator=torch_generator(0)).to(self.mean)
         half = self.axes @ (self.stds * normal)
+        half[0] = 0
         return torch.cat([half, -half]).transpose(0, 1)
 
 
