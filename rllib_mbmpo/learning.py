@@ -25,6 +25,7 @@ from rllib_mbmpo.control.baseline import Baseline
 from rllib_mbmpo.control.drift import has_passed
 from rllib_mbmpo.control.limits import violated, with_costs
 from rllib_mbmpo.control.refining import Refiner, can_refine
+from rllib_mbmpo.control.step_tests import step_tests
 from rllib_mbmpo.control.tracking import tracking_reward
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.ledger import Ledger
@@ -33,6 +34,7 @@ from rllib_mbmpo.data.progress import Comparison
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.model.bonus import choose_bonus
 from rllib_mbmpo.model.descent import Learners
+from rllib_mbmpo.model.dynamics import Dynamics
 from rllib_mbmpo.model.fitting import FitReport, gather
 from rllib_mbmpo.model.identification import REBUILT_EFFORT, Identified, identify
 from rllib_mbmpo.model.learned_model import LearnedModel
@@ -134,6 +136,7 @@ class Round:
             self._buffer = dynamics.view(ledger)
             if has_passed(dynamics.ensemble, self._buffer, dynamics.findings.stale_rows):
                 dynamics.findings.stale_rows = 0
+            self._test_steps(dynamics)
             self._state = state.with_dynamics(dynamics, plant, settings)
             agent, is_rebuilt = self._state.agent, dynamics.window != state.window
             if is_rebuilt or not agent.record.updates:
@@ -154,6 +157,15 @@ class Round:
 
     def _seed(self, purpose: Purpose) -> int:
         return derive_seed(self._settings.seed, purpose, self._state.dynamics.findings.fits)
+
+    def _test_steps(self, dynamics: Dynamics) -> None:
+        """Notes each action's dead time and uncertainty, where the run has a use for those."""
+        settings, found = self._settings, dynamics.findings
+        is_plant = settings.is_guarded or settings.excitation or settings.max_real_steps == 0
+        if is_plant or dynamics.ensemble.prior:
+            tests = step_tests(dynamics.ensemble, self._buffer, found.stale_rows)
+            found.uncertainty = tests.uncertainty.tolist()
+            found.delay = max(filter(None, tests.first_delays), default=None)
 
     def _baseline(self) -> Baseline | None:
         given, plant = self._settings.environment.baseline, self._plant

@@ -14,9 +14,9 @@ from rllib_mbmpo.control.baseline import Baseline
 from rllib_mbmpo.control.controller import Following, Rule
 from rllib_mbmpo.control.noise import Draws
 from rllib_mbmpo.control.shield import is_safe, safest
+from rllib_mbmpo.control.step_tests import IDENTIFIED
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.model.ensemble import Ensemble
-from rllib_mbmpo.model.step_tests import IDENTIFIED
 from rllib_mbmpo.nets.modes import own_torch_modes
 
 EXCITATION = 0.02  # The default with a baseline.

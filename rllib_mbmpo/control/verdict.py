@@ -20,6 +20,7 @@ from rllib_mbmpo.control.evidence import (
     rows_at,
 )
 from rllib_mbmpo.control.limits import RISK, comes_near, move_sizes, violated
+from rllib_mbmpo.control.step_tests import unidentified
 from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.dataset import Dataset
 from rllib_mbmpo.data.episodes import as_float
@@ -60,7 +61,8 @@ class Evidence(NamedTuple):
 
         From a closed loop's log, the models are then wrong in ways that their spread does not show.
         """
-        return self.findings.unidentified if self.steps_at(0.0, 0.5, 1.0) < LEAST_TRIED else []
+        is_tested = self.steps_at(0.0, 0.5, 1.0) >= LEAST_TRIED
+        return [] if is_tested else unidentified(self.findings.uncertainty)
 
 
 class Figures(NamedTuple):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from rllib_mbmpo.control.step_tests import unidentified
 from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.episodes import Transitions
 from rllib_mbmpo.data.plant import KnownFunctions
@@ -46,7 +47,9 @@ def advise(held: Holdings, report: FitReport, known: KnownFunctions, advised: li
         "memory": lambda: _on_memory(held),
     }
     if held.settings.environment.baseline is not None or held.settings.max_real_steps == 0:
-        unknown = dynamics.findings.unidentified * bool(buffer.stored.logs.num_steps)
+        unknown = (
+            unidentified(dynamics.findings.uncertainty) if buffer.stored.logs.num_steps else []
+        )
         topics["tests"] = lambda: missing_tests(buffer.recent(MAX_ROWS), held.action, unknown)
     if buffer.stored.logs.period:
         topics["period"] = lambda: coarse_readings(buffer.recent(MAX_ROWS), dynamics.window)

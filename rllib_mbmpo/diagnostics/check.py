@@ -15,6 +15,7 @@ from rllib_mbmpo.config.options import parse
 from rllib_mbmpo.config.sources import sources_of
 from rllib_mbmpo.control.controller import Controller
 from rllib_mbmpo.control.exploration import Random
+from rllib_mbmpo.control.step_tests import unidentified
 from rllib_mbmpo.data.entries import check_name_order, with_indices
 from rllib_mbmpo.data.episodes import Transitions
 from rllib_mbmpo.data.responses import MOST_ROWS, Response, responses, without_effect
@@ -32,7 +33,6 @@ from rllib_mbmpo.env.interrupts import Watchdog
 from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import InputError, printable
-from rllib_mbmpo.model.step_tests import IDENTIFIED
 
 STEP_TIMEOUT_S = 60.0
 if TYPE_CHECKING:
@@ -241,7 +241,7 @@ def describe_tags(
     tests = linear_step_tests(reading.steps, window) if window.readings else None
     unknown = [index for index, response in enumerate(found) if not response.has_effect]
     if tests:
-        unknown = np.flatnonzero(tests.uncertainty > IDENTIFIED).tolist()
+        unknown = unidentified(tests.uncertainty.tolist())
     for index, name in enumerate(action.names):
         delay = tests.first_delays[index] if tests else None
         facts[name] += f"; {_in_words(found[index], index in unknown, delay, reading)}"

@@ -12,13 +12,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from rllib_mbmpo.control.linear import Margins, loop_margins
+from rllib_mbmpo.control.step_tests import step_tests, typical_row
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.diagnostics.check import EnvReport
 from rllib_mbmpo.diagnostics.figures import styled
 from rllib_mbmpo.errors import printable
 from rllib_mbmpo.holdings import Holdings
 from rllib_mbmpo.model.learned_model import LearnedModel
-from rllib_mbmpo.model.step_tests import step_tests, typical_row
 
 MAX_ACTIONS, MAX_ENTRIES, MAX_HISTOGRAMS = 4, 6, 12
 SHORT_TEST, LONG_TEST = 30, 100  # Steps. Only a linear prior keeps a long one meaningful.

@@ -9,6 +9,7 @@ import numpy as np
 
 from rllib_mbmpo.config.choosing import Shapes
 from rllib_mbmpo.config.settings import Settings
+from rllib_mbmpo.control.step_tests import StepTests, step_tests, untried_classes
 from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.columns import Column
 from rllib_mbmpo.data.dataset import Dataset
@@ -18,7 +19,6 @@ from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.dynamics import Dynamics
 from rllib_mbmpo.model.history import arx_order
 from rllib_mbmpo.model.identification import linear_model
-from rllib_mbmpo.model.step_tests import StepTests, step_tests, untried_classes
 from rllib_mbmpo.nets.modes import own_torch_modes, torch_threads
 
 INSUFFICIENT = "The data is insufficient"

@@ -28,7 +28,6 @@ from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS, FitReport, fit, gather
 from rllib_mbmpo.model.loss import model_loss
 from rllib_mbmpo.model.regression import MIN_ROWS
 from rllib_mbmpo.model.rewards import TerminalRewards
-from rllib_mbmpo.model.step_tests import IDENTIFIED
 from rllib_mbmpo.model.units import Identifier
 from rllib_mbmpo.nets.optimisers import PreconditionedAdam
 
@@ -77,11 +76,6 @@ class Findings:
     uncertainty: list[float] = field(default_factory=list)
     unlike_units: list[str] = field(default_factory=list)
     has_new_goal: bool = False
-
-    @property
-    def unidentified(self) -> list[int]:
-        """The entries of the action whose effect the data does not show."""
-        return [index for index, value in enumerate(self.uncertainty) if value > IDENTIFIED]
 
 
 class Dynamics(nn.Module):

@@ -22,7 +22,6 @@ from rllib_mbmpo.model.forecasting import forecast_error, margin
 from rllib_mbmpo.model.history import arx_order, shows_sensor_noise
 from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.model.regression import CLEARLY, MAX_ROWS, MIN_ROWS
-from rllib_mbmpo.model.step_tests import step_tests
 
 REBUILT_EFFORT = 2.0  # Networks that start afresh have the earlier rounds to make up for.
 FITS_TO_FIND_ANGLES = 6
@@ -80,12 +79,6 @@ def identify(
     dynamics, report = fitted(dynamics, ledger, values, effort, learners)
     if len(buffer) >= SEARCH_GROWTH * max(found.searched_rows, MIN_ROWS):
         dynamics, report = _best_structure(dynamics, report, ledger, settings, values, learners)
-    found, ensemble = dynamics.findings, dynamics.ensemble
-    if ensemble.prior or settings.is_guarded or settings.excitation or settings.max_real_steps == 0:
-        tests = step_tests(ensemble, dynamics.view(ledger), found.stale_rows)
-        found.uncertainty = tests.uncertainty.tolist()
-        found.delay = max(filter(None, tests.first_delays), default=None)
-
     card = card or scoring.score_held_out(
         LearnedModel(dynamics.ensemble), dynamics.view(ledger), dynamics.calibration, held_out
     )

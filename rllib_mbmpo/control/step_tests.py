@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -110,3 +111,8 @@ def untried_classes(columns: Columns, actions: np.ndarray) -> list[list[int]]:
         np.setdiff1d(np.arange(column.classes) + int(column.low), taken).tolist()
         for column, taken in zip(columns, actions.T, strict=True)
     ]
+
+
+def unidentified(uncertainty: Iterable[float]) -> list[int]:
+    """Returns the entries of the action whose effect the data does not show."""
+    return [index for index, value in enumerate(uncertainty) if value > IDENTIFIED]
