@@ -49,8 +49,10 @@ class _Graph(nn.Module):
         obs, applied = _rows(inputs, self.obs), None
         memory, prev_reward = inputs.get("state", obs[:, :0]), inputs.get("prev_reward", obs[:, 0])
         if controller.memory_width:  # The default has one row, whatever the batch.
-            applied = _rows(inputs, self.action, "applied_")
-            applied = applied[torch.arange(obs.shape[0]).clamp(max=applied.shape[0] - 1)]
+            rows = torch.arange(obs.shape[0])
+            given = {name: inputs[name] for name in _ports(self.action, "applied_")}
+            given = {name: x[rows.clamp(max=x.shape[0] - 1)] for name, x in given.items()}
+            applied = _rows(given, self.action, "applied_")
             applied = torch.where(applied.abs() < LARGEST_VALUE, applied, torch.nan)
         if guard is None:
             actions, memory = controller(obs, memory, prev_reward, applied)
@@ -111,7 +113,10 @@ def export_onnx(
         outputs.append("status")
     optional = _ports(action, "applied_") if controller.memory_width else {}
     inputs |= {name: example.float() for name, example in optional.items()}
-    axes = {name: {0: "applied" if name in optional else "batch"} for name in inputs}
+    axes = {
+        name: {0: f"rows_{list(inputs).index(name)}" if name in optional else "batch"}
+        for name in inputs
+    }
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It would miss torchvision.
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         program = torch.onnx.export(

@@ -102,7 +102,7 @@ class Refiner:
         best, outcome = min(tried, key=lambda pair: self._loss(pair[1]).item())
         weights = best.clone().requires_grad_()
         weights.register_hook(lambda gradient: F.normalize(gradient.nan_to_num(0, 0, 0)))
-        optimiser, lr = PreconditionedAdam(weights, self.policy.block_shapes), LR
+        optimiser, lr = PreconditionedAdam(weights, self.policy.block_shapes).to(best.device), LR
         for block in torch.arange(math.ceil(total)).split(BLOCK_STEPS):
             minimise(lambda _: self._step(weights), block.unbind(), Learned(weights, optimiser, lr))
             new = self._tested(weights, test)

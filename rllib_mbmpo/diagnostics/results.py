@@ -37,13 +37,13 @@ def episode_statistics(scores: Scores) -> dict[str, float]:
     """Summarises their returns, lengths and successes."""
     returns = [score.episode_return for score in scores] or [math.nan]
     lengths = [float(score.length) for score in scores] or [math.nan]
-    successes = [score.success for score in scores if score.success is not None] or [math.nan]
+    successes = [score.success for score in scores if score.success is not None]
     return {
         "episode_return_mean": fmean(returns),
         "episode_return_min": min(returns),
         "episode_return_max": max(returns),
         "episode_len_mean": fmean(lengths),
-        "success_rate": fmean(successes),
+        "success_rate": fmean(successes) if successes else math.nan,
     }
 
 

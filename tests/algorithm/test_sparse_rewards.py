@@ -47,7 +47,7 @@ def test_a_rare_reward_is_repeated_in_the_fit():
         buffer = Run(Clock, small(train_batch_size=400), {"noise": noise}).fit().buffer
         return with_rare_steps(buffer, np.arange(400), np.random.default_rng(0))[400:]
 
-    assert set(repeats(noise=0.01) % LENGTH) == {PRIZE_STEP}
+    assert set(repeats(noise=0.01) % LENGTH) == {PRIZE_STEP, LENGTH - 1}  # And the terminal step.
 
 
 def test_a_draw_before_a_row_stays_in_its_episode():

@@ -35,7 +35,8 @@ def test_load_policy_and_onnx_act_like_the_trained_policy(tmp_path, name, memory
         LoadedPolicy(run.held.controller(), obs, action),
         load_policy(run.saved(tmp_path)),
     )
-    inputs, _ = export_onnx(policy.controller, obs, action, tmp_path / "policy.onnx")
+    ports, _ = export_onnx(policy.controller, obs, action, Logs(), tmp_path / "policy.onnx")
+    inputs = [name for name in ports if not name.startswith("applied_")]
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     state = np.zeros((5, original.controller.memory_width), dtype=np.float32)
     for step in range(6):
@@ -59,7 +60,9 @@ def test_stepping_by_hand_sees_the_states_that_training_saw(tmp_path):
     with torch.no_grad():
         expected = run.agent.policy(run.buffer.states(np.arange(10, 20), run.window))
     for row in range(10, 20):
-        action = policy(data.obs[row], data.reward[row - 1], data.action[row - 1])
+        action = policy(
+            data.obs[row], data.reward[row - 1], data.action[row - 1] if row > 10 else None
+        )
         np.testing.assert_allclose(action, expected[row - 10], atol=1e-6)
     assert expected.std() > 1e-3
 

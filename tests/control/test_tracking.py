@@ -76,7 +76,7 @@ def test_the_cost_on_moves_lessens_the_chatter_on_a_noisy_reading(monkeypatch, t
         return np.abs(np.diff(actions[100:], axis=0)).mean()
 
     usual = move("usual")
-    monkeypatch.setattr("rllib_mbmpo.control.refining.CHATTER_COST", 0.0)
+    monkeypatch.setattr("rllib_mbmpo.control.refining.MOVES_SHARE", 0.0)
     assert usual < 0.9 * move("free")
 
 

@@ -75,7 +75,9 @@ def test_settings_follow_the_task_unless_they_were_given(tmp_path):
 
 @pytest.mark.parametrize("task", ["raw-angle-pendulum", "wrapped-angle-pendulum"])
 def test_a_raw_angle_is_found_and_seen_as_a_point_on_a_circle(task, tmp_path):
-    run = Run(TASKS[task].make, small(dynamics={"train_steps": 150}), seed=100).trained(2)
+    run = Run(
+        TASKS[task].make, small(dynamics={"train_steps": 150}, history_length=1), seed=100
+    ).trained(2)
     assert run.settings.environment.angles == {0: 2 * math.pi}
     policy, model = load_policy(run.save(tmp_path)), load_model(tmp_path)
     assert policy([3.0, 1.0]) == pytest.approx(policy([3.0 - 2 * math.pi, 1.0]), abs=1e-4)

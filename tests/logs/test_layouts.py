@@ -337,5 +337,5 @@ def test_the_check_gives_each_tags_unit_range_dead_share_and_delay(tmp_path):
     flags = ["--data", tmp_path / "log.csv", "--obs", "Level", "--action", "Pump"]
     with warnings.catch_warnings(action="ignore"):
         done = CliRunner().invoke(app, ["check", *map(str, flags), "-o", str(tmp_path / "log.svg")])
-    assert "Warning: Pump does not vary enough" in done.output
+    assert "does not vary enough" in done.output and "step Pump up and down" in done.output
     assert "0.5% dead" in (tmp_path / "log.svg").read_text()

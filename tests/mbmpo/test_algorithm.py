@@ -61,6 +61,7 @@ def test_every_result_has_every_documented_key(build):
     documented = re.findall(r"`([\w/]+)`", (ROOT / "docs" / "metrics.md").read_text())
     for key in result_keys(parse(small(evaluation_interval=2))):
         is_number = not key.startswith(("baseline/", "chosen_settings", "dynamics/delay"))
+        is_number &= not key.endswith("success_rate")
         assert key in first and (not is_number or np.isfinite(second[key])), key
         assert re.sub(r"/\d+$|(?<=^chosen)/.*", "", key) in documented
     key = "evaluation/env_runners/episode_return_mean"

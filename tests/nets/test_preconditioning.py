@@ -12,7 +12,7 @@ def error_on_correlated_inputs(make_optimiser):
     hidden = torch.randn(2, 200, 6, generator=generator)
     inputs = hidden[..., :1] + 0.05 * hidden
     weights = network.initial(2, generator).requires_grad_()
-    optimiser = make_optimiser(weights, network)
+    optimiser = make_optimiser(weights, network.block_shapes)
     for step in range(300):
         loss = (network(network.unpack(weights), inputs) - hidden).square().mean()
         (gradient,) = torch.autograd.grad(loss, weights)
