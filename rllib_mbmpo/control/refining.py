@@ -30,8 +30,8 @@ BLOCK_STEPS, MOST_BLOCKS, LR, STARTS = 50, 10, 1e-2, 64
 PROGRESS = 0.003  # The share of the cost that a block of steps must save.
 LEAST_LENGTH, STEPS_PER_FRAME, MOST_LENGTH = 24, 7, 80
 NEW_SET_POINT_SHARE, ONWARD_SHARE = 0.4, 0.4
-# The plant is not quite the models: its actuators are off by these stds of a gain and of a load.
-GAIN_STD, LOAD_STD = 0.05, 0.01
+# The plant may have changed: in this share of rollouts, the actuators are off by a gain and a load.
+CHANGED_SHARE, GAIN_STD, LOAD_STD = 0.1, 0.15, 0.3
 OVERSHOOT_COST, LIMIT_COST = 0.1, 20.0
 BACK_OFF_RATE, MOST_BACK_OFF = 0.03, 2.0
 # The least error alone is had by amplifying the sensor's noise. So moves cost this share of the
@@ -157,12 +157,13 @@ class Refiner:
             starts = window.with_code(starts, mixed_codes(window.code(starts), buffer.codes, rng))
         generator = torch_generator(int(rng.integers(2**31)))
         gains, loads = torch.randn(2, *shape, len(window.action), generator=generator)
+        is_changed = torch.rand(*shape, 1, generator=generator) < CHANGED_SHARE
         parts = (
             starts.unflatten(0, shape),
             exogenous.unflatten(0, shape),
             model.ensemble.noise((*shape, length), generator),
-            1 + GAIN_STD * gains,
-            LOAD_STD * loads * starts.new_tensor(sample.action.std(0)),
+            1 + GAIN_STD * gains * is_changed,
+            LOAD_STD * loads * is_changed * starts.new_tensor(sample.action.std(0)),
         )
         return Scenarios._make(part.to(model.device) for part in parts)
 

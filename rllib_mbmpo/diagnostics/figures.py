@@ -122,17 +122,17 @@ def trajectories(held: Holdings, names: Sequence[str]) -> Figure:
         held.state.dynamics.calibration,
         held.settings.dynamics.valid_split_ratio,
     ).numpy()
-    names = names[:MAX_PANELS]
-    columns = min(len(names), 4)
-    lines = math.ceil(len(names) / columns)
+    entries = [i for i, c in enumerate(held.state.window.obs) if not c.exogenous][:MAX_PANELS]
+    columns = min(len(entries), 4)
+    lines = math.ceil(len(entries) / columns)
     figure = Figure(figsize=(12.0, 0.5 + 2.3 * lines), layout="constrained")
     steps = np.arange(1, len(real) + 1)
-    for i, name in enumerate(names):
-        axes = styled(figure.add_subplot(lines, columns, i + 1, xlabel="steps ahead"))
+    for number, i in enumerate(entries, start=1):
+        axes = styled(figure.add_subplot(lines, columns, number, xlabel="steps ahead"))
         axes.fill_between(steps, low[:, i], high[:, i], color="C1", alpha=0.25, label="90% band")
         axes.plot(steps, real[:, i], ".-", color="C0", label="real")
         axes.plot(steps, mean[:, i], "--", color="C1", label="predicted")
-        axes.set_title(printable(name), parse_math=False, fontsize=10)
+        axes.set_title(printable(names[i]), parse_math=False, fontsize=10)
     figure.legend(
         *axes.get_legend_handles_labels(), frameon=False, loc="outside upper center", ncols=3
     )

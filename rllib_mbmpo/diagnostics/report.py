@@ -62,7 +62,7 @@ def render(held: Holdings, progress: Progress, env_name: str, source: str) -> st
         ),
     ]
     if held.state.dynamics.findings.fits:
-        shown = min(len(names), figures.MAX_PANELS)
+        shown = min(len(names) - len(held.state.window.exogenous), figures.MAX_PANELS)
         sections += [
             _section(
                 "Predicted against real trajectories",
