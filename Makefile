@@ -2,12 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint ci/constraints.txt
 
-.PHONY: train test test-all test-oldest benchmarks install-check
+.PHONY: train docs tutorials test test-all test-oldest benchmarks install-check
 
 train: .venv/installed
 	$(BIN)/rllib train --run MBMPO -f tuned_examples/pendulum-mbmpo.yaml --local-dir runs
 
-test: .venv/installed-dev
+docs: .venv/installed-dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+
+# Runs the tutorials, and writes their output and plots into docs/.
+tutorials: .venv/installed-dev
+	$(BIN)/python -m ci.pages
+
+test: docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -20,7 +20,8 @@ def table(sections: list[str]) -> str:
     rows = []
     for d in listed:
         default = "automatic" if d.is_automatic else f"`{defaults[d.name]!r}`"
-        rows.append(f"| `{d.name}` | {default} | {d.help} | {d.takes} |\n")
+        takes = d.takes.removesuffix(" or None") if d.default is None else d.takes
+        rows.append(f"| `{d.name}` | {default} | {d.help} | {takes} |\n")
     return "| Setting | Default | Meaning | Takes |\n|---|---|---|---|\n" + "".join(rows)
 
 

@@ -47,12 +47,18 @@ def load_policy(
 
     Args:
         path: A checkpoint, or a run's folder, whose newest checkpoint is taken.
-        fallback: A function of the observation, or a constant action. It acts on a dead reading, on
-            one outside the range seen, and where a limit is about to be crossed.
-        unit: The unit of a fleet to act on. Without, the policy works that out as it runs.
+        fallback: A function of the observation, or a constant action. The fallback acts if a
+            reading is dead or outside the range seen, or if a limit is about to be crossed.
+        unit: The unit of a fleet to act on. With None, the policy identifies the unit as it runs.
         plan: Whether to improve each action by model-predictive control.
-        reward_fn: The run's own, to plan with. It is needed if the stored steps have other rewards.
-        **code: The run's own `dynamics_fn`, `model` and `dynamics_model`, as it was given them.
+        reward_fn: The reward to plan with. Needed if the stored steps have other rewards than the run.
+        **code: The run's own `dynamics_fn`, `model` and `dynamics_model`, if those were your own code.
+
+    Returns:
+        A function from an observation to an action.
+
+    Raises:
+        InputError: The checkpoint is missing or damaged, or needs `code` that was not given.
     """
     if reward_fn is not None and not plan:
         raise InputError("reward_fn serves only to plan. Give plan=True, or leave it out.")
@@ -111,7 +117,10 @@ def load_model(path: PathLike, *, unit: str | None = None, **code: Any) -> Loade
     Args:
         path: A checkpoint, or a run's folder, whose newest checkpoint is taken.
         unit: Which of a fleet's units to predict.
-        **code: As for `load_policy`.
+        **code: The run's `dynamics_fn` and `dynamics_model`, if those were your own code.
+
+    Raises:
+        InputError: The checkpoint is missing or damaged, has no fitted models, or needs `code`.
     """
     held = _fitted(path, code, "load_model")
     dynamics, buffer, name = held.state.dynamics, held.buffer(), held.settings.unit(unit)

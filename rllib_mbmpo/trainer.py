@@ -56,7 +56,10 @@ class Trainer:
         Args:
             env: A Gymnasium id, a dotted path, a class, a function or an env. Without one, give
                 `observation_space` and `action_space`.
-            **settings: Any key of docs/config.md.
+            **settings: Any key of the config reference, docs/config.md.
+
+        Raises:
+            InputError: A setting is unknown or out of range, or the env's spaces are not supported.
         """
         wanted, given = _read({"env": env, **settings})
         options.check_data_source(wanted)
@@ -85,10 +88,13 @@ class Trainer:
         """Continues a run that a `Trainer` or an `MBMPO` saved. Reads no pickle.
 
         Args:
-            folder: A run's folder or its last save, which resume with the journal; or any other
-                checkpoint, which is taken as it is. Nothing is written until the next real step.
+            folder: A checkpoint, or a run's folder. A run's folder or its last checkpoint also
+                brings back the journalled steps. Nothing is written until the next real step.
             env: The env to go on with. Needed to train unless the run named its env in text.
             **changes: Settings to change, and any function that the run was trained with.
+
+        Raises:
+            InputError: The checkpoint is damaged or too new, or does not fit `env` or `changes`.
         """
         checkpoint, resumed = state_to_load(folder, changes.get("journal", STORED))
         stored, changes = checkpoint.options, changes | ({} if env is None else {"env": env})
@@ -151,15 +157,26 @@ class Trainer:
         Args:
             source: A file, a folder, a URI, a DataFrame, a dict as for `initial_data`, or a list.
             obs: The names of the columns that hold the observation, in the space's order.
-            action: And the action.
+            action: The names of the columns that hold the action.
             time: The name of the time column.
             **more: The other options of docs/logged-data.md, such as a fleet's `unit`.
+
+        Raises:
+            InputError: The log cannot be read, is ambiguous, or does not fit the spaces.
         """
         given = {"path": source, "obs": obs, "action": action, "time": time, **more}
         return self._persistence.add_data(given)
 
     def train(self) -> dict[str, Any]:
-        """Collects real episodes, learns from all data, and returns the result of docs/metrics.md."""
+        """Runs one iteration: collects real episodes, fits the ensemble, and updates the policy.
+
+        Returns:
+            A nested dict with the keys of docs/metrics.md.
+
+        Raises:
+            InputError: There is no env, or a loaded run lacks one of its functions.
+            TrainingError: The env keeps failing, or learning diverges. The real steps are kept.
+        """
         self._run.absent.check(options.FLAT)
         return self._iterate(self._training_step)
 
@@ -170,12 +187,15 @@ class Trainer:
     def act(self, obs: Any, explore: bool = True, unit: str | None = None) -> Any:
         """Returns the action to apply, within the action space. Report its outcome with `observe`.
 
-        The plant is taken to run on until `observe` is told of an end, whatever `obs` is.
+        The episode goes on until `observe` gets `terminated` or `truncated`, whatever `obs` is.
 
         Args:
             obs: One observation, in the space's structure and units.
             explore: Whether to act as training does. If not, the meta-policy acts without noise.
             unit: In a fleet, whose observation it is. A new name joins the fleet.
+
+        Raises:
+            InputError: `obs` has a wrong shape or a dead reading, or `max_real_steps` is used up.
         """
         self._run.absent.check(["baseline"] * explore)
         with self._run.exclusive():
@@ -190,16 +210,19 @@ class Trainer:
         applied_action: Any = None,
         unit: str | None = None,
     ) -> None:
-        """Stores what came of the last `act`.
+        """Stores the outcome of the action that `act` last returned.
 
         Args:
             next_obs: The observation after the step.
             reward: The step's reward. With `track` it may be left out.
             terminated: Whether the episode has ended, and nothing follows.
             truncated: Whether it was cut off, say by a time limit.
-            applied_action: What the plant really got, if not what `act` returned. NaN stands for
-                what was asked.
-            unit: As for `act`.
+            applied_action: The action that the plant really got, if it differs from the one that
+                `act` returned. An entry that is NaN keeps the returned value.
+            unit: In a fleet, whose step it is.
+
+        Raises:
+            InputError: No `act` came before, or a value cannot be used. Nothing is stored then.
         """
         with self._run.exclusive():
             outcome = (next_obs, reward, terminated, truncated, applied_action)
@@ -212,11 +235,18 @@ class Trainer:
     def learn(self, wait: Literal[False]) -> Future[dict[str, Any]]: ...
 
     def learn(self, wait: bool = True) -> dict[str, Any] | Future[dict[str, Any]]:
-        """Like `train`, on the steps stored so far. An open episode stays open.
+        """Fits the ensemble and updates the policy on the stored steps. Takes no real step.
 
         Args:
             wait: If False, another process learns while `act` and `observe` go on, and the new policy
                 takes over when it is ready. A `Future` of the result is returned at once.
+
+        Returns:
+            A result like that of `train`.
+
+        Raises:
+            InputError: There are no stored steps yet.
+            TrainingError: Learning diverges. The former policy stays.
         """
         run = self._run
         run.absent.check([*FUNCTIONS, *ENV_KEYS * run.absent.uses_env_methods])
@@ -228,7 +258,11 @@ class Trainer:
             return nested(self._run.iterate(training_step, self._evaluate))
 
     def evaluate(self) -> dict[str, Any]:
-        """Runs the deterministic meta-policy in the env. The steps count against the cap."""
+        """Runs the policy without noise in the env. The steps count against `max_real_steps`.
+
+        Returns:
+            The episodes' statistics, such as `["env_runners"]["episode_return_mean"]`.
+        """
         with self._persistence.rescuing():
             return self._evaluate()
 
@@ -239,7 +273,7 @@ class Trainer:
     def save(self, folder: PathLike) -> str:
         """Writes a checkpoint into `folder`, a path or a URI, and returns where it is.
 
-        If that holds another run, it is kept in a folder beside it.
+        If `folder` holds a checkpoint of another run, that is first copied to `NAME.former-TIME`.
         """
         return self._persistence.save(folder)
 

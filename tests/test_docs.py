@@ -1,39 +1,26 @@
 """Runs the manual's code, each page from top to bottom in a folder of its own."""
 
-import os
 import re
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from ci import config_tables
+from ci import config_tables, pages
 from rllib_mbmpo.cli.experiments import read_experiments
 from rllib_mbmpo.cli.planning import plan
 from rllib_mbmpo.config.options import FLAT, NESTED
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```(python|sh|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-# What the policy that a page trains and then runs must reach: on Pendulum, CartPole and Pendulum.
-LEAST_RETURN = {"README": -200, "deployment": 195, "logged-data": -300}
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+YAML = re.compile(r"^```yaml\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# What the policy that a page trains and then runs must reach.
+LEAST_RETURN = {"README": -200, "deployment": 195, "logged-data": -300, "rllib-and-tune": -400}
 LONG_PAGES = ("clusters", "command-line", "logged-data")
-
-
-def shell(command):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = os.environ | {"PATH": path, "RAY_ADDRESS": "local"}
-    done = subprocess.run(command, shell=True, capture_output=True, text=True, env=environment)
-    assert done.returncode == 0, f"{command}\n{done.stderr}"
-    return done.stdout
 
 
 @pytest.fixture
 def checkout(tmp_path, monkeypatch):
-    for folder in ("examples", "tuned_examples"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
+    pages.copy_examples(tmp_path)
     monkeypatch.chdir(tmp_path)
 
 
@@ -43,21 +30,18 @@ def checkout(tmp_path, monkeypatch):
     [
         pytest.param(page, id=page.stem, marks=[pytest.mark.thorough] * (page.stem in LONG_PAGES))
         for page in PAGES
-        if BLOCK.search(page.read_text())
+        if pages.BLOCK.search(page.read_text())
     ],
 )
 def test_the_code_of_a_page_runs(page, checkout, ray_cluster):
-    names, printed = {}, ""
-    for language, code in BLOCK.findall(page.read_text()):
-        if language == "python":
-            exec(code, names)
-        elif language == "yaml":
-            Path("block.yaml").write_text(code)
-            assert plan(*read_experiments(Path("block.yaml")), resume=False)
-        else:
-            for line in code.splitlines():
-                if line.startswith(("rllib ", "python examples/")):
-                    printed += shell(line)
+    printed = "".join(pages.run(page.read_text()))
+    for experiment in YAML.findall(page.read_text()):
+        Path("block.yaml").write_text(experiment)
+        assert plan(*read_experiments(Path("block.yaml")), resume=False)
+    for plot in re.findall(r"images/(.*\.png)", page.read_text()) * (
+        page.parent.name == "tutorials"
+    ):
+        assert Path(plot).exists()
     scores = re.findall(r"(?:Real return:|Mean return) (-?[\d.]+)", printed)
     assert len(scores) == (page.stem in LEAST_RETURN)
     assert all(float(score) > LEAST_RETURN[page.stem] for score in scores)
@@ -65,7 +49,9 @@ def test_the_code_of_a_page_runs(page, checkout, ray_cluster):
 
 @pytest.mark.slow
 def test_the_own_env_example_learns_to_open_the_valve(checkout):
-    assert float(re.search(r"for 1.5 m: \[(.*)\]", shell("python examples/own_env.py"))[1]) > 90
+    assert (
+        float(re.search(r"for 1.5 m: \[(.*)\]", pages.shell("python examples/own_env.py"))[1]) > 90
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.stem)

@@ -19,9 +19,9 @@ class PolicySteps(NamedTuple):
     """N imagined steps of each of T tasks. All tensors are [T, N].
 
     Attributes:
-        ratio: Each action's probability under the adapted policy, over that when it was sampled.
-        advantages: Standardised within each task.
-        clip_param: The setting.
+        ratio: Each action's probability under the adapted policy, divided by that when sampled.
+        advantages: Each action's advantage, standardised within its task.
+        clip_param: How far PPO lets `ratio` move from 1.
     """
 
     ratio: Tensor

@@ -60,7 +60,7 @@ class Shapes:
         """Returns those of a new run. A wider observation gets wider and deeper members."""
         hiddens = settings.dynamics.fcnet_hiddens
         if hiddens is None:
-            hiddens = (8 * round(9 + entries**0.5 / 2),) * min(2 + entries // 3, 6)
+            hiddens = (8 * round(max(entries, 100) ** 0.5),) * min(2 + entries // 3, 5)
         return cls(hiddens, settings.history_length or 1, settings.environment.angles or {})
 
     def applied_to(self, settings: Settings) -> Settings:

@@ -54,68 +54,89 @@ class EnvSettings:
     """The env, and what is known about it."""
 
     env: Annotated[Any, described("an id, a path, a class, a function or an env")] = setting(
-        None, "see [your own env](your-env.md#naming-the-env)", "environment"
+        None, "The env to learn. See [how to name one](your-env.md#naming-the-env).", "environment"
     )
-    env_config: Options = setting({}, "its arguments", "environment")
+    env_config: Options = setting({}, "Arguments for the env's constructor.", "environment")
     horizon: Count | None = setting(
-        None, "the most steps of an episode; by default the env's own limit", "environment"
+        None, "The most steps of an episode. By default, the env's own time limit.", "environment"
     )
     reward_fn: Function | None = setting(
-        None, "of `(obs, action, next_obs)`; by default the env's method, or learned", "environment"
+        None,
+        "`reward = reward_fn(obs, action, next_obs)`. By default, the env's `reward` method is used, or"
+        " else the reward is learned.",
+        "environment",
     )
     termination_fn: Function | None = setting(
-        None, "of `(next_obs)`; by default the env's method, or learned", "environment"
+        None,
+        "`terminated = termination_fn(next_obs)`. By default, the env's `termination` method is used, "
+        "or else termination is learned.",
+        "environment",
     )
     dynamics_fn: Function | None = setting(
-        None, "[the physics that you know](own-parts.md#known-physics), in torch", "environment"
+        None,
+        "[Known physics](own-parts.md#known-physics), written in torch. The ensemble learns what it "
+        "gets wrong.",
+        "environment",
     )
     units: Units | None = setting(
-        None, "[a fleet](fleets.md): what each plant adds to `env_config`", "environment"
+        None,
+        "The plants of [a fleet](fleets.md), each with what it adds to `env_config`.",
+        "environment",
     )
     observation_space: Space = setting(
-        None, "in place of an env, for [your own loop](own-loop.md) or a log", "environment"
+        None,
+        "The observation space, if there is no env: in [your own loop](own-loop.md), or with a log.",
+        "environment",
     )
-    action_space: Space = setting(None, "likewise", "environment")
+    action_space: Space = setting(None, "The action space, if there is no env.", "environment")
     obs_names: Names | None = setting(
-        None, "a [name](your-env.md#names) for each flat entry of the observation", "environment"
+        None,
+        "A [name](your-env.md#names) for each entry of the flattened observation.",
+        "environment",
     )
-    action_names: Names | None = setting(None, "and of the action", "environment")
+    action_names: Names | None = setting(
+        None, "A name for each entry of the flattened action.", "environment"
+    )
     angles: Periods | None = automatic(
-        "the period of each [angle](your-env.md#angles) among the entries, or `{}` for none",
+        "The period of each [angular entry](your-env.md#angles), such as `{'heading': 360}`. `{}` means"
+        " that there is none.",
         "environment",
         shape=True,
     )
     mask_actions: Flag = setting(
         True,
-        "whether an observation's `action_mask` [is obeyed](your-env.md#spaces)",
+        "Whether the policy obeys an [`action_mask`](your-env.md#spaces) in the observation.",
         "environment",
         shape=True,
     )
     track: Targets | None = setting(
         None,
-        "[set points](real-plant.md#set-points) to hold with no offset",
+        "The entries to hold at [set points](real-plant.md#set-points).",
         "environment",
         shape=True,
     )
     limits: Limits | None = setting(
-        None, "[bounds](real-plant.md#limits) that observed entries must keep", "environment"
+        None, "The [limits](real-plant.md#limits) that observed entries must keep.", "environment"
     )
     valid: Limits | None = setting(
         None,
-        "outside these bounds, a reading is [dead](real-plant.md#dead-readings)",
+        "Each sensor's valid range. A reading outside it is [dead](real-plant.md#dead-readings).",
         "environment",
     )
     max_action_change: Moves | None = setting(
         None,
-        "the largest [move](real-plant.md#moves) per step, in the action's units",
+        "The largest [change of the action](real-plant.md#moves) per step, in the action's units.",
         "environment",
     )
     exogenous: Entries | None = setting(
-        None, "entries that [no action influences](real-plant.md#outside-influences)", "environment"
+        None,
+        "Observed entries that [no action influences](real-plant.md#outside-influences), such as the "
+        "weather.",
+        "environment",
     )
     baseline: Function | None = setting(
         None,
-        "[the controller in service](real-plant.md#the-baseline): `action = baseline(obs)`",
+        "[The controller now in service](real-plant.md#the-baseline): `action = baseline(obs)`.",
         "environment",
     )
 
@@ -125,42 +146,56 @@ class DynamicsSettings:
     """The `dynamics_model` dict: the ensemble and its fit."""
 
     ensemble_size: Annotated[int, Field(ge=1, le=256), NUMERIC] = setting(
-        4, "members; with 1 there is no disagreement to use", shape=True
+        4,
+        "The number of dynamics models, or *members*. With 1 there is no disagreement between them to "
+        "use.",
+        shape=True,
     )
-    custom_model: CustomModel = setting(None, "[a member of your own](own-parts.md#networks)")
-    fcnet_hiddens: Widths = automatic("layer widths", shape=True)
-    fcnet_activation: Activation = setting("silu", "between the layers", shape=True)
-    lr: Positive = automatic("AdamW's peak rate, which decays within each fit")
+    custom_model: CustomModel = setting(
+        None, "[Your own network](own-parts.md#networks) for each member."
+    )
+    fcnet_hiddens: Widths = automatic("The widths of a member's hidden layers.", shape=True)
+    fcnet_activation: Activation = setting("silu", "A member's activation function.", shape=True)
+    lr: Positive = automatic("The peak learning rate, which decays within each fit.")
     batch_size: Annotated[int, Field(ge=1, le=65_536), NUMERIC] = setting(
-        224, "per member and step"
+        224, "Real steps in each member's minibatch."
     )
-    train_steps: Count = setting(160, "gradient steps per fit")
-    train_epochs: Count = setting(500, "fewer steps are taken if they would pass this many epochs")
+    train_steps: Count = setting(160, "Gradient steps in each fit.")
+    train_epochs: Count = setting(
+        500, "The most epochs of a fit. On little data, this cuts `train_steps` short."
+    )
     valid_split_ratio: Annotated[float, Field(ge=0, le=0.5), NUMERIC] = setting(
-        0.1, "share of real steps that is never trained on"
+        0.1, "The share of real steps that is held out for validation, and never trained on."
     )
-    weight_decay: NotNegative = setting(0.3, "AdamW's")
 
 
 @dataclass(frozen=True)
 class NetworkSettings:
     """The `model` dict: the shape of the policy and the critic."""
 
-    custom_model: CustomModel = setting(None, "[a network of your own](own-parts.md#networks)")
-    fcnet_hiddens: Widths = setting((112, 112), "layer widths", shape=True)
-    fcnet_activation: Activation = setting("relu", "between the layers", shape=True)
+    custom_model: CustomModel = setting(
+        None, "[Your own network](own-parts.md#networks) for the policy and the critic."
+    )
+    fcnet_hiddens: Widths = setting((112, 112), "The widths of the hidden layers.", shape=True)
+    fcnet_activation: Activation = setting("relu", "The activation function.", shape=True)
     use_lstm: Flag = setting(
-        False, "an [LSTM over the history window](your-env.md#hidden-state-and-delays)", shape=True
+        False,
+        "Whether an LSTM reads [the history of observations](your-env.md#hidden-state-and-delays).",
+        shape=True,
     )
     lstm_cell_size: Annotated[int, Field(ge=1, le=4_096), NUMERIC] = setting(
-        32, "its width", shape=True
+        32, "The size of the LSTM's state.", shape=True
     )
     max_seq_len: Annotated[int, Field(ge=2, le=256), NUMERIC] = setting(
-        4, "the window's length, unless `history_length` is larger", shape=True
+        4, "The steps that the LSTM reads, unless `history_length` is larger.", shape=True
     )
-    lstm_use_prev_action: Flag = setting(False, "whether it sees the actions", shape=True)
+    lstm_use_prev_action: Flag = setting(
+        False, "Whether the LSTM reads the past actions too.", shape=True
+    )
     lstm_use_prev_reward: Flag = setting(
-        False, "and the rewards; `lstm_use_prev_action_reward` sets both", shape=True
+        False,
+        "Whether the LSTM reads the past rewards too. `lstm_use_prev_action_reward` sets both.",
+        shape=True,
     )
 
 
@@ -168,49 +203,70 @@ class NetworkSettings:
 class MetaSettings:
     """How rollouts are imagined and the policy learns from them."""
 
-    num_maml_steps: Count = setting(34, "meta-steps after each fit")
+    num_maml_steps: Count = setting(
+        34, "Meta-steps after each fit. Each imagines new rollouts, and updates the policy on them."
+    )
     inner_adaptation_steps: Annotated[int, Field(ge=0, le=32), NUMERIC] = setting(
-        1, "gradient steps per task; 0 is plain PPO in the ensemble"
+        1, "Inner gradient steps that adapt the policy to a task. 0 is plain PPO in the ensemble."
     )
     inner_parameters: Literal["context", "all"] = setting(
-        "context", "what they move: the first layer's bias, or every weight as in the paper"
+        "context",
+        "What the inner step changes: the first layer's bias (`context`), or every weight, as in the "
+        "paper.",
     )
-    inner_lr: NotNegative = setting(0.5, "their size; a step longer than 1 is shortened")
+    inner_lr: NotNegative = setting(
+        0.5, "The inner step's learning rate. The step's norm is clipped at 1."
+    )
     rollout_length: Annotated[int, Field(ge=1, le=10_000), NUMERIC] = automatic(
-        "imagined steps from each start, at most"
+        "The most steps of an imagined rollout."
     )
-    rollouts_per_task: Count = automatic("rollouts per meta-step, rounded up to a multiple of 4")
-    reset_start_share: Share = setting(0.05, "share of them that start where a real episode did")
-    maml_optimizer_steps: Count = setting(4, "PPO steps per meta-step, each on a quarter of it")
+    rollouts_per_task: Count = automatic(
+        "Imagined rollouts for each task and meta-step, rounded up to a multiple of 4."
+    )
+    reset_start_share: Share = setting(
+        0.05, "The share of imagined rollouts that start from a real episode's first state."
+    )
+    maml_optimizer_steps: Count = setting(
+        4, "PPO steps in each meta-step. Each uses a quarter of the rollouts."
+    )
     lr: Positive = setting(
         3e-3,
-        "Adam's rate for the meta-policy, which falls to 0 over the second half of each iteration",
+        "The meta-policy's learning rate. It falls to 0 over the second half of each iteration.",
     )
     average_over: CountOrZero = setting(
         100,
-        "meta-steps over which the policy that you get is [a running "
-        "mean](algorithm.md#the-policy-that-you-get)",
+        "The deployed policy is [a running mean](algorithm.md#the-policy-that-you-get) of the weights "
+        "over this many meta-steps.",
     )
-    critic_lr: Positive = setting(6e-3, "the critic's constant rate")
-    gamma: Share = automatic("the discount")
-    lambda_: Share = setting(0.92, "of the advantage estimate")
-    use_gae: Flag = setting(True, "`False` means `lambda_=1`")
-    clip_param: Positive = setting(0.3, "PPO's clipping")
+    critic_lr: Positive = setting(6e-3, "The critic's learning rate.")
+    gamma: Share = automatic("The discount factor.")
+    lambda_: Share = setting(0.92, "The lambda of generalised advantage estimation (GAE).")
+    use_gae: Flag = setting(True, "`False` is the same as `lambda_=1`.")
+    clip_param: Positive = setting(0.3, "PPO clips the probability ratio to 1 ± this value.")
     entropy_coeff: NotNegative = setting(
-        0.1, "bonus per action entry, beside advantages of standard deviation 1"
+        0.1,
+        "The weight of the entropy bonus for each action entry. Advantages have a standard deviation of"
+        " 1.",
     )
     optimism: NotNegative = automatic(
-        "weight of the [bonus](algorithm.md#disagreement) for steps on which the members disagree"
+        "The weight of [the exploration bonus](algorithm.md#disagreement) for steps on which the "
+        "members disagree."
     )
     max_log_std: Annotated[float, Field(ge=-10, le=2), NUMERIC] = automatic(
-        "ceiling of the policy's noise, on a scale where the action's bounds are -1 and 1"
+        "The largest log standard deviation of the policy's noise, with actions scaled to [-1, 1]."
     )
-    grad_clip: Positive | None = setting(1.0, "largest norm of the meta-gradient")
+    grad_clip: Positive | None = setting(1.0, "The largest norm of the meta-gradient.")
     lr_schedule: RateSchedule | None = setting(
-        None, "in place of `lr`, by stored steps: linear between the points, level outside them"
+        None,
+        "Replaces `lr` with a schedule over the stored real steps: linear between its points, and "
+        "constant outside them.",
     )
-    gamma_schedule: ShareSchedule | None = setting(None, "the same for `gamma`")
-    entropy_coeff_schedule: WeightSchedule | None = setting(None, "and for `entropy_coeff`")
+    gamma_schedule: ShareSchedule | None = setting(
+        None, "Replaces `gamma` with a schedule, like `lr_schedule`."
+    )
+    entropy_coeff_schedule: WeightSchedule | None = setting(
+        None, "Replaces `entropy_coeff` with a schedule, like `lr_schedule`."
+    )
 
     def at(self, steps: int) -> "MetaSettings":
         """Returns the values that hold once there are `steps` stored steps."""
@@ -225,26 +281,37 @@ class MetaSettings:
 class ClusterSettings:
     """What only `MBMPO` uses, since it concerns Ray."""
 
-    num_env_runners: CountOrZero = setting(0, "remote runners", "env_runners")
+    num_env_runners: CountOrZero = setting(
+        0,
+        "Ray actors that step copies of the env. With 0, the main process steps it.",
+        "env_runners",
+    )
     num_cpus_per_env_runner: NotNegative = setting(
         1,
-        "reserved for each, like `num_gpus_per_env_runner` and `custom_resources_per_env_runner`",
+        "CPUs reserved for each runner. `num_gpus_per_env_runner` and `custom_resources_per_env_runner`"
+        " work too.",
         "env_runners",
     )
     evaluation_num_env_runners: CountOrZero = setting(
-        0, "runners of its own; by default it shares the training envs", "evaluation"
+        0,
+        "Runners for evaluation alone. With 0, evaluation shares the training envs.",
+        "evaluation",
     )
     num_learners: CountOrZero = setting(
-        0, "[remote learners](clusters.md#learners), of one CPU each", "learners"
+        0,
+        "[Ray actors that share out the ensemble's fit](clusters.md#learners), with one CPU each.",
+        "learners",
     )
     shrink_to_cluster: Flag = setting(
-        True, "whether a request that is too large is reduced", "resources"
+        True,
+        "Whether to start fewer runners and learners if the cluster is too small for all of them.",
+        "resources",
     )
     restart_failed_env_runners: Flag = setting(
-        True, "whether Ray restarts a lost runner", "fault_tolerance"
+        True, "Whether Ray restarts a lost runner.", "fault_tolerance"
     )
     env_runner_health_probe_timeout_s: Annotated[float, Field(ge=0), NUMERIC] | None = setting(
-        10.0, "how long a silent runner is waited for before it counts as lost", "fault_tolerance"
+        10.0, "Seconds after which a runner that does not answer counts as lost.", "fault_tolerance"
     )
 
 
@@ -253,77 +320,95 @@ class Settings:
     """All settings. The user gives a group that has a `key` as a dict, and the others flat."""
 
     effort: Annotated[float, Field(gt=0, le=1_000), NUMERIC] = setting(
-        1.0, "multiplies the [computing per real step](algorithm.md#effort)"
+        1.0, "Multiplies [the computing per real step](algorithm.md#effort)."
     )
-    train_batch_size: Count = setting(200, "real steps per iteration, rounded up to whole episodes")
+    train_batch_size: Count = setting(
+        200, "Real steps in each iteration, rounded up to whole episodes."
+    )
     learn_every: CountOrZero = automatic(
-        "real steps between [updates inside an episode](algorithm.md#learning-inside-an-episode), "
-        "or 0 for a plant that cannot wait"
+        "Real steps between [updates inside an episode](algorithm.md#learning-inside-an-episode). Use 0"
+        " for a plant that cannot pause."
     )
     max_real_steps: CountOrZero | None = setting(
-        None, "a [hard cap](clusters.md#the-cap-on-real-steps), evaluation included"
+        None, "A [hard cap](clusters.md#the-cap-on-real-steps) on real steps, evaluation included."
     )
     initial_data: Annotated[Any, described("a path, a DataFrame, a dict, a list or None")] = (
-        setting(None, "[logs](logged-data.md) to start from, or to add to a restored run")
+        setting(None, "[Logs](logged-data.md) to start from, or to add to a restored run.")
     )
     journal: Annotated[Location | Literal[False], described("a path or False")] | None = setting(
         None,
-        "a folder that keeps [each real step as it is taken](clusters.md#no-real-step-is-lost); by "
-        "default one in the trial's folder or in the last checkpoint. `False` keeps none.",
+        "The folder in which [each real step is saved as it is "
+        "taken](clusters.md#no-real-step-is-lost). By default, one in the trial's folder or in the last"
+        " checkpoint. `False` keeps no journal.",
     )
     policy_loss: Function | None = setting(
-        None, "in place of PPO's clipped [loss](own-parts.md#losses) in the outer step"
+        None, "[Your own loss](own-parts.md#losses) for the outer step, in place of PPO's."
     )
     model_loss: Function | None = setting(
-        None, "in place of [the loss](own-parts.md#losses) that the members are fitted to"
+        None, "[Your own loss](own-parts.md#losses) for the ensemble's fit."
     )
     action_change_cost: NotNegative = setting(
-        0.0, "reward given up per unit of [move](real-plant.md#moves)"
+        0.0, "The reward given up for each unit by which [the action changes](real-plant.md#moves)."
     )
     excitation: Annotated[float, Field(ge=0, le=0.5), NUMERIC] | None = setting(
         None,
-        "the size of [test moves](real-plant.md#test-moves) in place of broad noise, as a share of "
-        "each action's range; with a `baseline` it is 0.02 by default",
+        "Explores with [test moves](real-plant.md#test-moves) of this share of each action's range, in "
+        "place of the policy's noise. With a `baseline`, the default is 0.02.",
     )
     history_length: Annotated[int, Field(ge=1, le=256), NUMERIC] = automatic(
-        "[observations](your-env.md#hidden-state-and-delays) that the ensemble and the policy see",
+        "How many [recent observations](your-env.md#hidden-state-and-delays) the ensemble and the "
+        "policy see.",
         shape=True,
     )
     num_tasks: Annotated[int, Field(ge=1, le=100_000), NUMERIC] | None = setting(
-        None, "tasks per meta-step; by default one per member, or per unit up to 8"
+        None,
+        "MAML tasks in each meta-step. By default, one for each member, or for each unit of a fleet up "
+        "to 8.",
     )
     evaluation_interval: CountOrZero | None = setting(
-        None, "iterations between evaluations; `evaluate()` runs one by hand", "evaluation"
+        None, "Iterations between evaluations. With None, only `evaluate()` runs one.", "evaluation"
     )
-    evaluation_duration: Count = setting(10, "episodes", "evaluation")
+    evaluation_duration: Count = setting(10, "Episodes in each evaluation.", "evaluation")
     evaluation_config: Options | None = setting(
-        None, f"may set {', '.join(f'`{key}`' for key in EVALUATION_KEYS)}", "evaluation"
+        None,
+        f"What differs in evaluation: any of {', '.join(f'`{key}`' for key in EVALUATION_KEYS)}.",
+        "evaluation",
     )
     sample_timeout_s: Positive | None = setting(
-        DEFAULT_TIMEOUT_S, "the longest that one `reset()` or `step()` may take", "env_runners"
+        DEFAULT_TIMEOUT_S,
+        "The most seconds that one `reset()` or `step()` may take.",
+        "env_runners",
     )
     num_cpus_for_main_process: NotNegative = setting(
         1,
-        "what Tune reserves, and the number of [torch's threads](clusters.md#cores)",
+        "CPUs that Tune reserves for learning, and the number of [torch's threads](clusters.md#cores).",
         "resources",
     )
     num_gpus: NotNegative = setting(
         0,
-        "1 puts fit, imagination and update on the GPU. **The CUDA path is untested.**",
+        "With 1, the fit, the rollouts and the updates run on a GPU. **The CUDA path is untested.**",
         "resources",
     )
+    torch_compile_learner: Flag | None = setting(
+        None,
+        "Whether the ensemble's fit [is compiled](clusters.md#compiling). With None, it is once the run"
+        " is long enough to repay that.",
+        "framework",
+    )
     restart_failed_sub_environments: Flag = setting(
-        False, "whether an env that raises is replaced", "fault_tolerance"
+        False,
+        "Whether an env that raises an exception is replaced by a new one.",
+        "fault_tolerance",
     )
     num_consecutive_env_runner_failures_tolerance: Count = setting(
-        5, "failures in a row that stop training", "fault_tolerance"
+        5, "Training stops after this many failures in a row.", "fault_tolerance"
     )
     metrics_num_episodes_for_smoothing: Count = setting(
-        5, "episodes that the training return averages", "reporting"
+        5, "The training return is the mean of this many recent episodes.", "reporting"
     )
     seed: Annotated[int, Field(ge=0, le=2**32 - 1), NUMERIC] | None = setting(
         None,
-        "makes a run repeatable; without it one is drawn, and kept in the checkpoint",
+        "Makes a run repeatable. Without a seed, one is drawn and kept in the checkpoint.",
         "debugging",
     )
 

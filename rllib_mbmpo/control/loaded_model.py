@@ -94,7 +94,7 @@ def _row(space: FlatSpace, value: Any) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Band:
-    """What follows each action. Each field is a batch of H observations, or N such batches.
+    """A forecast. Each field holds the H observations after H actions, or N such batches.
 
     Attributes:
         mean: The expected observation; of a category, the likeliest class.
@@ -111,8 +111,8 @@ class LoadedModel:
     """Predicts with calibrated bands, and stands in for the plant.
 
     Attributes:
-        observation_space: What it takes and predicts.
-        action_space: What its actions lie in.
+        observation_space: The space of the observations that the model takes and predicts.
+        action_space: The space of the actions that it takes.
     """
 
     def __init__(
@@ -146,6 +146,9 @@ class LoadedModel:
             exogenous: A forecast of the exogenous entries after each action: an array [H, X] in the
                 order of the observation, or a dict or DataFrame of H values by name. For a batch it
                 may have the axis N in front. Entries without a forecast keep their value.
+
+        Raises:
+            InputError: A shape is wrong, a value is NaN, or there are over 10,000 actions.
         """
         if isinstance(level, bool) or not isinstance(level, Real) or not 0 < level < 1:
             raise InputError(f"level must be a number between 0 and 1, but is {level!r}.")
@@ -235,6 +238,9 @@ class LoadedModel:
         Args:
             obs: One observation.
             action: The action that is held there.
+
+        Raises:
+            InputError: The observation or the action has only categories.
         """
         from scipy.signal import StateSpace
 

@@ -19,11 +19,11 @@ class LoadedPolicy:
     """The deterministic meta-policy of a checkpoint.
 
     Attributes:
-        observation_space: What it takes.
-        action_space: What its actions lie in.
-        status: "ok" if the policy chose the last action; or why the fallback did, with the entries.
-        controller: What acts on the flat form of those spaces.
-        memory: The controller's, [N, M]. None starts an episode.
+        observation_space: The space of the observations that the policy takes.
+        action_space: The space that its actions lie in.
+        status: "ok" if the policy chose the last action. Otherwise, why the fallback did.
+        controller: The policy as a torch module on flattened observations.
+        memory: The controller's state for N envs, [N, M]. It is None at an episode's start.
     """
 
     def __init__(self, controller: Controller, obs: FlatSpace, action: FlatSpace) -> None:
@@ -43,8 +43,11 @@ class LoadedPolicy:
         Args:
             obs: As the env gives it, or with a batch axis in front of each array.
             prev_reward: The last step's reward, if trained with `lstm_use_prev_reward`.
-            applied_action: What the plant really got last, if not what was last returned. NaN
-                stands for that too.
+            applied_action: The action that the plant really got last, if it differs from the one
+                returned. An entry that is NaN keeps the returned value.
+
+        Raises:
+            InputError: `obs` has a wrong shape, or a dead reading and there is no fallback.
         """
         actions, memory = self.controller(*self._inputs(obs, applied_action, prev_reward))
         self.memory, is_batch = memory.numpy(), self.obs.batch_size(obs) is not None

@@ -48,7 +48,7 @@ class EnvReport:
         warnings: What training works around.
         errors: What would stop training.
         logs: Each log's steps, as they were understood.
-        names: Of the entries of the observation, and then of the action.
+        names: The names of the observation's entries, and then of the action's.
     """
 
     facts: dict[str, str] = field(default_factory=dict)
@@ -88,17 +88,20 @@ def check_env(
     """Builds the env as training would, takes random steps, and reports. Starts no Ray.
 
     Args:
-        env: As for `MBMPOConfig.environment`, like the next seven.
+        env: A Gymnasium id, a dotted path, a class, a function or an env.
         env_config: The env's arguments.
         horizon: The most steps of an episode.
         reward_fn: A batched reward function.
         termination_fn: A batched termination function.
         obs_names: A name for each flat entry of the observation.
-        action_names: And of the action.
+        action_names: A name for each flat entry of the action.
         valid: The range outside which each entry's reading is dead.
         data: Logs, as for `initial_data`. The report says how each is understood.
         steps: The real steps to take. With 0 the env is only inspected.
         verbose: Whether to print the report as well.
+
+    Returns:
+        The findings. A fault in the env or the data is listed in `errors`, and not raised.
     """
     report = EnvReport()
     try:
@@ -169,7 +172,9 @@ def _read_logs(simulator: Simulator, window: Window, data: Any, report: EnvRepor
     from rllib_mbmpo.logs.table import Expected, agreed_units
 
     def no_reward(obs: np.ndarray, *_: np.ndarray) -> np.ndarray:
-        report.warnings.append("The log has no reward column, so training needs a reward_fn.")
+        report.warnings.append(
+            "The log has no reward column, so training needs a reward_fn, or track."
+        )
         return np.zeros(len(obs))
 
     reward = simulator.reward.on_rows if simulator.reward else no_reward

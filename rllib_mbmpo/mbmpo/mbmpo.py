@@ -422,6 +422,9 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
             path: A checkpoint, a run's folder, or whatever `save()` returned.
             filesystem: The pyarrow filesystem that `path` is on, if not the local one.
             config: Replaces the saved config; or, as a dict, changes some of its settings.
+
+        Raises:
+            InputError: The checkpoint is damaged or too new, or does not fit `config`.
         """
         is_off = isinstance(config, dict) and config.get("journal") is False
         with rllib_files.opened(path, filesystem, not is_off and STORED) as (folder, resumed):

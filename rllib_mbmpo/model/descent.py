@@ -15,9 +15,10 @@ from rllib_mbmpo.data.columns import num_features
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.loss import ModelLoss
+from rllib_mbmpo.nets.compiling import compiled
 from rllib_mbmpo.nets.optimisers import Adam, Learned, minimise
 
-CODE_LR, CODE_DECAY = 0.06, 0.05
+WEIGHT_DECAY, CODE_LR, CODE_DECAY = 0.3, 0.06, 0.05
 
 
 class TrainingSet(NamedTuple):
@@ -35,21 +36,25 @@ class TrainingSet(NamedTuple):
     regimes: Tensor
     unfinished: Tensor | None
 
-    def outputs(
-        self, ensemble: Ensemble, weights: Tensor, picks: Tensor, codes: Tensor | None
-    ) -> Tensor:
-        """Runs each of K members on its own `picks` [K, B]."""
-        inputs, window = torch.embedding(self.inputs, picks), ensemble.window
+    def batch(self, picks: Tensor) -> TrainingSet:
+        """Returns each of K members' own `picks` [K, B], with those two axes in place of N."""
+        inputs, targets = (torch.embedding(rows, picks) for rows in (self.inputs, self.targets))
+        unfinished = None if self.unfinished is None else self.unfinished[picks]
+        return TrainingSet(inputs, targets, self.regimes[picks], unfinished)
+
+    def outputs(self, ensemble: Ensemble, weights: Tensor, codes: Tensor | None) -> Tensor:
+        """Runs each member on its part of this `batch`."""
+        inputs, window = self.inputs, ensemble.window
         if codes is not None:
             first = num_features(window.columns[: window.history_width])
-            own = codes[self.regimes[picks]]
+            own = codes[self.regimes]
             inputs = inputs.slice_scatter(own, dim=-1, start=first, end=first + window.code_size)
         outputs = ensemble.raw_outputs(ensemble.network.unpack(weights), inputs)
         if self.unfinished is None:
             return outputs
         is_dynamics = torch.ones_like(outputs[0, 0], dtype=torch.bool)
         is_dynamics[[ensemble.num_quantities, -1]] = False
-        return torch.where(self.unfinished[picks, None] & is_dynamics, outputs.detach(), outputs)
+        return torch.where(self.unfinished[..., None] & is_dynamics, outputs.detach(), outputs)
 
 
 class Fitted(NamedTuple):
@@ -84,7 +89,7 @@ class FitJob:
         picks: Each member's batch for each step, [K, steps, B].
         loss: Scores each step.
         lr: The peak rate.
-        decay: AdamW's weight decay.
+        is_compiled: Whether the loss and its gradient run under `torch.compile`.
         codes: A fleet's codes, [U, C], which are learned too.
     """
 
@@ -95,7 +100,7 @@ class FitJob:
     picks: Tensor
     loss: ModelLoss
     lr: float
-    decay: float
+    is_compiled: bool
     codes: Tensor | None = None
 
     def run(self) -> Fitted:
@@ -104,16 +109,17 @@ class FitJob:
         codes = None if self.codes is None else self.codes.detach().requires_grad_()
         can_terminate = bool(ensemble.can_terminate)
 
-        def batch_loss(picks: Tensor) -> Tensor:
-            outputs = self.data.outputs(ensemble, weights, picks, codes)
-            targets = torch.embedding(self.data.targets, picks)
-            losses = self.loss(*ensemble.for_loss(outputs, targets, can_terminate))
-            check_losses("model_loss", losses, picks.shape)
+        def batch_loss(batch: TrainingSet) -> Tensor:
+            outputs = batch.outputs(ensemble, weights, codes)
+            losses = self.loss(*ensemble.for_loss(outputs, batch.targets, can_terminate))
+            check_losses("model_loss", losses, outputs.shape[:2])
             return losses.mean(1).sum()
 
-        learned = [Learned(weights, self.optimiser, self.lr, self.decay)]
+        step_loss = compiled(batch_loss) if self.is_compiled else batch_loss
+        learned = [Learned(weights, self.optimiser, self.lr, WEIGHT_DECAY)]
         learned += [] if codes is None else [Learned(codes, Adam(codes), CODE_LR, CODE_DECAY)]
-        loss = minimise(batch_loss, self.picks.unbind(1), *learned)
+        batches = self.picks.unbind(1)
+        loss = minimise(lambda picks: step_loss(self.data.batch(picks)), batches, *learned)
         return Fitted(weights.detach(), self.optimiser, loss)
 
     def run_on(self, learners: Learners | None) -> Tensor:

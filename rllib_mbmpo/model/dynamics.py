@@ -50,8 +50,8 @@ class Findings:
         outliers: The rows with a dead reading.
         alarms_seen: The drift alarms that have been acted on.
         stale_rows: The first rows, if they are of a plant that has changed since.
-        searched_rows: The stored steps when a history was last looked for.
-        order: The length that an ARX model called for then.
+        searched_rows: The next search for a history waits until the data has outgrown these.
+        order: The length that an ARX model called for in the last search.
         is_noisy: Whether members without a history have shown sensor noise.
         delay: The longest dead time of any action.
         uncertainty: That of each action's step response; see `StepTests`.
@@ -158,10 +158,8 @@ def fitted(
         found = new.findings
         buffer = new.view(ledger)
         codes = new.codes if settings.is_fleet else None
-        loss = settings.model_loss or model_loss
-        report = fit(
-            new.ensemble, new.optimiser, buffer, own, rng, found.stale_rows, learners, codes, loss
-        )
+        how = (learners, codes, settings.model_loss or model_loss, settings.torch_compile_learner)
+        report = fit(new.ensemble, new.optimiser, buffer, own, rng, found.stale_rows, *how)
         if not report.has_diverged and all(x.isfinite().all() for x in new.state_dict().values()):
             found.fits, found.fitted_rows = found.fits + 1, len(buffer)
             found.fits_undone += failures

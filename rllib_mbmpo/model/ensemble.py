@@ -93,6 +93,7 @@ class Ensemble(nn.Module):
         super().__init__()
         architecture = shapes.architecture
         self.window, self.size = window, settings.ensemble_size
+        self.has_exogenous = bool(window.exogenous)  # torch.compile cannot trace a cached property.
         self.dynamics_fn = dynamics_fn and Physics(dynamics_fn)
         known = (Column(),) * len(window.obs) * bool(dynamics_fn)
         self.encoder = Encoder(window.plant_columns + window.action + known, window.successors)
@@ -284,7 +285,7 @@ class Ensemble(nn.Module):
             )
         else:
             outputs = self.network(members, inputs)
-        return outputs * self.is_learned if self.window.exogenous else outputs
+        return outputs * self.is_learned if self.has_exogenous else outputs
 
     def novelty(self, state: Tensor, action: Tensor) -> Tensor:
         """Returns how far the inputs lie outside the range of the data, in its stds, [...]."""
@@ -374,7 +375,7 @@ class Ensemble(nn.Module):
         An exogenous entry is forecast to stay, give or take its usual change.
         """
         decoded = self._decoded(outputs, state, noise)
-        if not self.window.exogenous:
+        if not self.has_exogenous:
             return decoded
         held = self.window.latest(state)
         if noise is not None and self.num_noisy:

@@ -17,6 +17,7 @@ from rllib_mbmpo.model.forecasting import settle_trust
 from rllib_mbmpo.model.loss import ModelLoss, model_loss
 from rllib_mbmpo.model.regression import MAX_ROWS
 from rllib_mbmpo.model.rewards import rare_rewards, reward_bounds, terminal_jumps
+from rllib_mbmpo.nets.compiling import STEPS_TO_COMPILE
 from rllib_mbmpo.nets.optimisers import Adam
 
 MAX_WORKING_ROWS = 50_000
@@ -137,11 +138,12 @@ def fit(
     learners: Learners | None = None,
     codes: Tensor | None = None,
     loss: ModelLoss = model_loss,
+    is_compiled: bool | None = False,
 ) -> FitReport:
     """Continues training every member from its present weights, each on its own batches.
 
     The first `stale_rows`, if the plant changed after them, make up little of those batches. A
-    fleet's `codes` are learned too, in place.
+    fleet's `codes` are learned too, in place. `is_compiled` is the setting `torch_compile_learner`.
     """
     device = ensemble.weights.device
     plain_rows, validation_rows = split_rows(buffer, settings.valid_split_ratio, rng)
@@ -167,16 +169,12 @@ def fit(
     data = TrainingSet(inputs, targets, regimes, unknown if unknown.any() else None)
     picks = _batches(buffer, train_rows, (ensemble.size, steps, batch_size), rng)
     batches = torch.from_numpy(picks).to(device)
+    if is_compiled is None:
+        is_compiled = int(optimiser.steps) + steps >= STEPS_TO_COMPILE
+    # While the data is smaller than a batch, each fit has a new shape and would compile again.
+    is_compiled = is_compiled and batch_size == settings.batch_size
     job = FitJob(
-        ensemble,
-        ensemble.weights,
-        optimiser,
-        data,
-        batches,
-        loss,
-        settings.lr,
-        settings.weight_decay,
-        codes,
+        ensemble, ensemble.weights, optimiser, data, batches, loss, settings.lr, is_compiled, codes
     )
     last_loss = job.run_on(learners)
     if ensemble.outcomes:

@@ -26,6 +26,7 @@ from rllib_mbmpo.model.regression import CLEARLY, MAX_ROWS, MIN_ROWS
 REBUILT_EFFORT = 2.0  # Networks that start afresh have the earlier rounds to make up for.
 FITS_TO_FIND_ANGLES = 6
 SEARCH_GROWTH = 1.4  # Of the data, between two searches for a history.
+LOSER_WAIT = 3  # A rival costs two fits, so after a worse one the data must grow this much more.
 NEGLIGIBLE_ERROR = 0.02  # Of that of the forecast that nothing changes.
 
 
@@ -163,4 +164,9 @@ def _best_structure(
         return dynamics, report
     rival.findings.fits -= 1  # Its fit would take the place of the one that has just ended.
     rival, its_report = fitted(rival, ledger, values, REBUILT_EFFORT * settings.effort, learners)
-    return (rival, its_report) if error(rival.ensemble) < needed else (dynamics, report)
+    its_error = error(rival.ensemble)
+    if its_error < needed:
+        return rival, its_report
+    if its_error > own:
+        found.searched_rows *= LOSER_WAIT
+    return dynamics, report

@@ -157,7 +157,9 @@ def score_new_steps(
     calibration.preview[:, : preview.shape[1]] = preview
     calibration.preview_length.fill_(preview.shape[1])
     if recalibrates:
-        calibration.add(residuals_at(model, buffer, rows))
+        # Forecasts from neighbouring rows say nearly the same, so a full record needs only some.
+        is_full = calibration.count == bands.KEPT_STARTS
+        calibration.add(residuals_at(model, buffer, rows[::4] if is_full else rows))
     return card
 
 

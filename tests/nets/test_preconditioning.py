@@ -26,7 +26,7 @@ def test_fits_correlated_inputs_far_better_than_adam():
 
 
 def test_a_diverged_fit_is_undone_with_its_axes():
-    run = Run(settings=small(dynamics={"lr": 300.0, "train_steps": 120, "weight_decay": 0.05}))
+    run = Run(settings=small(dynamics={"lr": 100.0, "train_steps": 120}))
     with pytest.warns(MBMPOWarning, match="diverged"):
         run.fit()
     assert run.dynamics.optimiser.steps == 120
