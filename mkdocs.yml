@@ -57,6 +57,7 @@ plugins:
       handlers:
         python:
           options:
+            docstring_section_style: list
             heading_level: 3
             members_order: source
             merge_init_into_class: true

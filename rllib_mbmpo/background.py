@@ -71,7 +71,7 @@ class Background:
         if self._executor:
             try:
                 return self._executor.submit(_learn, request)
-            except BrokenExecutor:  # Its process has died.
+            except BrokenExecutor:  # The background process has died.
                 self._executor.shutdown(wait=False, kill_workers=True)
         if not os.path.basename(sys.executable).lower().startswith(("python", "pypy")):
             raise InputError(
@@ -142,7 +142,7 @@ def _request(checkpoint: Checkpoint, held: Holdings, simulator: Simulator) -> by
 
 
 def _follow_parent(parent: int) -> None:
-    """Makes this process end with its parent, and leave the terminal's Ctrl-C to that."""
+    """Makes this process end with its parent, and ignore the terminal's Ctrl-C."""
 
     def watch() -> None:
         while psutil.pid_exists(parent) if os.name == "nt" else os.getppid() == parent:

@@ -24,7 +24,7 @@ class Holdings:
 
     Attributes:
         obs: The flat form of an observation.
-        action: That of an action.
+        action: The flat form of an action.
         settings: The user's, with a seed and with entries by index. None stands for automatic.
         ledger: The real steps.
         state: What has been learned from them. Each round replaces it.

@@ -41,9 +41,11 @@ from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.nets.modes import own_torch_modes
 from rllib_mbmpo.state import State
 
-SAMPLED_ROWS = 4_000  # Of the real steps, from which the bonus and a clone are worked out.
+SAMPLED_ROWS = 4_000  # The bonus and a cloned policy are worked out from this many real steps.
 NEW_GOAL = 0.3  # How far a reward differs from the stored one, in its own standard deviations.
-PHYSICS_EFFORT = 6.0  # Of the first round, when the models know much more than the first steps.
+PHYSICS_EFFORT = (
+    6.0  # Multiplies the first round's meta-steps: physics holds beyond the first steps.
+)
 
 Imagine = Callable[[ImaginationJob, LearnedModel], MetaBatch]
 
@@ -60,7 +62,7 @@ class Metrics:
     Attributes:
         settings: The values that it ran with.
         identified: What the fit has shown.
-        bonus_weight: That of the members' disagreement.
+        bonus_weight: The weight of the members' disagreement in the imagined rewards.
         updates: The figures of each meta-step.
         adapting_steps: How many of those adapted.
         comparison: The one with the baseline.

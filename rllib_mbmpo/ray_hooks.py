@@ -400,7 +400,7 @@ class ConfigHooks:
         return str(self._translate_special_keys(key, warn_deprecated=False))
 
     def given_batch_size_per_learner(self: Any) -> Any:
-        """Returns it, or None. The public property makes one up if the user gave none."""
+        """Returns the user's value, or None. RLlib's public property makes one up instead."""
         return self._train_batch_size_per_learner
 
     def has_custom_module(self: Any) -> bool:

@@ -45,7 +45,7 @@ ENV_KEYS = ("env", "env_config", "units")
 class Trainer:
     """Learns a policy from few real steps, which either it or the caller takes.
 
-    Example:
+    Examples:
         >>> trainer = Trainer(env="Pendulum-v1", seed=0)
         >>> result = trainer.train()
     """

@@ -32,7 +32,7 @@ class Record:
 
     Attributes:
         updates: The meta-steps that have ended. With those undone, this numbers their random streams.
-        updates_undone: Those that diverged.
+        updates_undone: The meta-steps that diverged, and were undone.
         reward_centre: See `critic.centred`.
         gamma: The discount of the last meta-step.
         share: The policy's share of the real actions, beside the baseline's.
@@ -54,7 +54,7 @@ class Agent(nn.Module):
 
     Attributes:
         learning: The weights that the meta-steps go on from, [1, P].
-        average: Their running mean. Each fit has errors of its own, which it does not follow.
+        average: The running mean of `learning`, which smooths out the errors of single fits.
         adapted: The adapted policies' weights after the last meta-step, [T, P].
     """
 

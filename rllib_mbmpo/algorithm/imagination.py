@@ -26,7 +26,7 @@ class ImaginationJob:
     Attributes:
         policy: The meta-policy.
         context: Adapts it to each task, [T, C].
-        critic: Its critic.
+        critic: Values the rollouts' states.
         reward_centre: The critic's; see `centred`.
         starts: The states to start from, [T, R, S].
         exogenous: The real exogenous entries that followed them, [T, R, H, X].

@@ -18,7 +18,7 @@ from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.errors import TrainingError, warn
 
 MAX_FAILED_UPDATES = 10
-INNER_ROLLOUTS = 6  # Of each task, on which the next inner step is taken.
+INNER_ROLLOUTS = 6  # Each task's next inner step learns from this many rollouts.
 
 
 class MetaSteps:

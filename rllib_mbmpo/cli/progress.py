@@ -54,7 +54,7 @@ class ProgressTable(Callback):
                 print(textwrap.fill(f"Chosen for this env: {chosen}", 100, subsequent_indent="  "))
             print("".join(f"{title:>13}" for title, _, _ in COLUMNS))
             self._has_header = True
-        if flat.get("timers/evaluation_s") == 0:  # It only repeats the last evaluation.
+        if flat.get("timers/evaluation_s") == 0:  # No evaluation ran, so its return is an old one.
             shown = flat | {"evaluation/env_runners/episode_return_mean": math.nan}
         else:
             shown = flat

@@ -157,7 +157,7 @@ def _for_tune(experiment: Experiment, trial: TrialPlan, verbose: int) -> Any:
     # Left to itself, Tune would import every one of RLlib's algorithms to find this one.
     kind, asked = ALGORITHMS[experiment.run]()
     tune.register_trainable(experiment.run, kind)
-    if experiment.run not in TUNE_NAMES:  # Ours does this for itself, wherever it runs.
+    if experiment.run not in TUNE_NAMES:  # MBMPO does this itself, wherever it runs.
         asked.update_from_dict(config)
         if changes := resources.shrunk(asked, resources.whole_cluster(), in_trial=True):
             warn(resources.describe(asked, changes))

@@ -19,13 +19,13 @@ class TrialPlan:
     """One trial.
 
     Attributes:
-        config: Its settled config.
+        config: The trial's config, with each search space resolved to a value.
         label: What sets it apart in a search.
-        folder: Its folder's name.
+        folder: The name of the trial's folder.
         restore: The checkpoint that Tune restores.
         is_finished: Whether a resumed trial has met its stop criteria already.
         resumed_steps: The real steps that it has paid for, if it is resumed.
-        journal: Its journal, if that is in a local folder.
+        journal: The trial's journal, if that is in a local folder.
         start: A state to write to `restore` first, since no checkpoint holds it yet.
         restore_uri: Where other nodes find `restore`, if that is a copy of a remote checkpoint.
     """

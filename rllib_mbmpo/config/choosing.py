@@ -11,7 +11,7 @@ from rllib_mbmpo.config.options import AUTOMATIC, as_options, labelled, with_see
 from rllib_mbmpo.config.settings import Settings
 
 LONGEST_EPISODE = 1_000  # A longer one gets no longer effective horizon.
-IMAGINED_STEPS = 4_000  # Of a meta-step, over all tasks.
+IMAGINED_STEPS = 4_000  # The steps that one meta-step imagines, over all tasks.
 
 
 class Facts(NamedTuple):
@@ -57,7 +57,7 @@ class Shapes:
 
     @classmethod
     def at_start(cls, settings: Settings, entries: int) -> Shapes:
-        """Returns those of a new run. A wider observation gets wider and deeper members."""
+        """Returns the shapes of a new run. A wider observation gets wider and deeper members."""
         hiddens = settings.dynamics.fcnet_hiddens
         if hiddens is None:
             hiddens = (8 * round(max(entries, 100) ** 0.5),) * min(2 + entries // 3, 5)

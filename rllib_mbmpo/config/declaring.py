@@ -36,8 +36,8 @@ def setting(default: Any, help: str, section: str = "training", shape: bool = Fa
     """Declares a setting.
 
     Args:
-        default: Its value unless the user gives one.
-        help: Its row in docs/config.md.
+        default: The setting's value unless the user gives one.
+        help: The setting's description in docs/config.md.
         section: The method of `MBMPOConfig` under which the manual lists it.
         shape: Whether it decides which arrays a checkpoint holds.
     """
@@ -189,7 +189,7 @@ class Declaration:
 
     @property
     def takes(self) -> str:
-        """Its type and range, in words."""
+        """The setting's type and range, in words."""
         return _in_words(self.adapter.json_schema())
 
     def checked(self, value: Any, label: str | None = None) -> Any:

@@ -146,7 +146,7 @@ def continuing(
 
     Args:
         stored: The checkpoint's settings.
-        built: The same, with the shapes that its run has chosen.
+        built: The checkpoint's settings, with the network shapes that its run has chosen.
         own: The settings to go on with.
         given: Labels those that the user has set, which stay. A shape among them must match.
         traits: Labels further settings to keep.

@@ -16,7 +16,7 @@ from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.model.forecasting import evenly
 
-SAME_ACTION = 1e-4  # Of its range. A controller that reads the clock never answers quite the same.
+SAME_ACTION = 1e-4  # As a share of the action's range. A controller that reads the clock jitters.
 
 
 class Baseline:

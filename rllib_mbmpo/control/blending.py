@@ -20,7 +20,9 @@ from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.nets.modes import own_torch_modes
 
 EXCITATION = 0.02  # The default with a baseline.
-LEAST_SHARE = 0.15  # Of the full size, for an action whose effect is well known.
+LEAST_SHARE = (
+    0.15  # Test moves shrink to this share of their size once an action's effect is known.
+)
 HOLD_PER_FRAME = 3
 RANDOM_CLASSES = 5  # The share of steps with a random class, over `excitation`.
 
@@ -48,7 +50,7 @@ class Excitation:
         return self._sizes * signs * ~self._is_category
 
     def hidden(self, state: Tensor, step: int) -> Tensor:
-        """Takes the test move out of the last action, or a policy that moves on from there sums them."""
+        """Removes the test move from the state's last action, so that test moves do not add up."""
         if not (step and self._window.with_last_action):
             return state
         return state - F.pad(self._moves(step - 1), (len(self._window.plant_columns), 1))

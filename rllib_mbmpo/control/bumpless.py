@@ -20,9 +20,9 @@ WINDING_CALLS = 16
 # With the true reading, so that filters and rate limits forget the false one. In a transient many such
 # calls wind too much by themselves, and the smaller count is tried.
 SETTLING_CALLS = (20, 6)
-FALSE_ERROR = 0.1  # Of an entry's size.
+FALSE_ERROR = 0.1  # As a share of an entry's size.
 DOUBLINGS, HALVINGS = 6, 12
-CLOSE = 0.002  # Of the action's range.
+CLOSE = 0.002  # As a share of the action's range.
 
 
 class Wound(NamedTuple):
@@ -47,7 +47,7 @@ def in_step(
             _Rehearsal(obs, applied, *spaces, n).best_copy(controller) for n in SETTLING_CALLS
         )
         return next((copy for copy in copies if copy is not None), None)
-    except Exception:  # It cannot be copied, or refuses a false reading.
+    except Exception:  # The fallback cannot be copied, or refuses a false reading.
         return None
 
 

@@ -20,7 +20,7 @@ from rllib_mbmpo.nets.actions import ActionHead
 from rllib_mbmpo.nets.modes import own_torch_modes
 
 OVERRULED = (
-    0.1  # Of half an action's range. A larger difference is an operator's or an interlock's.
+    0.1  # As a share of half an action's range. More is an operator's or an interlock's doing.
 )
 REMEMBERED_STEPS = 256  # The longest history.
 
@@ -166,7 +166,7 @@ class Driver:
         self.controller: Controller | None = None
         self.recent = deque(recent, maxlen=REMEMBERED_STEPS)
         self._memory: Tensor | None = None  # After the last of `recent`.
-        self._next: Tensor | None = None  # The same, if the action under way is taken.
+        self._next: Tensor | None = None  # The memory after the action under way.
         self._trims = torch.zeros(1, 0)
 
     @own_torch_modes()

@@ -76,7 +76,7 @@ def find_drift(
 
 
 def _errors(ensemble: Ensemble, steps: Examples) -> tuple[Tensor, Tensor]:
-    """Returns those of the members' mean, [N, O], and how large they would usually be."""
+    """Returns the errors of the members' mean prediction, [N, O], and their usual size."""
     reached = ensemble.next_obs(ensemble.outputs_of_all(steps.state, steps.action), steps.state)
     mean = ensemble.mean_obs(reached)
     doubt = ensemble.difference(reached, mean).square().mean(0).sqrt()

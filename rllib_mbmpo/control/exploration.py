@@ -21,7 +21,7 @@ from rllib_mbmpo.model.regression import ridge
 from rllib_mbmpo.nets.actions import ActionHead
 from rllib_mbmpo.nets.encoder import Encoder
 
-REGRESSED_STEPS, LAGS, LOOK_AHEAD, CANDIDATES = 300, 16, 3, 32  # Of `TurningBack`.
+REGRESSED_STEPS, LAGS, LOOK_AHEAD, CANDIDATES = 300, 16, 3, 32  # For `TurningBack`.
 
 
 class Random:

@@ -8,7 +8,7 @@ from rllib_mbmpo.data.episodes import Transitions, as_float
 from rllib_mbmpo.model.ensemble import Ensemble
 
 LEAST_REPEATS, OVER_LONGEST = 10, 3
-SETTLED = 1e-3  # Of the std of a step's change.
+SETTLED = 1e-3  # As a share of the std of a step's change.
 
 
 class FrozenSensors(nn.Module):

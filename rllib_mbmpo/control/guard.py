@@ -21,7 +21,7 @@ STATUSES = ("ok", "nan", "out_of_range", "limit")
 DEAD, FAR, NEAR_LIMIT = 1, 2, 3
 BIAS_RATE = 0.2
 FIRST_HOLD, BACK_OFF, LONGEST_HOLD = 20, 4, 5_000  # In steps.
-SLACK = 0.25  # Of the range seen, on either side of it.
+SLACK = 0.25  # A reading may pass the range seen by this share of it, on either side.
 SPIKE = 2 * SLACK  # A lone reading this far from all others is no part of that range.
 
 
@@ -104,7 +104,7 @@ class Guard(nn.Module):
         action = controller.rule(state, controller.offset(inferred), 0)
         if is_cold is not None and prev_action is not None:
             action = torch.where(is_cold, prev_action, action)
-        if controller.inferred_width:  # It learns nothing from a reading that we have made up.
+        if controller.inferred_width:  # A dead reading's stand-in says nothing about the unit.
             inferred = torch.where(
                 (faults > 0).any(-1, keepdim=True), controller.parts(memory)[0], inferred
             )

@@ -18,7 +18,7 @@ FREQUENCIES = np.geomspace(1e-3, math.pi, 400)  # In radians per step.
 
 
 class Matrices(NamedTuple):
-    """Of x' = A x + B u and y = C x + D u."""
+    """The matrices of x' = A x + B u and y = C x + D u."""
 
     a: np.ndarray
     b: np.ndarray
@@ -27,7 +27,7 @@ class Matrices(NamedTuple):
 
 
 class Margins(NamedTuple):
-    """Of the loop through one actuator, with the other loops closed. Infinity means no crossover.
+    """The stability margins of one actuator's loop, with the others closed. Infinity: no crossover.
 
     Attributes:
         gain: The factor on that actuator's gain at which the loop becomes unstable.
@@ -95,7 +95,7 @@ def state_space(ensemble: Ensemble, state: Tensor, action: Tensor) -> Matrices:
 
 
 def loop_margins(ensemble: Ensemble, policy: Policy, states: Tensor) -> list[Margins]:
-    """Returns those of each action, from the mean slopes at `states` [N, S] of the closed loop."""
+    """Returns each action's margins, from the closed loop's mean slopes at `states` [N, S]."""
     window, actions = ensemble.window, policy(states).detach()
     (gains,) = _jacobians(policy, states)
     by_state, by_action = _plant(ensemble, states, actions)

@@ -99,7 +99,7 @@ class Band:
     Attributes:
         mean: The expected observation; of a category, the likeliest class.
         low: The band's lower end. It may pass the space's bounds, as the plant may.
-        high: Its upper end.
+        high: The band's upper end.
     """
 
     mean: Any

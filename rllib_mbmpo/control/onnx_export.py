@@ -117,7 +117,7 @@ def export_onnx(
         name: {0: f"rows_{list(inputs).index(name)}" if name in optional else "batch"}
         for name in inputs
     }
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It would miss torchvision.
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # torch.onnx warns of torchvision.
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         program = torch.onnx.export(
             graph,

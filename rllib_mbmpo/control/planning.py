@@ -14,7 +14,7 @@ from rllib_mbmpo.model.learned_model import LearnedModel
 
 CANDIDATES, ROUNDS, ELITES = 40, 2, 5
 LEAST_STEPS, MOST_STEPS = 8, 12
-SIZES = (0.05, 1.0)  # Of an offset, where an action's bounds are -1 and 1.
+SIZES = (0.05, 1.0)  # The sizes of offsets to an action whose bounds are -1 and 1.
 TAIL_STEPS, LATER_SHARE = 3.0, 0.2
 TIME_CONSTANTS = (1.0, 3.0, 10.0)
 

@@ -13,7 +13,7 @@ from rllib_mbmpo.nets.actions import ActionHead
 
 STEPS_PAST_HISTORY = 3
 NOISY_BIAS = 0.5  # In usual errors.
-RETREATS = (0.1, -0.1, 0.3, -0.3, 1.0, -1.0)  # Of half an action's range.
+RETREATS = (0.1, -0.1, 0.3, -0.3, 1.0, -1.0)  # As shares of half an action's range.
 
 
 def worst_excess(

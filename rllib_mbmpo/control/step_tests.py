@@ -18,7 +18,7 @@ from rllib_mbmpo.model.prior import DRAWS
 from rllib_mbmpo.model.regression import MAX_ROWS
 from rllib_mbmpo.model.rollout import rollout
 
-STEP_SHARE = 0.05  # Of an action's range.
+STEP_SHARE = 0.05  # A test step's size, as a share of the action's range.
 IDENTIFIED = 0.2  # The most uncertainty of an action whose effect counts as known.
 
 
@@ -29,7 +29,7 @@ class StepTests(NamedTuple):
         moves: The size of each step, [A]. A category goes to its next class.
         mean: The response of each of R readings, [A, H, R].
         std: How far the members, and the draws of their linear prior, differ on that; [A, H, R].
-        uncertainty: That std over the strongest action's response, in stds of the readings, [A].
+        uncertainty: `std` over the strongest action's response, in stds of the readings, [A].
             It is at least 1 for a category with a class that was never tried.
     """
 

@@ -26,7 +26,7 @@ LOOP_GAIN, LOOP_GAIN_WITH_HISTORY = 0.5, 0.15
 LEAST_GAIN, LEAST_TIME = 0.5, 2.0
 TRANSIENT = 2.0  # An error is excused up to this many times that of the reference.
 PATIENCE = 3.0  # A large step takes longer than the small one of the test: moves are limited.
-AT_BOUND = 1e-3  # Of an action's range.
+AT_BOUND = 1e-3  # As a share of the action's range.
 SAME_REWARD = 0.99  # A correlation.
 
 

@@ -37,7 +37,7 @@ STARTS, LONGEST = 32, 100
 SHARE_STEP = 0.5
 CHANCE = 5.0  # From so few starts, a rare event's share may be off by this factor.
 SETTLING_STEPS = 200
-LEAST_SETTINGS = 5  # Of an exogenous entry, one after the other.
+LEAST_SETTINGS = 5  # The values that an exogenous entry must take in turn for the data to count.
 NOVEL, MOST_NOVEL_SHARE = 1.0, 0.2
 LEAST_TRIED, UNTRIED = 200, "the models favour the policy, but it has hardly acted on the plant yet"
 BETTER, WORSE, UNCLEAR = "better", "worse", "unclear"
@@ -66,11 +66,11 @@ class Evidence(NamedTuple):
 
 
 class Figures(NamedTuple):
-    """Of imagined runs, by member and start, [E, N]. Each is a mean over all steps of the span.
+    """The results of imagined runs, by member and start, [E, N]. Each is a mean over all steps.
 
     Attributes:
         reward: The env's; 0 after a termination.
-        gain: The same, less any cost of moves.
+        gain: The reward less any cost of moves.
         violations: Whether a limit is broken.
         risk: Whether the step is near one, though the start was not.
         move: The size of the action's change.
@@ -121,7 +121,7 @@ def compare(
     def run_copies(baselines: list[Baseline]) -> Figures:
         return run(_acting(model, [one.copy() for _ in range(size) for one in baselines]))
 
-    # It may be reset with each episode, or have run for months. The policy must beat either.
+    # The baseline may be reset with each episode, or have run for months. The policy must beat both.
     fresh = run_copies([_replayed(baseline, evidence.ledger.dataset, row) for row in rows])
     settled = run_copies(_settled(baseline, model, starts))
     theirs = Figures._make(np.where(fresh.gain.mean(0) > settled.gain.mean(0), fresh, settled))

@@ -36,8 +36,8 @@ class ReplayBuffer:
 
     Attributes:
         stored: The steps as they were given.
-        regimes: Those of a fleet's units.
-        codes: Those of the regimes that have been fitted, [R, K], on the CPU.
+        regimes: The regimes of a fleet's units.
+        codes: The code of each regime that has been fitted, [R, K], on the CPU.
         clock_length: An episode that terminates after this many steps is taken to be truncated.
         implied_reward: Stands in for each stored reward of 0, given `(obs, next_obs)`.
         batch_length: An episode that ends after this many steps is taken to terminate.
@@ -56,7 +56,7 @@ class ReplayBuffer:
         return self.stored.size
 
     def __getitem__(self, rows: np.ndarray | slice) -> Transitions:
-        """Returns those steps. One that its episode was cut off after is truncated."""
+        """Returns the steps at `rows`. The last step of an episode that was cut off is truncated."""
         steps = self.stored.steps[rows]
         rows = np.arange(len(self))[rows] if isinstance(rows, slice) else rows
         is_time_up = steps.terminated & (self.positions(rows) + 1 == self.clock_length)
@@ -76,7 +76,7 @@ class ReplayBuffer:
         return self[:]
 
     def in_episodes(self, rows: np.ndarray) -> Transitions:
-        """Returns those steps with each episode in one piece, and an end flag wherever one stops."""
+        """Returns the steps at `rows`, with each episode in one piece and an end flag at its end."""
         rows = rows[np.argsort(self.first_rows(rows), kind="stable")]
         steps, stops = self[rows], self._following(rows) != np.roll(rows, -1)
         stops[-1:] = False  # The last episode may be open.
@@ -161,7 +161,7 @@ class ReplayBuffer:
         return kept if len(kept) else rows
 
     def with_history(self, rows: np.ndarray, length: int) -> np.ndarray:
-        """Returns those of `rows` whose last `length` observations are real; all, if few are."""
+        """Keeps the `rows` whose last `length` observations are real; or all rows, if few are."""
         whole = rows[self.positions(rows) >= length - 1]
         return whole if len(whole) >= len(rows) / 2 else rows
 

@@ -41,7 +41,7 @@ class Column:
 
     @property
     def width(self) -> int:
-        """Its network inputs: a class each, an angle's sine and cosine, or else itself."""
+        """The number of network inputs: one per class, two for an angle, or else one."""
         return self.classes or (2 if self.period else 1)
 
     @property

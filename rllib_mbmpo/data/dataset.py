@@ -45,7 +45,7 @@ class Rows:
             place in `unit_names`. `previous`, `following` and `first` are rows of the same episode,
             and `position` counts its earlier steps.
         size: The number of steps.
-        unit_names: Those of a fleet's units that have steps. Outside a fleet the one unit is "".
+        unit_names: The fleet's units that have steps. Outside a fleet the one unit is "".
         latest: Each unit's last row.
         logs: See `Logs`.
     """

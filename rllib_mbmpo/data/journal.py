@@ -69,7 +69,7 @@ class JournalFile:
         """Marks the file as whole."""
         self.write({"end": 1})
         self.close()
-        with suppress(FileNotFoundError):  # Its folder has moved. The last record says as much.
+        with suppress(FileNotFoundError):  # The folder has moved. The last record marks the end.
             self.path.replace(finished(self.path))
 
     def close(self) -> None:

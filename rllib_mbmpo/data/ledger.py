@@ -40,7 +40,7 @@ class Account:
 
     Attributes:
         longest_truncated: The most steps of an episode that did not terminate.
-        scores: Those of the episodes that no result has reported yet.
+        scores: The scores of the episodes that no result has reported yet.
         actuators: Each unit's last action in the user's own loop, while that plant runs on.
         pending: Each unit's action there that awaits `observe`.
     """
@@ -79,7 +79,7 @@ class Monitor:
         watched_rows: How many it has seen.
         violations: The real steps that broke a limit, those of evaluation included.
         alarms: Each drift that was found.
-        regimes: Those of a fleet's units. A regime's place here is also that of its code.
+        regimes: The regimes of a fleet's units. A regime and its code have the same index.
         shares: The rows at which the policy's share of the control changed, with that share. None
             stands for a log, and `IN_SERVICE` for the policy alone and without any perturbation.
     """

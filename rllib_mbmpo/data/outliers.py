@@ -12,7 +12,7 @@ _NINES = [sign * (10.0**n - less) for sign in (-1, 1) for n in range(3, 10) for 
 _FULL_SCALE = [code / 10**n for code in (-32768, -32767, 32767, 65535) for n in range(3)]
 ERROR_CODES = np.array([*_NINES, *_FULL_SCALE, -99, -99.9, -99.99, -999.25, -(2**31), 2**31 - 1])
 FAR = 5.0  # In ranges of the other readings, from the nearest of them.
-ABSURD = 20.0  # Likewise.
+ABSURD = 20.0  # In the same unit as `FAR`.
 LONGEST_SPIKE = 2
 JITTER = 1e-5  # Values this near count as one. Those of a body at rest say nothing of its range.
 LEAST_VALUES, MOST_STUCK_VALUES = 8, 3
@@ -73,7 +73,7 @@ def dead_entries(steps: Transitions, obs: Columns, far: float = FAR) -> np.ndarr
         extent = max(before.max(), after.max()) - min(before.min(), after.min())
         # Without such a jump, no gap is wide enough.
         if column.valid or np.abs(after - before).max() > extent / 10:
-            may_jump = steps.terminated & (column.valid is None)  # As in a crash.
+            may_jump = steps.terminated & (column.valid is None)  # A crash may make a reading jump.
             is_dead[:, index] = dead_readings(before, column, far)
             is_dead[:, index] |= dead_readings(after, column, far) & ~may_jump
     return is_dead

@@ -17,8 +17,8 @@ class KnownFunctions(NamedTuple):
     """Functions of flat rows. None stands for one that is learned.
 
     Attributes:
-        reward: Of observations, actions and next observations.
-        termination: Of next observations.
+        reward: Maps observations, actions and next observations to rewards.
+        termination: Maps next observations to whether each ends its episode.
     """
 
     reward: Reward | None = None

@@ -25,10 +25,10 @@ class Comparison(NamedTuple):
         verdict: "better", "worse" or "unclear".
         reason: Why.
         gain: The policy's, per step.
-        policy: Its reward, violations and move, per step.
-        baseline: The same of the baseline.
+        policy: The policy's reward, violations and move, per step.
+        baseline: The baseline's reward, violations and move, per step.
         steps: The length of each imagined run.
-        real_gain: The same on the plant, once both have taken real steps.
+        real_gain: The policy's gain on the plant, once both controllers have taken real steps.
     """
 
     verdict: str
@@ -48,7 +48,7 @@ class Progress:
         iteration: How many have ended.
         time_total_s: The seconds that they took.
         history: The numbers of earlier results, under flat keys. See `remember`.
-        recent_episodes: Those that the last training return averaged.
+        recent_episodes: The episodes that the last training return averaged.
         evaluation: The latest evaluation's result, under flat keys.
         comparison: The latest one with the baseline.
         faults: Counts the runners and learners that were lost, and the jobs that were redone.

@@ -22,7 +22,7 @@ from rllib_mbmpo.errors import InputError
 MAX_FEATURES = 4_096
 MASK_KEY = "action_mask"
 LARGEST_VALUE = 1e30
-MOST_ROUNDING = 0.25  # Of a reading's standard deviation.
+MOST_ROUNDING = 0.25  # As a share of a reading's standard deviation.
 NEGLIGIBLE_STD = 1e-3  # A large constant may jitter by this much, as from a solver.
 LEAF_TYPES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 Path = tuple[str | int, ...]

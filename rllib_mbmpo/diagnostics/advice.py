@@ -53,7 +53,7 @@ def advise(held: Holdings, report: FitReport, known: KnownFunctions, advised: li
         topics["tests"] = lambda: missing_tests(buffer.recent(MAX_ROWS), held.action, unknown)
     if buffer.stored.logs.period:
         topics["period"] = lambda: coarse_readings(buffer.recent(MAX_ROWS), dynamics.window)
-    if dynamics.findings.fits.bit_count() == 1:  # These cost more: only fits 1, 2, 4, 8 and so on.
+    if dynamics.findings.fits.bit_count() == 1:  # Costly checks: only at fits 1, 2, 4, 8 and so on.
         steps = buffer.recent(MAX_WORKING_ROWS)
         topics["ending"] = lambda: _on_failure(steps, known)
         topics["entries"] = lambda: _on_entries(held, buffer)

@@ -65,7 +65,7 @@ def step_responses(held: Holdings) -> Figure | None:
 
 
 def margins(held: Holdings) -> dict[str, Margins]:
-    """Returns those of the loop through each actuator, if the policy was refined as a regulator."""
+    """Returns the stability margins of each actuator's loop, if the policy was refined."""
     state, buffer = held.state, held.buffer()
     if not state.agent.record.is_refined:
         return {}

@@ -74,7 +74,7 @@ def unit_results(held: Holdings, progress: Progress, down: Collection[str]) -> d
 def unit_figures(
     held: Holdings, progress: Progress, down: Collection[str]
 ) -> dict[str, dict[str, float]]:
-    """Returns those of each unit, by its name. The units `down` failed in the last collection."""
+    """Returns each unit's result keys, by its name. The units `down` failed in the last collection."""
     regimes = [regime.unit for regime in held.ledger.monitor.regimes]
     stored = filter(None, held.ledger.dataset.rows.unit_names)
     names = [*dict.fromkeys([*stored, *(held.settings.environment.units or ())])]

@@ -29,7 +29,7 @@ class Collector:
     Attributes:
         is_stepping: Whether the journal may hold steps that the ledger still lacks.
         paused_at: The steps so far of an episode that is waiting for a round of learning, or 0.
-        down_units: Those of a fleet that have failed in the present collection.
+        down_units: The fleet's units that have failed in the present collection.
     """
 
     def __init__(self, held: Holdings, journal: Journal, recorder: Recorder) -> None:
@@ -48,7 +48,7 @@ class Collector:
         """
         held, dataset, self.down_units = self._held, self._held.ledger.dataset, []
         fitted, learned_at = held.state.dynamics.findings.fitted_rows, None
-        has_new_log = dataset.rows.logs.last_size > fitted  # It stands in for this collection.
+        has_new_log = dataset.rows.logs.last_size > fitted  # A new log replaces this collection.
         goal = 0 if has_new_log else fitted + held.settings.train_batch_size
         while (missing := min(goal - len(dataset), held.budget)) > 0:
             horizon, every = _horizon(runners), held.values().learn_every
@@ -101,7 +101,7 @@ class Collector:
         """Returns the unit with the fewest steps, stored and planned."""
         buffer, steps = self._held.buffer(), Counter[str]()
         for regime, count in zip(buffer.regimes, np.bincount(buffer.row_regimes), strict=False):
-            steps[regime.unit] = count  # Those from before a drift do not count.
+            steps[regime.unit] = count  # Steps from before a drift do not count.
         for job in planned:
             steps[job.unit] += job.max_steps
         return min(self._units(), key=steps.__getitem__)

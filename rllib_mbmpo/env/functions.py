@@ -30,7 +30,7 @@ class UserFunction:
         function: The user's code.
         name: How messages refer to it.
         flats: The flat form of each argument.
-        dtype: Of the result.
+        dtype: The type of the function's result.
         context: Entered for each call.
     """
 

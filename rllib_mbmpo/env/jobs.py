@@ -34,7 +34,7 @@ class EpisodeJob:
         max_steps: The most calls to `step()`.
         controller: Picks the actions.
         horizon: The episode's limit, if not the simulator's.
-        number: Its place among the run's training or evaluation episodes.
+        number: The episode's place among the run's training or evaluation episodes.
         is_evaluation: Whether its steps are only counted, and not learned from.
         share: The policy's share of its actions, beside the baseline's.
         journal: The file that gets each step as it is taken.

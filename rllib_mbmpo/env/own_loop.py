@@ -87,7 +87,7 @@ class OwnLoop:
         pending = PendingAction(row.tolist(), held.action.flatten(action).tolist(), explore)
         if explore:
             self._recorder.begin(unit, pending)
-        else:  # It may only be a question, which costs no step and needs no journal.
+        else:  # An `act` without exploring may only be a query, which costs no step and no journal.
             all_pending[unit] = pending
         return action
 

@@ -78,11 +78,11 @@ class EpisodeRunner:
         permit: Callable[[], None] = interrupts.check,
     ) -> Episode:
         """Runs one real episode, as `run_episode` does. Raises if the env cannot be built."""
-        if job.start and self._paused != (job.seed, job.start.step):  # It is another env by now.
+        if job.start and self._paused != (job.seed, job.start.step):  # The env has been reset.
             return Episode(self.simulator.no_steps())
         self._paused = None
         if self._has_failed and (self._settings.restart_failed_sub_environments or job.unit):
-            with suppress(Exception):  # It has failed once already, and that error is reported.
+            with suppress(Exception):  # The env has failed already, and that error is reported.
                 self.close()
         watchdog = Watchdog(self._settings.sample_timeout_s, self._expendable)
         simulator = self._open(job.unit, job.unit_config or {}) if job.unit else self.open()
@@ -118,7 +118,7 @@ class Runners(Protocol):
 
     @property
     def built(self) -> Simulator | None:
-        """The same, or None if no env has been needed so far."""
+        """The simulator, or None if no env has been needed so far."""
 
     def available(self) -> int:
         """Returns how many episodes can run side by side now; at least 1."""
@@ -133,7 +133,7 @@ class Runners(Protocol):
         """Opens their envs."""
 
     def release(self) -> None:
-        """Closes those that can be built again. The next episode does that."""
+        """Closes the envs that can be built again. The next episode rebuilds its env."""
 
     def close(self) -> None:
         """Closes their envs."""
@@ -152,7 +152,7 @@ class LocalRunners:
 
     @property
     def built(self) -> Simulator | None:
-        """The same, if it has been built."""
+        """The simulator, if it has been built."""
         return self._runner.built
 
     def available(self) -> int:

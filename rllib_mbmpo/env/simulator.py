@@ -53,7 +53,7 @@ class Simulator:
         horizon: The most steps of an episode.
         horizon_source: Where that number came from.
         reward: The user's reward function, or None if the reward is learned.
-        termination: The same for termination.
+        termination: The user's termination function, or None if termination is learned.
         notes: What the user should be told.
         is_instance: Whether the env was given as an object.
         is_lent: Whether that object is the user's own.
@@ -73,7 +73,7 @@ class Simulator:
         Args:
             settings: The env or its spaces, and what is known about it.
             creator: Builds it, if its name is known only in another process.
-            context: Its `env_config`, with RLlib's attributes.
+            context: The `env_config`, with RLlib's attributes.
             is_copy: Whether an env instance in `settings` is this process's copy of the user's.
             seed: For the global generators, while the env is being built.
             unit_config: What a fleet's unit adds to `env_config`.
@@ -244,7 +244,7 @@ class Simulator:
                 wanted = "(obs, action, next_obs)" if len(flats) > 1 else "(next_obs)"
                 raise InputError(f"{option} must be a function of {wanted}, but is {given!r}.")
             return UserFunction(given, option, flats, dtype)
-        if self._is_unit:  # Its method may rest on its own constants.
+        if self._is_unit:  # A unit's method may rest on that unit's own constants.
             return None
         found, note = find_method(self.env, method, len(flats))
         if note:

@@ -154,7 +154,7 @@ def read_workbook(path: Path, label: str, request: Request) -> Table:
 def _read_sheet(sheets: Mapping[str, Any], label: str, request: Request) -> Table:
     tops = {}
     for title, sheet in sheets.items():
-        sheet.reset_dimensions()  # Those may be wrong, or reach to a stray cell in a far corner.
+        sheet.reset_dimensions()  # Stored dimensions may be wrong, or reach to a stray cell.
         rows = sheet.iter_rows(max_row=MAX_TITLE_ROWS, values_only=True)
         tops[title] = [["" if cell is None else cell for cell in row] for row in rows]
     likeness = {name: max(map(request.likeness, top), default=0) for name, top in tops.items()}

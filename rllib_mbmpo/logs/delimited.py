@@ -152,7 +152,7 @@ class _Sheet:
             elif cells[0].startswith("#") and len(cells) != width:
                 is_data[index] = False
             elif line.count('"') % 2:
-                continue  # It goes on in the next line.
+                continue  # The quoted cell goes on in the next line.
             elif "".join(cells[width:]).strip() or (
                 len(cells) <= needed and not self.layout.is_trend
             ):

@@ -27,11 +27,11 @@ class Reading:
 
     Attributes:
         label: Names the table.
-        steps: Its transitions.
+        steps: The table's transitions.
         times: When each began, in each way that its time column can be read.
         period: The time of one step, or 0 if that is not known.
-        units: Those that it states, of the time and by our names.
-        dead_shares: Of each column's readings.
+        units: The units that the table states, for the time and under our column names.
+        dead_shares: The share of each column's readings that are dead.
         facts: By topic.
         warnings: What was left out, or looks wrong.
         unit: Whose steps they are, in a fleet.
@@ -211,7 +211,7 @@ def _pair_rows(
     is_step: np.ndarray,
 ) -> tuple[Transitions, np.ndarray]:
     closes = is_last | ~is_step | ((terminated | truncated) & np.roll(is_step, -1))
-    is_final = closes & is_step & terminated  # Its reward is known, but not where it led.
+    is_final = closes & is_step & terminated  # The reward is known, but not the next observation.
     kept = np.flatnonzero(~closes | is_final)
     if (unpaired := int((closes & is_step & ~is_final).sum())) and len(kept) and not table.is_trend:
         table.warnings.append(

@@ -21,12 +21,12 @@ class Expected:
     """What is known of the env that a log is of.
 
     Attributes:
-        obs: Its observation's flat form.
-        action: Its action's.
-        horizon: Its time limit, if it states one.
+        obs: The flat form of the env's observation.
+        action: The flat form of the env's action.
+        horizon: The env's time limit, if it states one.
         reward: Maps rows of `(obs, action, next_obs)` to rewards, for a log that has none.
         entries: The observation's columns, with what the settings say of them.
-        period: That of the run's other logs, if any.
+        period: The period of the run's other logs, if any.
     """
 
     obs: FlatSpace
@@ -58,7 +58,7 @@ class Table:
         is_dead: Rows with a dead reading, [N].
         times: The time column's cells, if it has one.
         is_trend: Whether the user named the columns, so that it need not have episodes.
-        units: Those that it states, by our names.
+        units: The units that the table states, under our column names.
         facts: How it was understood, by topic.
         warnings: What was left out, or looks wrong.
     """
@@ -98,7 +98,7 @@ class Table:
             self.columns[name] = column[picks]
 
     def as_long(self, tags: Mapping[str, str]) -> Table:
-        """Returns it with a row for each value, and the `tags` by our names as its headings."""
+        """Returns the table with a row for each value, and the `tags` by our names as its headings."""
         if not len(self.rows) and self.times is None:
             raise InputError(f"{self.label} has a header but no rows.")
         if self.times is None:

@@ -14,7 +14,10 @@ from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.logs.cells import settle_words
 from rllib_mbmpo.logs.table import Expected, Table, check_size
 
-JITTER, SKEW = 0.25, 0.05  # Of a period: what an interval may be off by, and a stamp of one scan.
+JITTER, SKEW = (
+    0.25,
+    0.05,
+)  # In periods: the most that an interval, and a stamp of one scan, may be off.
 MOSTLY, RARELY, LEAST_INTERVALS = 0.8, 0.02, 5
 SLOW = 6  # In periods. A reading that is sampled less often is held, not interpolated.
 LONG = 10  # A silence of this many long intervals is a gap.
@@ -31,7 +34,7 @@ class Tag:
 
     @cached_property
     def gaps(self) -> np.ndarray:
-        """The times between them."""
+        """The intervals between the tag's samples."""
         return np.diff(self.times)
 
     @cached_property
@@ -110,7 +113,7 @@ def resample(
         column = plant.column(name) if "obs" in name else None
         bridged, held = _reaches(tag, column, period, scan, of_changes, source.max_gap)
         if not (column or source.hold or source.max_gap) and _is_busy(tag, scan):
-            # Its silence is no steady action, but rows that the export lacks.
+            # A long silence means missing rows, and not a steady action.
             held = min(held, tag.gaps[tag.gaps <= _long_silence(tag.gaps)].max() - SKEW * period)
         table.columns[name] = _at(tag, grid, SKEW * period, bridged, held)
         notes.append(f"{table.heading(name)} is {'interpolated' if bridged else 'held'}")

@@ -92,7 +92,7 @@ class _Unwrapped:
 
 
 class MirroredEpisode(SingleAgentEpisode):
-    """RLlib's episode, with what callbacks of 2023 used of theirs."""
+    """RLlib's episode, with the attributes that callbacks of 2023 used."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

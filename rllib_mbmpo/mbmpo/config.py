@@ -37,7 +37,7 @@ from rllib_mbmpo.mbmpo.rl_module import MBMPOLearner, MBMPOModule, model_config_
 class MBMPOConfig(ray_hooks.ConfigHooks, AlgorithmConfig):
     """Configures `MBMPO`. A setting is used, named in a warning, or refused; never ignored.
 
-    Example:
+    Examples:
         >>> algo = MBMPOConfig().environment("Pendulum-v1").debugging(seed=0).build_algo()
         >>> result = algo.train()
     """
@@ -107,7 +107,7 @@ class MBMPOConfig(ray_hooks.ConfigHooks, AlgorithmConfig):
         before = self._given
         for key, value in config_dict.items():
             self._set(key, value)
-        if "_given" in config_dict:  # It is a whole config, which says what its user set.
+        if "_given" in config_dict:  # A whole config lists the settings that its user gave.
             self._given = sorted({*before, *config_dict["_given"]})
         return self
 

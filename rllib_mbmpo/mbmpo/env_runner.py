@@ -90,7 +90,7 @@ class MBMPOEnvRunner(EnvRunner):
             )
         self.episodes.close()
         self.episodes.open().check_spaces(config.observation_space, config.action_space, "The run")
-        if not was_open:  # It only says what is known of the env, while remote runners step theirs.
+        if not was_open:  # This env was built only to be described; remote runners step their own.
             self.episodes.release()
 
     @property
@@ -100,7 +100,7 @@ class MBMPOEnvRunner(EnvRunner):
 
     def adopt(self, simulator: Simulator) -> None:
         """Takes `simulator` as its first env."""
-        if self.config.units:  # It may be of any unit.
+        if self.config.units:  # The open env may belong to any unit.
             simulator.close()
         else:
             self._adopted.append(simulator)

@@ -1,4 +1,4 @@
-"""Lets a process step the plant only while the one that asked for the steps is alive and wants them.
+"""Lets a runner step the plant only while its driver is alive and still wants the steps.
 
 Ray takes many seconds to end the actors of a killed driver, and Tune waits for an iteration to end
 after Ctrl-C. So the asker renews a lease several times a second, and the stepper looks at it.

@@ -171,7 +171,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
             with ray_hooks.seeding_plainly():
                 super().__init__(config=config, **kwargs)
         except BaseException:
-            self.cleanup()  # Or the runners would hold their CPUs for good.
+            self.cleanup()  # Without this, the runners would hold their CPUs for good.
             raise
 
     def __repr__(self) -> str:
@@ -442,7 +442,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
                 _OPENING.reset(token)
             try:
                 algo._load(folder, resumed)
-                if has_log:  # It may have grown, under the same name.
+                if has_log:  # The log may have grown, under the same name.
                     algo.add_data(algo.config.initial_data)
             except BaseException:
                 algo.stop()

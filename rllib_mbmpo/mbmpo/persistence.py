@@ -33,10 +33,10 @@ class Trial:
     """Where Tune stores a trial.
 
     Attributes:
-        folder: Its folder on `filesystem`.
+        folder: The trial's folder on `filesystem`.
         filesystem: A pyarrow filesystem.
-        experiment: Its experiment's folder there.
-        staging: Its working folder on this node.
+        experiment: The experiment's folder on `filesystem`.
+        staging: The trial's working folder on this node.
     """
 
     folder: str

@@ -20,7 +20,7 @@ def shrunk(config: AlgorithmConfig, nodes: Sequence[Resources], in_trial: bool) 
     """Returns the settings that must change for `config` to fit on `nodes`.
 
     Args:
-        config: Of any RLlib algorithm.
+        config: The config of any RLlib algorithm.
         nodes: What each node, or each bundle of a trial's placement group, offers.
         in_trial: Whether the main process needs a reservation too, as under Tune.
     """

@@ -93,7 +93,7 @@ def read_algorithm(folder: Path, changes: Mapping[str, Any]) -> tuple[Any, MBMPO
     """Returns the class that wrote the checkpoint in `folder`, if any, and its changed config."""
     checkpoint = Checkpoint.read(folder, prefixes=())
     if withheld_entries(kept := checkpoint.options.get("env_config")) and changes.get("env_config"):
-        changes = {**changes, "env_config": kept | changes["env_config"]}  # It only fills the gaps.
+        changes = {**changes, "env_config": kept | changes["env_config"]}  # The given entries win.
     if not are_in(checkpoint):
         return None, _config_of_trainer(checkpoint, changes)
     saved = _unpickle(folder / Checkpointable.CLASS_AND_CTOR_ARGS_FILE_NAME, checkpoint)

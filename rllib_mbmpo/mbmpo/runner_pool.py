@@ -56,7 +56,7 @@ class RunnerPool:
 
     @property
     def built(self) -> Simulator | None:
-        """The same, if it has been built."""
+        """The local simulator, if it has been built."""
         return self.local.episodes.built
 
     def take_logged(self) -> list[Any]:
@@ -131,7 +131,7 @@ class RunnerPool:
 
     def _call(self, method: str, jobs: Sequence[Any], *shared: Any) -> list[Any]:
         """Gives one job to each runner. The reply of a lost one is None."""
-        self.local.release()  # Its env only stands in for theirs, and may hold the one connection.
+        self.local.release()  # The local env may hold the plant's only connection.
         ids = list(self._incarnations)[: len(jobs)]
         calls: list[Callable[..., Any]] = [
             partial(_guarded, method, index, job, *shared) for index, job in enumerate(jobs)

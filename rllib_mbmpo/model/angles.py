@@ -12,7 +12,7 @@ from rllib_mbmpo.model.regression import MAX_FEATURES, MIN_ROWS, residuals
 
 PERIODS = (2 * math.pi, 360.0)
 CLOCKS = (7.0, 12.0, 24.0, 60.0, 168.0, 365.0, 1_440.0, 86_400.0)
-LARGEST_TURN = 1 / 6  # Of a period, in one step.
+LARGEST_TURN = 1 / 6  # The most that an angle may turn in one step, in periods.
 CONVINCING = 0.1  # The share of some error that may be left.
 
 

@@ -28,7 +28,7 @@ class Forecast(NamedTuple):
     Attributes:
         mean: Over the members' likeliest paths; of a category, their most common class. [N, H, O].
         std: The std of all noisy paths, widened outside the data, [N, H, O].
-        classes: Those paths' categories, [paths, N, H, categories].
+        classes: The categories along the noisy paths, [paths, N, H, categories].
     """
 
     mean: Tensor
@@ -144,7 +144,7 @@ class Calibration(nn.Module):
     """What the models missed on the newest steps, each scored before they were fitted to it.
 
     Attributes:
-        residuals: Of the last `KEPT_STARTS` starts, oldest first; `UNKNOWN` past an episode's end.
+        residuals: The last `KEPT_STARTS` forecasts' errors, oldest first; `UNKNOWN` past an episode.
         preview: The real values, the mean and the band over one such stretch, [4, steps, O].
         preview_length: How many of those steps are in use.
     """

@@ -63,7 +63,7 @@ def choose_bonus(
     share = max(report.doubt, rewards.eq(rewards.median()).float().mean().item() ** 2)
     weight = settings.meta.optimism * share * std * report.disagreement**0.5
     if weight <= 0 or share < FLAT_SHARE / 2:
-        return None  # That is not worth a second member's view of each step.
+        return None  # So small a bonus does not repay running a second member at each step.
     return Bonus(weight, report.disagreement)
 
 

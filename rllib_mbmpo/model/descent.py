@@ -71,7 +71,7 @@ class Learners(Protocol):
     faults: Counter[str]
 
     def __len__(self) -> int:
-        """Counts them."""
+        """Returns the number of learners."""
 
     def run(self, jobs: Sequence[FitJob]) -> list[Fitted]:
         """Runs one job on each."""
@@ -83,7 +83,7 @@ class FitJob:
 
     Attributes:
         ensemble: Gives the layout and the scaling.
-        weights: Those members' weights, [K, P].
+        weights: The weights of the members to fit, [K, P].
         optimiser: Holds their moments.
         data: What they learn from.
         picks: Each member's batch for each step, [K, steps, B].

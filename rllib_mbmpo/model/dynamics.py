@@ -41,11 +41,11 @@ class Findings:
 
     Attributes:
         fits: How many have ended. This numbers their random streams.
-        fits_undone: Those that diverged.
+        fits_undone: The fits that diverged, and were undone.
         fitted_rows: The stored steps at the last one.
         episode_limit: The episodes' length that it took as given.
         clock_length: The length of a time limit that the env reports as a termination, or 0.
-        batch_length: That of episodes which end by a clock in the observation, or 0.
+        batch_length: The length of episodes that end by a clock in the observation, or 0.
         lacks_rewards: Whether a stored reward of 0 stands for the tracking reward.
         outliers: The rows with a dead reading.
         alarms_seen: The drift alarms that have been acted on.
@@ -54,8 +54,8 @@ class Findings:
         order: The length that an ARX model called for in the last search.
         is_noisy: Whether members without a history have shown sensor noise.
         delay: The longest dead time of any action.
-        uncertainty: That of each action's step response; see `StepTests`.
-        unlike_units: Those of a fleet that no known code describes.
+        uncertainty: How unsure each action's step response is; see `StepTests`.
+        unlike_units: The fleet's units that no known code describes.
         has_new_goal: Whether the policy learns from another reward than the stored one.
     """
 
@@ -82,7 +82,7 @@ class Dynamics(nn.Module):
     """The ensemble with its optimiser, the calibration of its bands, and its findings.
 
     Attributes:
-        codes: That of each of a fleet's regimes that has been fitted, [R, K].
+        codes: The code of each of a fleet's regimes that has been fitted, [R, K].
     """
 
     codes: Tensor

@@ -28,7 +28,7 @@ FLOAT_MAX = torch.finfo(torch.float32).max
 GAUSSIAN_STD = math.sqrt(math.pi / 2)
 ERROR_OFFSET = 2.0
 NEVER_WRAPPED = -(2.0**100)
-SAMPLE_ROWS = 16  # Of the steps by which a `dynamics_fn` is known again.
+SAMPLE_ROWS = 16  # This many stored steps show whether a loaded `dynamics_fn` is the run's own.
 UNSEEN_CLASS = 100.0  # A class that the data lacks counts as this many stds beyond it.
 
 
@@ -140,7 +140,7 @@ class Ensemble(nn.Module):
         if dynamics_fn:
             width = 2 * len(window.obs) + len(window.action)
             self.register_buffer("physics_sample", torch.zeros(SAMPLE_ROWS, width))
-        hidden = window.set_points if self.outcomes else {}  # Otherwise the reward needs them.
+        hidden = window.set_points if self.outcomes else {}  # A joint reward needs the set points.
         places = [
             num_features(window.columns[: first + i]) for first in window.obs_starts for i in hidden
         ]
@@ -352,7 +352,7 @@ class Ensemble(nn.Module):
         return F.softplus(outputs[..., -1 - self.num_noisy : -1] - ERROR_OFFSET)
 
     def class_log_probs(self, outputs: Tensor) -> Tensor:
-        """Returns those of every category's classes, side by side as in `targets`."""
+        """Returns the log-probabilities of all categories' classes, side by side as in `targets`."""
         return self._unpadded(self._class_logits(outputs).log_softmax(-1))
 
     def _unpadded(self, of_classes: Tensor) -> Tensor:
@@ -438,7 +438,7 @@ class Ensemble(nn.Module):
         return self._in_column_order(self.target_std[:-1], 1.0)
 
     def obs_stds(self) -> Tensor:
-        """Returns that of each entry itself."""
+        """Returns the standard deviation of each observed entry."""
         return self._in_column_order(self.obs_std, 1.0)
 
     def difference(self, first: Tensor, second: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ class FitReport:
         member_errors: Each member's error on the next observation, on held-out data.
         reward_error: The error of the learned reward, on held-out data.
         disagreement: Mean disagreement of neighbouring members on held-out data.
-        usual_disagreement: Its 95th percentile.
+        usual_disagreement: The 95th percentile of that disagreement.
         num_validation_rows: How many held-out rows these rest on; with 0, training rows stand in.
     """
 

@@ -20,7 +20,7 @@ LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 48)
 MOST_INPUTS, ROWS_PER_INPUT = 200, 3
 AS_GOOD = 0.01  # A difference in the logarithm of the residual variance.
 OPPOSITE = -0.12  # The mean product of two signs. A noisy sensor on an integrator gives -1/3.
-EXACT = 1e-4  # Of a change's variance. A smaller residual is not worth a longer history.
+EXACT = 1e-4  # As a share of a change's variance. A smaller residual needs no longer history.
 
 
 def arx_order(window: Window, buffer: ReplayBuffer, first_row: int = 0) -> int:

@@ -25,9 +25,9 @@ from rllib_mbmpo.model.regression import CLEARLY, MAX_ROWS, MIN_ROWS
 
 REBUILT_EFFORT = 2.0  # Networks that start afresh have the earlier rounds to make up for.
 FITS_TO_FIND_ANGLES = 6
-SEARCH_GROWTH = 1.4  # Of the data, between two searches for a history.
+SEARCH_GROWTH = 1.4  # The data grows by this factor between two searches for a history.
 LOSER_WAIT = 3  # A rival costs two fits, so after a worse one the data must grow this much more.
-NEGLIGIBLE_ERROR = 0.02  # Of that of the forecast that nothing changes.
+NEGLIGIBLE_ERROR = 0.02  # As a share of the error of the forecast that nothing changes.
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Identified:
 
     Attributes:
         fit: The errors on held-out steps.
-        card: Those on the new steps, before the members were fitted to them.
+        card: The errors on the new steps, before the members were fitted to those.
         drifting: The entries whose drift alarms the fit has acted on.
     """
 
@@ -162,7 +162,7 @@ def _best_structure(
         rival, needed = _rebuilt(dynamics, settings, plain), own
     else:
         return dynamics, report
-    rival.findings.fits -= 1  # Its fit would take the place of the one that has just ended.
+    rival.findings.fits -= 1  # The rival's fit replaces the one that has just ended.
     rival, its_report = fitted(rival, ledger, values, REBUILT_EFFORT * settings.effort, learners)
     its_error = error(rival.ensemble)
     if its_error < needed:

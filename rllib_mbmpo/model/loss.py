@@ -19,7 +19,7 @@ class Prediction(NamedTuple):
     Attributes:
         mean: The standardised change of each of Q quantities, and then the reward, [K, N, Q + 1].
         scale: The expected absolute error of each quantity's mean, [K, N, Q].
-        class_log_probs: Of the classes of all categories, side by side, [K, N, C].
+        class_log_probs: The log-probabilities of all categories' classes, side by side, [K, N, C].
         termination_logit: [K, N, 1], once a real episode has terminated.
     """
 

@@ -32,7 +32,7 @@ class LinearPrior(nn.Module):
         deviations: Draws from the posterior of the weights, less their mean, [I + 1, DRAWS, Q].
         scale: The size of what is left for the networks, [Q].
         trust: The share of the networks' correction that held-out forecasts bear out, [Q].
-        noise_std: That of one step's error, [Q]. It is 0 in a model of version 0.3 or earlier.
+        noise_std: The std of one step's error, [Q]. It is 0 in a model of version 0.3 or earlier.
         whitening: Maps the data's inputs into the unit ball, [I, I].
     """
 

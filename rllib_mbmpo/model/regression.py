@@ -22,7 +22,7 @@ class Posterior(NamedTuple):
         mean: [F, D].
         axes: The principal axes of the covariance, as columns, [F, F].
         stds: The standard deviation along each axis, [F, D].
-        residual_std: That of the targets around the fit, [D].
+        residual_std: The standard deviation of the targets around the fit, [D].
     """
 
     mean: Tensor

@@ -57,7 +57,7 @@ class TerminalRewards:
 
     Attributes:
         places: The newest real terminal observations, in stds of the data, [M, O].
-        std: Those stds, [O].
+        std: The standard deviation of each entry in the data, [O].
         jumps: From `terminal_jumps`, [M].
     """
 

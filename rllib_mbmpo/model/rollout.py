@@ -12,7 +12,7 @@ from rllib_mbmpo.model.ensemble import Ensemble, snapped
 from rllib_mbmpo.model.prior import DRAWS
 from rllib_mbmpo.nets.networks import Layers
 
-PerStep = Callable[[Tensor, int], Tensor]  # Of a tensor [K, N, ...] and the step's number.
+PerStep = Callable[[Tensor, int], Tensor]  # Takes a tensor [K, N, ...] and the step's number.
 
 
 class Walk(NamedTuple):

@@ -23,8 +23,8 @@ class Scorecard:
     """One-step errors of each entry, [O]: root mean squares in its units, or a category's miss rate.
 
     Attributes:
-        error: Of the models' mean.
-        no_change_error: Of the forecast that nothing changes.
+        error: The error of the members' mean prediction.
+        no_change_error: The error of the forecast that nothing changes.
         inside_band: The share of the real values inside the 90% band.
         member_errors: Each member's mean square error on the standardised change, [E].
         num_new_steps: The new steps that were scored. With 0, held-out steps stand in.

@@ -17,7 +17,7 @@ from rllib_mbmpo.nets.modes import own_torch_modes
 IMPOSSIBLE, MASKED = -1e4, -2e3
 UNLIMITED = 1e30
 ENOUGH_ENTROPY = 0.9
-RAREST = 0.1  # Of a class's probability under the uniform distribution.
+RAREST = 0.1  # As a share of a class's probability under the uniform distribution.
 
 
 class ActionHead(nn.Module):

@@ -21,7 +21,7 @@ STEPS_PER_SAMPLE = 4
 STEPS_PER_TURN = 100
 EARLY_TURNS = (0, 10, 30)
 MEMORY = 0.97
-# Of the trace. Without it rounding would choose the axes in which no gradient has lain so far.
+# As a share of the trace. Without it, rounding would choose the axes that have had no gradient.
 TIE_BREAK = 1e-4
 NEGLIGIBLE = 1e-9  # Products of smaller numbers would be subnormal, and slow.
 

@@ -246,7 +246,7 @@ class Checkpoint:
         return self.ledger().steps_of()
 
     def transitions_of(self, unit: str | None) -> Transitions:
-        """Returns those of one unit of a fleet, whose steps make sense only apart."""
+        """Returns the steps of one unit of a fleet, since two units' steps cannot be mixed."""
         name, ledger = self.settings.unit(unit), self.ledger()
         if name and name not in (names := ledger.dataset.rows.unit_names):
             raise InputError(f"The run has no steps of {name!r}, only of {', '.join(names):.400}.")
@@ -261,7 +261,7 @@ class Checkpoint:
             arrays.get("dynamics.codes", np.zeros((0, CODE_SIZE), np.float32))
         ).clone()
         if arrays.get("agent.adapted", np.zeros(0)).shape != state.agent.adapted.shape:
-            arrays.pop("agent.adapted", None)  # It was stored with another num_tasks.
+            arrays.pop("agent.adapted", None)  # The checkpoint was stored with another num_tasks.
         for name in ("learning", "average", "adapted"):
             if (weights := arrays.get("agent.policy.weights")) is not None:
                 arrays.setdefault(
@@ -303,7 +303,7 @@ class Checkpoint:
         Args:
             run: Keeps its spaces and its device.
             wanted: The settings to go on with. The seed and the shapes come from the checkpoint.
-            given: Those that the user set. A shape among them must match.
+            given: The labels of the settings that the user gave. A shape among those must match.
         """
         stored, present = self.settings, run.held
         if {"angles", "track"} & set(given):

@@ -83,7 +83,7 @@ def folder_for(
     made = [level for level in (folder, *folder.parents) if not level.exists()] if folder else []
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
-        for debris in folder.glob(".partial-*/"):  # Of a save that was killed.
+        for debris in folder.glob(".partial-*/"):  # Left by a save that was killed.
             if time.time() - debris.stat().st_mtime > ABANDONED_S:
                 shutil.rmtree(debris, ignore_errors=True)
     with staging_folder(folder) if folder else tempfile.TemporaryDirectory() as staging:

@@ -53,7 +53,7 @@ class RunJournal:
         self._home: TrackedFolder | None = None  # The checkpoint that was last saved or loaded.
         self._held: HeldFolder | None = None
         self._left: tuple[Path, Extent] | None = None  # Our journal, as it was when last seen.
-        self._name: str | None = None  # Of our segment.
+        self._name: str | None = None  # The name of our segment.
         self._about = About("", [], None, None, None)
         self._files = self._booked_files = self.saved_age = 0
         self._file: JournalFile | None = None  # For the records of this process.

@@ -39,7 +39,7 @@ class About:
         replaces: The segment whose steps that checkpoint holds. It goes once the save has ended.
         last_save: The last checkpoint that the user saved, as opposed to a rescue.
         origin: The checkpoint of another run, or of an earlier time, that this run set out from.
-        failed_saves: Those begun since `last_save` that raised, and may have been written all the same.
+        failed_saves: The saves since `last_save` that raised, and may have been written all the same.
     """
 
     checkpoint: str
@@ -108,7 +108,7 @@ class Segment:
         return sorted(self.folder.glob("[0-9]*.jsonl"))
 
     def files_after(self, number: int) -> list[Path]:
-        """Returns those of its files that have a higher number."""
+        """Returns the segment's files whose number is above `number`."""
         return [file for file in self.files if _number(file) > number]
 
     @property

@@ -34,12 +34,14 @@ def to_stored(settings: Settings) -> tuple[dict[str, Any], dict[str, str]]:
             continue
         if key in NESTED and (custom := value.pop("custom_model")):
             code[f"{key}['custom_model']"] = name_of(custom)
-        if key == "units" and (foreign := _foreign_parts(value)):  # It is still a fleet.
+        if key == "units" and (
+            foreign := _foreign_parts(value)
+        ):  # Without its values, the run stays a fleet.
             code[key], value = ", ".join(dict.fromkeys(foreign)), {name: {} for name in value}
         value = anchored(value) if key == "initial_data" else value
         value = masked({key: value})[key] if key in PRIVATE else value
         if foreign := _foreign_parts(value):
-            if key != "initial_data":  # Its steps are stored, so it is not needed again.
+            if key != "initial_data":  # A log's steps are stored, so the log is not needed again.
                 code[key] = ", ".join(dict.fromkeys(foreign))
         else:
             options[key] = repr(_builtin(value)) if key in LITERALS else value
