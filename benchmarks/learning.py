@@ -2,12 +2,11 @@
 
     python -m benchmarks.learning pendulum --methods mbmpo,sbx-sac
 
-Each run's curve goes to benchmarks/results/TASK/METHOD-SEED.csv. Finished runs are skipped, so the
-same command resumes. Time leaves out start-up and evaluation.
+Each finished run's curve is appended to benchmarks/results/learning.csv. Runs that are there are
+skipped, so the same command resumes. Time leaves out start-up and evaluation.
 """
 
 import argparse
-import csv
 import os
 import resource
 import subprocess
@@ -18,12 +17,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from gymnasium.wrappers import RecordEpisodeStatistics
+import pandas as pd
+from filelock import FileLock
 
+from benchmarks.cases import RESULTS
 from benchmarks.peers import PEERS, Progress
-from benchmarks.tasks import EVALUATION_SEEDS, TASKS, Act, judge
+from benchmarks.tasks import TASKS, Act, judge
 
 ROOT = Path(__file__).parent
+CURVES = RESULTS / "learning.csv"
 SEEDS = "0,1,2,3,4"
 # "mbmpo" is pure defaults and the plain env. Those in `EXAMPLES` read a tuned example.
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -83,7 +85,7 @@ def curve(
     else:
         progress = mbmpo(method, name, seed, cores, limit if to_end else None)
     next(progress)  # Start-up.
-    env = RecordEpisodeStatistics(TASKS[task.judged_in or name].make(), len(EVALUATION_SEEDS))
+    env = TASKS[task.judged_in or name].make()
     steps, judged_at, seconds, cpu_seconds, since_target = 0, 0, 0.0, 0.0, -1
     marks = sorted(60 * each for each in minutes)
 
@@ -109,18 +111,21 @@ def curve(
             "cpu_seconds": round(cpu_seconds, 2),
             "return": round(score, 2),
             "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
-            "shortest_episode": min(env.length_queue),
         }
 
 
-def write_curve(path: Path, rows: list[dict[str, float]]) -> None:
-    """Writes a finished run in one step, so that an interrupted one leaves no file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.with_suffix(".partial").open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
-    path.with_suffix(".partial").replace(path)
+def stored_curves(task: str, method: str, path: Path = CURVES) -> dict[int, pd.DataFrame]:
+    """Returns the finished runs of one method on one task, by seed."""
+    if not path.exists():
+        return {}
+    rows = pd.read_csv(path)
+    return dict(list(rows[(rows["task"] == task) & (rows["method"] == method)].groupby("seed")))
+
+
+def append_curve(path: Path, rows: list[dict[str, Any]]) -> None:
+    """Adds a finished run to the table at `path`, which other processes may be adding to."""
+    with FileLock(path.with_suffix(".lock")):
+        pd.DataFrame(rows).to_csv(path, mode="a", header=not path.exists(), index=False)
 
 
 def main() -> None:
@@ -137,7 +142,7 @@ def main() -> None:
     parser.add_argument(
         "--minutes", type=float, nargs="+", default=[], help="Judge at these CPU times."
     )
-    parser.add_argument("--out", type=Path, default=ROOT / "results")
+    parser.add_argument("--out", type=Path, default=CURVES)
     args = parser.parse_args()
     methods, cores = args.methods.split(","), {int(core) for core in args.cores.split(",")}
     if unknown := set(methods) - {*VARIANTS, *PEERS}:
@@ -154,13 +159,13 @@ def main() -> None:
     label = f"timed-{label}" if args.minutes else label
     for task in args.tasks:
         for seed in map(int, args.seeds.split(",")):
-            if not (path := args.out / task / f"{label}-{seed}.csv").exists():
+            if seed not in stored_curves(task, label, args.out):
                 ending = (args.hold, args.to_end, args.minutes)
                 rows = []
                 for row in curve(methods[0], task, seed, len(cores), *ending):
-                    rows.append(row)
+                    rows.append({"task": task, "method": label, "seed": seed, **row})
                     print(task, label, seed, row, flush=True)  # A run may take hours.
-                write_curve(path, rows)
+                append_curve(args.out, rows)
 
 
 if __name__ == "__main__":

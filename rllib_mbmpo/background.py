@@ -108,7 +108,7 @@ class Background:
             warn(f"Learning in the background failed, and the policy stays as it was: {error}")
 
     def wait(self) -> None:
-        """Returns once no iteration is under way; or at once, if that would need our own lock."""
+        """Waits for the iteration under way, unless this thread holds the lock that it needs."""
         if self._running and not self._run.lock.is_ours:
             wait([self._running])
 
@@ -121,7 +121,7 @@ class Background:
 
 
 def _request(checkpoint: Checkpoint, held: Holdings, simulator: Simulator) -> bytes:
-    """Takes the functions along, and leaves the env here."""
+    """Packs the run and the user's functions for the other process. The env stays in this one."""
     given = held.settings.environment
     reward, termination = (f and f.function for f in (simulator.reward, simulator.termination))
     environment = without_env(given, held.obs, held.action, simulator.stated_horizon)

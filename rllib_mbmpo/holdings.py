@@ -40,7 +40,7 @@ class Holdings:
     def new(
         cls, obs: FlatSpace, action: FlatSpace, settings: Settings, shapes: Shapes | None = None
     ) -> Holdings:
-        """Has no step, and untrained networks. Refuses settings that cannot hold for these spaces."""
+        """Starts with no steps and untrained networks. Refuses settings that do not fit the spaces."""
         settings = with_indices(with_seed(settings), obs, action)
         if settings.environment.baseline is not None:
             Baseline(settings.environment.baseline, obs, action, is_imagined=True)
@@ -82,5 +82,5 @@ class Holdings:
         return None if given is None else Baseline(given, self.obs, self.action)
 
     def controller(self, unit: str = "", seed: int | None = None) -> Controller:
-        """Is `State.controller` for a unit by its name."""
+        """Returns `State.controller` for the unit of that name."""
         return self.state.controller(self.state.dynamics.code_of(unit, self.ledger), seed)

@@ -161,7 +161,7 @@ class Round:
         return derive_seed(self._settings.seed, purpose, self._state.dynamics.findings.fits)
 
     def _test_steps(self, dynamics: Dynamics) -> None:
-        """Notes each action's dead time and uncertainty, where the run has a use for those."""
+        """Runs step tests in the models for each action's dead time and uncertainty, if needed."""
         settings, found = self._settings, dynamics.findings
         is_plant = settings.is_guarded or settings.excitation or settings.max_real_steps == 0
         if is_plant or dynamics.ensemble.prior:
@@ -235,7 +235,7 @@ class Round:
 
     @own_torch_modes()
     def finish(self, is_reported: bool = True) -> tuple[State, Metrics]:
-        """Settles the policy that users get, and its share of the control.
+        """Works out the policy to deploy, and its share of the real actions beside a baseline.
 
         Args:
             is_reported: Whether to imagine whole episodes too, which only a result needs.
@@ -274,7 +274,7 @@ class Round:
         return paths.rewards.sum(-1).mean().item(), float(broken)
 
     def _refined(self, weights: Tensor) -> Tensor:
-        """Refines a plant's policy, from `weights` [1, P] or the last round's result. Others stay."""
+        """Refines a plant's policy, from `weights` [1, P] or the last result. Others are unchanged."""
         agent, model, settings = self._state.agent, self._model, self._settings
         has_new_goal = self._state.dynamics.findings.has_new_goal
         tracked = None if has_new_goal else tracking_reward(model.window, self._buffer)

@@ -31,7 +31,7 @@ from rllib_mbmpo.state import State
 
 
 class Run:
-    """Has the real steps, the learned state, the runners, and the record of how far it has come.
+    """A training run: its real steps, its learned state, its runners and its progress.
 
     Attributes:
         held: The steps, the state and the settings. A restore replaces it.
@@ -58,7 +58,7 @@ class Run:
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
-        """Keeps other threads and the handlers of signals from the run, for a short block."""
+        """Locks the run against other threads and signal handlers, for a short block."""
         with interrupts.held(), self.lock():
             yield
 
@@ -68,7 +68,7 @@ class Run:
         self.continue_from(self.held, self.progress)
 
     def continue_from(self, held: Holdings, progress: Progress) -> None:
-        """Replaces all that the run has. The runners hold nothing."""
+        """Replaces the run's steps, state and progress. The runners are stateless, and need no update."""
         self.held, self.progress = held, progress
         self.recorder = Recorder(self._journal.own_file, held.ledger.book)
         self.collector = Collector(held, self._journal, self.recorder)
@@ -81,12 +81,12 @@ class Run:
 
     @property
     def lineage(self) -> dict[str, int]:
-        """The `age` to which each branch had come on the way to the present state."""
+        """The `age` that each branch of the run's history had reached on the way to the present state."""
         return self._ancestors | {self._branch: self.age}
 
     @property
     def age(self) -> int:
-        """Grows with all that would be a loss: each step, added row, fit and iteration."""
+        """A count that grows with each step, added row, fit and iteration, and so orders states."""
         ledger, fits = self.held.ledger, self.held.state.dynamics.findings.fits
         return ledger.account.real_steps + len(ledger.dataset) + fits + self.progress.iteration
 
@@ -147,7 +147,7 @@ class Run:
         self.held.watch()
 
     def _plant(self) -> Plant:
-        """Returns what is known without learning, once the user's functions have met the real steps."""
+        """Returns the spaces and known functions, after checking the functions on the real steps."""
         held, simulator = self.held, self.simulator
         self.take_in_steps()
         interrupts.check()

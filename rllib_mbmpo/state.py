@@ -73,7 +73,7 @@ class State(nn.Module):
     def explorer(
         self, ledger: Ledger, settings: Settings, episode: int, unit: str, baseline: Baseline | None
     ) -> Controller:
-        """Returns what acts in a training episode: chance at first, then each adapted policy in turn.
+        """Returns a training episode's controller: random at first, then each adapted policy in turn.
 
         With a `baseline` it is that, and as much of the policy as has been borne out.
         """
@@ -111,7 +111,7 @@ class State(nn.Module):
         return task_units(regimes, settings.environment.units, len(self.agent.adapted))
 
     def wrapped(self, rule: Rule, code: Tensor | None, is_shared: bool = False) -> Controller:
-        """Gives `rule` its history, the trims, and the `code` of its unit or what identifies that."""
+        """Wraps `rule` in a controller with a history, trims, and a unit's `code` or its identifier."""
         ensemble, codes = self.dynamics.ensemble, self.dynamics.codes
         unit = (
             code.cpu() if code is not None else Identifier(ensemble, codes) if len(codes) else None

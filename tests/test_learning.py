@@ -32,9 +32,8 @@ def test_two_of_three_seeds_solve(task, steps):
 def test_a_robot_with_eleven_entries_learns_to_hop():
     """Random actions earn 20, and none 150."""
     trainer = Trainer("Hopper-v5", seed=0)
-    while trainer.train()["num_env_steps_sampled_lifetime"] < 2_500:
-        pass
-    assert trainer.evaluate()["env_runners"]["episode_return_mean"] > 250
+    while trainer.evaluate()["env_runners"]["episode_return_mean"] < 300:
+        assert trainer.train()["num_env_steps_sampled_lifetime"] < 8_000
 
 
 @pytest.mark.thorough

@@ -50,7 +50,7 @@ class Record:
 
 
 class Agent(nn.Module):
-    """Between rounds, `policy` has the deployed weights. Within a round it has those that learn.
+    """The policy, the critic and their optimisers. Between rounds, `policy` has the deployed weights.
 
     Attributes:
         learning: The weights that the meta-steps go on from, [1, P].
@@ -81,14 +81,14 @@ class Agent(nn.Module):
             weights.copy_(self.policy.weights.detach())
 
     def end_round(self, steps: int, average_over: int) -> None:
-        """Keeps the weights after `steps` meta-steps. What is `average_over` old has 1/e of its share."""
+        """Folds the weights after `steps` meta-steps into their mean over `average_over` steps."""
         reach = min(average_over, MOST_OF_RUN * self.record.updates)
         self.learning.copy_(self.policy.weights.detach())
         self.average.lerp_(self.learning, 1 - math.exp(-steps / reach) if reach else 1.0)
 
     @torch.no_grad()
     def rescale_inputs(self, new: Encoder) -> None:
-        """Takes the scaling of `new`, the ensemble's. MLPs go on giving the same outputs."""
+        """Adopts the ensemble's input scaling, `new`, and adjusts the MLPs so that their outputs stay."""
         policy, critic, own = self.policy, self.critic, self.policy.encoder
         # The last action follows the state in both. After it the policy has one flag more.
         shared = num_features(policy.window.plant_columns + policy.window.action)

@@ -92,7 +92,7 @@ def advantages(
 
 
 def beside_siblings(estimates: Tensor, valid: Tensor, group: int) -> Tensor:
-    """Subtracts from the advantage `estimates` [T, R, H] the mean of the others with the same start.
+    """Subtracts from each advantage [T, R, H] the mean of the other rollouts that share its start.
 
     Each run of `group` rollouts starts in one state, which only a model allows. They pass similar
     states, so the critic's errors there cancel. The others' noise is independent of a rollout's

@@ -22,7 +22,7 @@ INNER_ROLLOUTS = 6  # Each task's next inner step learns from this many rollouts
 
 
 class MetaSteps:
-    """Trains an agent in place. Each step adapts on the rollouts of the one before, so takes no more.
+    """Trains an agent in place. Each inner step reuses rollouts of the meta-step before.
 
     Attributes:
         count: How many steps there are to be.
@@ -51,7 +51,7 @@ class MetaSteps:
         return ImaginationJob(*networks, starts, exogenous, seed, self._settings.meta)
 
     def update(self, sampled: MetaBatch) -> dict[str, float]:
-        """Takes the outer step on `sampled`, and adapts anew. No metrics mean that it diverged.
+        """Takes the outer step on `sampled`, and adapts anew. Returns no metrics if the step diverged.
 
         Over the second half of the steps the rate falls to 0, so that the policy which meets the
         real env is not a noisy one.

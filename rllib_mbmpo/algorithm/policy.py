@@ -20,7 +20,7 @@ CLONING_STEPS, CLONING_LR, CLONED_LOG_STD = 400, 5e-3, -1.2
 
 
 def network_of(settings: NetworkSettings, inputs: int, outputs: int, layer_norm: bool) -> Network:
-    """Returns the policy's or the critic's."""
+    """Builds the network of the policy or the critic: the user's own, or an MLP."""
     if settings.custom_model:
         return CustomNetwork(settings.custom_model, inputs, outputs)
     sizes = (inputs, *settings.fcnet_hiddens, outputs)

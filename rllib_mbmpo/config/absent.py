@@ -9,7 +9,7 @@ from rllib_mbmpo.errors import InputError
 
 @dataclass(frozen=True)
 class Absent:
-    """The names of what must be given again. The run's next checkpoint has them too.
+    """Names the functions and objects that a checkpoint could not hold, and the user must pass again.
 
     Attributes:
         code: The name of each class, function or object, by its setting.

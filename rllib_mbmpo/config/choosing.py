@@ -15,7 +15,7 @@ IMAGINED_STEPS = 4_000  # The steps that one meta-step imagines, over all tasks.
 
 
 class Facts(NamedTuple):
-    """What the choices rest on.
+    """The facts about the task from which the automatic settings are chosen.
 
     Attributes:
         entries: The width of an observation.
@@ -74,7 +74,7 @@ class Shapes:
 
 
 def for_new_run(settings: Settings, given: Collection[str]) -> Settings:
-    """Draws a seed if there is none. Whoever gives `train_batch_size` gets no pauses within it."""
+    """Draws a seed if there is none, and sets `learn_every` to 0 if `train_batch_size` was given."""
     if "train_batch_size" in given and settings.learn_every is None:
         settings = replace(settings, learn_every=0)
     return with_seed(settings)

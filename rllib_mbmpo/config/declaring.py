@@ -54,7 +54,7 @@ def automatic(help: str, section: str = "training", shape: bool = False) -> Any:
 
 
 def described(words: str) -> Schema:
-    """Says what a type takes, where its schema would not say it well."""
+    """Describes a type's values in words, where its schema would read badly."""
     return Schema({"description": words})
 
 

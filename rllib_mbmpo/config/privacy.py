@@ -65,7 +65,7 @@ def revealed(value: Any) -> Any:
 
 
 def is_withheld(value: Any) -> bool:
-    """Says whether `value` is a mark, or text with one."""
+    """Says whether `value` holds the mark that stands for a withheld secret or path."""
     return isinstance(value, str) and (SECRET in value or PATH_MARK.fullmatch(value) is not None)
 
 

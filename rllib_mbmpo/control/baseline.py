@@ -58,14 +58,14 @@ class Baseline:
                 )
 
     def __call__(self, obs: np.ndarray) -> np.ndarray:
-        """Maps [O] to [A]. If it was not in charge of the last step, it goes on from that action."""
+        """Maps [O] to an action [A]. After another controller's step, it continues from that action."""
         if self._missed is not None:
             wound = in_step(self._function, *self._missed, (self._obs, self._action))
             self._function, self._missed = self._function if wound is None else wound, None
         return checked_action(self._function(self._obs.unflatten(obs)), self._action, "baseline")
 
     def stand_by(self, obs: np.ndarray, applied: np.ndarray) -> None:
-        """Tells it that someone else has answered `obs` [O] with `applied` [A]."""
+        """Tells the baseline that another controller has answered `obs` [O] with `applied` [A]."""
         if callable(follow := getattr(self._function, "follow", None)):
             follow(self._obs.unflatten(obs), self._action.unflatten(applied))
         else:
@@ -73,7 +73,7 @@ class Baseline:
             self._missed = obs.copy(), applied.copy()
 
     def answers(self, buffer: ReplayBuffer, rows: np.ndarray, window: Window) -> np.ndarray:
-        """Returns what a copy of it would have done at each of `rows`, episode by episode; [N, A].
+        """Returns what a copy of the baseline would have done at each of `rows`, by episode; [N, A].
 
         The copy's integral drifts away from the real actions. So for a policy whose `window` shows
         the step before, each answer is the last real action plus the copy's move.
@@ -92,7 +92,7 @@ class Baseline:
         return answers
 
     def copy(self) -> Baseline:
-        """Returns one in the same state."""
+        """Returns an independent baseline in the same state."""
         twin = copy(self)
         twin._function = isolated(self._function)
         return twin

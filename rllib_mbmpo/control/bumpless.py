@@ -97,7 +97,7 @@ class _Rehearsal:
 
 
 def _bisection(wind: Callable[[float], Wound], shortfall: Callable[[Wound], float]) -> list[Wound]:
-    """Returns all that it tried on the way to the amount that leaves no shortfall."""
+    """Bisects for the false error that makes the action match, and returns every copy that it tried."""
     low, high, tried = 0.0, 1.0, [wind(1.0)]
     while shortfall(tried[-1]) > CLOSE and len(tried) <= DOUBLINGS:
         low, high = high, 2 * high

@@ -133,7 +133,7 @@ class Controller(nn.Module):
         return state, torch.cat(parts[1:], dim=-1) if self.inferred_width else parts[0]
 
     def applied(self, memory: Tensor, readback: Tensor | None) -> Tensor:
-        """Returns the action that the plant has got last, [N, A]; NaN where that is not known."""
+        """Returns the action that the plant received last, [N, A]; NaN where that is not known."""
         *_, asked, chooser = self.parts(memory)
         assumed = torch.where(chooser > 0, asked, self.resting)
         return assumed if readback is None else torch.where(readback.isnan(), assumed, readback)
@@ -174,7 +174,7 @@ class Driver:
     def act(
         self, controller: Controller, obs: np.ndarray, step: int, actuator: np.ndarray | None = None
     ) -> np.ndarray:
-        """Returns the action [A] for `obs` [O]. `actuator` [A] is where that stands, if it is known."""
+        """Returns the action [A] for `obs` [O]. `actuator` [A] is the actuator's position, if known."""
         last = self.recent[-1] if self.recent else None
         if controller is not self.controller or self._memory is None:
             self.controller, self._memory = controller, self._recalled(controller)
@@ -188,7 +188,7 @@ class Driver:
         return action[0].numpy()
 
     def observe(self, step: Transition) -> None:
-        """Takes in what came of the last action."""
+        """Records the outcome of the last action."""
         self.recent.append(step)
         self._memory, self._next = self._next, None
 

@@ -14,7 +14,7 @@ LIBRARIES = (*(sysconfig.get_path(k) for k in ("stdlib", "purelib", "platlib")),
 
 
 def isolated(controller: Any) -> Any:
-    """Is `deepcopy`, but also copies what the user's functions refer to.
+    """Deep-copies a controller, together with the objects that the user's functions refer to.
 
     `deepcopy` shares a function, and so the PID in `lambda obs: pid(obs[0])`. Classes, modules and the
     globals of libraries stay shared.
@@ -48,7 +48,7 @@ def _is_of_a_library(function: FunctionType) -> bool:
 
 
 def _globals_of(function: FunctionType) -> dict[str, Any]:
-    """Returns the globals that its code reads or writes, nested functions included."""
+    """Returns the globals that a function's code reads or writes, nested functions included."""
     codes, names = [function.__code__], set[str]()
     for code in codes:
         codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]

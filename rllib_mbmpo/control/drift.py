@@ -100,7 +100,7 @@ def has_passed(ensemble: Ensemble, buffer: ReplayBuffer, row: int) -> bool:
 def watch(
     ledger: Ledger, dynamics: Dynamics, names: Sequence[str], is_logged: bool = False
 ) -> None:
-    """Takes in the rows since the last call, which a log brought if `is_logged`.
+    """Checks the rows since the last call for broken limits and drift. `is_logged` rows are a log's.
 
     What it finds goes into the ledger's monitor. `names` are those of the observation's entries.
     """

@@ -32,7 +32,7 @@ class Random:
         self._seed, self._draws = seed, Draws(self._head, seed, colour)
 
     def __call__(self, state: Tensor, offset: Tensor | float, step: int) -> Tensor:
-        """Takes from the state only what is allowed."""
+        """Returns a random action. The state matters only for masked classes and the move limit."""
         return self._allowed(self._draws.at(step), state)
 
     def several(self, state: Tensor, step: int, count: int) -> Tensor:
@@ -102,7 +102,7 @@ class Shielded:
         self._head, self._model = policy.head, model
 
     def __call__(self, state: Tensor, offset: Tensor | float, step: int) -> Tensor:
-        """Checks each action before it leaves."""
+        """Returns the exploring action, or a safer one if the models see it near a limit."""
         action = self._exploring(state, offset, step)
         careful = partial(self._careful, offset=offset)
         if is_safe(self._model, state, action, careful):

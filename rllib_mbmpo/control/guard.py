@@ -141,7 +141,7 @@ class Guard(nn.Module):
         )
 
     def decide(self, proposal: Proposal, fallback: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the actions [N, A] that leave, the controller's next memory, and the gravest fault [N].
+        """Returns the actions [N, A] to apply, the controller's next memory, and the gravest fault [N].
 
         Where `fallback` is NaN, the last action is held; or if that is not known, the policy's is taken.
         """
@@ -157,7 +157,7 @@ class Guard(nn.Module):
 
 
 def _held(hold: Tensor, is_near: Tensor) -> Tensor:
-    """Counts a hold down, and past 0. One that has long been over is forgotten."""
+    """Counts down the fallback's hold, on past 0. Long after a hold, its length is forgotten."""
     left, length, entries = hold[:, :1] - 1, hold[:, 1:2], hold[:, 2:]
     begins = is_near.any(-1, keepdim=True) & (left < 0)
     longer = torch.where(

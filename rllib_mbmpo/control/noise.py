@@ -18,7 +18,7 @@ class Draws:
         self._number, self._block = -1, torch.zeros(0).split(1)
 
     def at(self, step: int) -> Tensor:
-        """Returns that step's row, [1, D]."""
+        """Returns the noise of `step`, [1, D]."""
         if (number := step // NOISE_BLOCK) != self._number:
             seed = derive_seed(self._seed, Purpose.EPISODE, number) if number else self._seed
             noise = self._head.noise((NOISE_BLOCK,), torch_generator(seed))
@@ -42,7 +42,7 @@ def coloured(white: Tensor, exponent: float) -> Tensor:
 
 
 def _coloured_gumbel(white: Tensor, exponent: float) -> Tensor:
-    """Colours it as a normal of the same rank, so that each class keeps its chance but comes in runs."""
+    """Colours Gumbel noise through normal ranks: each class keeps its chance, but comes in runs."""
     normal = torch.special.ndtri(white.double().neg().exp().neg().exp()).clamp(-6, 6)
     log_ranks: Tensor = torch.special.log_ndtr(coloured(normal, exponent))
     return log_ranks.neg().log().neg().to(white)

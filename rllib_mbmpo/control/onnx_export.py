@@ -150,7 +150,7 @@ def export_onnx(
 def _save(
     model: Any, described: dict[str, Any], defaults: dict[str, np.ndarray], path: Path
 ) -> None:
-    """Puts our metadata in place of torch's, which names source files. Asks for the oldest runtime."""
+    """Saves with the oldest IR version. Our metadata replaces torch's, which names source files."""
     import onnx
 
     graph = model.graph

@@ -50,7 +50,7 @@ class Scenarios(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What a policy makes of some `Scenarios`.
+    """The result of running a policy through some `Scenarios`.
 
     Attributes:
         cost: The mean cost of a step, in stds of the reward.
@@ -168,7 +168,7 @@ class Refiner:
         return Scenarios._make(part.to(model.device) for part in parts)
 
     def _onward(self, given: Scenarios, ends: Tensor, share: float) -> Scenarios:
-        """Lets a `share` go on from where other rollouts ended, under the same changes of the outside."""
+        """Restarts a `share` of the scenarios from `ends`, with the same exogenous changes."""
         goes_on = torch.from_numpy(self.rng.random((*ends.shape[:2], 1)) < share).to(ends.device)
         entries = self.model.window.exogenous
         moved = given.exogenous + (ends - given.starts)[:, :, None, entries]

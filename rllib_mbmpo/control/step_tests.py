@@ -23,7 +23,7 @@ IDENTIFIED = 0.2  # The most uncertainty of an action whose effect counts as kno
 
 
 class StepTests(NamedTuple):
-    """What follows when one of A actions is moved and held, less what follows when none is.
+    """The models' step responses: the effect of moving one of A actions and holding it there.
 
     Attributes:
         moves: The size of each step, [A]. A category goes to its next class.

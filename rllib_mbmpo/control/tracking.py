@@ -122,7 +122,7 @@ class Tracker(nn.Module):
             self.reach.zero_()
 
     def _is_blocked(self, direction: Tensor, obs: Tensor, action: Tensor) -> Tensor:
-        """Says whether that way lies an actuator's bound or a limit, [N, K]."""
+        """Says whether a further trim would push against an actuator's bound or a limit, [N, K]."""
         is_blocked = _against(direction, self.moves, action, self.bounds) > 0.5
         if limited := self.window.limited:
             is_blocked = is_blocked | (

@@ -163,7 +163,7 @@ def _acting(model: LearnedModel, baselines: list[Baseline]) -> Act:
 
 
 def _replayed(baseline: Baseline, dataset: Dataset, row: int) -> Baseline:
-    """Returns a copy that has seen the real steps of the episode before `row`."""
+    """Returns a copy of the baseline that has seen the episode's real steps before `row`."""
     baseline = baseline.copy()
     for obs in dataset.rows.steps.obs[dataset.episode_until(row, SETTLING_STEPS + 1)[:-1]]:
         baseline(obs)
@@ -171,7 +171,7 @@ def _replayed(baseline: Baseline, dataset: Dataset, row: int) -> Baseline:
 
 
 def _settled(baseline: Baseline, model: LearnedModel, starts: Tensor) -> list[Baseline]:
-    """Returns a copy for each of `starts` [N, S], whose integral has had time to fill there."""
+    """Returns a copy of the baseline for each of `starts` [N, S], with its integral settled there."""
     baselines = [baseline.copy() for _ in starts]
     act, members = _acting(model, baselines), torch.arange(len(starts), device=starts.device)
     model.walk(
@@ -245,7 +245,7 @@ def _doubt(
     errors: ReplayErrors,
     span: int,
 ) -> str | None:
-    """Returns why the real steps do not bear out the models, in which the policy is better."""
+    """Returns a reason, from the real steps, to doubt the models' finding that the policy is better."""
     buffer, monitor = evidence.buffer, evidence.ledger.monitor
     real_at = partial(real_figures, buffer, monitor, window.obs)
     if errors.span < span / 2 and not len(buffer.terminal_rows):

@@ -32,7 +32,7 @@ class Regime(NamedTuple):
 
 @dataclass(frozen=True)
 class ReplayBuffer:
-    """A view of the dataset at one moment. A row has the same number here as there.
+    """A view of the dataset at one moment, with what has been inferred about it. Row numbers are shared.
 
     Attributes:
         stored: The steps as they were given.
@@ -83,7 +83,7 @@ class ReplayBuffer:
         return replace(steps, truncated=steps.truncated | (stops & ~steps.terminated))
 
     def recent(self, count: int, first_row: int = 0) -> Transitions:
-        """Is `in_episodes` for the newest `count` rows, but none before `first_row`."""
+        """Returns the newest `count` steps from `first_row` on, with each episode in one piece."""
         return self.in_episodes(np.arange(max(first_row, len(self) - count), len(self)))
 
     @cached_property
@@ -147,7 +147,7 @@ class ReplayBuffer:
         return np.flatnonzero(self.stored.column("unit") == (*names, unit).index(unit))
 
     def completed(self, rows: np.ndarray, window: Window) -> Transitions:
-        """Returns the steps `rows`. One that `is_unfinished` is taken to go on as the one before."""
+        """Returns the steps `rows`. An unknown `next_obs` repeats the previous step's change."""
         steps = self[rows]
         if (unknown := steps.is_unfinished).any():
             ((before, _),) = self.behind(rows[unknown], 1)
@@ -156,7 +156,7 @@ class ReplayBuffer:
         return steps
 
     def sound(self, rows: np.ndarray) -> np.ndarray:
-        """Returns `rows` without the spoilt ones, unless that leaves none."""
+        """Returns `rows` without those that a dead reading has spoilt, unless that leaves none."""
         kept = rows[~np.isin(rows, self.spoilt_rows)]
         return kept if len(kept) else rows
 

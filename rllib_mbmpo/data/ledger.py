@@ -73,7 +73,7 @@ class Alarm(NamedTuple):
 
 @dataclass(slots=True)
 class Monitor:
-    """What `plant.drift.watch` has seen in the steps as they came in.
+    """What `control.drift.watch` has seen in the steps as they came in.
 
     Attributes:
         watched_rows: How many it has seen.
@@ -91,7 +91,7 @@ class Monitor:
     shares: list[list[Any]] = field(default_factory=list)
 
     def note_share(self, row: int, share: float | None) -> None:
-        """Says who is in charge from `row` on."""
+        """Notes the policy's share of the real actions from `row` on."""
         if not self.shares or self.shares[-1][1] != share:
             self.shares.append([row, share])
 

@@ -25,7 +25,7 @@ Residuals = Callable[[np.ndarray], np.ndarray]
 
 
 class Response(NamedTuple):
-    """What follows one entry of the action.
+    """How the readings respond to one entry of the action.
 
     Attributes:
         varies: Whether it moves at all, apart from the observation. If not, nothing more is known.
@@ -37,7 +37,7 @@ class Response(NamedTuple):
 
 
 def responses(steps: Transitions, obs: Columns, action: Columns) -> list[Response] | None:
-    """Returns one for each entry of the action, or None if the steps are too few to tell."""
+    """Returns a `Response` for each entry of the action, or None if the steps are too few to tell."""
     steps = steps[-MOST_ROWS:]
     state = _features(steps.obs, obs)
     if len(steps) < max(LEAST_ROWS, 4 * state.shape[1]) or state.shape[1] > MOST_FEATURES:

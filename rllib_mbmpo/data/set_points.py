@@ -41,7 +41,7 @@ def tracking_rewards(window: Window, obs: np.ndarray, next_obs: np.ndarray) -> n
 
 
 def lacks_rewards(window: Window, steps: Transitions) -> bool:
-    """Says whether a reward of 0 stands for none: it does if the others are the tracking reward."""
+    """Says whether a reward of 0 means "not given", which it does if all others are tracking rewards."""
     if not window.targets or steps.reward.all():
         return False
     given = steps[steps.reward != 0]

@@ -66,7 +66,7 @@ def advise(held: Holdings, report: FitReport, known: KnownFunctions, advised: li
 
 
 def _on_reward(report: FitReport) -> str | None:
-    """Speaks if the reward is badly predicted, and not only because the whole model still is."""
+    """Returns a warning if the reward is badly predicted, and not only because the whole model is."""
     limit = np.clip(5 * np.mean(report.member_errors), 0.25, 0.7)
     if report.num_validation_rows < MIN_HELD_OUT_ROWS or not report.reward_error > limit:
         return None
@@ -88,7 +88,7 @@ def _on_outlying_reward(ensemble: Ensemble, buffer: ReplayBuffer) -> str | None:
 
 
 def _on_failure(steps: Transitions, known: KnownFunctions) -> str | None:
-    """Speaks if rewards are costs, and terminations come in bad states without costing much more."""
+    """Returns a warning if rewards are costs, and terminating in a bad state costs little more."""
     rewards, last = known.rewards_of(steps) if known.reward else steps.reward, steps.terminated
     if not REPEATED <= last.sum() <= len(steps) / 2 or rewards.mean() >= 0:
         return None

@@ -152,7 +152,7 @@ def _describe(simulator: Simulator, report: EnvReport) -> None:
 
 
 def _spaces_of(data: Any) -> dict[str, Any]:
-    """Stands in for an env, with an unbounded entry for each column that is named."""
+    """Returns spaces for a log without an env: an unbounded entry for each column that is named."""
     source = sources_of(data)[0]
     if not (source.obs and source.action):
         raise InputError("To check a log, give its env, or name its obs and action columns.")
@@ -173,7 +173,7 @@ def _read_logs(simulator: Simulator, window: Window, data: Any, report: EnvRepor
 
     def no_reward(obs: np.ndarray, *_: np.ndarray) -> np.ndarray:
         report.warnings.append(
-            "The log has no reward column, so training needs a reward_fn, or track."
+            "The log has no reward column, so training needs track or a reward_fn."
         )
         return np.zeros(len(obs))
 

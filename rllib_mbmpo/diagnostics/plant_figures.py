@@ -27,7 +27,7 @@ MOST_TAGS, MOST_POINTS = 24, 20_000
 
 
 def _shown_entries(held: Holdings, most: int) -> list[int]:
-    """Puts those with a limit first."""
+    """Returns the entries to plot, those with a limit first."""
     own = [i for i, column in enumerate(held.state.window.obs) if not column.exogenous]
     return sorted(own, key=lambda i: i not in held.state.window.limited)[:most]
 

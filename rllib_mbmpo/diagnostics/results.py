@@ -34,7 +34,7 @@ Scores = Sequence[Score]
 
 
 def episode_statistics(scores: Scores) -> dict[str, float]:
-    """Summarises their returns, lengths and successes."""
+    """Summarises the returns, lengths and successes of some episodes."""
     returns = [score.episode_return for score in scores] or [math.nan]
     lengths = [float(score.length) for score in scores] or [math.nan]
     successes = [score.success for score in scores if score.success is not None]
@@ -215,7 +215,7 @@ def _as_keys(names: Sequence[str]) -> list[str]:
 
 
 def for_history(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """Keeps what every later checkpoint repeats. With many entries, theirs would be most of it."""
+    """Trims a result for the checkpoint's history. A wide observation's per-entry keys are dropped."""
     per_entry = [key for key in flat if key.startswith((ENTRIES, UNITS))]
     dropped = set(per_entry) if len(per_entry) > MAX_ENTRY_KEYS_IN_HISTORY else set()
     dropped |= {*RENAMED_RESULTS, *(key for key in flat if key.startswith("chosen/"))}

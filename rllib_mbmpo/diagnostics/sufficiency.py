@@ -78,7 +78,7 @@ def _size(column: Column, taken: np.ndarray) -> str:
 
 
 def coarse_readings(steps: Transitions, window: Window) -> str | None:
-    """Speaks if the readings change so seldom that a single step shows nothing."""
+    """Returns a warning if the readings change so seldom that a single step shows nothing."""
     share = _change_shares(steps)[window.readings].max(initial=0)
     if not 0 < share < SELDOM:
         return None

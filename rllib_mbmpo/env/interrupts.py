@@ -128,7 +128,7 @@ def deferred() -> Iterator[None]:
 
 @contextmanager
 def held(firmly: bool = False) -> Iterator[None]:
-    """Is `deferred`, and runs no handler within the block: one might save or close the run.
+    """Defers signals for a block, and runs no handler within it: a handler might save or close the run.
 
     Args:
         firmly: Whether a second signal and `PATIENCE_S` change nothing. Only for code that ends.
@@ -260,7 +260,7 @@ class Turns:
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
-        """Holds it for a block."""
+        """Holds the lock for a block."""
         is_nested = self.is_ours
         if not is_nested:
             with self._queue, self._lock:  # Whoever holds the queue is next.

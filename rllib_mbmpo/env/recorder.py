@@ -32,10 +32,10 @@ class NoJournal:
         """Does nothing."""
 
     def new_file(self) -> None:
-        """Has none."""
+        """Returns None, since nothing is journalled."""
 
     def own_file(self) -> None:
-        """Has none."""
+        """Returns None, since nothing is journalled."""
 
 
 class Recorder:

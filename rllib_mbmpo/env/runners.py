@@ -114,7 +114,7 @@ class Runners(Protocol):
 
     @property
     def simulator(self) -> Simulator:
-        """What is known about their env."""
+        """What is known about the runners' env."""
 
     @property
     def built(self) -> Simulator | None:
@@ -124,19 +124,19 @@ class Runners(Protocol):
         """Returns how many episodes can run side by side now; at least 1."""
 
     def run_episodes(self, jobs: list[EpisodeJob]) -> list[Episode | None]:
-        """Runs that many jobs or fewer. None stands for one whose runner was lost."""
+        """Runs at most `available()` jobs. A job whose runner was lost gives None."""
 
     def imagine(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch:
         """Does one meta-step's sampling."""
 
     def prepare(self) -> None:
-        """Opens their envs."""
+        """Opens the runners' envs."""
 
     def release(self) -> None:
         """Closes the envs that can be built again. The next episode rebuilds its env."""
 
     def close(self) -> None:
-        """Closes their envs."""
+        """Closes the runners' envs."""
 
 
 class LocalRunners:
@@ -156,7 +156,7 @@ class LocalRunners:
         return self._runner.built
 
     def available(self) -> int:
-        """There is one env."""
+        """Returns 1, since there is one env."""
         return 1
 
     def run_episodes(self, jobs: list[EpisodeJob]) -> list[Episode | None]:

@@ -21,7 +21,7 @@ def _turn(change: np.ndarray, period: float) -> np.ndarray:
 
 
 def find_wraps(obs: Columns, steps: Transitions) -> dict[int, float]:
-    """Returns the period of each entry that moves in small steps, but for jumps by a whole one."""
+    """Returns the period of each entry that moves in small steps, except for jumps by a whole period."""
     found = {}
     for index, column in enumerate(obs):
         before, after = steps.obs[:, index], steps.next_obs[:, index]
@@ -45,7 +45,7 @@ def find_wraps(obs: Columns, steps: Transitions) -> dict[int, float]:
 
 
 def find_angles(obs: Columns, action: Columns, steps: Transitions) -> dict[int, float]:
-    """Returns the period of each entry that jumps by one, or on which all else depends by one."""
+    """Returns the period of each entry that wraps around, or on which the plant depends periodically."""
     if len(steps) < MIN_ROWS or 2 * len(obs) > MAX_FEATURES:
         return {}
     change, found = steps.next_obs - steps.obs, find_wraps(obs, steps)

@@ -141,7 +141,7 @@ def _widths(residuals: np.ndarray, level: float, length: int) -> np.ndarray:
 
 
 class Calibration(nn.Module):
-    """What the models missed on the newest steps, each scored before they were fitted to it.
+    """Forecast residuals on the newest steps, each taken before the models were fitted to that step.
 
     Attributes:
         residuals: The last `KEPT_STARTS` forecasts' errors, oldest first; `UNKNOWN` past an episode.
@@ -162,9 +162,9 @@ class Calibration(nn.Module):
 
     @property
     def count(self) -> int:
-        """The number of starts that it knows of."""
+        """The number of forecasts whose residuals are kept."""
         return int((self.residuals[:, 0, 0] != UNKNOWN).sum())
 
     def add(self, residuals: Tensor) -> None:
-        """Takes in new ones, and forgets as many old ones."""
+        """Appends new residuals, and drops the oldest if there is no room."""
         self.residuals.copy_(torch.cat([self.residuals, residuals])[-KEPT_STARTS:])

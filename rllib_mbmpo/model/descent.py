@@ -74,7 +74,7 @@ class Learners(Protocol):
         """Returns the number of learners."""
 
     def run(self, jobs: Sequence[FitJob]) -> list[Fitted]:
-        """Runs one job on each."""
+        """Runs one job on each learner."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class FitJob:
     codes: Tensor | None = None
 
     def run(self) -> Fitted:
-        """Takes the steps. The weights, their optimiser and the codes change in place."""
+        """Takes the gradient steps. The weights, their optimiser and the codes change in place."""
         ensemble, weights = self.ensemble, self.weights.requires_grad_()
         codes = None if self.codes is None else self.codes.detach().requires_grad_()
         can_terminate = bool(ensemble.can_terminate)
@@ -123,7 +123,7 @@ class FitJob:
         return Fitted(weights.detach(), self.optimiser, loss)
 
     def run_on(self, learners: Learners | None) -> Tensor:
-        """Is `run`, shared out by member if there are `learners`. Returns the summed loss."""
+        """Runs the job, split by member over any `learners`. Returns the summed loss."""
         if not learners or self.codes is not None:  # All members teach the same codes.
             return self.run().loss
         size = len(self.weights)

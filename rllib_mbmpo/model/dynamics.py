@@ -148,7 +148,7 @@ def fitted(
     effort: float,
     learners: Learners | None = None,
 ) -> tuple[Dynamics, FitReport]:
-    """Returns a copy of `old` that is fitted to all real data. One that diverges is tried more gently."""
+    """Returns a copy of `old`, fitted to all real data. A diverged fit is retried at a lower rate."""
     rng = np.random.default_rng(derive_seed(settings.seed, Purpose.FIT, old.findings.fits))
     own = replace(settings.dynamics, train_steps=math.ceil(effort * settings.dynamics.train_steps))
     for failures in range(MAX_FAILED_FITS):

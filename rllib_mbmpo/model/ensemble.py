@@ -265,7 +265,7 @@ class Ensemble(nn.Module):
         return inputs * self.is_seen if self.has_set_points else inputs
 
     def _joined(self, state: Tensor, action: Tensor) -> Tensor:
-        """Leaves out the last action, which in a closed loop would take the credit of this one.
+        """Joins the inputs, without the last action: under feedback it would mask `action`'s effect.
 
         The change that a `dynamics_fn` predicts comes last.
         """
@@ -463,12 +463,12 @@ class Ensemble(nn.Module):
 
 
 def _note_flags(ensemble: Ensemble, *_: object) -> None:
-    """Keeps that fact outside a tensor, so that a rollout neither waits for a GPU nor traces a branch."""
+    """Notes in a plain bool whether any entry is a two-valued flag, so that no rollout reads a tensor."""
     ensemble.has_flags = bool(ensemble.flag_values.any())
 
 
 def flag_values(obs: Tensor, next_obs: Tensor) -> Tensor:
-    """Returns both values [2, O] of each such entry in the steps [N, O], and zeros for the others."""
+    """Returns both values [2, O] of each two-valued entry in the steps [N, O]; 0 for the others."""
     seen = torch.cat([obs, next_obs])
     ends = torch.stack(seen.aminmax(dim=0))
     return ends * ((seen[:, None] == ends).any(1).all(0) & (obs != next_obs).any(0))

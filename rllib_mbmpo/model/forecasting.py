@@ -75,12 +75,12 @@ def forecast_error(ensemble: Ensemble, buffer: ReplayBuffer, rows: np.ndarray) -
 
 
 def margin(count: int) -> float:
-    """Returns the ratio of two errors on `count` held-out steps that is more than chance."""
+    """Returns by what factor two errors on `count` held-out steps must differ to be more than chance."""
     return float(1 + 1.3 / max(count, 1) ** 0.5)
 
 
 def settle_trust(ensemble: Ensemble, buffer: ReplayBuffer, held_out: np.ndarray) -> None:
-    """Lets the networks add to the linear prior as much as forecasts from `held_out` rows bear out."""
+    """Sets how much the networks add to the linear prior, by their forecasts from `held_out` rows."""
     rows = np.sort(buffer.with_history(held_out, ensemble.window.length))
     if not (ensemble.prior and len(rows)):
         return

@@ -24,7 +24,7 @@ EXACT = 1e-4  # As a share of a change's variance. A smaller residual needs no l
 
 
 def arx_order(window: Window, buffer: ReplayBuffer, first_row: int = 0) -> int:
-    """Returns the shortest length that is as good as any, by Akaike's criterion (AICc).
+    """Returns the shortest ARX history length that fits as well as any, by Akaike's criterion (AICc).
 
     The regression is nonlinear in the present step. Otherwise the past would stand in for the
     curvature of a plant that is fully observed.

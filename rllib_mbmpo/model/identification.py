@@ -53,7 +53,7 @@ def identify(
     effort: float,
     learners: Learners | None,
 ) -> tuple[Dynamics, Identified]:
-    """Returns the successor of `old`, which stays as it is. `effort` multiplies the gradient steps."""
+    """Returns a newly fitted copy of `old`, and what the fit found. `effort` multiplies its steps."""
     dynamics, values = deepcopy(old), chosen(settings, old.shapes, facts)
     found = dynamics.findings
     held_out = settings.dynamics.valid_split_ratio
@@ -87,7 +87,7 @@ def identify(
 
 
 def _angles(dynamics: Dynamics, buffer: ReplayBuffer) -> dict[int, float]:
-    """Later than the first fits, only an entry that jumps by a period justifies a new start."""
+    """Returns the periods of angles. After the first few fits, only an entry that wraps is looked for."""
     window, steps = dynamics.window, buffer.recent(MAX_ROWS)
     if dynamics.findings.fits < FITS_TO_FIND_ANGLES:
         return find_angles(window.obs, window.action, steps)
@@ -128,7 +128,7 @@ def _best_structure(
     values: Settings,
     learners: Learners | None,
 ) -> tuple[Dynamics, FitReport]:
-    """Sets members around an ARX model against plain ones, and keeps those that forecast better.
+    """Compares plain members with members that correct an ARX model, and keeps the better forecaster.
 
     The simpler of the two wins a tie. A history that pays only through the networks must win clearly,
     since a second fit may be better by luck alone. With noisy sensors it need only keep up: plain

@@ -83,7 +83,7 @@ class LearnedModel:
         noise: Tensor | None = None,
         exogenous: Tensor | None = None,
     ) -> Walk:
-        """Is `roll_out` without the rewards and terminations."""
+        """Unrolls the members like `roll_out`, but works out no rewards or terminations."""
         ensemble, known = self.ensemble, self.known
         reward_fn = (lambda _, *step: known.batched_reward(*step)) if known.reward else None
         layers, correct = ensemble.members(members), replaying(ensemble, exogenous)

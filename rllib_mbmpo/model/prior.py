@@ -81,7 +81,7 @@ class LinearPrior(nn.Module):
         self.whitening.copy_(whitening / radius.clamp(min=1.0))
 
     def accept(self, trust: Tensor, error_ratio: Tensor) -> None:
-        """Lets the networks count by `trust` [Q], which leaves `error_ratio` [Q] of a step's error."""
+        """Weights the networks' correction by `trust` [Q], and scales the noise by `error_ratio` [Q]."""
         self.trust.copy_(trust)
         self.noise_std *= error_ratio
         self.deviations *= error_ratio

@@ -109,7 +109,7 @@ class Encoder(nn.Module):
         )
 
     def set_scaling(self, mean: Tensor, scale: Tensor) -> None:
-        """Takes a new scaling. Wrapping comes with it: a stored network without it acts as it did."""
+        """Sets the mean and scale, and how angles wrap. An older stored network has no wrapping."""
         self.mean.copy_(mean)
         self.scale.copy_(scale)
         self.wrap.copy_(torch.tensor(self._periods))

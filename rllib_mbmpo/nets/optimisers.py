@@ -60,15 +60,15 @@ class Adam(nn.Module):
         )
 
     def resume(self) -> None:
-        """Precedes a run of steps."""
+        """Prepares for a run of steps."""
 
     def part(self, rows: slice) -> Self:
-        """Returns a copy for those of the K networks."""
+        """Returns a copy that holds the moments of only some of the K networks."""
         stacked = {id(state): state[rows].clone() for state in self.buffers() if state.dim()}
         return deepcopy(self, stacked)
 
     def take(self, rows: slice, part: Self) -> None:
-        """Undoes `part`."""
+        """Writes back the moments of a copy that `part` made."""
         for own, new in zip(self.buffers(), part.buffers(), strict=True):
             (own[rows] if own.dim() else own).copy_(new)
 

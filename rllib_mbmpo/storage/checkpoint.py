@@ -109,7 +109,7 @@ class Checkpoint:
         )
 
     def without(self, *prefixes: str) -> Checkpoint:
-        """Leaves out the arrays whose names start so. On loading, those are as in a new run."""
+        """Returns a copy without the arrays whose names have a prefix. On loading, those start afresh."""
         return replace(
             self, arrays={k: v for k, v in self.arrays.items() if not k.startswith(prefixes)}
         )
@@ -125,7 +125,7 @@ class Checkpoint:
 
     @property
     def id(self) -> str:
-        """Tells it from any other."""
+        """The checkpoint's unique id."""
         return str(self.description["id"])
 
     def descends_from(self, other: Checkpoint) -> bool:
@@ -158,14 +158,14 @@ class Checkpoint:
 
     @property
     def monitor(self) -> Monitor:
-        """What was seen in those steps."""
+        """The violations, drift alarms and regimes that were seen in the real steps."""
         stored = deepcopy(self.description["monitor"])
         stored["alarms"] = [Alarm(*alarm) for alarm in stored["alarms"]]
         return Monitor(**stored | {"regimes": [Regime(*regime) for regime in stored["regimes"]]})
 
     @property
     def logs(self) -> Logs:
-        """What the logs have told, without their keys."""
+        """The period, units and sizes of the added logs, without the keys of their steps."""
         return Logs(**self.description["logs"])
 
     @property
@@ -273,7 +273,7 @@ class Checkpoint:
         return held
 
     def holdings_with(self, code: Mapping[str, Any], call: str) -> Holdings:
-        """Is `holdings` with the run's own settings, and the `code` that the user has given `call`."""
+        """Rebuilds the holdings with the run's settings, and the `code` that the user gave to `call`."""
         held = self.holdings(self.settings_with(code, call))
         if not held.state.dynamics.ensemble.has_its_physics():
             raise InputError(f"{OTHER_PHYSICS} Give the function that the run was trained with.")

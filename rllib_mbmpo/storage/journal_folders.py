@@ -35,7 +35,7 @@ class TrackedFolder:
 
     @property
     def path(self) -> Path:
-        """Where it is now, or where it was last seen."""
+        """The folder's present path, or where it was last seen."""
         with suppress(OSError):
             if self._link and os.path.isdir(found := os.readlink(self._link)):
                 self._path = Path(found)
@@ -61,7 +61,7 @@ class HeldFolder(TrackedFolder):
 
     @classmethod
     def in_state_folder(cls) -> HeldFolder:
-        """Makes a new one among this user's journals that have no checkpoint to lie with."""
+        """Makes a new journal in the user's state folder, for a run that has no checkpoint yet."""
         name = f"{datetime.now():%Y%m%d-%H%M%S}-"
         try:
             _homeless().mkdir(parents=True, exist_ok=True)
@@ -72,7 +72,7 @@ class HeldFolder(TrackedFolder):
             return cls(folder)
 
     def release(self) -> None:
-        """Lets another run write to it."""
+        """Unlocks the journal, so that another run may write to it."""
         self._lock.release()
 
     def remove(self, *folders: str) -> None:
@@ -114,7 +114,7 @@ def _homeless() -> Path:
 
 
 def is_in_state_folder(journal: Path) -> bool:
-    """Says whether `HeldFolder.in_state_folder` made it."""
+    """Says whether `HeldFolder.in_state_folder` made the journal."""
     return journal.parent == _homeless()
 
 

@@ -62,7 +62,7 @@ class RunJournal:
 
     @property
     def folder(self) -> Path | None:
-        """Where it is being written, if anywhere."""
+        """The folder that the journal is being written to, if any."""
         return self._held.path if self._held else None
 
     @property
@@ -322,7 +322,7 @@ class RunJournal:
         self._held = self._name = None
 
     def release(self, has_died: bool = False) -> None:
-        """Unlocks it, and deletes nothing. If the run goes on after all, so does the journal."""
+        """Unlocks the journal, and deletes nothing. If the run goes on after all, so does the journal."""
         self._close_file()
         if self._held:
             self._left = self._held.path, extent_of(self._held.path)

@@ -92,7 +92,7 @@ class Segment:
 
     @property
     def about(self) -> About:
-        """Reads what its steps follow."""
+        """Reads which checkpoint the segment's steps follow."""
         try:
             (record,) = read_records(self.folder / ABOUT)
         except (OSError, ValueError):
@@ -125,11 +125,11 @@ class Segment:
         return _number(files[-1])
 
     def force_to_disk(self) -> None:
-        """Makes a new one survive a power cut."""
+        """Makes a new segment survive a power cut."""
         force_to_disk(self.folder / ABOUT, self.folder, self.folder.parent)
 
     def delete(self) -> None:
-        """Removes it in one step, as far as a reader can see."""
+        """Removes the segment in one step, as far as a reader can see."""
         doomed = self.folder.rename(self.folder.with_name(f".deleted-{self.folder.name}"))
         shutil.rmtree(doomed)
 
@@ -145,7 +145,7 @@ def extent_of(journal: Path) -> Extent:
 
 
 def places_of(location: str, journal: Path) -> list[str]:
-    """Returns the ways to a checkpoint, of which one still holds if it or the journal is moved.
+    """Returns several paths to a checkpoint, so that one still holds if it or the journal is moved.
 
     Where one lies in the other, they move and may be shared together, so the full path is left out.
     """

@@ -31,7 +31,8 @@ def test_a_saturated_pump_winds_nothing_up(saved):
     env.load, obs, levels = 0.0, [env.level, env.target], []
     for _ in range(30):
         levels.append((obs := env.step(policy(obs))[0])[0])
-    assert max(levels) < env.target + 0.4 and abs(levels[-1] - env.target) < 0.03
+    # One more step at full power gives a level of 0.08. A wound-up trim would take several.
+    assert max(levels) < 0.1 and abs(levels[-1] - env.target) < 0.03
 
 
 def test_onnx_has_the_integral_action(saved, tmp_path):
