@@ -19,7 +19,7 @@ from rllib_mbmpo.model.descent import Learners
 from rllib_mbmpo.model.dynamics import Dynamics, fitted
 from rllib_mbmpo.model.fitting import FitReport, calibrate
 from rllib_mbmpo.model.forecasting import forecast_error, margin
-from rllib_mbmpo.model.history import arx_order, shows_sensor_noise
+from rllib_mbmpo.model.history import MOST_INPUTS, arx_order, shows_sensor_noise
 from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.model.regression import CLEARLY, MAX_ROWS, MIN_ROWS
 
@@ -140,7 +140,8 @@ def _best_structure(
     length = settings.history_length or max(found.order, dynamics.shapes.history_length)
     unseen = buffer.sound(scoring.held_out_rows(buffer, settings.dynamics.valid_split_ratio))
     unseen = buffer.with_history(unseen[unseen >= found.stale_rows], length)
-    if not (len(unseen) and dynamics.window.readings):
+    is_too_wide = not present.prior and present.encoder.width > MOST_INPUTS
+    if is_too_wide or not (len(unseen) and dynamics.window.readings):
         return dynamics, report
 
     error = partial(forecast_error, buffer=buffer, rows=unseen)

@@ -5,6 +5,7 @@ arithmetic, and their state is not plain arrays. Here the state is buffers, save
 the weights.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from typing import NamedTuple, Self
@@ -21,6 +22,7 @@ STEPS_PER_SAMPLE = 4
 STEPS_PER_TURN = 100
 EARLY_TURNS = (0, 10, 30)
 MEMORY = 0.97
+MOST_AXES = 256
 # As a share of the trace. Without it, rounding would choose the axes that have had no gradient.
 TIE_BREAK = 1e-4
 NEGLIGIBLE = 1e-9  # Products of smaller numbers would be subnormal, and slow.
@@ -101,11 +103,17 @@ class PreconditionedAdam(Adam):
 
     A layer's inputs are strongly correlated, so Adam's one step size per weight fits the loss badly.
     Along the principal axes they are not. Turning the output side too costs more than it gains here.
+    A layer with over `MOST_AXES` inputs is turned in blocks, or the cost would grow with their square.
     """
 
     def __init__(self, like: Tensor, block_shapes: list[tuple[int, int]]) -> None:
         super().__init__(like)
-        self._shapes, self._number = block_shapes, 0
+        self._shapes = [
+            (len(part), columns)
+            for rows, columns in block_shapes
+            for part in torch.arange(rows).chunk(math.ceil(rows / MOST_AXES))
+        ]
+        self._number = 0
         self._axes = [_Axes(len(like), rows) for rows, _ in self._shapes]
         self.axes = nn.ModuleList(self._axes)
 

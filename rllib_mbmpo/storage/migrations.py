@@ -18,6 +18,7 @@ from rllib_mbmpo.config.options import DECLARED, NESTED
 from rllib_mbmpo.data.columns import num_features
 from rllib_mbmpo.data.journal import Record
 from rllib_mbmpo.data.spaces import FlatSpace, space_from_json
+from rllib_mbmpo.nets.optimisers import MOST_AXES
 
 Description = dict[str, Any]
 
@@ -72,7 +73,15 @@ def renamed(name: str) -> str:
 
 
 def migrated_arrays(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Formats 2 and 3 held the learning weights and their mean as leads over the deployed ones."""
+    """Converts the arrays whose meaning or shape has changed."""
+    # An optimiser whose axes are now split into blocks starts afresh. Its networks are unchanged.
+    too_wide = tuple(
+        name.partition(".axes.")[0]
+        for name, array in arrays.items()
+        if ".axes." in name and array.shape[-1] > MOST_AXES
+    )
+    arrays = {name: array for name, array in arrays.items() if not name.startswith(too_wide)}
+    # Formats 2 and 3 held the learning weights and their mean as leads over the deployed ones.
     for old, new in (("lead", "learning"), ("mean_lead", "average")):
         if (lead := arrays.pop(f"state/agent.averaging.{old}", None)) is not None:
             arrays[f"state/agent.{new}"] = arrays["state/agent.policy.weights"] + lead

@@ -1,9 +1,11 @@
+import numpy as np
 import pytest
 import torch
 
 from rllib_mbmpo.errors import MBMPOWarning
 from rllib_mbmpo.nets.networks import MLP
 from rllib_mbmpo.nets.optimisers import Adam, PreconditionedAdam
+from rllib_mbmpo.storage.migrations import migrated_arrays
 from tests.helpers import Run, small
 
 
@@ -31,3 +33,17 @@ def test_a_diverged_fit_is_undone_with_its_axes():
         run.fit()
     assert run.dynamics.optimiser.steps == 120
     assert all(tensor.isfinite().all() for tensor in run.agent.state_dict().values())
+
+
+def test_the_axes_of_a_wide_layer_grow_in_proportion_to_its_width():
+    def stored_numbers(inputs):
+        optimiser = PreconditionedAdam(torch.zeros(1, inputs * 4), [(inputs, 4)])
+        return sum(buffer.numel() for buffer in optimiser.buffers())
+
+    assert stored_numbers(4_000) < 4.1 * stored_numbers(1_000)
+
+
+def test_a_stored_optimiser_with_unsplit_wide_axes_starts_afresh():
+    kept = {"state/narrow.axes.0.basis": np.eye(9), "state/ensemble.weights": np.ones(3)}
+    wide = {"state/wide.axes.0.basis": np.eye(300), "state/wide.first": np.ones(3)}
+    assert migrated_arrays(kept | wide).keys() == kept.keys()
