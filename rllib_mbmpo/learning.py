@@ -43,9 +43,7 @@ from rllib_mbmpo.state import State
 
 SAMPLED_ROWS = 4_000  # The bonus and a cloned policy are worked out from this many real steps.
 NEW_GOAL = 0.3  # How far a reward differs from the stored one, in its own standard deviations.
-PHYSICS_EFFORT = (
-    6.0  # Multiplies the first round's meta-steps: physics holds beyond the first steps.
-)
+PHYSICS_EFFORT = 6.0  # Multiplies the first round's meta-steps: physics holds beyond the data.
 
 Imagine = Callable[[ImaginationJob, LearnedModel], MetaBatch]
 

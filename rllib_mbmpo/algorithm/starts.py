@@ -21,9 +21,7 @@ from rllib_mbmpo.model.units import mixed_codes
 RECENCY = 2.0  # Most stored states belong to behaviour that the policy has left behind.
 EARLY_SHARE = 0.3  # Without early starts, a robot that has fallen would mostly practise lying down.
 REWARDED_SHARE = 0.25  # The share of starts that lie up to a rollout before a rare reward.
-HINDSIGHT_SHARE = (
-    0.5  # In a goal env, the share of starts whose goal is one that was reached later.
-)
+HINDSIGHT_SHARE = 0.5  # The share of a goal env's starts whose goal was really reached later.
 ONWARD_SHARE = 0.5  # The share of starts that continue an earlier rollout, if the members agree.
 
 
@@ -76,9 +74,7 @@ class Starts:
         if window.code_size:
             states = window.with_code(states, mixed_codes(window.code(states), buffer.codes, rng))
         is_fresh = np.ones(count, dtype=bool)
-        if (
-            last is not None
-        ):  # The policy should also practise in the states that it reaches itself.
+        if last is not None:  # The policy also practises in the states that it reaches itself.
             goes_on = last.goes_on[:, ::SIBLINGS].flatten().cpu().numpy()
             goes_on = goes_on & (rng.random(count) < self._onward_share * others)
             is_fresh = ~goes_on

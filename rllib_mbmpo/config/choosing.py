@@ -90,7 +90,7 @@ def chosen(settings: Settings, shapes: Shapes, facts: Facts) -> Settings:
     # The policy looks as far ahead as the data supports, and more entries need more data.
     gamma = 1 - 1 / (1 + ramp(0.6, 3, 4 * entries**3) * min(horizon, LONGEST_EPISODE) ** (2 / 3))
     # With more entries, noise drowns an action's effect sooner, and the critic must take over.
-    length = settings.meta.rollout_length or min(horizon, round(5 + 1_500 / (entries**2 + 50)))
+    length = settings.meta.rollout_length or min(horizon, round(4 + 26 / (1 + entries**4 / 5_000)))
     may_explore = not settings.is_guarded and settings.max_real_steps != 0
     meta = _filled(
         settings.meta.at(steps),

@@ -20,9 +20,7 @@ from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.nets.modes import own_torch_modes
 
 EXCITATION = 0.02  # The default with a baseline.
-LEAST_SHARE = (
-    0.15  # Test moves shrink to this share of their size once an action's effect is known.
-)
+LEAST_SHARE = 0.15  # Test moves shrink to this share once an action's effect is known.
 HOLD_PER_FRAME = 3
 RANDOM_CLASSES = 5  # The share of steps with a random class, over `excitation`.
 

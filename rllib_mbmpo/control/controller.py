@@ -19,9 +19,8 @@ from rllib_mbmpo.model.units import Identifier
 from rllib_mbmpo.nets.actions import ActionHead
 from rllib_mbmpo.nets.modes import own_torch_modes
 
-OVERRULED = (
-    0.1  # As a share of half an action's range. More is an operator's or an interlock's doing.
-)
+# As a share of half an action's range. A larger difference is an operator's or an interlock's.
+OVERRULED = 0.1
 REMEMBERED_STEPS = 256  # The longest history.
 
 # Maps states [N, S], the trims that a policy is to add to them, and the step's number to actions.

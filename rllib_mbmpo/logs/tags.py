@@ -14,10 +14,7 @@ from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.logs.cells import settle_words
 from rllib_mbmpo.logs.table import Expected, Table, check_size
 
-JITTER, SKEW = (
-    0.25,
-    0.05,
-)  # In periods: the most that an interval, and a stamp of one scan, may be off.
+JITTER, SKEW = 0.25, 0.05  # In periods: how far an interval, and a scan's stamp, may be off.
 MOSTLY, RARELY, LEAST_INTERVALS = 0.8, 0.02, 5
 SLOW = 6  # In periods. A reading that is sampled less often is held, not interpolated.
 LONG = 10  # A silence of this many long intervals is a gap.

@@ -34,9 +34,7 @@ def to_stored(settings: Settings) -> tuple[dict[str, Any], dict[str, str]]:
             continue
         if key in NESTED and (custom := value.pop("custom_model")):
             code[f"{key}['custom_model']"] = name_of(custom)
-        if key == "units" and (
-            foreign := _foreign_parts(value)
-        ):  # Without its values, the run stays a fleet.
+        if key == "units" and (foreign := _foreign_parts(value)):  # The names keep it a fleet.
             code[key], value = ", ".join(dict.fromkeys(foreign)), {name: {} for name in value}
         value = anchored(value) if key == "initial_data" else value
         value = masked({key: value})[key] if key in PRIVATE else value
