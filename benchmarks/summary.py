@@ -4,7 +4,6 @@ python -m benchmarks.summary
 """
 
 import math
-from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
@@ -12,8 +11,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from benchmarks import tables
-from benchmarks.learning import ROOT
-from benchmarks.peers import PEERS
+from benchmarks.learning import CURVES, ROOT
 from benchmarks.tasks import TASKS
 
 Curves = dict[str, list[pd.DataFrame]]
@@ -28,19 +26,16 @@ COLUMNS = (
     "Whole run, s",
     "Peak MB",
 )
-PLOTTED = ("mbmpo", "mbmpo-tuned", *PEERS)
-LOGARITHMIC = ("pendulum", "cartpole")  # Here the peers take ten times the steps.
+PLOTTED = {"mbmpo": "MB-MPO", "sbx-sac": "SAC (SBX)", "sb3-ppo": "PPO (SB3)"}
 
 
-def load(folder: Path) -> Curves:
+def load(task: str) -> Curves:
     """Reads one task's curves by method, in the order of their seeds."""
-    curves = defaultdict(list)
-    for path in sorted(folder.glob("*.csv")):
-        method, run = path.stem.rpartition("-")[0], pd.read_csv(path)
+    rows, curves = pd.read_csv(CURVES), Curves()
+    for (method, _), run in rows[rows["task"] == task].groupby(["method", "seed"]):
         # On one core, CPU time is the wall time of an otherwise idle machine.
-        curves[method].append(
-            run if method.endswith("-cores") else run.assign(seconds=run["cpu_seconds"])
-        )
+        timed = run if method.endswith("-cores") else run.assign(seconds=run["cpu_seconds"])
+        curves.setdefault(method, []).append(timed)
     return curves
 
 
@@ -73,12 +68,11 @@ def plot(task: str, curves: Curves, path: Path) -> None:
     for axes, column in zip(panels, ("real_steps", "seconds"), strict=True):
         for number, (method, runs) in enumerate(curves.items()):
             for seed, run in enumerate(runs):
-                style = {"color": f"C{number}", "linewidth": 1.2, "alpha": 0.8, "marker": "o"}
+                style = {"color": f"C{number}", "linewidth": 1.0, "alpha": 0.6, "marker": "o"}
                 label = None if seed else method
                 axes.plot(run[column], run["return"], label=label, markevery=[-1], ms=4, **style)
         axes.axhline(TASKS[task].target, color="grey", linestyle=":")
-        scale = "log" if task in LOGARITHMIC else "linear"
-        axes.set(xlabel=column.replace("_", " "), xscale=scale)
+        axes.set(xlabel=column.replace("_", " "), xscale="log")
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel(f"return on {task}")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
@@ -86,17 +80,15 @@ def plot(task: str, curves: Curves, path: Path) -> None:
 
 
 def main() -> None:
-    """Covers every task that has results. Only tasks with a peer get a plot."""
+    """Covers every task that has results, and plots Pendulum."""
     print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
     for task in TASKS:
-        curves = load(ROOT / "results" / task)
-        for method, runs in curves.items():
+        for method, runs in load(task).items():
             print(row(task, method, runs))
-        if curves.keys() & PEERS:
-            shown = {method: curves[method] for method in PLOTTED if method in curves}
-            plot(task, shown, ROOT / "results" / f"{task}.png")
-    larger = (tables.suite, tables.gymnasium, tables.setbacks, tables.equal_time)
-    for table in (*larger, tables.fleets):
+    curves = load("pendulum")
+    shown = {label: curves[method] for method, label in PLOTTED.items()}
+    plot("pendulum", shown, ROOT.parent / "docs" / "images" / "pendulum.png")
+    for table in (tables.suite, tables.gymnasium, tables.equal_time, tables.fleets):
         print(f"\n{table()}")
 
 

@@ -1,7 +1,6 @@
 """Turns the stored results into the tables of docs/benchmarks.md that combine several runs."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,6 +8,7 @@ from scipy import stats
 
 from benchmarks.cases import RESULTS
 from benchmarks.fleets import FAMILIES
+from benchmarks.learning import stored_curves
 from benchmarks.tasks import BRO
 
 # A default or a mechanism was chosen with these control-suite tasks in view.
@@ -25,11 +25,8 @@ TUNED_ON = {
     "walker-run",
     "walker-walk",
 }
-GYMNASIUM = (
-    *("halfcheetah", "walker2d", "bipedal-walker", "hopper", "lunarlander"),
-    *("swimmer", "ant", "humanoid"),
-)
-KEPT_SHARE = 0.9
+GYMNASIUM = ("halfcheetah", "walker2d", "bipedal-walker", "hopper", "lunarlander", "swimmer", "ant")
+RELEASE = "mbmpo-0.3.0"
 
 
 def markdown(*rows: tuple[object, ...]) -> str:
@@ -39,40 +36,44 @@ def markdown(*rows: tuple[object, ...]) -> str:
     return "\n".join([heading, "|---" * len(rows[0]) + "|", *lines])
 
 
-def _curves(task: str, label: str = "mbmpo") -> dict[Path, pd.DataFrame]:
-    paths = sorted(RESULTS.glob(f"{task}/*.csv"))
-    return {path: pd.read_csv(path) for path in paths if path.stem.rpartition("-")[0] == label}
-
-
 def _ends(task: str, label: str = "mbmpo") -> tuple[str, float, float]:
     """Returns the last return of each seed as text, their mean, and the first seed's CPU minutes."""
-    last = pd.DataFrame(run.iloc[-1] for run in _curves(task, label).values())
+    last = pd.DataFrame(run.iloc[-1] for run in stored_curves(task, label).values())
     by_seed = " / ".join(f"{value:,.0f}" for value in last["return"])
     return by_seed, last["return"].mean(), last["cpu_seconds"].iloc[0] / 60
 
 
 def suite() -> str:
     """Holds each control-suite task against BRO, the tuned tasks and the others apart."""
-    rows = {task: (task, *_ends(task), BRO[task]) for task in BRO}
+    figures = {task: (*_ends(task)[1:], _ends(task, RELEASE)[1], BRO[task]) for task in BRO}
+
+    def rows(tasks: list[str]) -> list[tuple[object, ...]]:
+        return [(task, *figures[task]) for task in tasks]
 
     def mean(label: str, tasks: list[str]) -> tuple[object, ...]:
-        return f"**Mean of {label}**", "", *np.mean([rows[task][2:] for task in tasks], axis=0)
+        columns = np.transpose([figures[task] for task in tasks])
+        return f"**Mean of {label}**", _interval(pd.Series(columns[0])), *columns[1:].mean(1)
 
     tuned, others = sorted(TUNED_ON), sorted(BRO.keys() - TUNED_ON)
     return markdown(
-        ("Task", "Return, by seed", "Mean", "CPU minutes", "BRO"),
-        *map(rows.__getitem__, others),
+        ("Task", "Return", "CPU minutes", "Version 0.3.0", "BRO"),
+        *rows(others),
         mean(f"these {len(others)}, not tuned on", others),
-        *map(rows.__getitem__, tuned),
+        *rows(tuned),
         mean(f"these {len(tuned)}, tuned on", tuned),
         mean(f"all {len(BRO)}", [*BRO]),
     )
 
 
 def gymnasium() -> str:
-    """Does the same for the larger Gymnasium tasks."""
-    rows = ((task, *_ends(task)) for task in GYMNASIUM if _curves(task))
-    return markdown(("Task", "Return, by seed", "Mean", "CPU minutes"), *rows)
+    """Gives the last returns on the larger Gymnasium tasks, for each version that has run them."""
+    rows = (
+        (task, method, *_ends(task, method))
+        for task in GYMNASIUM
+        for method in ("mbmpo", RELEASE)
+        if stored_curves(task, method)
+    )
+    return markdown(("Task", "Method", "Return, by seed", "Mean", "CPU minutes"), *rows)
 
 
 def equal_time() -> str:
@@ -80,24 +81,15 @@ def equal_time() -> str:
     rows = (
         (task, method, *(f"{at['return']:,.0f} ({at.real_steps:,.0f})" for _, at in run.iterrows()))
         for task in BRO
-        for method in ("mbmpo", "sbx-sac", "sbx-crossq")
-        for run in _curves(task, f"timed-{method}").values()
+        for method in ("mbmpo", RELEASE, "sbx-sac", "sbx-crossq")
+        for run in stored_curves(task, f"timed-{method}").values()
     )
     return markdown(("Task", "Method", "1 minute", "3 minutes", "10 minutes"), *rows)
 
 
-def setbacks() -> str:
-    """Lists the larger tasks' runs that end below `KEPT_SHARE` of their best gain.
-
-    A gain is counted from 0, or from the first evaluation if that is lower.
-    """
-    runs, rows = {p: run for task in (*BRO, *GYMNASIUM) for p, run in _curves(task).items()}, []
-    for path, run in runs.items():
-        gains = run["return"] - min(0, run["return"].iloc[0])
-        if gains.iloc[-1] < KEPT_SHARE * gains.max():
-            name = f"{path.parent.name}, {path.stem}"
-            rows.append((name, run["return"].max(), run["return"].iloc[-1]))
-    return markdown((f"{len(rows)} of {len(runs)} runs", "Best", "Last"), *rows)
+def _interval(values: pd.Series) -> str:
+    """Returns the mean, and the half-width of its 95% interval."""
+    return f"{values.mean():,.0f} ± {stats.t.ppf(0.975, len(values) - 1) * values.sem():,.0f}"
 
 
 def _cases(name: str) -> dict[str, pd.DataFrame]:
@@ -110,9 +102,6 @@ def fleets() -> str:
     cases = _cases("fleets")
     families = [cases[name].drop(columns=["case", "seed"]).map(np.mean) for name in FAMILIES]
 
-    def interval(gains: pd.Series) -> str:
-        return f"{gains.mean():,.0f} ± {stats.t.ppf(0.975, len(gains) - 1) * gains.sem():,.0f}"
-
     def share(runs: pd.DataFrame) -> str:
         gains = runs.mean() - runs["unadapted"].mean()
         return f"{gains['adapting'] / gains['adapted']:.0%}"
@@ -121,7 +110,7 @@ def fleets() -> str:
         ("Policy", *FAMILIES),
         *((key, *(runs[key].mean() for runs in families)) for key in families[0]),
         *(
-            (f"adapted less {key}", *(interval(runs["adapted"] - runs[key]) for runs in families))
+            (f"adapted less {key}", *(_interval(runs["adapted"] - runs[key]) for runs in families))
             for key in ("unadapted", "pooled", "from_nothing")
         ),
         ("adapting's share of the gain over unadapted", *map(share, families)),
