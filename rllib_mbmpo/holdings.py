@@ -62,7 +62,8 @@ class Holdings:
         """Returns the settings with the values of the last round."""
         found = self.state.dynamics.findings
         widths = (len(self.obs.columns), len(self.action.columns))
-        facts = Facts(*widths, found.episode_limit or LONGEST_EPISODE, found.fitted_rows)
+        horizon = found.episode_limit or LONGEST_EPISODE
+        facts = Facts(*widths, horizon, found.fitted_rows, found.divergence)
         return chosen(self.settings, self.state.dynamics.shapes, facts)
 
     def episode_length(self, stated: int | None, default: int) -> int:

@@ -131,6 +131,7 @@ class Round:
         facts = Facts(*widths, plant.horizon, len(ledger.dataset))
         with timing(seconds, "model_fit"):
             dynamics, found = identify(state.dynamics, ledger, settings, facts, effort, learners)
+            facts = facts._replace(divergence=found.fit.divergence)
             self._settings = chosen(settings, dynamics.shapes, facts)
             self._metrics = Metrics(self._settings, found, seconds=seconds)
             self._buffer = dynamics.view(ledger)

@@ -22,12 +22,14 @@ class Facts(NamedTuple):
         actions: The width of an action.
         horizon: The most steps of an episode.
         steps: The stored real steps.
+        divergence: How far two members drift apart in one step, in standard deviations of the data.
     """
 
     entries: int
     actions: int
     horizon: int = LONGEST_EPISODE
     steps: int = 0
+    divergence: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -82,15 +84,16 @@ def for_new_run(settings: Settings, given: Collection[str]) -> Settings:
 
 def chosen(settings: Settings, shapes: Shapes, facts: Facts) -> Settings:
     """Returns `settings` with a value for each that is automatic, and the schedules applied."""
-    entries, actions, horizon, steps = facts
+    entries, actions, horizon, steps, divergence = facts
 
     def ramp(start: float, end: float, half_way: float) -> float:
         return start + (end - start) * steps / (steps + half_way)
 
     # The policy looks as far ahead as the data supports, and more entries need more data.
     gamma = 1 - 1 / (1 + ramp(0.6, 3, 4 * entries**3) * min(horizon, LONGEST_EPISODE) ** (2 / 3))
-    # With more entries, noise drowns an action's effect sooner, and the critic must take over.
-    length = settings.meta.rollout_length or min(horizon, round(4 + 26 / (1 + entries**4 / 5_000)))
+    # The critic takes over once the members have drifted half a standard deviation apart.
+    trusted = max(4, round(0.5 / max(divergence, 0.5 / 30)))
+    length = settings.meta.rollout_length or min(horizon, trusted)
     may_explore = not settings.is_guarded and settings.max_real_steps != 0
     meta = _filled(
         settings.meta.at(steps),

@@ -43,6 +43,7 @@ class Findings:
         fits: How many have ended. This numbers their random streams.
         fits_undone: The fits that diverged, and were undone.
         fitted_rows: The stored steps at the last one.
+        divergence: That fit's `FitReport.divergence`.
         episode_limit: The episodes' length that it took as given.
         clock_length: The length of a time limit that the env reports as a termination, or 0.
         batch_length: The length of episodes that end by a clock in the observation, or 0.
@@ -62,6 +63,7 @@ class Findings:
     fits: int = 0
     fits_undone: int = 0
     fitted_rows: int = 0
+    divergence: float = 0.0
     episode_limit: int = 0
     clock_length: int = 0
     batch_length: int = 0
@@ -162,7 +164,7 @@ def fitted(
         report = fit(new.ensemble, new.optimiser, buffer, own, rng, found.stale_rows, *how)
         if not report.has_diverged and all(x.isfinite().all() for x in new.state_dict().values()):
             found.fits, found.fitted_rows = found.fits + 1, len(buffer)
-            found.fits_undone += failures
+            found.fits_undone, found.divergence = found.fits_undone + failures, report.divergence
             return new, report
         warn(f"The dynamics fit diverged at lr={own.lr:g} and was undone.")
         own = replace(own, lr=own.lr / 10)

@@ -37,6 +37,7 @@ class FitReport:
         reward_error: The error of the learned reward, on held-out data.
         disagreement: Mean disagreement of neighbouring members on held-out data.
         usual_disagreement: The 95th percentile of that disagreement.
+        divergence: The median gap between their predictions, in standard deviations of the observation.
         num_validation_rows: How many held-out rows these rest on; with 0, training rows stand in.
     """
 
@@ -45,6 +46,7 @@ class FitReport:
     reward_error: float
     disagreement: float
     usual_disagreement: float
+    divergence: float
     num_validation_rows: int
 
     @property
@@ -199,8 +201,9 @@ def _report(ensemble: Ensemble, examples: Examples, loss: float, held_out: int) 
     targets = ensemble.targets(examples)
     errors = ensemble.expected(outputs) - targets
     disagreement = ensemble.disagreement(outputs, outputs.roll(1, 0))
-    reached = ensemble.mean_obs(ensemble.next_obs(outputs, examples.state))
-    residuals = ensemble.difference(examples.next_obs, reached).abs()
+    predicted = ensemble.next_obs(outputs, examples.state)
+    gaps = ensemble.difference(predicted, predicted.roll(1, 0)) / ensemble.obs_stds()
+    residuals = ensemble.difference(examples.next_obs, ensemble.mean_obs(predicted)).abs()
     ensemble.usual_errors.copy_(residuals.nan_to_num().quantile(0.9, dim=0))
     outcome = ensemble.outcome(outputs.mean(0), examples.state, examples.action, examples.next_obs)
     reward = outcome[:, 0] * (ensemble.target_std[-1] > 0)
@@ -210,5 +213,6 @@ def _report(ensemble: Ensemble, examples: Examples, loss: float, held_out: int) 
         reward_error=(reward - targets[:, ensemble.num_quantities]).square().mean().item(),
         disagreement=disagreement.mean().item(),
         usual_disagreement=disagreement.quantile(0.95).item(),
+        divergence=gaps.square().mean(-1).sqrt().median().item(),
         num_validation_rows=held_out,
     )
