@@ -18,6 +18,7 @@ TUNED_ON = {
     "cheetah-run",
     "finger-spin",
     "finger-turn_easy",
+    "fish-swim",
     "hopper-hop",
     "pendulum-swingup",
     "quadruped-walk",

@@ -91,8 +91,9 @@ def chosen(settings: Settings, shapes: Shapes, facts: Facts) -> Settings:
 
     # The policy looks as far ahead as the data supports, and more entries need more data.
     gamma = 1 - 1 / (1 + ramp(0.6, 3, 4 * entries**3) * min(horizon, LONGEST_EPISODE) ** (2 / 3))
-    # The critic takes over once the members have drifted half a standard deviation apart.
-    trusted = max(4, round(0.5 / max(divergence, 0.5 / 30)))
+    # The critic takes over once the members are half a standard deviation apart. A narrow observation
+    # gets long rollouts in any case, or else sensor noise would pass for such a drift.
+    trusted = round(min(30, max(4, 100 / entries, 0.5 / (divergence or 1e-9))))
     length = settings.meta.rollout_length or min(horizon, trusted)
     may_explore = not settings.is_guarded and settings.max_real_steps != 0
     meta = _filled(

@@ -44,6 +44,27 @@ def test_any_task_gets_valid_settings(facts):
     assert parse(as_options(values(facts))) == values(facts)
 
 
+def test_rollouts_are_shorter_the_faster_the_members_drift_apart_unless_the_observation_is_narrow():
+    def lengths(entries):
+        tasks = (Facts(entries, 2, divergence=gap) for gap in (0.0, 0.01, 0.05, 1.0))
+        return [values(facts).meta.rollout_length for facts in tasks]
+
+    assert lengths(24) == [30, 30, 10, 4]
+    assert lengths(3) == [30, 30, 30, 30]
+
+
+@pytest.mark.parametrize(("members", "is_shortened"), [(1, False), (3, True)])
+def test_the_fit_sets_the_rollouts_length_and_a_loaded_run_knows_it(
+    members, is_shortened, tmp_path
+):
+    fit = {"ensemble_size": members, "train_steps": 300}
+    settings = small(dynamics=fit, rollout_length=None, history_length=1, horizon=200)
+    trainer = Trainer("HalfCheetah-v5", **settings)
+    length = trainer.train()["chosen"]["rollout_length"]
+    assert (length < 30) == is_shortened
+    assert Trainer.load(trainer.save(tmp_path))._run.held.values().meta.rollout_length == length
+
+
 def test_what_was_chosen_is_in_the_result_and_the_stored_setting_stays_automatic(tmp_path):
     trainer = Trainer(Point, **small(optimism=0.25))
     numbers = trainer.train()["chosen"]
