@@ -125,9 +125,8 @@ def _widths(residuals: np.ndarray, level: float, length: int) -> np.ndarray:
     for ahead, column in zip(STEPS_AHEAD, residuals.transpose(1, 0, 2), strict=True):
         known = column[column[:, 0] != UNKNOWN]
         # A few forecasts can show that a band is too narrow, but not that it is too wide.
-        least = width if len(known) < MIN_RESIDUALS * ahead else 0
-        if ahead == 1:  # The residuals are those of earlier fits, whose stds may have been wider.
-            least = normal
+        # None narrow the members' own band: they may be of earlier fits, whose stds were wider.
+        least = width if len(known) < MIN_RESIDUALS * ahead else normal
         if len(known) >= MIN_RESIDUALS:
             # Forecasts from neighbouring starts share most of their steps, and count as one.
             count = len(known) / min(ahead, MIN_RESIDUALS)

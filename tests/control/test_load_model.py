@@ -43,8 +43,8 @@ def test_only_many_residuals_narrow_the_band_of_a_long_forecast(count, is_narrow
     assert (widths[-1] < widths[0]) == is_narrowed
 
 
-def test_one_steps_band_is_never_narrower_than_the_members_own():
-    assert _widths(np.full((600, 4, 1), 0.1), 0.9, 1).item() == pytest.approx(1.645, abs=1e-3)
+def test_no_band_is_narrower_than_the_members_own():
+    np.testing.assert_allclose(_widths(np.full((600, 4, 1), 0.1), 0.9, 50), 1.645, atol=1e-3)
 
 
 def test_the_band_is_wide_where_there_is_noise_or_no_data(model):
