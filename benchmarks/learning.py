@@ -18,6 +18,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import pandas as pd
+import torch
 from filelock import FileLock
 
 from benchmarks.cases import RESULTS
@@ -154,7 +155,7 @@ def main() -> None:
         return
 
     os.sched_setaffinity(0, cores)
-    os.environ["OMP_NUM_THREADS"] = str(len(cores))
+    torch.set_num_threads(len(cores))  # More threads than cores would slow a peer a hundredfold.
     label = methods[0] + (f"-{len(cores)}-cores" if len(cores) > 1 else "")
     label = f"timed-{label}" if args.minutes else label
     for task in args.tasks:
