@@ -26,7 +26,7 @@ from rllib_mbmpo.holdings import Holdings
 from rllib_mbmpo.learning import Metrics, Round, timing
 from rllib_mbmpo.model.descent import Learners
 from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS
-from rllib_mbmpo.nets.modes import keep_freed_memory, torch_threads
+from rllib_mbmpo.nets.modes import torch_threads
 from rllib_mbmpo.state import State
 
 
@@ -54,7 +54,6 @@ class Run:
         self._journal: Journal = NoJournal()
         self.branch_from({})
         self.continue_from(held, Progress())
-        keep_freed_memory()
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:

@@ -63,11 +63,13 @@ def test_private_parts_of_ray_and_the_stack_are_left_alone():
             assert not re.search(r"\bray(\.\w+)*\._|from ray\S* import .*\b_", text), path
 
 
-def test_the_learner_keeps_to_its_lines_and_the_config_to_its_settings():
+def test_the_learner_keeps_to_its_lines_and_constants_and_the_config_to_its_settings():
     sources = [
         p.read_text()
         for name in ("nets", "model", "algorithm")
         for p in (PACKAGE / name).glob("*.py")
     ]
     assert sum(text.count("\n") for text in sources) <= 4_500
+    assigned = re.findall(r"(?m)^([A-Z_, ]+) = ", "".join(sources))
+    assert sum(len(names.split(",")) for names in assigned) <= 100
     assert len(DECLARED) <= 88

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional as F
 
 from rllib_mbmpo.algorithm.critic import Critic
 from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.data.columns import num_features
+from rllib_mbmpo.data.dataset import MAX_BYTES
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.errors import InputError
@@ -23,7 +24,6 @@ from rllib_mbmpo.nets.optimisers import Adam, PreconditionedAdam
 
 MOST_RESCALING = 4.0
 MOST_OF_RUN = 0.05  # The average reaches back over at most this share of a run's meta-steps.
-MAX_WORKING_BYTES = 8 * 2**30
 
 
 @dataclass(slots=True)
@@ -58,10 +58,6 @@ class Agent(nn.Module):
         adapted: The adapted policies' weights after the last meta-step, [T, P].
     """
 
-    learning: Tensor
-    average: Tensor
-    adapted: Tensor
-
     def __init__(self, window: Window, settings: Settings, layer_norm: bool = True) -> None:
         super().__init__()
         generator = torch_generator(derive_seed(settings.seed, Purpose.WEIGHTS, 1))
@@ -72,8 +68,9 @@ class Agent(nn.Module):
             self.critic.weights, self.critic.network.block_shapes
         )
         self.record = Record()
-        for name, count in (("learning", 1), ("average", 1), ("adapted", settings.task_count)):
-            self.register_buffer(name, self.policy.weights.detach().repeat(count, 1))
+        self.learning = nn.Buffer(self.policy.weights.detach().clone())
+        self.average = nn.Buffer(self.policy.weights.detach().clone())
+        self.adapted = nn.Buffer(self.policy.weights.detach().repeat(settings.task_count, 1))
 
     def start_from_policy(self) -> None:
         """Lets learning and exploration go on from the policy's present weights."""
@@ -132,8 +129,8 @@ def check_memory(window: Window, settings: Settings) -> None:
         ),
     }
     for what, (size, remedy) in needs.items():
-        if size > MAX_WORKING_BYTES:
+        if size > MAX_BYTES:
             raise InputError(
                 f"{what} need about {size / 2**30:,.0f} GiB; the limit is "
-                f"{MAX_WORKING_BYTES / 2**30:g} GiB. Lower {remedy}."
+                f"{MAX_BYTES / 2**30:g} GiB. Lower {remedy}."
             )

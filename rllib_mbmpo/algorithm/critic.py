@@ -14,9 +14,6 @@ SCALE_RATE = 0.3
 class Critic(nn.Module):
     """Predicts values on a scale that follows its targets, so the reward's unit does not matter."""
 
-    mean: Tensor
-    scale: Tensor
-
     def __init__(
         self,
         width: int,
@@ -27,8 +24,8 @@ class Critic(nn.Module):
         super().__init__()
         self.network = network_of(settings, width, 1, layer_norm)
         self.weights = nn.Parameter(self.network.initial(1, generator, last_scale=0.1))
-        self.register_buffer("mean", torch.zeros(()))
-        self.register_buffer("scale", torch.zeros(()))
+        self.mean = nn.Buffer(torch.zeros(()))
+        self.scale = nn.Buffer(torch.zeros(()))
 
     @torch.no_grad()
     def forward(self, features: Tensor) -> Tensor:

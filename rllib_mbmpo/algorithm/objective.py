@@ -12,7 +12,6 @@ from rllib_mbmpo.config.settings import MetaSettings
 from rllib_mbmpo.model.descent import check_losses
 
 OVERSHOOT_COEFF = 0.1
-LONGEST_STEP = 1.0  # The norm of an inner step.
 
 
 class PolicySteps(NamedTuple):
@@ -55,8 +54,8 @@ def adapt(
 ) -> Tensor:
     """Takes each task's inner steps on its context: c' = c + lr * grad_c E[pi_c / pi_sampler * A].
 
-    Sampling and the meta-objective both call this on the same batch, so the policy that the
-    objective starts from is exactly the one that sampled.
+    A step's norm is clipped at 1. Sampling and the meta-objective both call this on the same batch,
+    so the policy that the objective starts from is exactly the one that sampled.
 
     Args:
         policy: The network.
@@ -78,8 +77,7 @@ def adapt(
             objective = task_mean(ratio * batch.advantages, batch.mask).sum()
             (gradient,) = torch.autograd.grad(objective, context, create_graph=differentiable)
             step = settings.inner_lr * gradient
-            excess = step.square().sum(1, keepdim=True) / LONGEST_STEP**2
-            context = context + step * excess.clamp(min=1).rsqrt()
+            context = context + step * step.square().sum(1, keepdim=True).clamp(min=1).rsqrt()
     return context if differentiable else context.detach()
 
 

@@ -12,7 +12,7 @@ from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.nets.actions import ActionHead
 from rllib_mbmpo.nets.custom import CustomNetwork, Network
 from rllib_mbmpo.nets.encoder import Encoder
-from rllib_mbmpo.nets.networks import MLP, Layers, lstm_summary
+from rllib_mbmpo.nets.networks import MLP, Layers, derived, lstm_summary
 from rllib_mbmpo.nets.optimisers import Adam, Learned, minimise
 
 INITIAL_LOG_STD, MIN_LOG_STD = -0.3, -2.0
@@ -42,8 +42,6 @@ class Policy(nn.Module):
     layers see its output beside the newest observation. Otherwise they see the whole state.
     """
 
-    frame_inputs: Tensor
-
     def __init__(
         self,
         window: Window,
@@ -67,7 +65,7 @@ class Policy(nn.Module):
             seen = [True] * self.obs_width
             seen += [settings.lstm_use_prev_action] * num_features(window.action)
             seen += [True] * window.with_rewards
-            self.register_buffer("frame_inputs", torch.tensor(seen).nonzero()[:, 0], False)
+            self.frame_inputs = derived(torch.tensor(seen).nonzero()[:, 0])
             self.lstm = MLP((sum(seen) + settings.lstm_cell_size, 4 * settings.lstm_cell_size))
             width += self.obs_width + settings.lstm_cell_size - self.history_features
             lstm_weights = self.lstm.initial(1, generator, last_scale=2.0)
@@ -154,13 +152,11 @@ def clone(policy: Policy, states: Tensor, actions: Tensor, generator: torch.Gene
 
     def loss(picks: Tensor) -> Tensor:
         outputs = policy.outputs(policy.unpack(policy.weights), features[None, picks])
-        return -head.log_prob(
-            outputs, outputs.new_tensor(CLONED_LOG_STD), samples[None, picks]
-        ).mean()
+        log_std = outputs.new_tensor(CLONED_LOG_STD)
+        return -head.log_prob(outputs, log_std, samples[None, picks]).mean()
 
-    batches = torch.randint(len(states), (CLONING_STEPS, 256), generator=generator).to(
-        states.device
-    )
-    minimise(loss, batches.unbind(), Learned(policy.weights, Adam(policy.weights), CLONING_LR))
+    batches = torch.randint(len(states), (CLONING_STEPS, 256), generator=generator)
+    learned = Learned(policy.weights, Adam(policy.weights), CLONING_LR)
+    minimise(loss, batches.to(states.device).unbind(), learned)
     with torch.no_grad():
         policy.unpack(policy.weights).log_std.fill_(CLONED_LOG_STD)

@@ -68,7 +68,7 @@ class EnvSettings:
     )
     termination_fn: Function | None = setting(
         None,
-        "`terminated = termination_fn(next_obs)`. By default, the env's `termination` method is used, "
+        "`terminated = termination_fn(next_obs)`. By default, the env's `done` method is used, "
         "or else termination is learned.",
         "environment",
     )

@@ -39,13 +39,12 @@ class Excitation:
         ranges = np.array([c.high - c.low if c.bounded else 2.0 for c in columns])
         shares = np.clip(np.array(uncertainty or 1.0) / IDENTIFIED, LEAST_SHARE, 1)
         self._sizes = as_float(np.minimum(size * shares * ranges, [c.max_change for c in columns]))
-        self._is_category = torch.tensor([bool(column.classes) for column in columns])
         self._draws, self._coins = Draws(policy.head, seed), np.random.default_rng(seed)
 
     def _moves(self, step: int) -> Tensor:
         head, noise = self._head, self._draws.at(step // (HOLD_PER_FRAME * self._window.length))
         signs = head.in_column_order(head.sample(0 * noise, noise.new_zeros(()), noise)).sign()
-        return self._sizes * signs * ~self._is_category
+        return self._sizes * signs * ~head.is_category
 
     def hidden(self, state: Tensor, step: int) -> Tensor:
         """Removes the test move from the state's last action, so that test moves do not add up."""
@@ -58,7 +57,7 @@ class Excitation:
         head = self._head
         chance = head.to_env(head.uniform(self._draws.at(step), self._window.forbidden(state)))
         classes = chance if self._coins.random() < RANDOM_CLASSES * self._size else action
-        return torch.where(self._is_category, classes, action + self._moves(step))
+        return torch.where(head.is_category, classes, action + self._moves(step))
 
     def around(self, rule: Rule) -> Rule:
         """Returns `rule` with the test moves added."""
@@ -89,7 +88,6 @@ class Blending:
         self.window, self.baseline, self._head = policy.window, baseline, policy.head
         self._policy, self._excitation = Following(policy), excitation
         self._share, self._model, self._coins = share, model, np.random.default_rng([seed, 1])
-        self._is_category = torch.tensor([bool(column.classes) for column in self.window.action])
 
     def __call__(self, state: Tensor, offset: Tensor | float, step: int) -> Tensor:
         """Asks or informs the baseline at every step, so that its own state keeps up."""
@@ -101,9 +99,8 @@ class Blending:
         action = self._policy(seen, offset) if self._share or usual is None else usual
         if self._share:
             is_own, other = self._coins.random() < self._share, action if usual is None else usual
-            action = torch.where(
-                self._is_category, action if is_own else other, other.lerp(action, self._share)
-            )
+            classes, quantities = action if is_own else other, other.lerp(action, self._share)
+            action = torch.where(head.is_category, classes, quantities)
         action = head.limited(self._excitation(action, state, step), last)
         if self._model and not is_safe(self._model, state, action, policy):
             action = head.limited(

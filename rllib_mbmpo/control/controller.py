@@ -18,6 +18,7 @@ from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.units import Identifier
 from rllib_mbmpo.nets.actions import ActionHead
 from rllib_mbmpo.nets.modes import own_torch_modes
+from rllib_mbmpo.nets.networks import derived
 
 # As a share of half an action's range. A larger difference is an operator's or an interlock's.
 OVERRULED = 0.1
@@ -56,10 +57,6 @@ class Controller(nn.Module):
         resting: Where the actuators stand at a start, unless the caller says so, [A]; or NaN.
     """
 
-    code: Tensor | None
-    slack: Tensor
-    resting: Tensor
-
     def __init__(
         self,
         window: Window,
@@ -81,10 +78,9 @@ class Controller(nn.Module):
         self.window, self.rule, self._is_shared = window, rule, is_shared
         self.tracker = tracker if tracker and tracker.width else None
         self.identifier = unit if isinstance(unit, Identifier) else None
-        self.register_buffer("code", unit if isinstance(unit, Tensor) else None)
-        head = ActionHead(window.action)
-        self.register_buffer("slack", OVERRULED * head.in_column_order(head.radius), False)
-        self.register_buffer("resting", torch.full_like(self.slack, torch.nan), False)
+        self.code = derived(unit) if isinstance(unit, Tensor) else None
+        self.slack = derived(OVERRULED * ActionHead(window.action).half_ranges)
+        self.resting = derived(torch.full_like(self.slack, torch.nan))
         self.trim_width = self.tracker.width if self.tracker else 0
         self.inferred_width = self.trim_width + (
             len(self.identifier.candidates) if self.identifier else 0

@@ -64,9 +64,8 @@ def find_drift(
         others, _ = _errors(ensemble, steps._replace(state=state, next_obs=steps.next_obs + shift))
         errors = torch.where(others.abs() < errors.abs(), others, errors)
     excused = (LEAST_SHIFT + EPISTEMIC_ERROR * gaps[:, None]) * ensemble.change_stds()
-    is_watched = torch.tensor([not (c.classes or c.exogenous) for c in ensemble.window.obs])
-    is_watched &= ~ensemble.flag_values.any(0).cpu()
-    residuals = (is_known * errors / (BANDS * band + excused + 1e-12)).cpu() * is_watched
+    is_watched = ~(ensemble.is_category | ensemble.is_exogenous | ensemble.flag_values.any(0))
+    residuals = (is_known * is_watched * errors / (BANDS * band + excused + 1e-12)).cpu()
     is_out = residuals.unfold(0, WINDOW, 1).median(-1).values.abs() > 1
     if not is_out.any():
         return 0, {}

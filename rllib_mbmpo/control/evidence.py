@@ -117,8 +117,6 @@ def replay_errors(
         x.unflatten(0, later.shape) for x in (states, parts[1], earned, policy(states))
     )
     exogenous = buffer.exogenous(rows, length, window).expand(size, -1, -1, -1).to(device)
-    is_category = torch.tensor([bool(column.classes) for column in window.action], device=device)
-
     head = ActionHead(window.action).to(device)
 
     def as_it_was(_: Tensor, step: int) -> Tensor:
@@ -127,7 +125,7 @@ def replay_errors(
     def corrected(state: Tensor, step: int) -> Tensor:
         own = policy(state.flatten(0, 1)).unflatten(0, (size, -1))
         change = own - usual[:, step]
-        wanted = torch.where(is_category & (change != 0), own, taken[:, step] + change)
+        wanted = torch.where(head.is_category & (change != 0), own, taken[:, step] + change)
         return head.limited(wanted, None)
 
     members, starts = torch.arange(size, device=device), states[:, 0].expand(size, -1, -1)

@@ -20,9 +20,6 @@ class FrozenSensors(nn.Module):
     change.
     """
 
-    allowed: Tensor
-    tiny: Tensor
-
     def __init__(self, ensemble: Ensemble, data: Transitions) -> None:
         super().__init__()
         allowed = np.full(data.obs.shape[1], np.inf)
@@ -33,8 +30,8 @@ class FrozenSensors(nn.Module):
                 longest = np.diff(changes, prepend=-1, append=len(data)).max() - 1
                 allowed[entry] = LEAST_REPEATS + OVER_LONGEST * longest
         self.width = 2 * len(allowed)
-        self.register_buffer("allowed", as_float(allowed.clip(max=1e9)))
-        self.register_buffer("tiny", SETTLED * ensemble.change_stds())
+        self.allowed = nn.Buffer(as_float(allowed.clip(max=1e9)))
+        self.tiny = nn.Buffer(SETTLED * ensemble.change_stds())
 
     def forward(self, memory: Tensor, obs: Tensor) -> tuple[Tensor, Tensor]:
         """Returns which entries of `obs` [N, O] are frozen, and the next memory [N, 2 O]."""

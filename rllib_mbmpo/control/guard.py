@@ -44,11 +44,6 @@ class Guard(nn.Module):
     may no longer be theirs.
     """
 
-    low: Tensor
-    high: Tensor
-    usual: Tensor
-    valid: Tensor
-
     def __init__(
         self, controller: Controller, policy: Policy, ensemble: Ensemble, data: Transitions
     ) -> None:
@@ -63,11 +58,11 @@ class Guard(nn.Module):
         high = np.maximum(data.obs, data.next_obs).max(0, where=is_sound, initial=-np.inf)
         slack = SLACK * (high - low) + 1e-5 * np.abs(high)
         slack = np.where([c.period for c in columns], LARGEST_VALUE, slack)
-        self.register_buffer("low", as_float(low - slack))
-        self.register_buffer("high", as_float(high + slack))
+        self.low = nn.Buffer(as_float(low - slack))
+        self.high = nn.Buffer(as_float(high + slack))
         usual = np.nanquantile(np.where(is_sound, data.obs, np.nan), 0.5, axis=0, method="lower")
-        self.register_buffer("usual", as_float(usual))
-        self.register_buffer("valid", as_float(ensemble.window.valid))
+        self.usual = nn.Buffer(as_float(usual))
+        self.valid = nn.Buffer(as_float(ensemble.window.valid))
 
     def faults(self, obs: Tensor) -> Tensor:
         """Returns the index into `STATUSES` that each reading of `obs` [N, O] earns by itself."""

@@ -199,16 +199,12 @@ class Refiner:
         members = ensemble.network.unpack(ensemble.weights.detach())
         correct = replaying(ensemble, given.exogenous)
         walk = rollout(ensemble, members, given.starts, act, length, given.noise, correct, actuate)
-        radius = policy.head.in_column_order(policy.head.radius).clamp(min=1e-12)
-        moves = walk.actions.diff(dim=2) / radius
+        moves = walk.actions.diff(dim=2) / policy.head.half_ranges.clamp(min=1e-12)
         chatter = F.smooth_l1_loss(moves, 0 * moves, reduction="none", beta=0.01).sum(-1).mean()
         cost = self._costs(walk).mean() / ensemble.target_std[-1]
         price = (MOVES_SHARE * cost.abs() / (chatter + 1e-9)).detach().clamp(max=MOST_MOVE_COST)
-        cost = (
-            cost
-            + price * chatter
-            + OVERSHOOT_COST * policy.head.overshoot(torch.stack(outputs)).mean()
-        )
+        overshoot = policy.head.overshoot(torch.stack(outputs)).mean()
+        cost = cost + price * chatter + OVERSHOOT_COST * overshoot
         return Outcome(cost, intrusion(ensemble, walk.next_obs), walk.last_state.detach())
 
     def _costs(self, walk: Walk) -> Tensor:

@@ -70,8 +70,7 @@ def safest(
     A retreat offsets one actuator, now and in what `policy` does afterwards. Where none is enough the
     best is taken, if it gains more than the models' usual error.
     """
-    window, steps = ensemble.window, head.in_column_order(head.radius).diag()
-    steps = steps[[not column.classes for column in window.action]]
+    window, steps = ensemble.window, head.half_ranges.diag()[~head.is_category]
     offsets = torch.cat([torch.zeros_like(action), *(size * steps for size in RETREATS)])
     states = state.expand(len(offsets), -1)
     actions = head.limited(action + offsets, window.last_action(states))

@@ -12,12 +12,13 @@ from torch.nn import functional as F
 from rllib_mbmpo.control.limits import margins
 from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.set_points import errors, set_points, tracking_cost, tracking_rewards
+from rllib_mbmpo.data.spaces import LARGEST_VALUE
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS
 from rllib_mbmpo.model.forecasting import evenly
 from rllib_mbmpo.model.learned_model import Act, LearnedModel
 from rllib_mbmpo.model.rollout import Walk
-from rllib_mbmpo.nets.actions import UNLIMITED
+from rllib_mbmpo.nets.networks import derived
 
 STARTS, SETTLING_STEPS, RESPONSE_STEPS = 8, 60, 80
 TEST_STEP, REACH = 0.3, 3.0  # In standard deviations of the entry.
@@ -46,40 +47,30 @@ class Tracker(nn.Module):
         near: Each limited entry's limits, less their margins, [2, L].
     """
 
-    rate: Tensor
-    gain: Tensor
-    reach: Tensor
-    moves: Tensor
-    pushes: Tensor
-    near: Tensor
-    shifts: Tensor
-    bounds: Tensor
-
     def __init__(self, window: Window) -> None:
         super().__init__()
         self.window, count = window, len(window.targets)
         self.width = 3 * count
         if not count:
             return
-        for name in ("rate", "gain", "reach"):
-            self.register_buffer(name, torch.zeros(count))
-        self.register_buffer("moves", torch.zeros(count, len(window.action)))
-        self.register_buffer("pushes", torch.zeros(count, len(window.limited)))
-        self.register_buffer("near", torch.zeros(2, len(window.limited)))
+        self.rate = nn.Buffer(torch.zeros(count))
+        self.gain = nn.Buffer(torch.zeros(count))
+        self.reach = nn.Buffer(torch.zeros(count))
+        self.moves = nn.Buffer(torch.zeros(count, len(window.action)))
+        self.pushes = nn.Buffer(torch.zeros(count, len(window.limited)))
+        self.near = nn.Buffer(torch.zeros(2, len(window.limited)))
         # A set point that is a number cannot be raised, so its entry is shown lower instead.
         each = torch.eye(len(window.obs))
         shifts = [
             each[int(to)] if isinstance(to, str) else -each[i] for i, to, *_ in window.targets
         ]
-        self.register_buffer("shifts", window.offset(torch.stack(shifts)), False)
+        self.shifts = derived(window.offset(torch.stack(shifts)))
         ranges = [
-            (c.low, c.high) if c.bounded and not c.classes else (-UNLIMITED, UNLIMITED)
+            (c.low, c.high) if c.bounded and not c.classes else (-LARGEST_VALUE, LARGEST_VALUE)
             for c in window.action
         ]
         low, high = torch.tensor(ranges, dtype=torch.float32).T
-        self.register_buffer(
-            "bounds", torch.stack([low.lerp(high, AT_BOUND), high.lerp(low, AT_BOUND)]), False
-        )
+        self.bounds = derived(torch.stack([low.lerp(high, AT_BOUND), high.lerp(low, AT_BOUND)]))
 
     def offset(self, memory: Tensor) -> Tensor:
         """Returns what is added to the policy's states, [N, S]."""
@@ -134,10 +125,7 @@ class Tracker(nn.Module):
     def tune(self, model: LearnedModel, policy: Act, buffer: ReplayBuffer) -> None:
         """Steps each set point in the models, and takes the gains from the policy's response."""
         window, ensemble, size = self.window, model.ensemble, model.size
-        members, entries = (
-            torch.arange(size, device=model.device),
-            [each.entry for each in window.targets],
-        )
+        members = torch.arange(size, device=model.device)
         starts = buffer.states(evenly(np.arange(len(buffer)), STARTS), window).to(model.device)
 
         def run(first: Tensor, shift: Tensor | float, length: int) -> Walk:
@@ -148,8 +136,9 @@ class Tracker(nn.Module):
 
         settled = run(starts.expand(size, -1, -1), 0.0, SETTLING_STEPS).last_state
         stds, spans = ensemble.obs_stds(), (self.bounds[1] - self.bounds[0]).clamp(min=1e-12)
+        spans = torch.where(spans < LARGEST_VALUE, spans, 1.0)
         loop_gain = LOOP_GAIN if window.length == 1 else LOOP_GAIN_WITH_HISTORY
-        for k, entry in enumerate(entries):
+        for k, (entry, *_) in enumerate(window.targets):
             step = TEST_STEP * stds[entry]
             up, down = (
                 run(settled, half * step * self.shifts[k], RESPONSE_STEPS) for half in (0.5, -0.5)
@@ -164,9 +153,7 @@ class Tracker(nn.Module):
             self.rate[k] = 1 / (PATIENCE * time)
             self.gain[k] = loop_gain / (gain * time)
             self.reach[k] = REACH * stds[entry]
-            self.moves[k] = F.normalize(
-                taken.mean(0) / torch.where(spans < UNLIMITED, spans, 1.0), p=1, dim=0
-            )
+            self.moves[k] = F.normalize(taken.mean(0) / spans, p=1, dim=0)
             self.pushes[k] = reached.mean(0)[window.limited].sign()
         self.near.copy_(ensemble.limits + margins(ensemble) * stds.new_tensor([[1.0], [-1.0]]))
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -139,10 +138,9 @@ class OwnLoop:
 
     def _without_bump(self, line: Line, unit: str, wanted: Tensor, last: Tensor) -> np.ndarray:
         """Starts a new policy's quantities from the last action, and lets the difference die away."""
-        columns = self._held.state.window.action
-        head, bump = ActionHead(columns), line.bump
+        head, bump = ActionHead(self._held.state.window.action), line.bump
         if unit in self._taking_over or bump is None:
-            bump = (last - wanted) * torch.tensor([not column.classes for column in columns])
+            bump = (last - wanted) * ~head.is_category
         bump = BUMP_DECAY * bump
         line.bump = bump if bump.abs().max() > 1e-3 * head.radius.min() else None
         return head.limited(wanted + bump, F.pad(last, (0, 1), value=1.0))[0].numpy()

@@ -22,8 +22,6 @@ from rllib_mbmpo.logs.stamps import CLOCK, DAY, read_stamps
 from rllib_mbmpo.logs.steps import Reading, to_reading
 from rllib_mbmpo.logs.table import Expected, Table, agreed_units, check_size
 
-__all__ = ["Plant", "Reading", "agreed_units", "read_logs"]
-
 READERS: dict[str, Callable[[Path, str, Request], Table]] = {
     **dict.fromkeys([".csv", ".tsv", ".txt"], delimited.read),
     **dict.fromkeys([".xlsx", ".xlsm"], arrays.read_workbook),

@@ -8,7 +8,7 @@ import torch
 
 from rllib_mbmpo.data.columns import Columns
 from rllib_mbmpo.data.episodes import Transitions, as_float
-from rllib_mbmpo.model.regression import MAX_FEATURES, MIN_ROWS, residuals
+from rllib_mbmpo.model.regression import MIN_ROWS, MOST_INPUTS, residuals
 
 PERIODS = (2 * math.pi, 360.0)
 CLOCKS = (7.0, 12.0, 24.0, 60.0, 168.0, 365.0, 1_440.0, 86_400.0)
@@ -46,7 +46,7 @@ def find_wraps(obs: Columns, steps: Transitions) -> dict[int, float]:
 
 def find_angles(obs: Columns, action: Columns, steps: Transitions) -> dict[int, float]:
     """Returns the period of each entry that wraps around, or on which the plant depends periodically."""
-    if len(steps) < MIN_ROWS or 2 * len(obs) > MAX_FEATURES:
+    if len(steps) < MIN_ROWS or 3 * len(obs) > MOST_INPUTS:
         return {}
     change, found = steps.next_obs - steps.obs, find_wraps(obs, steps)
     for index, period in found.items():

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.model.ensemble import Ensemble
-from rllib_mbmpo.model.forecasting import STEPS_AHEAD
+from rllib_mbmpo.model.forecasting import NEGLIGIBLE_ERROR, STEPS_AHEAD
 from rllib_mbmpo.model.learned_model import LearnedModel
 
 LEVEL = 0.9
@@ -18,7 +18,6 @@ KEPT_STARTS = 600
 MIN_RESIDUALS = 8
 NOISY_PATHS = 6  # Per member.
 MAX_PATH_STEPS = 400_000  # Rolled out at once.
-NOVEL_ERROR = 0.02  # In stds of one step's change, for each std beyond the data.
 UNKNOWN = -1.0
 
 
@@ -70,7 +69,7 @@ def _forecast(
     )
     reached = walk.next_obs.unflatten(1, (paths, count))
     likeliest, noisy = reached[:, 0], reached[:, 1:].flatten(0, 1)
-    mean, is_category = model.ensemble.mean_obs(likeliest), _categories(model).to(starts.device)
+    mean, is_category = model.ensemble.mean_obs(likeliest), model.ensemble.is_category
     if is_category.any():
         mean = torch.where(is_category, likeliest.mode(0).values, mean)
     std = model.ensemble.difference(noisy, mean).square().mean(0).sqrt()
@@ -78,7 +77,7 @@ def _forecast(
     # Members that have learned the same noise, or the same line, agree even far from the data.
     novelty = model.ensemble.novelty(walk.states[:, :count], actions.expand(size, -1, -1, -1))
     beyond = novelty.mean(0).cummax(-1).values[..., None]
-    std = std + beyond * (std + NOVEL_ERROR * model.ensemble.change_stds())
+    std = std + beyond * (std + NEGLIGIBLE_ERROR * model.ensemble.change_stds())
     return Forecast(mean, std, noisy[..., is_category])
 
 
@@ -90,10 +89,6 @@ def _even_noise(ensemble: Ensemble, length: int) -> Tensor:
     first /= first.square().mean((0, 1), keepdim=True).sqrt()
     second.copy_(-first)
     return noise
-
-
-def _categories(model: LearnedModel) -> Tensor:
-    return torch.tensor([bool(column.classes) for column in model.window.obs])
 
 
 def band(
@@ -109,8 +104,8 @@ def band(
     """
     widths = _widths(residuals.cpu().numpy(), level, predicted.mean.shape[1])
     half = predicted.std * torch.from_numpy(widths).to(predicted.std)
-    low, high, is_category = predicted.mean - half, predicted.mean + half, _categories(model)
-    if is_category.any():
+    low, high = predicted.mean - half, predicted.mean + half
+    if (is_category := model.ensemble.is_category).any():
         paths, mean = predicted.classes.sort(0).values, predicted.mean[..., is_category]
         outside = int((1 - level) / 2 * len(paths))
         low[..., is_category] = paths[outside].minimum(mean)
@@ -148,16 +143,12 @@ class Calibration(nn.Module):
         preview_length: How many of those steps are in use.
     """
 
-    residuals: Tensor
-    preview: Tensor
-    preview_length: Tensor
-
     def __init__(self, obs_width: int) -> None:
         super().__init__()
         shape = (KEPT_STARTS, len(STEPS_AHEAD), obs_width)
-        self.register_buffer("residuals", torch.full(shape, UNKNOWN))
-        self.register_buffer("preview", torch.zeros(4, STEPS_AHEAD[-1], obs_width))
-        self.register_buffer("preview_length", torch.tensor(0))
+        self.residuals = nn.Buffer(torch.full(shape, UNKNOWN))
+        self.preview = nn.Buffer(torch.zeros(4, STEPS_AHEAD[-1], obs_width))
+        self.preview_length = nn.Buffer(torch.tensor(0))
 
     @property
     def count(self) -> int:

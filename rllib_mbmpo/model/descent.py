@@ -16,9 +16,9 @@ from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.loss import ModelLoss
 from rllib_mbmpo.nets.compiling import compiled
-from rllib_mbmpo.nets.optimisers import Adam, Learned, minimise
+from rllib_mbmpo.nets.optimisers import LIGHT_DECAY, Adam, Learned, minimise
 
-WEIGHT_DECAY, CODE_LR, CODE_DECAY = 0.3, 0.06, 0.05
+WEIGHT_DECAY, CODE_LR = 0.3, 0.06
 
 
 class TrainingSet(NamedTuple):
@@ -117,7 +117,7 @@ class FitJob:
 
         step_loss = compiled(batch_loss) if self.is_compiled else batch_loss
         learned = [Learned(weights, self.optimiser, self.lr, WEIGHT_DECAY)]
-        learned += [] if codes is None else [Learned(codes, Adam(codes), CODE_LR, CODE_DECAY)]
+        learned += [] if codes is None else [Learned(codes, Adam(codes), CODE_LR, LIGHT_DECAY)]
         batches = self.picks.unbind(1)
         loss = minimise(lambda picks: step_loss(self.data.batch(picks)), batches, *learned)
         return Fitted(weights.detach(), self.optimiser, loss)

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from rllib_mbmpo.config.choosing import Shapes
 from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.data.buffer import ReplayBuffer, find_batch_length, find_clock_length
-from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.ledger import Ledger
 from rllib_mbmpo.data.outliers import dead_entries
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
@@ -32,7 +31,6 @@ from rllib_mbmpo.model.units import Identifier
 from rllib_mbmpo.nets.optimisers import PreconditionedAdam
 
 MAX_FAILED_FITS = 3
-FIRST_CODE_STD = 0.05
 
 
 @dataclass(slots=True)
@@ -87,8 +85,6 @@ class Dynamics(nn.Module):
         codes: The code of each of a fleet's regimes that has been fitted, [R, K].
     """
 
-    codes: Tensor
-
     def __init__(self, window: Window, settings: Settings, shapes: Shapes) -> None:
         super().__init__()
         self.window, self.shapes, self.findings = window, shapes, Findings()
@@ -99,7 +95,7 @@ class Dynamics(nn.Module):
             self.ensemble.weights, self.ensemble.network.block_shapes
         )
         self.calibration = Calibration(len(window.obs))
-        self.register_buffer("codes", torch.zeros(0, CODE_SIZE))
+        self.codes: Tensor = nn.Buffer(torch.zeros(0, CODE_SIZE))
 
     def view(self, ledger: Ledger) -> ReplayBuffer:
         """Returns the real steps so far, with all that the fits have inferred about them."""
@@ -156,7 +152,7 @@ def fitted(
     for failures in range(MAX_FAILED_FITS):
         new = deepcopy(old)
         if settings.is_fleet:
-            _identify_new_units(new, new.view(ledger), rng)
+            _identify_new_units(new, new.view(ledger))
         found = new.findings
         buffer = new.view(ledger)
         codes = new.codes if settings.is_fleet else None
@@ -175,17 +171,15 @@ def fitted(
     )
 
 
-def _identify_new_units(dynamics: Dynamics, buffer: ReplayBuffer, rng: np.random.Generator) -> None:
+def _identify_new_units(dynamics: Dynamics, buffer: ReplayBuffer) -> None:
     """Gives each unit that has none a first code: the candidate that predicts its steps best."""
     ensemble, known, regimes = dynamics.ensemble, dynamics.codes, buffer.regimes
-    codes = as_float(rng.normal(0, FIRST_CODE_STD, (len(regimes) - len(known), CODE_SIZE))).to(
-        known
-    )
+    codes = known.new_zeros(len(regimes) - len(known), CODE_SIZE)
     can_tell = len(known) > 1 and ensemble.usual_errors.any()
     for index, code in enumerate(codes if can_tell else (), start=len(known)):
         if len(rows := np.flatnonzero(buffer.row_regimes == index)[-2 * MIN_ROWS :]):
             best, is_unlike = Identifier(ensemble, known).best_for(gather(buffer, rows, ensemble))
-            code.add_(best)
+            code.copy_(best)
             name = regimes[index].unit
             is_settled = dynamics.findings.fitted_rows >= 4 * MIN_ROWS
             if is_unlike and is_settled and name not in dict(regimes[:index]):

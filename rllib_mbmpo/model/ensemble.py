@@ -15,15 +15,15 @@ from rllib_mbmpo.config.settings import DynamicsSettings
 from rllib_mbmpo.data.columns import Column, num_features
 from rllib_mbmpo.data.episodes import Transitions
 from rllib_mbmpo.data.seeds import gumbel_noise, seeded_globals
+from rllib_mbmpo.data.spaces import LARGEST_VALUE
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.loss import Prediction, Target
 from rllib_mbmpo.model.outcomes import Outcomes
 from rllib_mbmpo.model.prior import LinearPrior, Physics, inputs_that_matter
 from rllib_mbmpo.nets.custom import CustomNetwork, Network
 from rllib_mbmpo.nets.encoder import Encoder, mean_and_std
-from rllib_mbmpo.nets.networks import MLP, Layers
+from rllib_mbmpo.nets.networks import MLP, Layers, derived
 
-FLOAT_MAX = torch.finfo(torch.float32).max
 # A Gaussian's standard deviation, in mean absolute errors.
 GAUSSIAN_STD = math.sqrt(math.pi / 2)
 ERROR_OFFSET = 2.0
@@ -51,36 +51,6 @@ class Ensemble(nn.Module):
     copy of the module is the whole model. `gain` is 1, except in a model of version 0.3 or earlier
     that filters a noisy sensor: there it is the Kalman gain.
     """
-
-    target_mean: Tensor
-    target_std: Tensor
-    low: Tensor
-    high: Tensor
-    can_terminate: Tensor
-    termination_scale: Tensor
-    gain: Tensor
-    is_seen: Tensor
-    is_plants: Tensor
-    periods: Tensor
-    turn_starts: Tensor
-    obs_std: Tensor
-    flag_values: Tensor
-    usual_errors: Tensor
-    limited: Tensor
-    limits: Tensor
-    is_exogenous: Tensor
-    is_learned: Tensor
-    input_range: Tensor
-    space_low: Tensor
-    space_high: Tensor
-    quantities: Tensor
-    class_slots: Tensor
-    class_padding: Tensor
-    real_classes: Tensor
-    class_features: Tensor
-    first_class: Tensor
-    column_order: Tensor
-    physics_sample: Tensor
 
     def __init__(
         self,
@@ -120,65 +90,65 @@ class Ensemble(nn.Module):
         if architecture.reward_network:
             self.outcomes = Outcomes(window.obs, self.encoder.width, generator)
 
-        regressed = self.num_quantities + 1
-        for name in ("target_mean", "target_std", "low", "high"):
-            self.register_buffer(name, torch.zeros(regressed))
-        self.register_buffer("can_terminate", torch.tensor(False))
-        self.register_buffer("termination_scale", torch.tensor([2.0, 0.0]))  # Slope and offset.
-        unbounded = torch.tensor([[-FLOAT_MAX], [FLOAT_MAX]])
-        self.register_buffer("input_range", unbounded.repeat(1, self.encoder.width))
-        self.register_buffer("obs_std", torch.ones(self.num_quantities))
-        self.register_buffer("turn_starts", torch.full((self.num_quantities,), NEVER_WRAPPED))
-        self.final_reward: float | None = None  # What a terminal step is fitted to, if not its own.
-        self.reward_bounds = (-math.inf, math.inf)
-        self.register_buffer("usual_errors", torch.zeros(len(window.obs)))
-        self.register_buffer("flag_values", torch.zeros(2, len(window.obs)))
-        self.has_flags = False
-        self.register_load_state_dict_post_hook(_note_flags)
-        self.register_buffer("gain", torch.ones(len(window.obs)))
-
+        self._add_scaling()
+        self._add_layout(quantities, categories, num_outputs)
         if dynamics_fn:
             width = 2 * len(window.obs) + len(window.action)
-            self.register_buffer("physics_sample", torch.zeros(SAMPLE_ROWS, width))
+            self.physics_sample = nn.Buffer(torch.zeros(SAMPLE_ROWS, width))
         hidden = window.set_points if self.outcomes else {}  # A joint reward needs the set points.
         places = [
             num_features(window.columns[: first + i]) for first in window.obs_starts for i in hidden
         ]
-        self.has_set_points, is_plants = bool(places), torch.ones(self.encoder.width)
-        is_plants[places] = 0
-        self.register_buffer("is_seen", is_plants.clone(), persistent=self.has_set_points)
+        self.has_set_points, self.is_plants = bool(places), derived(torch.ones(self.encoder.width))
+        self.is_plants[places] = 0
+        self.is_seen = nn.Buffer(self.is_plants.clone(), persistent=self.has_set_points)
 
-        classes = torch.tensor([window.obs[i].classes for i in categories], dtype=torch.long)
+    def _add_scaling(self) -> None:
+        """Adds what each fit takes from the data."""
+        regressed, entries = self.num_quantities + 1, len(self.window.obs)
+        self.target_mean = nn.Buffer(torch.zeros(regressed))
+        self.target_std = nn.Buffer(torch.zeros(regressed))
+        self.low = nn.Buffer(torch.zeros(regressed))
+        self.high = nn.Buffer(torch.zeros(regressed))
+        self.can_terminate = nn.Buffer(torch.tensor(False))
+        self.termination_scale = nn.Buffer(torch.tensor([2.0, 0.0]))  # Slope and offset.
+        unbounded = torch.tensor([[-LARGEST_VALUE], [LARGEST_VALUE]])
+        self.input_range = nn.Buffer(unbounded.repeat(1, self.encoder.width))
+        self.obs_std = nn.Buffer(torch.ones(self.num_quantities))
+        self.turn_starts = nn.Buffer(torch.full((self.num_quantities,), NEVER_WRAPPED))
+        self.final_reward: float | None = None  # What a terminal step is fitted to, if not its own.
+        self.reward_bounds = (-math.inf, math.inf)
+        self.usual_errors = nn.Buffer(torch.zeros(entries))
+        self.flag_values = nn.Buffer(torch.zeros(2, entries))
+        self.has_flags = False
+        self.register_load_state_dict_post_hook(_note_flags)
+        self.gain = nn.Buffer(torch.ones(entries))
+
+    def _add_layout(self, quantities: list[int], categories: list[int], num_outputs: int) -> None:
+        """Adds what is known of each entry, and where it lies among the outputs."""
+        obs, limited = self.window.obs, self.window.limited
+        self.is_exogenous = derived([column.exogenous for column in obs])
+        self.is_category = derived([bool(column.classes) for column in obs])
+        self.column_order = derived(torch.tensor(quantities + categories).argsort())
+        self.limited = derived(limited, torch.long)
+        self.limits = derived(_lows_and_highs([obs[i].limits for i in limited]))
+
+        self.quantities = derived(quantities, torch.long)
+        self.periods = derived([obs[i].period for i in quantities])
+        bounds = [(obs[i].low, obs[i].high) for i in quantities]
+        self.space_bounds = derived(_lows_and_highs([*bounds, (-math.inf, math.inf)]))
+        others = num_outputs - len(quantities)
+        self.is_learned = derived([not obs[i].exogenous for i in quantities] + [True] * others)
+
+        classes = torch.tensor([obs[i].classes for i in categories], dtype=torch.long)
         self.max_classes = int(classes.max()) if categories else 0
         ranks = torch.arange(self.max_classes)
-        padding = ranks >= classes[:, None]
-        slots = regressed + (classes.cumsum(0) - classes)[:, None] + ranks
-        bounds = [(window.obs[i].low, window.obs[i].high) for i in quantities]
-        space = torch.tensor([*bounds, (-FLOAT_MAX, FLOAT_MAX)], dtype=torch.float64)
-        layout = {
-            "is_plants": is_plants,
-            "space_low": space[:, 0].clamp(min=-FLOAT_MAX).float(),
-            "space_high": space[:, 1].clamp(max=FLOAT_MAX).float(),
-            "quantities": torch.tensor(quantities, dtype=torch.long),
-            "periods": torch.tensor([window.obs[i].period for i in quantities]),
-            "limited": torch.tensor(window.limited, dtype=torch.long),
-            "limits": torch.tensor([window.obs[i].limits for i in window.limited])
-            .view(-1, 2)
-            .T.clamp(-FLOAT_MAX, FLOAT_MAX),
-            "is_exogenous": torch.tensor([column.exogenous for column in window.obs]),
-            "is_learned": torch.tensor(
-                [not window.obs[i].exogenous for i in quantities]
-                + [True] * (num_outputs - self.num_quantities)
-            ),
-            "class_slots": slots.masked_fill(padding, 0),
-            "class_padding": padding,
-            "class_features": self.obs_encoder.is_class.nonzero()[:, 0],
-            "real_classes": (~padding).flatten().nonzero()[:, 0],
-            "first_class": torch.tensor([float(window.obs[i].low) for i in categories]),
-            "column_order": torch.tensor(quantities + categories).argsort(),
-        }
-        for name, tensor in layout.items():
-            self.register_buffer(name, tensor, persistent=False)
+        self.class_padding = derived(ranks >= classes[:, None])
+        slots = len(quantities) + 1 + (classes.cumsum(0) - classes)[:, None] + ranks
+        self.class_slots = derived(slots.masked_fill(self.class_padding, 0))
+        self.class_features = derived(self.obs_encoder.is_class.nonzero()[:, 0])
+        self.real_classes = derived((~self.class_padding).flatten().nonzero()[:, 0])
+        self.first_class = derived([float(obs[i].low) for i in categories])
 
     def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         """Draws what `shape` steps need, on the CPU: normal, Gumbel and logistic noise.
@@ -246,8 +216,8 @@ class Ensemble(nn.Module):
         # Observations may go well past the data, but rewards hardly: the policy would go there.
         margin = (high - low) * seen.new_tensor([10.0] * self.num_quantities + [0.25])
         # The data outranks the space: some envs leave their declared bounds.
-        self.low.copy_(torch.minimum(low, torch.maximum(low - margin, self.space_low)))
-        self.high.copy_(torch.maximum(high, torch.minimum(high + margin, self.space_high)))
+        self.low.copy_(torch.minimum(low, torch.maximum(low - margin, self.space_bounds[0])))
+        self.high.copy_(torch.maximum(high, torch.minimum(high + margin, self.space_bounds[1])))
 
     def has_its_physics(self) -> bool:
         """Says whether `dynamics_fn` gives the results that it gave at the last fit."""
@@ -460,6 +430,11 @@ class Ensemble(nn.Module):
     def _in_column_order(self, quantities: Tensor, rest: float) -> Tensor:
         padded = F.pad(quantities, (0, self.num_categories), value=rest)
         return padded.index_select(-1, self.column_order)
+
+
+def _lows_and_highs(ranges: list[tuple[float, float]]) -> Tensor:
+    """Lays N ranges out as [2, N], with finite numbers for open ends."""
+    return torch.tensor(ranges, dtype=torch.float32).view(-1, 2).T.nan_to_num()
 
 
 def _note_flags(ensemble: Ensemble, *_: object) -> None:

@@ -14,6 +14,7 @@ from rllib_mbmpo.model.rollout import replaying, rollout
 STEPS_AHEAD = (1, 3, 10, 30)
 MAX_STARTS = 300
 TRUSTS = (0.0, 0.5, 1.0)
+NEGLIGIBLE_ERROR = 0.02  # As a share of the error of the forecast that nothing changes.
 
 
 def evenly(rows: np.ndarray, most: int) -> np.ndarray:

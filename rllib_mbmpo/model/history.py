@@ -13,14 +13,14 @@ from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.forecasting import free_run
-from rllib_mbmpo.model.regression import MAX_ROWS, MIN_ROWS, random_features
+from rllib_mbmpo.model.loss import LEAST_SCALE
+from rllib_mbmpo.model.regression import MAX_ROWS, MIN_ROWS, MOST_INPUTS, random_features
 from rllib_mbmpo.nets.encoder import Encoder
 
 LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 48)
-MOST_INPUTS, ROWS_PER_INPUT = 200, 3
+ROWS_PER_INPUT = 3
 AS_GOOD = 0.01  # A difference in the logarithm of the residual variance.
 OPPOSITE = -0.12  # The mean product of two signs. A noisy sensor on an integrator gives -1/3.
-EXACT = 1e-4  # As a share of a change's variance. A smaller residual needs no longer history.
 
 
 def arx_order(window: Window, buffer: ReplayBuffer, first_row: int = 0) -> int:
@@ -42,9 +42,7 @@ def arx_order(window: Window, buffer: ReplayBuffer, first_row: int = 0) -> int:
     )
     states = Encoder.standardised(longest.columns, buffer.states(rows, longest), longest.successors)
     past = states[:, num_features(window.obs) :][:, : width * (lengths[-1] - 1)]
-    features = torch.cat(
-        [random_features(present, min(MIN_ROWS // 2, len(rows) // 10)), past], dim=1
-    )
+    features = torch.cat([random_features(present), past], dim=1)
     change = torch.from_numpy(steps.next_obs - steps.obs)[:, window.readings]
     change = (change - change.mean(0)) / (change.std(0) + 1e-30)
 
@@ -53,7 +51,8 @@ def arx_order(window: Window, buffer: ReplayBuffer, first_row: int = 0) -> int:
     factor = torch.linalg.cholesky(features.T @ features + penalty * torch.eye(features.shape[1]))
     explained = torch.linalg.solve_triangular(factor, features.T @ change, upper=False).square()
     ends = [features.shape[1] - 1 - width * (lengths[-1] - n) for n in lengths]
-    variances = (1 - explained.cumsum(0)[ends] / len(rows)).clamp(min=0) + EXACT
+    # A residual below the least that the members resolve needs no longer history.
+    variances = (1 - explained.cumsum(0)[ends] / len(rows)).clamp(min=0) + LEAST_SCALE**2
     counts = (factor.diagonal().square() > 100 * penalty).cumsum(0)[ends]
     scores = variances.log().mean(1) + 2 * counts / (len(rows) - counts - 1).clamp(min=1)
     return lengths[int((scores <= scores.min() + AS_GOOD).int().argmax())]

@@ -18,16 +18,15 @@ from rllib_mbmpo.model.angles import find_angles, find_wraps
 from rllib_mbmpo.model.descent import Learners
 from rllib_mbmpo.model.dynamics import Dynamics, fitted
 from rllib_mbmpo.model.fitting import FitReport, calibrate
-from rllib_mbmpo.model.forecasting import forecast_error, margin
-from rllib_mbmpo.model.history import MOST_INPUTS, arx_order, shows_sensor_noise
+from rllib_mbmpo.model.forecasting import NEGLIGIBLE_ERROR, forecast_error, margin
+from rllib_mbmpo.model.history import arx_order, shows_sensor_noise
 from rllib_mbmpo.model.learned_model import LearnedModel
-from rllib_mbmpo.model.regression import CLEARLY, MAX_ROWS, MIN_ROWS
+from rllib_mbmpo.model.regression import CLEARLY, MAX_ROWS, MIN_ROWS, MOST_INPUTS
 
 REBUILT_EFFORT = 2.0  # Networks that start afresh have the earlier rounds to make up for.
 FITS_TO_FIND_ANGLES = 6
 SEARCH_GROWTH = 1.4  # The data grows by this factor between two searches for a history.
 LOSER_WAIT = 3  # A rival costs two fits, so after a worse one the data must grow this much more.
-NEGLIGIBLE_ERROR = 0.02  # As a share of the error of the forecast that nothing changes.
 
 
 @dataclass(frozen=True)

@@ -11,16 +11,13 @@ from torch.nn import functional as F
 from rllib_mbmpo.data.columns import Columns
 from rllib_mbmpo.nets.encoder import FEATURE_LIMIT, Encoder, mean_and_std
 from rllib_mbmpo.nets.networks import MLP
-from rllib_mbmpo.nets.optimisers import Learned, PreconditionedAdam, minimise
+from rllib_mbmpo.nets.optimisers import LIGHT_DECAY, Learned, PreconditionedAdam, minimise
 
-HIDDENS = (64, 64)
-BATCH_SIZE, LR, DECAY = 256, 1e-2, 0.05
+HIDDENS, BATCH_SIZE, LR = (64, 64), 256, 1e-2
 
 
 class Outcomes(nn.Module):
     """One network for all members. Its outputs are the standardised reward and termination's logit."""
-
-    change_std: Tensor
 
     def __init__(self, obs: Columns, input_width: int, generator: torch.Generator) -> None:
         super().__init__()
@@ -28,7 +25,7 @@ class Outcomes(nn.Module):
         self.network = MLP((input_width + 2 * self.encoder.width, *HIDDENS, 2), skip=True)
         self.weights = nn.Parameter(self.network.initial(1, generator, last_scale=0.3))
         self.optimiser = PreconditionedAdam(self.weights, self.network.block_shapes)
-        self.register_buffer("change_std", torch.ones(self.encoder.width))
+        self.change_std = nn.Buffer(torch.ones(self.encoder.width))
 
     def _features(self, inputs: Tensor, obs: Tensor, next_obs: Tensor) -> Tensor:
         reached = self.encoder(next_obs)
@@ -62,5 +59,5 @@ class Outcomes(nn.Module):
             )
 
         batches = torch.randint(len(targets), (num_steps, BATCH_SIZE), generator=generator)
-        learned = Learned(self.weights, self.optimiser, LR, DECAY)
+        learned = Learned(self.weights, self.optimiser, LR, LIGHT_DECAY)
         minimise(loss, batches.to(targets.device).unbind(), learned)

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from rllib_mbmpo.data.spaces import LARGEST_VALUE
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.model.regression import CLEARLY, ridge
 
-LEAST_SCALE, LEAST_VARIANCE = 0.05, 1e-3
+LEAST_SCALE = 0.05  # A smaller std of a standardised value counts as this one.
 INSIDE = 0.95  # The share of the data where the networks count in full.
 DRAWS = 16
 
@@ -36,21 +37,14 @@ class LinearPrior(nn.Module):
         whitening: Maps the data's inputs into the unit ball, [I, I].
     """
 
-    weights: Tensor
-    deviations: Tensor
-    scale: Tensor
-    trust: Tensor
-    noise_std: Tensor
-    whitening: Tensor
-
     def __init__(self, num_inputs: int, num_changes: int) -> None:
         super().__init__()
-        self.register_buffer("weights", torch.zeros(num_inputs + 1, num_changes))
-        self.register_buffer("deviations", torch.zeros(num_inputs + 1, DRAWS, num_changes))
-        self.register_buffer("scale", torch.ones(num_changes))
-        self.register_buffer("trust", torch.ones(num_changes))
-        self.register_buffer("noise_std", torch.zeros(num_changes))
-        self.register_buffer("whitening", torch.zeros(num_inputs, num_inputs))
+        self.weights = nn.Buffer(torch.zeros(num_inputs + 1, num_changes))
+        self.deviations = nn.Buffer(torch.zeros(num_inputs + 1, DRAWS, num_changes))
+        self.scale = nn.Buffer(torch.ones(num_changes))
+        self.trust = nn.Buffer(torch.ones(num_changes))
+        self.noise_std = nn.Buffer(torch.zeros(num_changes))
+        self.whitening = nn.Buffer(torch.zeros(num_inputs, num_inputs))
 
     def forward(self, outputs: Tensor, inputs: Tensor, draws: Tensor | None = None) -> Tensor:
         """Completes the changes, which come first in a network's `outputs` [..., D].
@@ -76,15 +70,15 @@ class LinearPrior(nn.Module):
         self.scale.copy_(posterior.residual_std.clamp(LEAST_SCALE, 1.0))
         self.trust.fill_(1.0)
         variances, axes = torch.linalg.eigh((inputs.T @ inputs).double() / len(inputs))
-        whitening = (axes / (variances.clamp(min=0) + LEAST_VARIANCE).sqrt()).to(inputs)
+        whitening = (axes / (variances.clamp(min=0) + LEAST_SCALE**2).sqrt()).to(inputs)
         radius = (inputs @ whitening).norm(dim=-1).quantile(INSIDE)
         self.whitening.copy_(whitening / radius.clamp(min=1.0))
 
     def accept(self, trust: Tensor, error_ratio: Tensor) -> None:
         """Weights the networks' correction by `trust` [Q], and scales the noise by `error_ratio` [Q]."""
         self.trust.copy_(trust)
-        self.noise_std *= error_ratio
-        self.deviations *= error_ratio
+        self.noise_std.mul_(error_ratio)
+        self.deviations.mul_(error_ratio)
 
 
 def inputs_that_matter(inputs: Tensor, changes: Tensor, is_plants: Tensor) -> Tensor:
@@ -122,4 +116,4 @@ class Physics:
                 f"{tuple(rows.shape)}, but returned {found}."
             )
         reached = reached.to(rows)
-        return torch.where(reached.abs() < 1e30, reached, rows).reshape(obs.shape)
+        return torch.where(reached.abs() < LARGEST_VALUE, reached, rows).reshape(obs.shape)

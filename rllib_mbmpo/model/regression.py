@@ -10,7 +10,7 @@ from rllib_mbmpo.data.columns import Columns
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.nets.encoder import Encoder
 
-MIN_ROWS, MAX_ROWS, ROWS_PER_FEATURE, MAX_FEATURES = 100, 3_000, 8, 128
+MIN_ROWS, MAX_ROWS, MOST_INPUTS = 100, 3_000, 200
 CLEARLY = 1.4  # The ratio of two errors from which a difference counts.
 PENALTIES = torch.logspace(-6, 0, 13, dtype=torch.float64)  # Per row, on standardised features.
 
@@ -59,8 +59,9 @@ def ridge(features: Tensor, targets: Tensor) -> Posterior:
     return Posterior._make(part.to(features.dtype) for part in parts)
 
 
-def random_features(inputs: Tensor, count: int) -> Tensor:
-    """Maps standardised `inputs` [..., I] to themselves, a 1, and `count` fixed smooth functions."""
+def random_features(inputs: Tensor) -> Tensor:
+    """Maps standardised `inputs` [N, I] to themselves, a 1, and some fixed smooth functions."""
+    count = min(MIN_ROWS // 2, len(inputs) // 10)
     linear = F.pad(inputs, (0, 1), value=1.0).double()
     width = linear.shape[-1]
     directions = torch.randn(width, count, generator=torch_generator(0)).to(linear)
@@ -69,8 +70,7 @@ def random_features(inputs: Tensor, count: int) -> Tensor:
 
 def residuals(columns: Columns, inputs: Tensor, targets: Tensor) -> Tensor:
     """Returns what regression on random features of `inputs` [N, C] leaves of `targets`."""
-    encoded = Encoder.standardised(columns, inputs)
-    features = random_features(encoded, min(MAX_FEATURES, len(inputs) // ROWS_PER_FEATURE))
+    features = random_features(Encoder.standardised(columns, inputs))
     penalty = 1e-6 * len(inputs) * torch.eye(features.shape[1])
     weights = torch.linalg.solve(features.T @ features + penalty, features.T @ targets)
     return targets - features @ weights

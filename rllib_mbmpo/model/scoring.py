@@ -101,13 +101,11 @@ def scorecard(
     picked = evenly(rows, MAX_ROWS)
     predicted, real, _ = forecast_at(model, buffer, picked, 1)
     low, high = bands.band(model, predicted, residuals, LEVEL)
-    is_category = torch.tensor([bool(column.classes) for column in model.window.obs])
 
     def size(guess: Tensor) -> list[float]:
-        error = model.ensemble.difference(guess.to(real), real[:, 0]).cpu().double()
-        return torch.where(
-            is_category, error.ne(0).double().mean(0), error.square().mean(0).sqrt()
-        ).tolist()
+        error = model.ensemble.difference(guess.to(real), real[:, 0]).double()
+        miss_rate, rms = error.ne(0).double().mean(0), error.square().mean(0).sqrt()
+        return torch.where(model.ensemble.is_category, miss_rate, rms).tolist()
 
     inside = ((low <= real) & (real <= high))[:, 0].float().mean(0)
     unchanged = as_float(buffer.data.obs[picked])

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 
 from rllib_mbmpo.data.buffer import Regime
 from rllib_mbmpo.model.ensemble import Ensemble, Examples
+from rllib_mbmpo.model.forecasting import NEGLIGIBLE_ERROR
 
 MOST_CANDIDATES = 64
 MIXTURES = (0.5, 0.25, 0.75)
 FORGETTING = 0.98  # Per step.
 MOST_RESIDUAL = 50.0
 UNLIKE = 2.0  # A median residual, in usual errors.
-MOST_MIXING = 0.5
 
 
 class Identifier(nn.Module):
@@ -30,19 +30,15 @@ class Identifier(nn.Module):
     Its belief [N, C] holds log weights. Zeros are the prior, whose code gives the meta-policy.
     """
 
-    candidates: Tensor
-    weights: Tensor
-
     def __init__(self, ensemble: Ensemble, codes: Tensor) -> None:
         super().__init__()
         self.ensemble = ensemble
         pairs = [*islice(combinations(codes, 2), MOST_CANDIDATES)]
         pairs.sort(key=lambda pair: float(torch.dist(*pair)))
         mixed = [first.lerp(second, share) for share in MIXTURES for first, second in pairs]
-        self.register_buffer("candidates", torch.stack([*codes, *mixed][:MOST_CANDIDATES]))
-        is_judged = torch.tensor([not column.exogenous for column in ensemble.window.obs])
-        unit = ensemble.usual_errors + 0.02 * ensemble.change_stds() + 1e-12
-        self.register_buffer("weights", is_judged.to(unit) / unit)
+        self.candidates = nn.Buffer(torch.stack([*codes, *mixed][:MOST_CANDIDATES]))
+        unit = ensemble.usual_errors + NEGLIGIBLE_ERROR * ensemble.change_stds() + 1e-12
+        self.weights = nn.Buffer(~ensemble.is_exogenous / unit)
 
     def residuals(self, state: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
         """Returns each candidate's errors on N real steps, in usual errors, [N, C, O]."""
@@ -71,9 +67,9 @@ class Identifier(nn.Module):
 
 
 def mixed_codes(own: Tensor, codes: Tensor, rng: np.random.Generator) -> Tensor:
-    """Moves half of `own` [N, K] towards other units' `codes`, to practise between units."""
+    """Moves half of `own` [N, K] up to halfway to other units' `codes`, to practise between units."""
     others = codes[rng.integers(len(codes), size=len(own))]
-    shares = rng.uniform(0, MOST_MIXING, len(own)) * (rng.random(len(own)) < 0.5)
+    shares = rng.uniform(-1, 1, len(own)).clip(min=0) / 2
     return own.lerp(others.to(own), torch.from_numpy(shares).to(own)[:, None])
 
 

@@ -6,37 +6,29 @@ A quantity with a largest move is drawn as its change instead, on a scale where 
 """
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from rllib_mbmpo.data.columns import Columns
 from rllib_mbmpo.data.seeds import gumbel_noise
+from rllib_mbmpo.data.spaces import LARGEST_VALUE
 from rllib_mbmpo.nets.modes import own_torch_modes
+from rllib_mbmpo.nets.networks import derived
 
-IMPOSSIBLE, MASKED = -1e4, -2e3
-UNLIMITED = 1e30
+MASKED = -2e3  # Added to the logit of a class that the observation's mask rules out.
 ENOUGH_ENTROPY = 0.9
 RAREST = 0.1  # As a share of a class's probability under the uniform distribution.
 
 
 class ActionHead(nn.Module):
-    """Reads network outputs [..., D]: a mean per quantity, then padded logits per category."""
+    """Reads network outputs [..., D]: a mean per quantity, then padded logits per category.
 
-    centre: Tensor
-    radius: Tensor
-    low: Tensor
-    high: Tensor
-    bounded: Tensor
-    integer: Tensor
-    enough_entropy: Tensor
-    logit_mask: Tensor
-    column_order: Tensor
-    draw_order: Tensor
-    max_change: Tensor
-    stride: Tensor
-    is_relative: Tensor
-    class_places: Tensor
+    Attributes:
+        half_ranges: Half of each entry's range, or 1 if it has none; in the env's column order.
+        is_category: Which entries are categories, in the same order. Other buffers are like a draw.
+    """
 
     @own_torch_modes()
     def __init__(self, columns: Columns) -> None:
@@ -51,30 +43,29 @@ class ActionHead(nn.Module):
         self.has_largest_moves = any(math.isfinite(column.max_change) for column in columns)
         self.is_reordered = order != sorted(order)
         scaled = [column.bounded and not column.classes for column in drawn]
-        values = {
-            "centre": [c.low if c.classes else c.centre for c in drawn],
-            "radius": [
-                (c.high - c.low) / 2 if s else 1 for c, s in zip(drawn, scaled, strict=True)
-            ],
-            "max_change": [min(column.max_change, UNLIMITED) for column in drawn],
-            "stride": [min(c.max_change, c.high - c.low, UNLIMITED) for c in drawn],
-            "low": [column.low for column in drawn],
-            "high": [column.high for column in drawn],
-            "bounded": scaled[: self.num_quantities],
-        }
+        numbers = partial(derived, dtype=torch.float32)
+        self.centre = numbers([c.low if c.classes else c.centre for c in drawn])
+        self.radius = numbers(
+            [(c.high - c.low) / 2 if s else 1 for c, s in zip(drawn, scaled, strict=True)]
+        )
+        self.low = numbers([column.low for column in drawn])
+        self.high = numbers([column.high for column in drawn])
+        self.bounded = numbers(scaled[: self.num_quantities])
+        self.integer = derived([column.integer for column in drawn])
+        self.max_change = numbers([min(column.max_change, LARGEST_VALUE) for column in drawn])
+        self.stride = numbers([min(c.max_change, c.high - c.low, LARGEST_VALUE) for c in drawn])
+        self.is_relative = derived([math.isfinite(column.max_change) for column in drawn])
+        self.draw_order = derived(order)
+        self.column_order = derived(self.draw_order.argsort())
+        self.half_ranges = derived(self.in_column_order(self.radius))
+        self.is_category = derived([bool(column.classes) for column in columns])
+
         padding = torch.arange(self.max_classes) >= torch.tensor(classes).view(-1, 1)
-        layout = {
-            **{name: torch.tensor(v, dtype=torch.float64).float() for name, v in values.items()},
-            "integer": torch.tensor([column.integer for column in drawn]),
-            "is_relative": torch.tensor([math.isfinite(column.max_change) for column in drawn]),
-            "enough_entropy": ENOUGH_ENTROPY * torch.tensor(classes).log(),
-            "logit_mask": padding * IMPOSSIBLE,
-            "draw_order": torch.tensor(order),
-            "class_places": torch.eye(self.width)[self.num_quantities :][~padding.flatten()],
-            "column_order": torch.tensor(order).argsort(),
-        }
-        for name, tensor in layout.items():
-            self.register_buffer(name, tensor, persistent=False)
+        self.logit_mask = derived(padding * 2 * MASKED)  # Below even a masked class.
+        self.class_places = derived(
+            torch.eye(self.width)[self.num_quantities :][~padding.flatten()]
+        )
+        self.enough_entropy = derived(ENOUGH_ENTROPY * torch.tensor(classes).log())
 
     def _mean(self, outputs: Tensor) -> Tensor:
         return outputs[..., : self.num_quantities] if self.num_categories else outputs
@@ -153,7 +144,7 @@ class ActionHead(nn.Module):
             reach = (self.max_change - 2.4e-7 * (before.abs() + self.max_change)).relu()
             if self.has_integers:
                 reach = torch.where(self.integer, self.max_change.floor(), reach)
-            reach = torch.where(last[..., -1:] > 0, reach, UNLIMITED)
+            reach = torch.where(last[..., -1:] > 0, reach, LARGEST_VALUE)
             actions = torch.minimum(torch.maximum(actions, before - reach), before + reach)
         return self.in_column_order(torch.minimum(torch.maximum(actions, self.low), self.high))
 
@@ -179,9 +170,8 @@ class ActionHead(nn.Module):
         if self.num_categories:
             log_probs = self._logits(outputs).log_softmax(-1)
             each = -(log_probs.exp() * log_probs).sum(-1)
-            entropy = entropy + each.minimum(self.enough_entropy * math.exp(2 * max_log_std)).sum(
-                -1
-            )
+            enough = self.enough_entropy * math.exp(2 * max_log_std)
+            entropy = entropy + each.minimum(enough).sum(-1)
         return entropy / (self.num_quantities + self.num_categories)
 
     def overshoot(self, outputs: Tensor) -> Tensor:
@@ -193,8 +183,9 @@ class ActionHead(nn.Module):
         if self.num_quantities:
             terms.append(((self._mean(outputs).abs() - 1).relu().square() * self.bounded).sum(-1))
         if self.num_categories:
-            floor = math.log(RAREST / self.max_classes) + self.logit_mask * 2
             log_probs = self._logits(outputs).log_softmax(-1)
-            below = (floor - log_probs).relu() * (log_probs > MASKED / 2)
+            below = (math.log(RAREST / self.max_classes) - log_probs).relu() * (
+                log_probs > MASKED / 2
+            )
             terms.append(below.square().mean(-1).sum(-1))
         return sum(terms[1:], terms[0])

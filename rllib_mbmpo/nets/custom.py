@@ -23,8 +23,6 @@ class CustomNetwork(nn.Module):
     The module's buffers and frozen parameters are this network's buffers, so checkpoints hold them.
     """
 
-    fingerprint: Tensor
-
     def __init__(self, make: Callable[[int, int], nn.Module], inputs: int, outputs: int) -> None:
         super().__init__()
         self._make, self.sizes = make, (inputs, outputs)
@@ -40,7 +38,7 @@ class CustomNetwork(nn.Module):
             self.register_buffer(f"fixed_{index}", tensor.detach().clone(), is_stored)
         self._pieces = [shape.numel() for shape in self._shapes.values()]
         self.num_weights = sum(self._pieces) + inputs
-        self.register_buffer("fingerprint", self._fingerprint())
+        self.fingerprint = nn.Buffer(self._fingerprint())
 
     @torch.no_grad()
     def _fingerprint(self) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rllib_mbmpo.data.columns import Columns
+from rllib_mbmpo.nets.networks import derived
 
 FEATURE_LIMIT = 10.0
 
@@ -22,18 +23,6 @@ def mean_and_std(values: Tensor) -> tuple[Tensor, Tensor]:
 class Encoder(nn.Module):
     """Standardises quantities, makes categories one-hot and angles a sine and a cosine, in order."""
 
-    mean: Tensor
-    scale: Tensor
-    source: Tensor
-    relative_to: Tensor
-    is_relative: Tensor
-    frequency: Tensor
-    phase: Tensor
-    is_class: Tensor
-    is_fixed: Tensor
-    class_value: Tensor
-    wrap: Tensor
-
     def __init__(self, columns: Columns, successors: Mapping[int, int]) -> None:
         """Creates an encoder that leaves quantities unscaled until `calibrate`.
 
@@ -48,28 +37,24 @@ class Encoder(nn.Module):
         self.has_classes = any(column.classes for column in columns)
         self.has_angles = any(column.period for column in columns)
         self.has_differences = bool(successors)
-        layout = {
-            "source": [i for i, _, _ in slots],
-            "relative_to": [successors.get(i, i) for i, _, _ in slots],
-            "is_relative": [
-                float(i in successors and c.width == 1 and not c.classes) for i, c, _ in slots
-            ],
-            "frequency": [2 * math.pi / c.period if c.period else 0.0 for _, c, _ in slots],
-            "phase": [k * math.pi / 2 for _, _, k in slots],
-            "is_class": [bool(c.classes) for _, c, _ in slots],
-            "is_fixed": [bool(c.classes or c.period or c.is_code) for _, c, _ in slots],
-            "class_value": [float(c.low + k) if c.classes else 0.0 for _, c, k in slots],
-        }
-        for name, values in layout.items():
-            self.register_buffer(name, torch.tensor(values), persistent=False)
+        self.source = derived([i for i, _, _ in slots])
+        self.relative_to = derived([successors.get(i, i) for i, _, _ in slots])
+        self.is_relative = derived(
+            [float(i in successors and c.width == 1 and not c.classes) for i, c, _ in slots]
+        )
+        self.frequency = derived([2 * math.pi / c.period if c.period else 0.0 for _, c, _ in slots])
+        self.phase = derived([k * math.pi / 2 for _, _, k in slots])
+        self.is_class = derived([bool(c.classes) for _, c, _ in slots])
+        self.is_fixed = derived([bool(c.classes or c.period or c.is_code) for _, c, _ in slots])
+        self.class_value = derived([float(c.low + k) if c.classes else 0.0 for _, c, k in slots])
         # A set point of an angle differs from it by the shorter way round.
         self._periods = [
             0.0 if c.period else columns[successors.get(i, i)].period for i, c, _ in slots
         ]
         self._wraps = any(self._periods)
-        self.register_buffer("wrap", torch.zeros(self.width), persistent=self._wraps)
-        self.register_buffer("mean", torch.zeros(self.width))
-        self.register_buffer("scale", torch.ones(self.width))
+        self.wrap = nn.Buffer(torch.zeros(self.width), persistent=self._wraps)
+        self.mean = nn.Buffer(torch.zeros(self.width))
+        self.scale = nn.Buffer(torch.ones(self.width))
 
     @classmethod
     def standardised(

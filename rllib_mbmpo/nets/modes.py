@@ -1,19 +1,9 @@
-"""Torch's global modes, threads and allocator, as our networks need them."""
+"""Torch's global modes and threads, as our networks need them."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-
-KEPT_BYTES = 31 * 2**20  # Just under glibc's DEFAULT_MMAP_THRESHOLD_MAX.
-
-
-def keep_freed_memory() -> None:
-    """Spares each meta-step the page faults of fetching its scratch memory from the kernel anew.
-
-    glibc keeps up to twice the largest block that it has seen freed; see mallopt(3).
-    """
-    torch.empty(KEPT_BYTES, dtype=torch.uint8, device="cpu")
 
 
 @contextmanager

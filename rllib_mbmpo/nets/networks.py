@@ -11,9 +11,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 Layers = list[tuple[Tensor, Tensor]]  # A matrix [K, I, O] and a bias [K, 1, O] for each layer.
@@ -27,6 +28,11 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "swish": F.silu,
     "tanh": torch.tanh,
 }
+
+
+def derived(values: Any, dtype: torch.dtype | None = None) -> Tensor:
+    """Returns a buffer that follows from the spaces: it moves with its module, and is not saved."""
+    return nn.Buffer(torch.as_tensor(values, dtype=dtype), persistent=False)
 
 
 @dataclass(frozen=True)

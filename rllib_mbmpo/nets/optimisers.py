@@ -18,6 +18,7 @@ BETAS, EPSILON = (0.9, 0.99), 1e-5
 # The moments of a dead unit would decay to subnormal numbers, on which a CPU is 30 times as slow.
 LEAST_GRADIENT = 1e-15
 WARM_UP_STEPS = 10
+LIGHT_DECAY = 0.05  # The weight decay of parts that are too small to overfit.
 STEPS_PER_SAMPLE = 4
 STEPS_PER_TURN = 100
 EARLY_TURNS = (0, 10, 30)
@@ -31,15 +32,11 @@ NEGLIGIBLE = 1e-9  # Products of smaller numbers would be subnormal, and slow.
 class Adam(nn.Module):
     """Holds the running moments of one weight tensor's gradient. All but `steps` are [K, ...]."""
 
-    first: Tensor
-    second: Tensor
-    steps: Tensor
-
     def __init__(self, like: Tensor) -> None:
         super().__init__()
-        self.register_buffer("first", torch.zeros_like(like))
-        self.register_buffer("second", torch.zeros_like(like))
-        self.register_buffer("steps", like.new_zeros(()))
+        self.first = nn.Buffer(torch.zeros_like(like))
+        self.second = nn.Buffer(torch.zeros_like(like))
+        self.steps = nn.Buffer(like.new_zeros(()))
 
     @torch.no_grad()
     def step(self, weights: Tensor, gradient: Tensor, lr: float, decay: float = 0.0) -> None:
@@ -78,13 +75,10 @@ class Adam(nn.Module):
 class _Axes(nn.Module):
     """The running covariance of one layer's gradient columns, and its eigenvectors; [K, I, I]."""
 
-    covariance: Tensor
-    basis: Tensor
-
     def __init__(self, count: int, size: int) -> None:
         super().__init__()
-        self.register_buffer("covariance", torch.zeros(count, size, size, dtype=torch.float64))
-        self.register_buffer("basis", torch.eye(size).repeat(count, 1, 1))
+        self.covariance = nn.Buffer(torch.zeros(count, size, size, dtype=torch.float64))
+        self.basis = nn.Buffer(torch.eye(size).repeat(count, 1, 1))
 
     def turn(self) -> Tensor:
         """Renews the basis, and returns the matrices that take old coordinates to new ones."""
