@@ -3,8 +3,6 @@
 A thread would not do: `act` would queue for Python's lock at each of its many small operations.
 """
 
-from __future__ import annotations
-
 import os
 import pickle
 import signal
@@ -22,7 +20,7 @@ import psutil
 
 from rllib_mbmpo.diagnostics.results import nested
 from rllib_mbmpo.env import interrupts
-from rllib_mbmpo.env.runners import EpisodeRunner, LocalRunners
+from rllib_mbmpo.env.runners import EpisodeRunner
 from rllib_mbmpo.env.simulator import Simulator, without_env
 from rllib_mbmpo.errors import InputError, MBMPOWarning, warn
 from rllib_mbmpo.holdings import Holdings
@@ -155,7 +153,7 @@ def _follow_parent(parent: int) -> None:
 
 def _learn(request: bytes) -> Learned:
     checkpoint, settings, device = pickle.loads(request)
-    runners = LocalRunners(EpisodeRunner(lambda _: Simulator(settings.environment), settings))
+    runners = EpisodeRunner(lambda _: Simulator(settings.environment), settings)
     held = checkpoint.holdings(settings)
     held.state.to(device)
     run = Run(held, runners)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from rllib_mbmpo.config.choosing import LONGEST_EPISODE, Facts, Shapes, chosen
+from rllib_mbmpo.config.choosing import Shapes
 from rllib_mbmpo.config.options import with_seed
 from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.control.baseline import Baseline
@@ -60,11 +60,7 @@ class Holdings:
 
     def values(self) -> Settings:
         """Returns the settings with the values of the last round."""
-        found = self.state.dynamics.findings
-        widths = (len(self.obs.columns), len(self.action.columns))
-        horizon = found.episode_limit or LONGEST_EPISODE
-        facts = Facts(*widths, horizon, found.fitted_rows, found.divergence)
-        return chosen(self.settings, self.state.dynamics.shapes, facts)
+        return self.state.dynamics.values(self.settings)
 
     def episode_length(self, stated: int | None, default: int) -> int:
         """Returns the `stated` limit; or how long the env has let its episodes run, or else `default`."""

@@ -1,7 +1,5 @@
 """One round of learning: a function from a state and the real steps to a new state."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections import Counter
@@ -18,7 +16,7 @@ from rllib_mbmpo.algorithm.imagination import ImaginationJob, MetaBatch, imagine
 from rllib_mbmpo.algorithm.meta_steps import MetaSteps
 from rllib_mbmpo.algorithm.policy import clone
 from rllib_mbmpo.algorithm.starts import Starts
-from rllib_mbmpo.config.choosing import LONGEST_EPISODE, Facts, chosen
+from rllib_mbmpo.config.choosing import LONGEST_EPISODE
 from rllib_mbmpo.config.settings import MetaSettings, Settings
 from rllib_mbmpo.control import verdict
 from rllib_mbmpo.control.baseline import Baseline
@@ -127,12 +125,11 @@ class Round:
         learners: Learners | None = None,
     ) -> None:
         self._ledger, self._plant, seconds = ledger, plant, Counter[str]()
-        widths = len(plant.obs.columns), len(plant.action.columns)
-        facts = Facts(*widths, plant.horizon, len(ledger.dataset))
         with timing(seconds, "model_fit"):
-            dynamics, found = identify(state.dynamics, ledger, settings, facts, effort, learners)
-            facts = facts._replace(divergence=found.fit.divergence)
-            self._settings = chosen(settings, dynamics.shapes, facts)
+            dynamics, found = identify(
+                state.dynamics, ledger, settings, plant.horizon, effort, learners
+            )
+            self._settings = dynamics.values(settings)
             self._metrics = Metrics(self._settings, found, seconds=seconds)
             self._buffer = dynamics.view(ledger)
             if has_passed(dynamics.ensemble, self._buffer, dynamics.findings.stale_rows):

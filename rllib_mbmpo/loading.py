@@ -1,7 +1,5 @@
 """Reads one part of a checkpoint, for use without the trainer."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rllib_mbmpo.algorithm.policy import Policy
+from rllib_mbmpo.config.locations import PathLike
 from rllib_mbmpo.config.options import NESTED, parse, refuse_unknown
 from rllib_mbmpo.control.controller import Controller, Following
 from rllib_mbmpo.control.fallback import GuardedPolicy
@@ -29,7 +28,7 @@ from rllib_mbmpo.holdings import Holdings
 from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.model.scoring import known_residuals
 from rllib_mbmpo.nets.modes import own_torch_modes
-from rllib_mbmpo.storage.checkpoint import CODES, POLICY, TRACKER, Checkpoint, PathLike, fill
+from rllib_mbmpo.storage.checkpoint import CODES, POLICY, TRACKER, Checkpoint, fill
 from rllib_mbmpo.storage.locations import checkpoint_at
 from rllib_mbmpo.storage.stored_settings import NETWORK_CODE, POLICY_CODE
 

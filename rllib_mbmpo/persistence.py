@@ -12,15 +12,16 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rllib_mbmpo.config.locations import PathLike, location_of
 from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.config.sources import sources_of
 from rllib_mbmpo.data.entries import check_name_order
 from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.errors import warn
 from rllib_mbmpo.run import Run
-from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike
+from rllib_mbmpo.storage.checkpoint import Checkpoint
 from rllib_mbmpo.storage.former import keep_former
-from rllib_mbmpo.storage.locations import folder_for, location_of
+from rllib_mbmpo.storage.locations import folder_for
 from rllib_mbmpo.storage.resuming import Resumption
 from rllib_mbmpo.storage.run_folders import RESCUE_FOLDER
 from rllib_mbmpo.storage.run_journal import JournalSetting, RunJournal

@@ -3,8 +3,6 @@
 Importing this file imports no Ray. These are why the package pins Ray's minor version.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 import pkgutil

@@ -1,7 +1,5 @@
 """A run that is going on: what it has, and its iteration. `Trainer` and `MBMPO` each own one."""
 
-from __future__ import annotations
-
 import secrets
 import time
 from collections import Counter
@@ -18,7 +16,7 @@ from rllib_mbmpo.diagnostics.advice import advise, check_functions
 from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.env.collection import Collector
 from rllib_mbmpo.env.own_loop import OwnLoop
-from rllib_mbmpo.env.recorder import Journal, NoJournal, Recorder
+from rllib_mbmpo.env.recorder import Journal, Recorder
 from rllib_mbmpo.env.runners import Runners
 from rllib_mbmpo.env.simulator import Simulator, without_env
 from rllib_mbmpo.errors import InputError
@@ -51,7 +49,7 @@ class Run:
         self.absent, self.lock = Absent(), interrupts.Turns()
         self._rounds: list[Metrics] = []
         self._seconds = Counter[str]()
-        self._journal: Journal = NoJournal()
+        self._journal = Journal()
         self.branch_from({})
         self.continue_from(held, Progress())
 
@@ -209,13 +207,13 @@ class Run:
         if is_scarce:
             self.runners.release()
         try:
-            own.prepare()
+            own.open()
             yield
         finally:
             if is_scarce:
                 own.release()
         if is_scarce:
-            self.runners.prepare()
+            self.runners.open()
 
     def iterate(
         self, training_step: Callable[[], object], evaluate: Callable[[], object]

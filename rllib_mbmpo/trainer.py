@@ -1,7 +1,5 @@
 """MB-MPO without Ray."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
@@ -15,20 +13,20 @@ from rllib_mbmpo.background import Background
 from rllib_mbmpo.config import options
 from rllib_mbmpo.config.absent import Absent
 from rllib_mbmpo.config.choosing import for_new_run
+from rllib_mbmpo.config.locations import PathLike, is_remote, location_of
 from rllib_mbmpo.config.settings import EnvSettings, Settings
 from rllib_mbmpo.config.sources import absolute, anchored
 from rllib_mbmpo.data.entries import without_restated
 from rllib_mbmpo.data.spaces import FlatSpace
 from rllib_mbmpo.diagnostics.results import nested
-from rllib_mbmpo.env.runners import EpisodeRunner, LocalRunners
+from rllib_mbmpo.env.runners import EpisodeRunner
 from rllib_mbmpo.env.simulator import Simulator
 from rllib_mbmpo.errors import warn
 from rllib_mbmpo.holdings import Holdings
 from rllib_mbmpo.persistence import Persistence, journal_setting
 from rllib_mbmpo.run import Run
-from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike
+from rllib_mbmpo.storage.checkpoint import Checkpoint
 from rllib_mbmpo.storage.journal_folders import announce_left_behind
-from rllib_mbmpo.storage.locations import is_remote, location_of
 from rllib_mbmpo.storage.resuming import (
     STORED,
     journal_to_go_on_in,
@@ -353,7 +351,7 @@ def _absent(
 
 def _runners(
     environment: EnvSettings, settings: Settings, checkpoint: Checkpoint | None = None
-) -> LocalRunners:
+) -> EpisodeRunner:
     def make(unit_config: Mapping[str, Any]) -> Simulator:
         simulator = Simulator(environment, seed=settings.seed, unit_config=unit_config)
         if checkpoint is not None:
@@ -366,17 +364,17 @@ def _runners(
             warn(note)
         return simulator
 
-    return LocalRunners(EpisodeRunner(make, settings))
+    return EpisodeRunner(make, settings)
 
 
-def _new_run(held: Holdings, runners: LocalRunners) -> Run:
+def _new_run(held: Holdings, runners: EpisodeRunner) -> Run:
     obs, action, settings = held.obs, held.action, held.settings
     held.state.to(_device(settings))
     if not settings.evaluates_elsewhere:
         return Run(held, runners)
     env = replace(settings.evaluation_env, observation_space=obs.space, action_space=action.space)
     evaluating = EpisodeRunner(lambda _: Simulator(env, seed=settings.seed), settings)
-    return Run(held, runners, LocalRunners(evaluating))
+    return Run(held, runners, evaluating)
 
 
 def _device(settings: Settings) -> torch.device:

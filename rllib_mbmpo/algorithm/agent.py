@@ -1,7 +1,5 @@
 """The policy and the critic, with all that learning them needs."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from itertools import pairwise

@@ -103,7 +103,6 @@ def imagine(
         The paths; and the policy's outputs [T, R, H, D] and draws [T, R, H, A] along them.
     """
     head, views, device = policy.head, policy.unpack(weights), model.device
-    starts, exogenous, model_noise = (x.to(device) for x in (starts, exogenous, model_noise))
     length, outputs, samples = exogenous.shape[2], [], []
     noises = [None] * length if action_noise is None else action_noise.to(device).unbind(2)
 
@@ -113,7 +112,7 @@ def imagine(
         return head.to_env(samples[-1], policy.window.last_action(state))
 
     members = torch.arange(len(starts), device=device) % model.size
-    paths = model.roll_out(members, starts, act, length, model_noise, exogenous)
+    paths = model.roll_out(starts, act, length, model_noise, exogenous, members)
     return paths, torch.stack(outputs, dim=2), torch.stack(samples, dim=2)
 
 

@@ -1,7 +1,5 @@
 """The meta-steps that follow one fit, and what each hands to the next."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Where imagined rollouts start: in real states, or where earlier rollouts ended."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
 

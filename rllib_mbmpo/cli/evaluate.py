@@ -14,7 +14,7 @@ from typer import Option
 from rllib_mbmpo.cli.files import local_folder
 from rllib_mbmpo.cli.flags import DynamicsFn, MemberModel, PolicyModel, Unit, code_of
 from rllib_mbmpo.cli.yaml_files import parse_flag
-from rllib_mbmpo.errors import InputError, TrainingError, suggestion, warn
+from rllib_mbmpo.errors import InputError, suggestion, warn
 from rllib_mbmpo.legacy import TUNE_NAMES
 
 if TYPE_CHECKING:
@@ -94,10 +94,7 @@ def evaluate(
                 controller = load_controller(folder, unit, reset_seed, **code)
             job = EpisodeJob(reset_seed, allowance, controller)
             episode = run_episode(simulator, job, observer=recorder.observe)
-            if episode.interrupted:
-                raise KeyboardInterrupt
-            if problem := episode.error or episode.bad_value:
-                raise TrainingError(f"Episode {len(returns) + 1} failed.\n{problem}")
+            episode.check()
             recorder.tables.append(episode.transitions)
             taken += episode.num_steps
             if not episode.complete:

@@ -1,7 +1,5 @@
 """What `rllib train` is asked to run, from a file and flags. Imports no Ray."""
 
-from __future__ import annotations
-
 import re
 import runpy
 import traceback

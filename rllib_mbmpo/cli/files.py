@@ -7,23 +7,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from rllib_mbmpo.config.locations import download, is_remote, location_of
 from rllib_mbmpo.errors import InputError
 
 _copies: dict[str, Path] = {}
 
 
-def is_uri(location: str | Path) -> bool:
-    """Says whether `location` is on another file system than ours."""
-    return "://" in str(location).removeprefix("file://")
-
-
 def local_folder(location: str | Path) -> Path:
     """Returns the folder itself, or a copy of a remote one that lasts until the command ends."""
-    if is_uri(location):
+    if is_remote(location):
         if (uri := str(location).rstrip("/")) not in _copies:
             _copies[uri] = _copy_of(uri)
         return _copies[uri]
-    return Path(str(location).removeprefix("file://")).expanduser().absolute()
+    return Path(location_of(location))
 
 
 def uri_of(path: Path) -> str | None:
@@ -42,15 +38,13 @@ def scratch_folder() -> Path:
 
 
 def _copy_of(uri: str) -> Path:
-    import pyarrow.fs
-
     folder = scratch_folder()
     try:
-        pyarrow.fs.copy_files(uri, str(folder))
-    except FileNotFoundError:
-        return folder / uri.rstrip("/").rpartition("/")[2]  # Callers say what is missing.
-    except (OSError, pyarrow.ArrowException) as error:
-        raise InputError(f"Cannot read {uri}: {error}") from None
+        download(uri, folder)
+    except InputError as error:
+        if not isinstance(error.__cause__, FileNotFoundError):
+            raise
+        return folder / uri.rpartition("/")[2]  # Callers say what is missing.
     return folder
 
 

@@ -1,7 +1,5 @@
 """Checks an experiment and expands it into trials, before Ray starts."""
 
-from __future__ import annotations
-
 import re
 import zlib
 from collections.abc import Iterator
@@ -14,8 +12,9 @@ from ray.tune.search.variant_generator import format_vars, generate_variants
 
 from rllib_mbmpo import legacy, ray_hooks
 from rllib_mbmpo.cli.experiments import Experiment
-from rllib_mbmpo.cli.files import is_uri, local_folder, scratch_folder, uri_of
+from rllib_mbmpo.cli.files import local_folder, scratch_folder, uri_of
 from rllib_mbmpo.cli.trials import TrialPlan, settle_resumption
+from rllib_mbmpo.config.locations import is_remote
 from rllib_mbmpo.config.options import check_data_source
 from rllib_mbmpo.env.making import find_creator
 from rllib_mbmpo.errors import InputError, suggestion
@@ -46,14 +45,14 @@ def plan(experiment: Experiment, resume: bool) -> list[TrialPlan]:
             f"The experiment's name {experiment.name!r} would lead out of {experiment.local_dir}. "
             "Give a plain name, and choose the folder with --local-dir."
         )
-    is_ours, is_remote = experiment.run in legacy.TUNE_NAMES, is_uri(experiment.local_dir)
-    folder = folder_of(experiment) if resume or not is_remote else scratch_folder()
+    is_ours, in_store = experiment.run in legacy.TUNE_NAMES, is_remote(experiment.local_dir)
+    folder = folder_of(experiment) if resume or not in_store else scratch_folder()
     if not is_ours:
         _rename_keys(experiment)
     stamp = run_folders.latest_stamp(folder.glob("*")) if resume else run_folders.new_stamp(folder)
     if stamp is None:
         raise InputError(
-            f"There is no run to resume in {experiment.local_dir if is_remote else folder}. Check "
+            f"There is no run to resume in {experiment.local_dir if in_store else folder}. Check "
             "--local-dir and the experiment's name, or give a checkpoint to --restore."
         )
     restore = local_folder(experiment.restore) if experiment.restore else None
@@ -73,7 +72,7 @@ def plan(experiment: Experiment, resume: bool) -> list[TrialPlan]:
         trial = TrialPlan(config, label, name, restore, start=start)
         if start is not None:
             trial.restore = folder / name / "checkpoint_restored"
-        if is_ours and not is_remote:
+        if is_ours and not in_store:
             trial.journal = run_folders.journal_of(folder / name, config.get("journal"))
         plans.append(trial)
         earlier_folders.append(earlier)
@@ -85,7 +84,7 @@ def plan(experiment: Experiment, resume: bool) -> list[TrialPlan]:
 def claim(experiment: Experiment, plans: list[TrialPlan]) -> bool:
     """Creates the trials' folders. Returns False if another run has just taken their name."""
     for index, trial in enumerate(trial for trial in plans if not trial.is_finished):
-        if not is_uri(experiment.local_dir):
+        if not is_remote(experiment.local_dir):
             try:
                 (folder_of(experiment) / trial.folder).mkdir(parents=True, exist_ok=index > 0)
             except FileExistsError:
@@ -95,7 +94,7 @@ def claim(experiment: Experiment, plans: list[TrialPlan]) -> bool:
         if trial.journal is not None:  # So that a trial with no step yet can be told from a loss.
             trial.journal.mkdir(parents=True, exist_ok=True)
         if trial.start is not None and trial.restore is not None:
-            if is_uri(experiment.local_dir):
+            if is_remote(experiment.local_dir):
                 run = f"{experiment.local_dir.rstrip('/')}/{experiment.name}"
                 trial.restore_uri = f"{run}/{trial.folder}/{trial.restore.name}"
             with folder_for(trial.restore_uri or trial.restore) as folder:

@@ -7,7 +7,6 @@ import os
 import sys
 import warnings
 from contextlib import nullcontext
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -16,6 +15,7 @@ from rllib_mbmpo import ray_hooks
 from rllib_mbmpo.cli.bar import Bar
 from rllib_mbmpo.cli.experiments import Experiment
 from rllib_mbmpo.cli.stopping import Stopping
+from rllib_mbmpo.config.locations import location_of
 from rllib_mbmpo.errors import InputError, TrainingError, warn
 from rllib_mbmpo.legacy import TUNE_NAMES
 
@@ -162,13 +162,13 @@ def _for_tune(experiment: Experiment, trial: TrialPlan, verbose: int) -> Any:
         if changes := resources.shrunk(asked, resources.whole_cluster(), in_trial=True):
             warn(resources.describe(asked, changes))
             config |= changes
-    score, storage = experiment.checkpoint_score_attr, experiment.local_dir
+    score = experiment.checkpoint_score_attr
     return tune.Experiment(
         experiment.name,
         experiment.run,
         config=config,
         stop=experiment.stop,
-        storage_path=storage if "://" in storage else str(Path(storage).expanduser().absolute()),
+        storage_path=location_of(experiment.local_dir),
         checkpoint_config=tune.CheckpointConfig(
             num_to_keep=experiment.keep_checkpoints_num,
             checkpoint_score_attribute=score and score.removeprefix("min-"),

@@ -1,7 +1,5 @@
 """A planned trial, and where `--resume` picks it up."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path

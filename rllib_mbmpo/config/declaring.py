@@ -4,8 +4,6 @@ A setting is one dataclass field: its annotation holds the type and range, and `
 and the help. pydantic checks values against the annotation, and its schema says in words what fits.
 """
 
-from __future__ import annotations
-
 import os
 import pkgutil
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """Converts between `Settings` and options: the dict of a config, a file or `Trainer`'s keywords."""
 
-from __future__ import annotations
-
 import secrets
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import fields, replace

@@ -4,8 +4,6 @@ A secret is stored nowhere, so the user gives it again. A path is noted in the u
 under the mark that replaces it, so it comes back for that user alone.
 """
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

@@ -1,7 +1,5 @@
 """How the user describes logs: `initial_data`, and the arguments of `add_data`."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """How training acts on a live plant: small test moves, around the baseline and the policy."""
 
-from __future__ import annotations
-
 from functools import partial
 
 import numpy as np

@@ -4,8 +4,6 @@ Its state is hidden, but it can be wound through its input, as an integrator is 
 is rehearsed on copies, so the controller itself never sees a false reading.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial

@@ -1,7 +1,5 @@
 """The one controller that explores, is evaluated, is served and is exported."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import islice, pairwise

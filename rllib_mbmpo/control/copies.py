@@ -1,7 +1,5 @@
 """Copies a user's controller whole, so that a rehearsal cannot disturb the one in service."""
 
-from __future__ import annotations
-
 import dis
 import gc
 import sysconfig

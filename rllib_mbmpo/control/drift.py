@@ -1,7 +1,5 @@
 """Looks at real steps as they come in: for broken limits, and for a plant that has changed."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """What the real steps show: what each controller has earned, and how far the models stray from them."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +14,8 @@ from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.ledger import IN_SERVICE, Monitor
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.model.forecasting import evenly
-from rllib_mbmpo.model.learned_model import Act, LearnedModel
+from rllib_mbmpo.model.learned_model import LearnedModel
+from rllib_mbmpo.model.rollout import Act, closed_loop, open_loop
 from rllib_mbmpo.nets.actions import ActionHead
 
 BLOCK_STEPS = 100
@@ -106,7 +105,7 @@ def replay_errors(
     model: LearnedModel, buffer: ReplayBuffer, first_row: int, policy: Act, length: int, seed: int
 ) -> ReplayErrors:
     """Replays up to `length` steps from `first_row` on: as they were, and under the policy's feedback."""
-    window, device, size = model.window, model.device, model.size
+    window, device = model.window, model.device
     rows = evenly(buffer.sound(np.arange(first_row, len(buffer))), REPLAYS)
     later, is_real = buffer.ahead(rows, length)
     is_real &= ~np.isin(later, buffer.spoilt_rows).cumsum(1).astype(bool)
@@ -116,25 +115,19 @@ def replay_errors(
     states, taken, earned, usual = (
         x.unflatten(0, later.shape) for x in (states, parts[1], earned, policy(states))
     )
-    exogenous = buffer.exogenous(rows, length, window).expand(size, -1, -1, -1).to(device)
-    head = ActionHead(window.action).to(device)
-
-    def as_it_was(_: Tensor, step: int) -> Tensor:
-        return taken[:, step].expand(size, -1, -1)
+    exogenous, head = buffer.exogenous(rows, length, window), ActionHead(window.action).to(device)
 
     def corrected(state: Tensor, step: int) -> Tensor:
-        own = policy(state.flatten(0, 1)).unflatten(0, (size, -1))
+        own = closed_loop(policy)(state, step)
         change = own - usual[:, step]
         wanted = torch.where(head.is_category & (change != 0), own, taken[:, step] + change)
         return head.limited(wanted, None)
 
-    members, starts = torch.arange(size, device=device), states[:, 0].expand(size, -1, -1)
-    noise = model.ensemble.noise((size, len(rows), length), torch_generator(seed)).to(device)
+    noise = model.ensemble.noise((model.size, len(rows), length), torch_generator(seed))
     errors = []
-    for act in (as_it_was, corrected):
+    for act in (open_loop(taken), corrected):
         paths, noisy = (
-            model.roll_out(members, starts, act, length, each, exogenous=exogenous)
-            for each in (None, noise)
+            model.roll_out(states[:, 0], act, length, each, exogenous) for each in (None, noise)
         )
         counts = paths.valid & torch.from_numpy(is_real).to(device)
         residuals, spread = (

@@ -1,7 +1,5 @@
 """The rules by which training chooses real actions: by chance, or with a shield."""
 
-from __future__ import annotations
-
 from collections import deque
 from functools import partial
 

@@ -1,7 +1,5 @@
 """A deployed policy together with the user's fallback, and the hand-overs between them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Decides, step by step, whether a deployed policy may act."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The limits that observed entries must keep, and the cost of moving an actuator."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial
 

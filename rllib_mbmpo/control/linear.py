@@ -1,7 +1,5 @@
 """The learned plant and its policy around an operating point, as linear systems."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import NamedTuple

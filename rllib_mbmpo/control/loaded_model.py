@@ -78,7 +78,7 @@ class LearnedEnv(gym.Env[Any, Any]):
         own, other = reached[self._member], reached[(self._member + 1) % model.size]
         apart = model.ensemble.difference(own, other) / model.ensemble.obs_stds()
         self._uncertainty += apart.square().mean().sqrt().item()
-        paths = model.roll_out(self._member, self._state, lambda *_: taken, 1, noise)
+        paths = model.roll_out(self._state, lambda *_: taken, 1, noise, members=self._member)
         self._state, self._steps = paths.states[:, :, 1], self._steps + 1
         obs = self._obs.unflatten(model.window.latest(paths.states[0, 0, 1]).numpy(), saturate=True)
         ends = bool(paths.terminated), self._steps >= self._max_episode_steps

@@ -1,7 +1,5 @@
 """Writes the policy as an ONNX graph that takes and returns the env's own units."""
 
-from __future__ import annotations
-
 import json
 import logging
 import math

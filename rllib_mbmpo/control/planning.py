@@ -1,7 +1,5 @@
 """Model-predictive control in the ensemble, started from the policy and ended by the critic."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -83,9 +81,7 @@ class Planner:
                 policy.head.sample(outputs, weights.log_std, None), window.last_action(states)
             )
 
-        paths = model.roll_out(
-            torch.arange(model.size), state.expand(model.size, count, -1), act, length
-        )
+        paths = model.roll_out(state.expand(count, -1), act, length)
         rewards = centred(paths.rewards, paths.terminated, self._centre, self._gamma)
         if self._move_cost:
             rewards -= self._move_cost * move_sizes(window, paths.states[:, :, :-1], paths.actions)

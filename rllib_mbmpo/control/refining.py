@@ -4,8 +4,6 @@ The meta-steps' sampled gradient finds a good policy, but is too noisy to find a
 actions are continuous and episodes do not terminate, the exact gradient can be had instead.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,7 +20,7 @@ from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.model.forecasting import evenly
 from rllib_mbmpo.model.learned_model import LearnedModel
-from rllib_mbmpo.model.rollout import Walk, replaying, rollout
+from rllib_mbmpo.model.rollout import Walk, rollout
 from rllib_mbmpo.model.units import mixed_codes
 from rllib_mbmpo.nets.optimisers import Learned, PreconditionedAdam, minimise
 
@@ -196,9 +194,8 @@ class Refiner:
             first.append(action.detach())
             return first[0].lerp(action, given.gains) + given.loads
 
-        members = ensemble.network.unpack(ensemble.weights.detach())
-        correct = replaying(ensemble, given.exogenous)
-        walk = rollout(ensemble, members, given.starts, act, length, given.noise, correct, actuate)
+        starts, exogenous, noise, *_ = given
+        walk = rollout(ensemble, starts, act, length, noise, exogenous, actuate=actuate)
         moves = walk.actions.diff(dim=2) / policy.head.half_ranges.clamp(min=1e-12)
         chatter = F.smooth_l1_loss(moves, 0 * moves, reduction="none", beta=0.01).sum(-1).mean()
         cost = self._costs(walk).mean() / ensemble.target_std[-1]

@@ -1,7 +1,5 @@
 """Acts with a trained policy in the env's own structure and units, without Ray."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

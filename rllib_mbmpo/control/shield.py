@@ -1,14 +1,11 @@
 """Checks a real action against the limits, in the models, before it leaves."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
 from rllib_mbmpo.control.limits import excess
 from rllib_mbmpo.model.ensemble import Ensemble
-from rllib_mbmpo.model.learned_model import Act
-from rllib_mbmpo.model.rollout import rollout
+from rllib_mbmpo.model.rollout import Act, closed_loop, rollout
 from rllib_mbmpo.nets.actions import ActionHead
 
 STEPS_PAST_HISTORY = 3
@@ -29,22 +26,20 @@ def worst_excess(
     step shows too little: the members then run on under `policy`, or by default with `action` held.
     Their `bias` [N, O] is added to each step, as far as it exceeds noise and leads towards a limit.
     """
-    window, members, size = ensemble.window, ensemble.members(), ensemble.size
-    drift: Tensor | float = 0.0
+    window = ensemble.window
     if bias is not None:
         obs, noise = window.latest(state), NOISY_BIAS * ensemble.usual_errors
         drift = bias - bias.maximum(-noise).minimum(noise)
         is_away = excess(ensemble, obs + drift) < excess(ensemble, obs)
-        drift = drift * ~by_entry(ensemble, is_away)
+        bias = drift * ~by_entry(ensemble, is_away)
 
     def act(states: Tensor, step: int) -> Tensor:
         if policy and step:
-            return policy(states.flatten(0, 1)).unflatten(0, (size, -1))
-        return action.expand(size, -1, -1)
+            return closed_loop(policy)(states, step)
+        return action.expand(len(states), -1, -1)
 
     length = 1 + (window.length + STEPS_PAST_HISTORY) * (window.length > 1)
-    starts = state.expand(size, -1, -1)
-    walk = rollout(ensemble, members, starts, act, length, correct=lambda obs, _: obs + drift)
+    walk = rollout(ensemble, state, act, length, bias=bias)
     usual = ensemble.usual_errors[ensemble.limited].clamp(min=1e-12)
     return excess(ensemble, walk.next_obs).amax((0, 2)) / usual + 1
 

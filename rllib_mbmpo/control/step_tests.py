@@ -1,7 +1,5 @@
 """Step tests in the models: what each action does to each reading, and how well that is known."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -16,7 +14,7 @@ from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.forecasting import STEPS_AHEAD, evenly
 from rllib_mbmpo.model.prior import DRAWS
 from rllib_mbmpo.model.regression import MAX_ROWS
-from rllib_mbmpo.model.rollout import rollout
+from rllib_mbmpo.model.rollout import open_loop, rollout
 
 STEP_SHARE = 0.05  # A test step's size, as a share of the action's range.
 IDENTIFIED = 0.2  # The most uncertainty of an action whose effect counts as known.
@@ -77,24 +75,14 @@ def step_tests(
         sizes.append(size if now + size <= column.high else -size)
     moves, start = as_float(np.array(sizes)).to(device), buffer.states(row, window).to(device)
     held = as_float(level).to(device)
-    plans = (
-        torch.cat([held, held + moves.diag()])
-        .repeat_interleave(DRAWS, 0)
-        .expand(ensemble.size, -1, -1)
-    )
+    plans = torch.cat([held, held + moves.diag()]).repeat_interleave(DRAWS, 0)
     start = window.with_code(window.start(window.latest(start), held), window.code(start))
-    noise = 0 * ensemble.noise((*plans.shape[:2], length), torch.Generator()).to(device)
-    noise[..., -1:] = ((torch.arange(plans.shape[1], device=device) % DRAWS + 0.5) / DRAWS).logit()[
-        :, None, None
-    ]
-    walk = rollout(
-        ensemble,
-        ensemble.members(),
-        start.expand(*plans.shape[:2], -1),
-        lambda *_: plans,
-        length,
-        noise,
-    )
+    # There is no noise but that which picks each of the prior's draws in turn.
+    noise = 0 * ensemble.noise((ensemble.size, len(plans), length), torch.Generator())
+    picks = (torch.arange(len(plans)) % DRAWS + 0.5) / DRAWS
+    noise[..., -1:] = picks.logit()[:, None, None]
+    act = open_loop(plans[:, None].expand(-1, length, -1))
+    walk = rollout(ensemble, start.expand(len(plans), -1), act, length, noise)
     reached = walk.next_obs.unflatten(1, (-1, DRAWS)).transpose(0, 1).flatten(1, 2)
     responses = ensemble.difference(reached[1:], reached[:1])[..., window.readings].nan_to_num()
     low, mean, high = responses.quantile(moves.new_tensor([0.16, 0.5, 0.84]), dim=1)

@@ -16,8 +16,8 @@ from rllib_mbmpo.data.spaces import LARGEST_VALUE
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS
 from rllib_mbmpo.model.forecasting import evenly
-from rllib_mbmpo.model.learned_model import Act, LearnedModel
-from rllib_mbmpo.model.rollout import Walk
+from rllib_mbmpo.model.learned_model import LearnedModel
+from rllib_mbmpo.model.rollout import Act, Walk, closed_loop
 from rllib_mbmpo.nets.networks import derived
 
 STARTS, SETTLING_STEPS, RESPONSE_STEPS = 8, 60, 80
@@ -124,17 +124,13 @@ class Tracker(nn.Module):
     @torch.no_grad()
     def tune(self, model: LearnedModel, policy: Act, buffer: ReplayBuffer) -> None:
         """Steps each set point in the models, and takes the gains from the policy's response."""
-        window, ensemble, size = self.window, model.ensemble, model.size
-        members = torch.arange(size, device=model.device)
-        starts = buffer.states(evenly(np.arange(len(buffer)), STARTS), window).to(model.device)
+        window, ensemble = self.window, model.ensemble
+        starts = buffer.states(evenly(np.arange(len(buffer)), STARTS), window)
 
         def run(first: Tensor, shift: Tensor | float, length: int) -> Walk:
-            def act(state: Tensor, _: int) -> Tensor:
-                return policy((state + shift).flatten(0, 1)).unflatten(0, (size, -1))
+            return model.walk(first, closed_loop(lambda state: policy(state + shift)), length)
 
-            return model.walk(members, first, act, length)
-
-        settled = run(starts.expand(size, -1, -1), 0.0, SETTLING_STEPS).last_state
+        settled = run(starts, 0.0, SETTLING_STEPS).last_state
         stds, spans = ensemble.obs_stds(), (self.bounds[1] - self.bounds[0]).clamp(min=1e-12)
         spans = torch.where(spans < LARGEST_VALUE, spans, 1.0)
         loop_gain = LOOP_GAIN if window.length == 1 else LOOP_GAIN_WITH_HISTORY

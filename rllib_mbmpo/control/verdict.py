@@ -1,7 +1,5 @@
 """Says whether the policy is better than the baseline, or that the data cannot tell."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -30,7 +28,9 @@ from rllib_mbmpo.data.progress import Comparison
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.dynamics import Findings
-from rllib_mbmpo.model.learned_model import Act, LearnedModel
+from rllib_mbmpo.model.ensemble import Ensemble
+from rllib_mbmpo.model.learned_model import LearnedModel, Paths
+from rllib_mbmpo.model.rollout import Act, closed_loop
 from rllib_mbmpo.nets.actions import ActionHead
 
 STARTS, LONGEST = 32, 100
@@ -107,16 +107,16 @@ def compare(
         move_cost: The setting `action_change_cost`.
         seed: Decides the starts and the noise.
     """
-    buffer, window, device, size = evidence.buffer, model.window, model.device, model.size
+    buffer, window, size = evidence.buffer, model.window, model.size
     model, length = replace(model, bonus=None, costs=None), min(evidence.plant.horizon, LONGEST)
     rows = buffer.draw_starts(STARTS, 1.0, 0.25, np.random.default_rng(seed))
-    starts = buffer.states(rows, window).to(device)
-    exogenous = buffer.exogenous(rows, length, window).expand(size, -1, -1, -1).to(device)
-    noise = model.ensemble.noise((size, STARTS, length), torch_generator(seed)).to(device)
+    starts, exogenous = buffer.states(rows, window), buffer.exogenous(rows, length, window)
+    noise = model.ensemble.noise((size, STARTS, length), torch_generator(seed))
     errors = replay_errors(model, buffer, evidence.findings.stale_rows, policy, length, seed)
 
     def run(act: Act) -> Figures:
-        return _figures(model, act, starts.expand(size, -1, -1), noise, exogenous, move_cost)
+        paths = model.roll_out(starts, closed_loop(act), length, noise, exogenous)
+        return _figures(model.ensemble, paths, move_cost)
 
     def run_copies(baselines: list[Baseline]) -> Figures:
         return run(_acting(model, [one.copy() for _ in range(size) for one in baselines]))
@@ -173,30 +173,14 @@ def _replayed(baseline: Baseline, dataset: Dataset, row: int) -> Baseline:
 def _settled(baseline: Baseline, model: LearnedModel, starts: Tensor) -> list[Baseline]:
     """Returns a copy of the baseline for each of `starts` [N, S], with its integral settled there."""
     baselines = [baseline.copy() for _ in starts]
-    act, members = _acting(model, baselines), torch.arange(len(starts), device=starts.device)
-    model.walk(
-        members % model.size, starts[:, None], lambda s, _: act(s[:, 0])[:, None], SETTLING_STEPS
-    )
+    members = torch.arange(len(starts), device=model.device) % model.size
+    act = closed_loop(_acting(model, baselines))
+    model.walk(starts[:, None], act, SETTLING_STEPS, members=members)
     return baselines
 
 
-def _figures(
-    model: LearnedModel,
-    act: Act,
-    starts: Tensor,
-    noise: Tensor,
-    exogenous: Tensor,
-    move_cost: float,
-) -> Figures:
-    window, size = model.window, model.size
-    paths = model.roll_out(
-        torch.arange(size, device=model.device),
-        starts,
-        lambda state, _: act(state.flatten(0, 1)).unflatten(0, (size, -1)),
-        noise.shape[2],
-        noise,
-        exogenous,
-    )
+def _figures(ensemble: Ensemble, paths: Paths, move_cost: float) -> Figures:
+    window = ensemble.window
     states, actions, valid = paths.states[:, :, :-1], paths.actions, paths.valid
     gains = paths.rewards
     if move_cost:
@@ -206,9 +190,9 @@ def _figures(
         paths.rewards,
         gains,
         torch.from_numpy(violated(window.obs, reached.cpu().numpy())).to(valid.device),
-        comes_near(model.ensemble, window.latest(starts), reached),
+        comes_near(ensemble, window.latest(states[:, :, 0]), reached),
         torch.cat([0 * actions[:, :, :1], actions.diff(dim=2)], dim=2).abs().mean(-1),
-        model.ensemble.novelty(states, actions) > NOVEL,
+        ensemble.novelty(states, actions) > NOVEL,
         valid,
     )
     return Figures._make((values * valid).double().mean(-1).cpu().numpy() for values in per_step)

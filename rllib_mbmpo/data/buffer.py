@@ -1,7 +1,5 @@
 """The real steps as the learner sees them: with what it has inferred, and ready to be sampled."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property

@@ -1,7 +1,5 @@
 """The flat form of observations and actions: one column per number, in the env's own units."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass

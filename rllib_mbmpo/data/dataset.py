@@ -1,7 +1,5 @@
 """Keeps every real step, as it was given and in the order in which it came."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 

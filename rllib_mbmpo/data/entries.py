@@ -1,7 +1,5 @@
 """Turns the settings that name entries of the observation or action into indices, and checks them."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence

@@ -4,8 +4,6 @@ A line is `{"crc":"XXXXXXXX","record":...}`. The CRC-32 runs on from line to lin
 missing line shows. A file is named `N.open.jsonl` until its episode has ended, and then `N.jsonl`.
 """
 
-from __future__ import annotations
-
 import base64
 import json
 import os

@@ -1,7 +1,5 @@
 """All that real steps change in a run. Fresh steps and journalled ones are booked by the same code."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple

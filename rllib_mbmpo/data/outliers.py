@@ -1,7 +1,5 @@
 """Recognises the readings that no plant gave: a sensor's error codes, and far outliers."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from rllib_mbmpo.data.columns import Column, Columns

@@ -3,8 +3,6 @@
 All of it rests on linear regression, beyond what the observation already explains.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

@@ -27,7 +27,6 @@ class Purpose(IntEnum):
     GLOBAL = 8
     CLONE = 10
     COMPARE = 11
-    SELECT = 12
     REFINE = 13
 
 

@@ -4,8 +4,6 @@
 rows in the env's units that read like a log.
 """
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence

@@ -32,7 +32,7 @@ from rllib_mbmpo.env.functions import disagreements
 from rllib_mbmpo.env.interrupts import Watchdog
 from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.env.simulator import Simulator
-from rllib_mbmpo.errors import InputError, printable
+from rllib_mbmpo.errors import InputError, TrainingError, printable
 
 STEP_TIMEOUT_S = 60.0
 if TYPE_CHECKING:
@@ -121,7 +121,7 @@ def check_env(
             if data is not None:
                 _read_logs(simulator, window, data, report)
             _try_out(simulator, window, steps * simulator.has_env, report)
-    except InputError as error:
+    except (InputError, TrainingError) as error:
         report.errors.append(str(error))
     except Exception:
         report.errors.append(traceback.format_exc())
@@ -196,11 +196,7 @@ def _try_out(simulator: Simulator, window: Window, steps: int, report: EnvReport
             len(episodes), steps - taken, Controller(window, Random(window, len(episodes)))
         )
         episodes.append(run_episode(simulator, job, Watchdog(STEP_TIMEOUT_S)))
-        if episodes[-1].interrupted:
-            raise KeyboardInterrupt
-        if problem := episodes[-1].error or episodes[-1].bad_value:
-            report.errors.append(problem)
-            return
+        episodes[-1].check()
     if not episodes:
         return
     real = Transitions.join([episode.transitions for episode in episodes])

@@ -1,7 +1,5 @@
 """The report's figures of how training went."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,13 +1,10 @@
 """The figures by which an engineer can hold the models and a log against what they know of the plant."""
 
-from __future__ import annotations
-
 import math
 from pathlib import Path
 from textwrap import fill
 
 import numpy as np
-import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -19,6 +16,7 @@ from rllib_mbmpo.diagnostics.figures import styled
 from rllib_mbmpo.errors import printable
 from rllib_mbmpo.holdings import Holdings
 from rllib_mbmpo.model.learned_model import LearnedModel
+from rllib_mbmpo.model.rollout import closed_loop
 
 MAX_ACTIONS, MAX_ENTRIES, MAX_HISTOGRAMS = 4, 6, 12
 SHORT_TEST, LONG_TEST = 30, 100  # Steps. Only a linear prior keeps a long one meaningful.
@@ -26,18 +24,16 @@ BAND_STDS = 1.645  # 90% of a normal distribution.
 MOST_TAGS, MOST_POINTS = 24, 20_000
 
 
-def _shown_entries(held: Holdings, most: int) -> list[int]:
+def _plotted_entries(held: Holdings) -> list[int]:
     """Returns the entries to plot, those with a limit first."""
     own = [i for i, column in enumerate(held.state.window.obs) if not column.exogenous]
-    return sorted(own, key=lambda i: i not in held.state.window.limited)[:most]
+    return sorted(own, key=lambda i: i not in held.state.window.limited)
 
 
 def step_responses(held: Holdings) -> Figure | None:
     """A row for each reading and a column for each action, with each gain and dead time."""
     dynamics, window = held.state.dynamics, held.state.window
-    entries = [i for i in _shown_entries(held, len(window.obs)) if i in window.readings][
-        :MAX_ENTRIES
-    ]
+    entries = [i for i in _plotted_entries(held) if i in window.readings][:MAX_ENTRIES]
     if not entries:
         return None
     length = LONG_TEST if dynamics.ensemble.prior else SHORT_TEST
@@ -71,17 +67,10 @@ def margins(held: Holdings) -> dict[str, Margins]:
         return {}
     ensemble, policy = state.dynamics.ensemble, state.agent.policy
     row = typical_row(buffer, state.dynamics.findings.stale_rows)
-    starts = buffer.states(row, state.window).expand(ensemble.size, 1, -1)
+    starts = buffer.states(row, state.window)
     noise = ensemble.noise((ensemble.size, 1, LONG_TEST), torch_generator(0))
-    held_still = buffer.exogenous(row, 1, state.window).expand(1, 1, LONG_TEST, -1)
-    walk = LearnedModel(ensemble).walk(
-        torch.arange(ensemble.size),
-        starts,
-        lambda now, _: policy(now[:, 0])[:, None],
-        LONG_TEST,
-        noise,
-        held_still,
-    )
+    held_still = buffer.exogenous(row, 1, state.window).expand(1, LONG_TEST, -1)
+    walk = LearnedModel(ensemble).walk(starts, closed_loop(policy), LONG_TEST, noise, held_still)
     settled = walk.states[:, 0, LONG_TEST // 2 :].flatten(0, 1).clone()
     return dict(zip(held.action.names, loop_margins(ensemble, policy, settled), strict=True))
 
@@ -89,9 +78,7 @@ def margins(held: Holdings) -> dict[str, Margins]:
 def coverage(held: Holdings) -> Figure:
     """A histogram for each observed entry and each action."""
     data, obs = held.buffer().data, held.state.window.obs
-    entries = [*_shown_entries(held, MAX_HISTOGRAMS), *held.state.window.exogenous][
-        : MAX_HISTOGRAMS - 2
-    ]
+    entries = [*_plotted_entries(held), *held.state.window.exogenous][: MAX_HISTOGRAMS - 2]
     panels = [(held.obs.names[i], data.obs[:, i], obs[i].limits) for i in entries]
     panels += [
         (name, values, (math.inf,) * 2)
@@ -124,22 +111,13 @@ def plot_logs(report: EnvReport, path: Path) -> None:
         breaks = np.flatnonzero(np.diff(segments[rows])) + 1
         table = np.column_stack([times[rows], steps.obs[rows], steps.action[rows]])
         at, *curves = np.insert(table, breaks, np.nan, axis=0).T
-        for index, (axes, name, values) in enumerate(
-            zip(column, report.names, curves, strict=False)
-        ):
+        gaps = at[breaks + np.arange(len(breaks)) - 1]
+        tags = zip(column, report.names, curves, strict=False)
+        for index, (axes, name, values) in enumerate(tags):
             is_action = index >= steps.obs.shape[1]
-            style = {"color": "C1", "drawstyle": "steps-post"} if is_action else {"color": "C0"}
-            axes.plot(
-                at, values, linewidth=0.8, color=style["color"], drawstyle=style.get("drawstyle")
-            )
-            axes.vlines(
-                at[breaks + np.arange(len(breaks)) - 1],
-                0,
-                1,
-                "0.75",
-                lw=0.6,
-                transform=axes.get_xaxis_transform(),
-            )
+            color, style = ("C1", "steps-post") if is_action else ("C0", "default")
+            axes.plot(at, values, linewidth=0.8, color=color, drawstyle=style)
+            axes.vlines(gaps, 0, 1, "0.75", lw=0.6, transform=axes.get_xaxis_transform())
             title = fill(f"{name}: {report.facts[name + suffix]}", 130 // len(logs) + 20)
             axes.set_title(printable(title), loc="left", fontsize=8, parse_math=False)
         period = report.facts.get(f"Period{suffix}")

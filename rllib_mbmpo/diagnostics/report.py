@@ -1,7 +1,5 @@
 """Puts the figures and the verdict on one self-contained page."""
 
-from __future__ import annotations
-
 import base64
 import io
 import warnings

@@ -4,8 +4,6 @@ That keeps stop criteria, schedulers and CSV columns working from the first iter
 docs/metrics.md explains each key.
 """
 
-from __future__ import annotations
-
 import math
 import re
 from collections import Counter

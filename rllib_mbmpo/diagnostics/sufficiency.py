@@ -1,7 +1,5 @@
 """Says whether real steps identify the plant, and which test moves would."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Decides which real episodes to run, within the cap, and what becomes of one that fails."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Runs one real episode, and keeps its steps whatever goes wrong."""
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Finds a user's reward and termination functions, calls them on rows, and checks them."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext

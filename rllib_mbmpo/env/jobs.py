@@ -1,7 +1,5 @@
 """What a runner is asked for, and what it gives back."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +11,7 @@ from rllib_mbmpo.control.controller import Controller, Driver
 from rllib_mbmpo.data.episodes import Transitions
 from rllib_mbmpo.data.journal import JournalFile, Record, finished, read_records, with_step
 from rllib_mbmpo.env.recorder import with_lost_step
+from rllib_mbmpo.errors import TrainingError
 
 PAID = ("sampled_steps", "evaluation_steps", "lost_steps")
 
@@ -90,6 +89,13 @@ class Episode:
         counts = [record["counts"] for record in self.records if "counts" in record]
         paid = sum(each.get(name, 0) for each in counts for name in PAID)
         return paid + sum("step" in record for record in self.records)
+
+    def check(self) -> None:
+        """Raises what has ended the episode early, if anything has."""
+        if self.interrupted:
+            raise KeyboardInterrupt
+        if problem := self.error or self.bad_value:
+            raise TrainingError(f"A real episode failed.\n{problem}")
 
 
 def write_episode(path: Path, episode: Episode) -> None:

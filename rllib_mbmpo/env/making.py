@@ -1,7 +1,5 @@
 """Builds a user's env from whatever describes it, and adapts it for as long as we use it."""
 
-from __future__ import annotations
-
 import inspect
 import pkgutil
 import re

@@ -1,7 +1,5 @@
 """Takes in real steps one at a time, from a loop that the user owns."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,10 +1,8 @@
 """Writes down each real step as it is taken, for runners and for the user's own loop alike."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from rllib_mbmpo.data.episodes import Transition
 from rllib_mbmpo.data.journal import JournalFile, Record
@@ -12,8 +10,8 @@ from rllib_mbmpo.data.ledger import PendingAction
 from rllib_mbmpo.env import interrupts
 
 
-class Journal(Protocol):
-    """Hands out the files in which steps are kept as they are taken."""
+class Journal:
+    """Hands out the files in which steps are kept as they are taken. This base class keeps none."""
 
     def begin(self) -> None:
         """Makes sure that all which has been booked so far is on disk."""
@@ -23,19 +21,6 @@ class Journal(Protocol):
 
     def own_file(self) -> JournalFile | None:
         """Does `begin`, and returns the open file for this process's records."""
-
-
-class NoJournal:
-    """Keeps nothing."""
-
-    def begin(self) -> None:
-        """Does nothing."""
-
-    def new_file(self) -> None:
-        """Returns None, since nothing is journalled."""
-
-    def own_file(self) -> None:
-        """Returns None, since nothing is journalled."""
 
 
 class Recorder:

@@ -1,7 +1,5 @@
 """Where episodes and imagination run: the interface, and its form without Ray."""
 
-from __future__ import annotations
-
 import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -21,7 +19,10 @@ from rllib_mbmpo.model.learned_model import LearnedModel
 
 
 class EpisodeRunner:
-    """Builds its env on first use, times its calls, and replaces it after a failure if asked to."""
+    """The `Runners` of one process and one env.
+
+    It builds that env on first use, times its calls, and replaces it after a failure if asked to.
+    """
 
     def __init__(
         self,
@@ -38,6 +39,7 @@ class EpisodeRunner:
         """
         self._make, self._settings, self._expendable = make, settings, expendable
         self.built: Simulator | None = None
+        self.faults = Counter[str]()
         self.is_open = self._has_failed = False
         self._paused: tuple[int, int] | None = None
         self._unit: str | None = None
@@ -91,6 +93,22 @@ class EpisodeRunner:
         self._paused = episode.paused_at and (job.seed, episode.paused_at.step)
         return episode
 
+    def available(self) -> int:
+        """Returns 1, since there is one env."""
+        return 1
+
+    def run_episodes(self, jobs: list[EpisodeJob]) -> list[Episode | None]:
+        """Runs the job."""
+        try:
+            return [self.run(job) for job in jobs]
+        except Exception:  # The env could not be built again, so it took no step.
+            return [Episode(self.simulator.no_steps(), error=traceback.format_exc())]
+
+    def imagine(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch:
+        """Does all tasks at once."""
+        interrupts.check()
+        return imagine_here(job, model)
+
     def release(self) -> None:
         """Closes the env for now, to free its connection. An instance could not be built again."""
         if self.built is not None and not self.built.is_instance:
@@ -129,56 +147,11 @@ class Runners(Protocol):
     def imagine(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch:
         """Does one meta-step's sampling."""
 
-    def prepare(self) -> None:
-        """Opens the runners' envs."""
+    def open(self) -> object:
+        """Builds the runners' envs."""
 
     def release(self) -> None:
         """Closes the envs that can be built again. The next episode rebuilds its env."""
 
     def close(self) -> None:
         """Closes the runners' envs."""
-
-
-class LocalRunners:
-    """Runs every job in this process."""
-
-    def __init__(self, runner: EpisodeRunner) -> None:
-        self._runner, self.faults = runner, Counter[str]()
-
-    @property
-    def simulator(self) -> Simulator:
-        """What is known about the env."""
-        return self._runner.simulator
-
-    @property
-    def built(self) -> Simulator | None:
-        """The simulator, if it has been built."""
-        return self._runner.built
-
-    def available(self) -> int:
-        """Returns 1, since there is one env."""
-        return 1
-
-    def run_episodes(self, jobs: list[EpisodeJob]) -> list[Episode | None]:
-        """Runs the job."""
-        try:
-            return [self._runner.run(job) for job in jobs]
-        except Exception:  # The env could not be built again, so it took no step.
-            return [Episode(self.simulator.no_steps(), error=traceback.format_exc())]
-
-    def imagine(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch:
-        """Does all tasks at once."""
-        interrupts.check()
-        return imagine_here(job, model)
-
-    def prepare(self) -> None:
-        """Opens the env."""
-        self._runner.open()
-
-    def release(self) -> None:
-        """Closes the env, if it can be built again."""
-        self._runner.release()
-
-    def close(self) -> None:
-        """Closes the env."""
-        self._runner.close()

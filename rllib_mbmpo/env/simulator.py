@@ -1,7 +1,5 @@
 """A user's env together with all that we work out about it."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext

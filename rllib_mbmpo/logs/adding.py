@@ -1,7 +1,5 @@
 """Adds logs to a run, each step once."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Sequence
 from copy import copy

@@ -1,7 +1,5 @@
 """Turns a log's cells into numbers. An empty one becomes NaN, and a dead reading infinity."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass

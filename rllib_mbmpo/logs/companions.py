@@ -1,7 +1,5 @@
 """The columns that an export may have beside a tag's value: a quality, a time and a machine."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """Converts the rows under a file's header into a `Table`, a block at a time."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Decides which of a log's columns holds what, however its heading is spelt."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Turns the cells of a time column into seconds."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections.abc import Collection

@@ -1,7 +1,5 @@
 """Turns a table with a row per step into transitions."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Brings tags that were logged at different or irregular times to one period."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 

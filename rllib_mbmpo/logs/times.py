@@ -1,7 +1,5 @@
 """Puts a log's rows in time order, and finds which of them follow one another by one period."""
 
-from __future__ import annotations
-
 from typing import NamedTuple, NoReturn
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Shows the env and its episodes to the user's callbacks, in RLlib's forms of today and of 2023."""
 
-from __future__ import annotations
-
 import inspect
 from copy import deepcopy
 from operator import itemgetter

@@ -1,7 +1,5 @@
 """The fluent config. docs/config.md describes every setting."""
 
-from __future__ import annotations
-
 import inspect
 import os
 import pkgutil

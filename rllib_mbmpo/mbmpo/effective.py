@@ -1,7 +1,5 @@
 """Turns the config that the user asked for into the one that RLlib is given."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any

@@ -27,7 +27,7 @@ from rllib_mbmpo.env.jobs import Episode, EpisodeJob
 from rllib_mbmpo.env.making import Creator
 from rllib_mbmpo.env.runners import EpisodeRunner
 from rllib_mbmpo.env.simulator import Simulator
-from rllib_mbmpo.errors import InputError, TrainingError
+from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.mbmpo.callbacks import EpisodeCallbacks, OneEnv, RunnersEnv
 from rllib_mbmpo.mbmpo.leases import Permit
 from rllib_mbmpo.mbmpo.validation import settings_of
@@ -146,13 +146,8 @@ class MBMPOEnvRunner(EnvRunner):
             controller = self.controller_for(seed if explore else None)
             if random_actions:
                 controller = Controller(controller.window, Random(controller.window, seed))
-            outcome = self.episodes.run(
-                EpisodeJob(seed, NO_LIMIT, controller), self._callbacks.observe
-            )
-            if outcome.interrupted:
-                raise KeyboardInterrupt
-            if problem := outcome.error or outcome.bad_value:
-                raise TrainingError(f"A real episode failed.\n{problem}")
+            job = EpisodeJob(seed, NO_LIMIT, controller)
+            self.episodes.run(job, self._callbacks.observe).check()
             episodes.append(episode := self._callbacks.episode)
             for name, value in (("return", episode.get_return()), ("len", len(episode))):
                 for how in ("mean", "min", "max"):

@@ -4,8 +4,6 @@ Ray takes many seconds to end the actors of a killed driver, and Tune waits for 
 after Ctrl-C. So the asker renews a lease several times a second, and the stepper looks at it.
 """
 
-from __future__ import annotations
-
 import threading
 import time
 import uuid

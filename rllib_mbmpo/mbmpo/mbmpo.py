@@ -1,7 +1,5 @@
 """The MB-MPO algorithm: RLlib's interface, over the learning code of `Trainer`."""
 
-from __future__ import annotations
-
 import tempfile
 import uuid
 from collections.abc import Mapping, Sequence
@@ -19,6 +17,7 @@ from ray.rllib.core import COMPONENT_LEARNER_GROUP, COMPONENT_METRICS_LOGGER, DE
 
 from rllib_mbmpo import ray_hooks
 from rllib_mbmpo.config.choosing import for_new_run
+from rllib_mbmpo.config.locations import location_of
 from rllib_mbmpo.config.options import warn_without_effect, with_seed
 from rllib_mbmpo.diagnostics.results import flattened, nested
 from rllib_mbmpo.env.making import Creator
@@ -42,7 +41,6 @@ from rllib_mbmpo.mbmpo.runner_pool import RunnerPool
 from rllib_mbmpo.run import Run
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 from rllib_mbmpo.storage.journal_folders import announce_left_behind
-from rllib_mbmpo.storage.locations import location_of
 from rllib_mbmpo.storage.resuming import STORED, Resumption, journal_to_go_on_in, warn_of_resumption
 from rllib_mbmpo.trainer import Trainer
 
@@ -223,7 +221,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         held.state.to(self._learner.device)
         self.env_runner.adopt(simulator)
         self._pool = self._evaluation_pool = self._pool_of(self.env_runner_group)
-        self._pool.prepare()
+        self._pool.open()
         if self.eval_env_runner_group is not None:
             self._evaluation_pool = self._pool_of(self.eval_env_runner_group)
         self._run = Run(held, self._pool, self._evaluation_pool)

@@ -1,7 +1,5 @@
 """Where an algorithm keeps its journal, when its saves take over those steps, and when a restore does."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -9,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from rllib_mbmpo.config.locations import is_remote, location_of
 from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.data.journal import force_to_disk
 from rllib_mbmpo.errors import InputError, TrainingError
@@ -19,7 +18,7 @@ from rllib_mbmpo.persistence import Persistence, journal_setting
 from rllib_mbmpo.run import Run
 from rllib_mbmpo.storage import journal_folders, run_folders
 from rllib_mbmpo.storage.checkpoint import Checkpoint
-from rllib_mbmpo.storage.locations import checkpoint_at, is_remote, location_of
+from rllib_mbmpo.storage.locations import checkpoint_at
 from rllib_mbmpo.storage.resuming import Resumption, resumption
 from rllib_mbmpo.storage.run_folders import RESCUE_FOLDER
 from rllib_mbmpo.storage.run_journal import JournalSetting

@@ -1,7 +1,5 @@
 """The meta-policy with the acting methods of RLlib's former `Policy`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any

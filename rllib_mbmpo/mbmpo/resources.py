@@ -1,7 +1,5 @@
 """Fits a request for runners, CPUs and GPUs to what the cluster has. Ray would wait forever."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any

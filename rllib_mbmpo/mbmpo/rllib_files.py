@@ -3,8 +3,6 @@
 A checkpoint that a `Trainer` saved has none of them.
 """
 
-from __future__ import annotations
-
 import os
 import pickle
 import pickletools
@@ -19,13 +17,14 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.utils.checkpoints import Checkpointable
 
 from rllib_mbmpo.config.declaring import declarations
+from rllib_mbmpo.config.locations import is_remote
 from rllib_mbmpo.config.options import AUTOMATIC, NESTED, labels
 from rllib_mbmpo.config.privacy import masked, revealed, withheld_entries
 from rllib_mbmpo.config.settings import MetaSettings
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.mbmpo.config import MBMPOConfig
 from rllib_mbmpo.storage.checkpoint import Checkpoint
-from rllib_mbmpo.storage.locations import checkpoint_at, is_remote
+from rllib_mbmpo.storage.locations import checkpoint_at
 from rllib_mbmpo.storage.resuming import STORED, Resumption, state_to_load
 
 MODULE_FOLDER = "learner_group/learner/rl_module/default_policy"  # For `RLModule.from_checkpoint`.

@@ -64,7 +64,7 @@ class RunnerPool:
         logged, self._logged = [entry for entry in self._logged if entry], []
         return logged
 
-    def prepare(self) -> None:
+    def open(self) -> None:
         """Builds the env of each remote runner, or else the one in this process."""
         if self._incarnations:
             _raise_failures(

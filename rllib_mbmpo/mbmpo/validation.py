@@ -1,7 +1,5 @@
 """Reads the settings out of a config, and judges the RLlib settings that are not among them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from rllib_mbmpo import legacy

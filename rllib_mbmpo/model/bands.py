@@ -1,7 +1,5 @@
 """Prediction bands: the members' std and noise, scaled by how wrong they were on unseen steps."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +10,7 @@ from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.forecasting import NEGLIGIBLE_ERROR, STEPS_AHEAD
 from rllib_mbmpo.model.learned_model import LearnedModel
+from rllib_mbmpo.model.rollout import open_loop
 
 LEVEL = 0.9
 KEPT_STARTS = 600
@@ -55,17 +54,15 @@ def forecast(
 def _forecast(
     model: LearnedModel, starts: Tensor, actions: Tensor, exogenous: Tensor | None
 ) -> Forecast:
-    (count, length, _), size, paths = actions.shape, model.size, 1 + NOISY_PATHS
+    (count, length, _), paths = actions.shape, 1 + NOISY_PATHS
     noise = _even_noise(model.ensemble, length)
-    noise = torch.cat([torch.zeros_like(noise[:, :1]), noise], dim=1).to(starts.device)
-    planned = actions.repeat(paths, 1, 1).expand(size, -1, -1, -1)
+    noise = torch.cat([torch.zeros_like(noise[:, :1]), noise], dim=1)
     walk = model.walk(
-        torch.arange(size, device=starts.device),
-        starts.repeat(paths, 1).expand(size, -1, -1),
-        lambda _, step: planned[:, :, step],
+        starts.repeat(paths, 1),
+        open_loop(actions.repeat(paths, 1, 1)),
         length,
         noise.repeat_interleave(count, dim=1),
-        None if exogenous is None else exogenous.repeat(paths, 1, 1)[None],
+        None if exogenous is None else exogenous.repeat(paths, 1, 1),
     )
     reached = walk.next_obs.unflatten(1, (paths, count))
     likeliest, noisy = reached[:, 0], reached[:, 1:].flatten(0, 1)
@@ -75,7 +72,7 @@ def _forecast(
     std = model.ensemble.difference(noisy, mean).square().mean(0).sqrt()
     std = std + 1e-3 * model.ensemble.change_stds() + 1e-12 + 1e-6 * mean.abs()
     # Members that have learned the same noise, or the same line, agree even far from the data.
-    novelty = model.ensemble.novelty(walk.states[:, :count], actions.expand(size, -1, -1, -1))
+    novelty = model.ensemble.novelty(walk.states[:, :count], walk.actions[:, :count])
     beyond = novelty.mean(0).cummax(-1).values[..., None]
     std = std + beyond * (std + NEGLIGIBLE_ERROR * model.ensemble.change_stds())
     return Forecast(mean, std, noisy[..., is_category])

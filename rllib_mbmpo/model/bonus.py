@@ -1,7 +1,5 @@
 """The one term by which the members' disagreement attracts the policy, or repels it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

@@ -1,7 +1,5 @@
 """The fitted ensemble with all that the fits have inferred, and its next fit."""
 
-from __future__ import annotations
-
 import math
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -11,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rllib_mbmpo.config.choosing import Shapes
+from rllib_mbmpo.config.choosing import LONGEST_EPISODE, Facts, Shapes, chosen
 from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.data.buffer import ReplayBuffer, find_batch_length, find_clock_length
 from rllib_mbmpo.data.ledger import Ledger
@@ -113,6 +111,13 @@ class Dynamics(nn.Module):
         spoilt, _ = view.ahead(np.array(found.outliers, dtype=np.int64), self.window.length)
         return replace(view, spoilt_rows=np.unique(spoilt))
 
+    def values(self, settings: Settings, steps: int | None = None) -> Settings:
+        """Fills in the automatic `settings` for `steps` stored steps; by default, those last fitted."""
+        found, widths = self.findings, (len(self.window.obs), len(self.window.action))
+        horizon = found.episode_limit or LONGEST_EPISODE
+        facts = Facts(*widths, horizon, steps or found.fitted_rows, found.divergence)
+        return chosen(settings, self.shapes, facts)
+
     def inspect(self, ledger: Ledger) -> None:
         """Judges the newest rows: for dead readings, a time limit, and rewards that were left out."""
         found, buffer = self.findings, self.view(ledger)
@@ -148,13 +153,13 @@ def fitted(
 ) -> tuple[Dynamics, FitReport]:
     """Returns a copy of `old`, fitted to all real data. A diverged fit is retried at a lower rate."""
     rng = np.random.default_rng(derive_seed(settings.seed, Purpose.FIT, old.findings.fits))
-    own = replace(settings.dynamics, train_steps=math.ceil(effort * settings.dynamics.train_steps))
+    given = old.values(settings, len(ledger.dataset)).dynamics
+    own = replace(given, train_steps=math.ceil(effort * given.train_steps))
     for failures in range(MAX_FAILED_FITS):
         new = deepcopy(old)
         if settings.is_fleet:
             _identify_new_units(new, new.view(ledger))
-        found = new.findings
-        buffer = new.view(ledger)
+        found, buffer = new.findings, new.view(ledger)
         codes = new.codes if settings.is_fleet else None
         how = (learners, codes, settings.model_loss or model_loss, settings.torch_compile_learner)
         report = fit(new.ensemble, new.optimiser, buffer, own, rng, found.stale_rows, *how)
@@ -166,7 +171,7 @@ def fitted(
         own = replace(own, lr=own.lr / 10)
     raise TrainingError(
         f"The dynamics fit diverged {MAX_FAILED_FITS} times in a row (last loss: "
-        f"{report.train_loss:g}). Lower dynamics_model['lr'], which is {settings.dynamics.lr:g}, "
+        f"{report.train_loss:g}). Lower dynamics_model['lr'], which is {given.lr:g}, "
         "and look for extreme values in the env's data."
     )
 

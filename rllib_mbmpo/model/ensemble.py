@@ -128,6 +128,7 @@ class Ensemble(nn.Module):
         """Adds what is known of each entry, and where it lies among the outputs."""
         obs, limited = self.window.obs, self.window.limited
         self.is_exogenous = derived([column.exogenous for column in obs])
+        self.exogenous = derived(self.window.exogenous, torch.long)
         self.is_category = derived([bool(column.classes) for column in obs])
         self.column_order = derived(torch.tensor(quantities + categories).argsort())
         self.limited = derived(limited, torch.long)
@@ -296,7 +297,8 @@ class Ensemble(nn.Module):
 
     def members(self, indices: Tensor | None = None) -> Layers:
         """Returns the layers of the members in `indices` [K], which may repeat; by default all."""
-        return self.network.unpack(self.weights if indices is None else self.weights[indices])
+        weights = self.weights.detach()
+        return self.network.unpack(weights if indices is None else weights[indices])
 
     def forward(
         self, members: Layers, state: Tensor, action: Tensor, draws: Tensor | None = None

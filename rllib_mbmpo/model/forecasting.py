@@ -1,7 +1,5 @@
 """Judges models by their forecasts over many steps, from real states and under the real actions."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,7 +7,7 @@ from torch import Tensor
 from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.model.ensemble import Ensemble
-from rllib_mbmpo.model.rollout import replaying, rollout
+from rllib_mbmpo.model.rollout import open_loop, rollout
 
 STEPS_AHEAD = (1, 3, 10, 30)
 MAX_STARTS = 300
@@ -25,25 +23,9 @@ def evenly(rows: np.ndarray, most: int) -> np.ndarray:
 @torch.no_grad()
 def free_run(ensemble: Ensemble, buffer: ReplayBuffer, rows: np.ndarray, length: int) -> Tensor:
     """Returns each member's observations over `length` steps from each of `rows`, [E, N, H, O]."""
-    window, later = ensemble.window, buffer.ahead(rows, length)[0]
-    given = (
-        buffer.states(rows, window),
-        as_float(buffer.data.action[later]),
-        buffer.exogenous(rows, length, window),
-    )
-    starts, actions, exogenous = (
-        x.to(ensemble.weights.device).expand(ensemble.size, *x.shape) for x in given
-    )
-    correct = replaying(ensemble, exogenous)
-    return rollout(
-        ensemble,
-        ensemble.members(),
-        starts,
-        lambda _, step: actions[:, :, step],
-        length,
-        None,
-        correct,
-    ).next_obs
+    window, actions = ensemble.window, as_float(buffer.data.action[buffer.ahead(rows, length)[0]])
+    starts, exogenous = buffer.states(rows, window), buffer.exogenous(rows, length, window)
+    return rollout(ensemble, starts, open_loop(actions), length, None, exogenous).next_obs
 
 
 def forecast_errors(ensemble: Ensemble, buffer: ReplayBuffer, rows: np.ndarray) -> Tensor:

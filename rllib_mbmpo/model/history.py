@@ -1,7 +1,5 @@
 """Finds how many past steps it takes to predict the plant: the order of its ARX model."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

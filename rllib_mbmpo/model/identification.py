@@ -1,14 +1,12 @@
 """Fits the ensemble to the real steps, and changes its shapes where those steps call for it."""
 
-from __future__ import annotations
-
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from rllib_mbmpo.config.choosing import Architecture, Facts, Shapes, chosen
+from rllib_mbmpo.config.choosing import Architecture, Shapes
 from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.ledger import Ledger
@@ -48,19 +46,17 @@ def identify(
     old: Dynamics,
     ledger: Ledger,
     settings: Settings,
-    facts: Facts,
+    horizon: int,
     effort: float,
     learners: Learners | None,
 ) -> tuple[Dynamics, Identified]:
     """Returns a newly fitted copy of `old`, and what the fit found. `effort` multiplies its steps."""
-    dynamics, values = deepcopy(old), chosen(settings, old.shapes, facts)
-    found = dynamics.findings
-    held_out = settings.dynamics.valid_split_ratio
-    monitor = ledger.monitor
+    dynamics, monitor = deepcopy(old), ledger.monitor
+    found, held_out = dynamics.findings, settings.dynamics.valid_split_ratio
     drifting = sorted(
         {entry for alarm in monitor.alarms[found.alarms_seen :] for entry in alarm.entries}
     )
-    found.alarms_seen, found.episode_limit = len(monitor.alarms), facts.horizon
+    found.alarms_seen, found.episode_limit = len(monitor.alarms), horizon
     found.stale_rows = monitor.drift_row if drifting else found.stale_rows
     dynamics.inspect(ledger)
     buffer, card = dynamics.view(ledger), None
@@ -76,9 +72,9 @@ def identify(
         shapes = replace(shapes, angles=_angles(dynamics, buffer) | shapes.angles)
     if shapes != old.shapes:
         dynamics, effort = _rebuilt(dynamics, settings, shapes), REBUILT_EFFORT * settings.effort
-    dynamics, report = fitted(dynamics, ledger, values, effort, learners)
+    dynamics, report = fitted(dynamics, ledger, settings, effort, learners)
     if len(buffer) >= SEARCH_GROWTH * max(found.searched_rows, MIN_ROWS):
-        dynamics, report = _best_structure(dynamics, report, ledger, settings, values, learners)
+        dynamics, report = _best_structure(dynamics, report, ledger, settings, learners)
     card = card or scoring.score_held_out(
         LearnedModel(dynamics.ensemble), dynamics.view(ledger), dynamics.calibration, held_out
     )
@@ -124,7 +120,6 @@ def _best_structure(
     report: FitReport,
     ledger: Ledger,
     settings: Settings,
-    values: Settings,
     learners: Learners | None,
 ) -> tuple[Dynamics, FitReport]:
     """Compares plain members with members that correct an ARX model, and keeps the better forecaster.
@@ -163,7 +158,7 @@ def _best_structure(
     else:
         return dynamics, report
     rival.findings.fits -= 1  # The rival's fit replaces the one that has just ended.
-    rival, its_report = fitted(rival, ledger, values, REBUILT_EFFORT * settings.effort, learners)
+    rival, its_report = fitted(rival, ledger, settings, REBUILT_EFFORT * settings.effort, learners)
     its_error = error(rival.ensemble)
     if its_error < needed:
         return rival, its_report

@@ -1,7 +1,5 @@
 """The one door through which the rest of the package predicts."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,9 +12,7 @@ from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.model.bonus import Bonus
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.rewards import TerminalRewards
-from rllib_mbmpo.model.rollout import PerStep, Walk, replaying, rollout
-
-Act = Callable[[Tensor], Tensor]  # From states [N, S] to actions [N, A].
+from rllib_mbmpo.model.rollout import PerStep, Walk, rollout
 
 
 class Paths(NamedTuple):
@@ -76,41 +72,34 @@ class LearnedModel:
     @torch.inference_mode()  # The loop is bound by the cost per call, not by arithmetic.
     def walk(
         self,
-        members: Tensor,
         starts: Tensor,
         act: PerStep,
         length: int,
         noise: Tensor | None = None,
         exogenous: Tensor | None = None,
+        members: Tensor | None = None,
     ) -> Walk:
-        """Unrolls the members like `roll_out`, but works out no rewards or terminations."""
-        ensemble, known = self.ensemble, self.known
-        reward_fn = (lambda _, *step: known.batched_reward(*step)) if known.reward else None
-        layers, correct = ensemble.members(members), replaying(ensemble, exogenous)
-        return rollout(ensemble, layers, starts, act, length, noise, correct, reward_fn=reward_fn)
+        """Calls `rollout` without gradients. States that hold rewards get the known ones."""
+        known = self.known.batched_reward if self.known.reward else None
+        return rollout(
+            self.ensemble, starts, act, length, noise, exogenous, members, reward_fn=known
+        )
 
     @torch.no_grad()
     def roll_out(
         self,
-        members: Tensor,
         starts: Tensor,
         act: PerStep,
         length: int,
         noise: Tensor | None = None,
         exogenous: Tensor | None = None,
+        members: Tensor | None = None,
     ) -> Paths:
-        """Feeds each member its own predictions. A known function is called once, on all steps.
-
-        Args:
-            members: Which to use, [K]. They may repeat.
-            starts: First states, [K, N, S].
-            act: Maps states [K, N, S] and the step's number to actions [K, N, A].
-            length: H, the number of steps.
-            noise: From `Ensemble.noise`. Without it, each step is the most likely one.
-            exogenous: The exogenous entries after each step, [K, N, H, X]; by default forecast.
-        """
+        """Adds rewards and terminations to a `walk`. A known function is called once, on all steps."""
         ensemble, window = self.ensemble, self.window
-        walk = self.walk(members, starts, act, length, noise, exogenous)
+        members = torch.arange(self.size, device=self.device) if members is None else members
+        noise = noise if noise is None else noise.to(self.device)
+        walk = self.walk(starts, act, length, noise, exogenous, members)
         states, estimates, actions, outputs, next_obs = walk[:5]
         outcome = ensemble.outcome(outputs, estimates, actions, next_obs)
         if self.known.reward is None:

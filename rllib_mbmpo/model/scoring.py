@@ -1,7 +1,5 @@
 """Measures the models on real steps that they have not been fitted to."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,9 +52,11 @@ def forecast_at(
     """
     later, is_real = buffer.ahead(rows, length)
     steps, device = buffer.data[later], model.device
-    starts = buffer.states(rows, model.window).to(device)
-    exogenous = buffer.exogenous(rows, length, model.window).to(device)
-    predicted = bands.forecast(model, starts, as_float(steps.action).to(device), exogenous)
+    starts, exogenous = (
+        buffer.states(rows, model.window),
+        buffer.exogenous(rows, length, model.window),
+    )
+    predicted = bands.forecast(model, starts, as_float(steps.action), exogenous)
     real = as_float(steps.next_obs).to(device)
     if model.ensemble.encoder.has_angles:
         nearest = predicted.mean + model.ensemble.difference(real, predicted.mean)

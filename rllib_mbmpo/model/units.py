@@ -4,8 +4,6 @@ The members and the policy are shared, and see that code. The fit learns the cod
 members. A unit that it has not seen is identified among candidates, by which predicts its steps best.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from itertools import combinations, islice
 

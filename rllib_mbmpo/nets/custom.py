@@ -1,7 +1,5 @@
 """Gives a user's `torch.nn.Module` the interface of our stacked networks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from itertools import chain

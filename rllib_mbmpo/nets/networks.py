@@ -4,8 +4,6 @@ Weights have shape [K, P]: K ensemble members or tasks, each with P numbers. One
 evaluates all K, and a gradient step on all layers is one tensor operation.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

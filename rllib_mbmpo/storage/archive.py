@@ -3,8 +3,6 @@
 Its checksums reveal damage.
 """
 
-from __future__ import annotations
-
 import io
 import json
 import zipfile

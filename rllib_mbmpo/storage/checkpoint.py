@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Collection, Mapping
 from copy import deepcopy
 from dataclasses import asdict, dataclass, fields, replace
@@ -17,6 +16,7 @@ from torch import nn
 from rllib_mbmpo.algorithm.agent import Record
 from rllib_mbmpo.config.absent import refuse_missing
 from rllib_mbmpo.config.choosing import Architecture, Shapes
+from rllib_mbmpo.config.locations import PathLike
 from rllib_mbmpo.config.options import as_options, continuing, parse, with_labelled
 from rllib_mbmpo.config.privacy import masked
 from rllib_mbmpo.config.settings import Settings
@@ -45,8 +45,6 @@ POLICY, TRACKER, CODES = (
 )
 
 OTHER_PHYSICS = "dynamics_fn gives other results than the one that the models were fitted with."
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)

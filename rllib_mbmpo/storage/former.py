@@ -1,19 +1,18 @@
 """Keeps what a save would destroy: another run's checkpoint, and the steps that follow it."""
 
-from __future__ import annotations
-
 import shutil
 import tempfile
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from rllib_mbmpo.config.locations import download, is_remote
 from rllib_mbmpo.data.journal import force_to_disk
 from rllib_mbmpo.errors import InputError, warn
 from rllib_mbmpo.storage.archive import FILE_NAME
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 from rllib_mbmpo.storage.journal_folders import is_live
-from rllib_mbmpo.storage.locations import is_remote, on_filesystem
+from rllib_mbmpo.storage.locations import on_filesystem
 from rllib_mbmpo.storage.run_folders import FORMER, JOURNAL, RESCUE_FOLDER
 from rllib_mbmpo.storage.segments import Segment
 
@@ -71,7 +70,7 @@ def _keep_remote(new: Checkpoint, filesystem: Any, path: str, suffix: str) -> bo
         return False
     with tempfile.TemporaryDirectory() as local:
         archive = Path(local, FILE_NAME)
-        pyarrow.fs.copy_files(f"{path}/{FILE_NAME}", str(archive), source_filesystem=filesystem)
+        download(f"{path}/{FILE_NAME}", archive, filesystem)
         if not _is_foreign(archive.parent, new):
             return False
     filesystem.create_dir(path + suffix)

@@ -9,41 +9,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
+from rllib_mbmpo.config.locations import PathLike, download, is_remote, location_of
 from rllib_mbmpo.data.journal import force_to_disk, staging_folder
 from rllib_mbmpo.env import interrupts
-from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.storage.archive import FILE_NAME
-from rllib_mbmpo.storage.checkpoint import PathLike
 from rllib_mbmpo.storage.run_folders import find_checkpoint
 
 # These show a file only once its upload has been completed. Azure empties it at the start.
 COMPLETING_STORES = ("s3", "gcs")
 ABANDONED_S = 3_600
-
-
-def is_remote(path: PathLike, filesystem: Any = None) -> bool:
-    """Says whether `path` must be reached through pyarrow."""
-    is_uri = "://" in os.fspath(path).removeprefix("file://")
-    return is_uri or (filesystem is not None and filesystem.type_name != "local")
-
-
-def location_of(path: PathLike, filesystem: Any = None) -> str:
-    """Returns `path` in a form that holds in any folder."""
-    text = os.fspath(path)
-    if is_remote(text, filesystem):
-        return text
-    if text.startswith("file://"):
-        parts = urlsplit(text)
-        if parts.netloc not in ("", "localhost"):
-            raise InputError(
-                f"{text} names the host {parts.netloc!r}, which a file URI cannot reach. Give the "
-                "path at which that share is mounted, or write file:/// before an absolute path."
-            )
-        text = url2pathname(parts.path)
-    return os.fspath(Path(text).expanduser().absolute())
 
 
 def on_filesystem(path: PathLike, filesystem: Any) -> tuple[Any, str]:
@@ -61,13 +36,8 @@ def checkpoint_at(path: PathLike, filesystem: Any = None) -> Iterator[Path]:
     if not is_remote(path, filesystem):
         yield find_checkpoint(location_of(path))
         return
-    import pyarrow.fs
-
     with tempfile.TemporaryDirectory() as local:
-        try:
-            pyarrow.fs.copy_files(os.fspath(path), local, source_filesystem=filesystem)
-        except (OSError, pyarrow.ArrowException) as error:
-            raise InputError(f"Cannot read {path}: {error}") from None
+        download(path, local, filesystem)
         yield find_checkpoint(local)
 
 

@@ -1,7 +1,5 @@
 """Finds a run's last good checkpoint, and adds the journalled steps that it lacks."""
 
-from __future__ import annotations
-
 import glob
 import os
 from collections.abc import Iterator
@@ -9,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rllib_mbmpo.config.locations import PathLike, is_remote, location_of
 from rllib_mbmpo.config.privacy import is_withheld
 from rllib_mbmpo.config.sources import absolute
 from rllib_mbmpo.data.journal import OPEN_SUFFIX, damaged, read_records, with_step
@@ -16,8 +15,8 @@ from rllib_mbmpo.env.recorder import with_lost_step
 from rllib_mbmpo.errors import InputError, warn
 from rllib_mbmpo.storage import journal_folders, run_folders
 from rllib_mbmpo.storage.archive import FILE_NAME
-from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike
-from rllib_mbmpo.storage.locations import checkpoint_at, is_remote, location_of
+from rllib_mbmpo.storage.checkpoint import Checkpoint
+from rllib_mbmpo.storage.locations import checkpoint_at
 from rllib_mbmpo.storage.migrations import migrated_records
 from rllib_mbmpo.storage.segments import PATTERN, About, Extent, Segment, extent_of
 

@@ -11,9 +11,10 @@ from collections.abc import Iterable
 from datetime import datetime, timedelta
 from pathlib import Path
 
+from rllib_mbmpo.config.locations import PathLike
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.storage.archive import FILE_NAME
-from rllib_mbmpo.storage.checkpoint import Checkpoint, PathLike
+from rllib_mbmpo.storage.checkpoint import Checkpoint
 from rllib_mbmpo.storage.segments import PATTERN
 
 TRIAL = re.compile(r"(trial_(\d{8}-\d{6})_\d+)(\+\d+)?")

@@ -1,7 +1,5 @@
 """Keeps a run's journal in step with its checkpoints. Only a save that holds its steps removes it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,16 +9,17 @@ from typing import Literal
 
 from filelock import Timeout
 
+from rllib_mbmpo.config.locations import is_remote
 from rllib_mbmpo.config.privacy import is_withheld, masked
 from rllib_mbmpo.data.journal import OPEN_SUFFIX, JournalFile
 from rllib_mbmpo.env import interrupts
+from rllib_mbmpo.env.recorder import Journal
 from rllib_mbmpo.errors import InputError, TrainingError, warn
 from rllib_mbmpo.run import Run
 from rllib_mbmpo.storage import journal_folders
 from rllib_mbmpo.storage.archive import FILE_NAME
 from rllib_mbmpo.storage.checkpoint import LEARNED, Checkpoint
 from rllib_mbmpo.storage.journal_folders import HeldFolder, TrackedFolder
-from rllib_mbmpo.storage.locations import is_remote
 from rllib_mbmpo.storage.resuming import Resumption
 from rllib_mbmpo.storage.run_folders import JOURNAL, RESCUE_FOLDER
 from rllib_mbmpo.storage.segments import About, Extent, Segment, extent_of, places_of
@@ -38,7 +37,7 @@ OPTIMISERS = [
 ]
 
 
-class RunJournal:
+class RunJournal(Journal):
     """Writes and locks nothing until the first step or save, so reading a run does not disturb it.
 
     By default the journal lies in the checkpoint that was last saved or loaded, or else in the state

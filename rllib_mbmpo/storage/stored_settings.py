@@ -1,7 +1,5 @@
 """Settings as a checkpoint holds them: plain values, and only the names of anything else."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Mapping
 from typing import Any

@@ -101,3 +101,11 @@ def test_the_report_keeps_the_users_names_as_text(tmp_path):
     )
     assert "&lt;script&gt;" in page and "&lt;img src=x&gt;" in page
     assert "<script" not in page and "<b>" not in page
+
+
+def test_a_file_uri_means_the_same_to_the_commands_as_to_python(tmp_path):
+    folder = Run().trained().saved(tmp_path / "my run")
+    assert "%20" in folder.as_uri()
+    assert "real steps" in command("export", folder.as_uri(), "-o", tmp_path / "steps.csv").output
+    with pytest.raises(InputError, match="names the host 'fileserver'"):
+        command("export", f"file://fileserver{folder}", "-o", tmp_path / "steps.csv")

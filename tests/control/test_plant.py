@@ -102,9 +102,7 @@ def test_exogenous_entries_are_replayed_and_no_action_moves_them(tmp_path):
     assert [model.predict([0, 0.5], [[a]] * 3).mean[-1, 1] for a in (-1, 1)] == [0.5, 0.5]
     outside = buffer.exogenous(np.array([35]), 10, run.window)
     starts = buffer.states(np.array([35]), run.window)[None]
-    paths = run.model.roll_out(
-        torch.tensor([0]), starts, lambda *_: starts[..., :1], 10, exogenous=outside[None]
-    )
+    paths = run.model.roll_out(starts, lambda states, _: states[..., :1], 10, exogenous=outside)
     assert (
         paths.states[0, 0, 1:, 1].tolist()
         == buffer.data.next_obs[[*range(35, 40)] + [39] * 5, 1].tolist()

@@ -3,17 +3,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rllib_mbmpo.env.runners import LocalRunners
+from rllib_mbmpo.env.runners import EpisodeRunner
 from rllib_mbmpo.errors import InputError, MBMPOWarning, TrainingError
 from tests.helpers import Run, assert_same_arrays, small
 from tests.toy_envs import Endless, Faulty, Point, steps_taken
 
 
-class Unreliable(LocalRunners):
+class Unreliable(EpisodeRunner):
     """Pretends to be `width` runners, which lose the calls whose numbers are in `lose`."""
 
     def __init__(self, run, width, lose):
-        super().__init__(run._run.runners._runner)
+        super().__init__(run._run.runners._make, run.held.settings)
         self.width, self.lose, self.calls, self.stepped = width, lose, 0, 0
         run._run.runners = self
 

@@ -134,7 +134,7 @@ def test_the_chance_of_an_end_is_learned_as_it_is(chance):
         torch.tensor(x[None]).float().repeat(1, 8, 1) for x in (data.obs, data.action)
     )
     noise = run.model.ensemble.noise((1, starts.shape[1], 1), torch.Generator().manual_seed(0))
-    paths = run.model.roll_out(torch.tensor([0]), starts, lambda *_: actions, 1, noise)
+    paths = run.model.roll_out(starts, lambda *_: actions, 1, noise, members=torch.tensor([0]))
     assert paths.terminated.float().mean() == pytest.approx(data.terminated.mean(), rel=0.3)
 
 

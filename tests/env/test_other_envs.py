@@ -176,7 +176,7 @@ def test_a_two_valued_entry_keeps_to_its_values_in_imagination():
     run = Run(Switch).fit()
     starts = torch.tensor([[0.0, 1.0], [0.0, 0.4]]).expand(3, -1, -1)
     noise = run.model.ensemble.noise((3, 2, 8), torch.Generator().manual_seed(0))
-    paths = run.model.roll_out(torch.arange(3), starts, lambda s, _: 0 * s[..., :1] - 1, 8, noise)
+    paths = run.model.roll_out(starts, lambda s, _: 0 * s[..., :1] - 1, 8, noise)
     assert set(paths.states[:, 0, :, 1].flatten().tolist()) == {0.0, 1.0}
     assert len(paths.states[:, 1, 1, 1].unique()) == 3  # Another value shows that it is no flag.
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 
 from rllib_mbmpo import Trainer
 from tests.helpers import Run, small
@@ -10,7 +9,7 @@ from tests.toy_envs import Point
 
 
 def mean_bonus(run, starts):
-    paths = run.model.roll_out(torch.arange(3), starts, lambda s, _: 0 * s[..., :1], 1)
+    paths = run.model.roll_out(starts, lambda s, _: 0 * s[..., :1], 1)
     return paths.bonus.mean().item()
 
 

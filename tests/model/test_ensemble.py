@@ -82,7 +82,7 @@ def test_the_chance_of_a_termination_is_not_that_of_the_repeated_rows():
     starts = run.buffer.states(np.arange(3000), run.window).expand(3, -1, -1)
     actions = torch.tensor(run.buffer.data.action[:3000]).float().expand(3, -1, -1)
     noise = run.ensemble.noise((3, 3000, 1), torch.Generator().manual_seed(0))
-    paths = run.model.roll_out(torch.arange(3), starts, lambda *_: actions, 1, noise)
+    paths = run.model.roll_out(starts, lambda *_: actions, 1, noise)
     assert paths.terminated.float().mean() == pytest.approx(
         run.buffer.data.terminated.mean(), rel=0.4
     )

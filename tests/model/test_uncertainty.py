@@ -54,7 +54,7 @@ def test_sensor_noise_is_not_imagined_as_kicks():
             model.ensemble.noise((1, 500, 12), torch.manual_seed(0)),
         )
         paths = model.roll_out(
-            torch.tensor([0]), model.window.start(still), lambda *_: still, 12, noise
+            model.window.start(still), lambda *_: still, 12, noise, members=torch.tensor([0])
         )
         return paths.states[0, :, -1, 0].std().item()
 
