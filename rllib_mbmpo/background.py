@@ -28,11 +28,11 @@ from rllib_mbmpo.run import Run
 from rllib_mbmpo.storage.checkpoint import Checkpoint
 
 IDLE_S = 120  # Without work, the process gives its memory back after this.
-WATCH_S = 0.5  # Between its looks at whether its parent lives.
+WATCH_S = 0.5  # How often that process checks that its parent is alive.
 
 
 class Learned(NamedTuple):
-    """The run after the iteration and without its steps, its result and its warnings."""
+    """What the background process sends back: the run without its steps, the result and warnings."""
 
     checkpoint: Checkpoint
     result: dict[str, Any]
@@ -96,7 +96,7 @@ class Background:
             with run.exclusive():
                 if run.held is held:  # No other run has been restored meanwhile.
                     held.state, run.progress = state, learned.checkpoint.progress
-                    del held.ledger.account.scores[:num_scores]  # The result reports those.
+                    del held.ledger.account.scores[:num_scores]  # The result has reported these.
                     run.own.take_over()
             for message in learned.messages:
                 warn(message)
@@ -106,7 +106,7 @@ class Background:
             warn(f"Learning in the background failed, and the policy stays as it was: {error}")
 
     def wait(self) -> None:
-        """Waits for the iteration under way, unless this thread holds the lock that it needs."""
+        """Waits for the background iteration, unless that needs a lock which this thread holds."""
         if self._running and not self._run.lock.is_ours:
             wait([self._running])
 

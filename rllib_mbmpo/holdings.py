@@ -27,7 +27,7 @@ class Holdings:
         action: The flat form of an action.
         settings: The user's, with a seed and with entries by index. None stands for automatic.
         ledger: The real steps.
-        state: What has been learned from them. Each round replaces it.
+        state: The models and the policy. Each round of learning replaces the state.
     """
 
     obs: FlatSpace
@@ -63,7 +63,7 @@ class Holdings:
         return self.state.dynamics.values(self.settings)
 
     def episode_length(self, stated: int | None, default: int) -> int:
-        """Returns the `stated` limit; or how long the env has let its episodes run, or else `default`."""
+        """Returns the `stated` time limit, or else the longest truncated episode, or else `default`."""
         longest = max(
             self.ledger.account.longest_truncated, self.state.dynamics.findings.clock_length
         )
@@ -79,5 +79,5 @@ class Holdings:
         return None if given is None else Baseline(given, self.obs, self.action)
 
     def controller(self, unit: str = "", seed: int | None = None) -> Controller:
-        """Returns `State.controller` for the unit of that name."""
+        """Returns the deployed policy for the `unit` of that name; with noise, if given a `seed`."""
         return self.state.controller(self.state.dynamics.code_of(unit, self.ledger), seed)

@@ -47,7 +47,7 @@ Imagine = Callable[[ImaginationJob, LearnedModel], MetaBatch]
 
 
 def imagine_here(job: ImaginationJob, model: LearnedModel) -> MetaBatch:
-    """Does one meta-step's sampling in this process."""
+    """Imagines one meta-step's rollouts in this process."""
     return MetaBatch.join([imagine_share(job, model)])
 
 
@@ -56,12 +56,12 @@ class Metrics:
     """What one round has measured.
 
     Attributes:
-        settings: The values that it ran with.
+        settings: The values that the round ran with.
         identified: What the fit has shown.
         bonus_weight: The weight of the members' disagreement in the imagined rewards.
         updates: The figures of each meta-step.
-        adapting_steps: How many of those adapted.
-        comparison: The one with the baseline.
+        adapting_steps: How many meta-steps had an inner step.
+        comparison: The policy's comparison with the baseline.
         forecast: The adapted policies' imagined return over whole episodes.
         imagined_violations: The share of those steps that break a limit.
         seconds: The time of each phase.
@@ -170,7 +170,7 @@ class Round:
         return None if given is None else Baseline(given, plant.obs, plant.action, is_imagined=True)
 
     def _start_policy(self, old: State) -> None:
-        """Teaches new networks what the baseline, or else the `old` policy, does at the stored steps."""
+        """Clones the baseline, or else the `old` policy, into the new policy's network."""
         agent, buffer, device = self._state.agent, self._buffer, old.dynamics.codes.device
         rows = np.arange(max(0, len(buffer) - SAMPLED_ROWS), len(buffer))
         if baseline := self._baseline():
@@ -184,7 +184,7 @@ class Round:
         agent.start_from_policy()
 
     def _learned_model(self, report: FitReport) -> LearnedModel:
-        """Returns the fitted ensemble with the rewards that the policy is to learn from."""
+        """Returns the fitted ensemble with the rewards, bonus and costs that the policy learns from."""
         dynamics, buffer, known = self._state.dynamics, self._buffer, self._plant.known
         ensemble, record = dynamics.ensemble, self._state.agent.record
         rng = np.random.default_rng(self._seed(Purpose.DIAGNOSE))
@@ -270,7 +270,7 @@ class Round:
         return paths.rewards.sum(-1).mean().item(), float(broken)
 
     def _refined(self, weights: Tensor) -> Tensor:
-        """Refines a plant's policy, from `weights` [1, P] or the last result. Others are unchanged."""
+        """Refines a plant's policy from `weights` [1, P]. For other tasks it returns `weights`."""
         agent, model, settings = self._state.agent, self._model, self._settings
         has_new_goal = self._state.dynamics.findings.has_new_goal
         tracked = None if has_new_goal else tracking_reward(model.window, self._buffer)

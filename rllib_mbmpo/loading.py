@@ -77,7 +77,7 @@ def load_policy(
 
 @own_torch_modes()
 def load_controller(folder: Path, unit: str | None, seed: int | None, **code: Any) -> Controller:
-    """Reads the policy, with the noise of a `seed`. Only identifying a unit needs the models."""
+    """Reads the policy; with exploration noise if given a `seed`. Mostly, no model is read."""
     checkpoint = Checkpoint.read(folder, prefixes=(POLICY, TRACKER, CODES))
     if checkpoint.settings.is_fleet and unit is None:
         return _fitted(folder, code, "load_policy").state.controller(seed=seed)
@@ -96,7 +96,7 @@ def load_controller(folder: Path, unit: str | None, seed: int | None, **code: An
 
 @own_torch_modes()
 def load_guard(folder: Path, unit: str | None = None, **code: Any) -> Guard:
-    """Reads the policy with all that it takes to guard it."""
+    """Reads the policy, with the models and the range of the data that guard it."""
     held = _fitted(folder, code, "load_policy")
     _rest_at(controller := _controller(held, unit), held.ledger.account, unit)
     return _guard(held, controller, unit)
@@ -149,7 +149,7 @@ def _fitted(path: PathLike, code: Mapping[str, Any], call: str) -> Holdings:
 
 
 def labelled_code(code: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
-    """Returns what the user has given again, by its setting. `custom_model` stands for the only one."""
+    """Returns the user's `code` by setting. A bare `custom_model` goes to the network that had one."""
     refuse_unknown("Loading", code, ["dynamics_fn", "custom_model", *NESTED])
     given = {"dynamics_fn": code.get("dynamics_fn")}
     given |= {f"{key}['custom_model']": (code.get(key) or {}).get("custom_model") for key in NESTED}
@@ -162,7 +162,7 @@ def labelled_code(code: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, 
 
 
 def _code_of(unit: object, monitor: Monitor, codes: Tensor) -> Tensor:
-    """Refuses a unit that no fit has seen."""
+    """Returns the code of a fleet's `unit`, or refuses a unit that no fit has seen."""
     places = {name: index for index, (name, _) in enumerate(monitor.regimes[: len(codes)])}
     if str(unit) not in places:
         known = (

@@ -49,7 +49,7 @@ class Persistence:
     def __init__(
         self, run: Run, journal: JournalSetting, wanted: Settings, given: Collection[str]
     ) -> None:
-        """`wanted` are the settings that a restored run goes on with; `given` labels the user's."""
+        """A restored run goes on with the settings `wanted`. `given` names those that the user set."""
         self.run, self.journal = run, RunJournal(journal, run)
         self._wanted, self._given = wanted, given
         self._initial_logs: list[Reading] = []  # Kept until training, for a restore to add again.
@@ -104,7 +104,7 @@ class Persistence:
         return added
 
     def save(self, folder: PathLike, is_rescue: bool = False) -> str:
-        """Writes the present state into `folder`, lets the journal go, and returns where it is."""
+        """Writes a checkpoint into `folder`, drops the journal that it replaces, and returns its path."""
         with self.run.exclusive():
             checkpoint, location = Checkpoint.of(self.run), location_of(folder)
             with (
@@ -122,7 +122,7 @@ class Persistence:
         return folder_for(location, filesystem, keep)
 
     def rescue(self) -> str:
-        """Saves a run that was cut short, beside its journal. Returns what to resume it from."""
+        """Saves a run that was cut short, beside its journal. Returns the folder to resume from."""
         run = self.journal.rescue_folder() or Path(tempfile.mkdtemp(prefix="mbmpo-"))
         self.save(run / RESCUE_FOLDER, is_rescue=True)
         return str(run)
@@ -177,7 +177,7 @@ class Persistence:
 
 
 def _is_crashing() -> bool:
-    """Says whether an exception has ended the program. A prompt keeps its last one and goes on."""
+    """Says whether an uncaught exception is ending the program; never at an interactive prompt."""
     is_ending = not threading.main_thread().is_alive()
     return is_ending and hasattr(sys, "last_value") and not hasattr(sys, "ps1")
 

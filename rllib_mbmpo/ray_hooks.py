@@ -180,7 +180,7 @@ def seeding_plainly() -> Iterator[None]:
     """Keeps RLlib's seeding from turning on `torch.use_deterministic_algorithms` for the process.
 
     It does so where torch has no CUDA. That imports torch's compiler, for two seconds, and slows
-    every operation. Ours repeat without it.
+    every operation. A seeded run of ours repeats without that mode.
     """
     import torch
     from ray.rllib.utils.debug import deterministic
@@ -294,7 +294,7 @@ def silence_module_notice() -> None:
 
 
 class AlgorithmHooks:
-    """Goes before `Algorithm` among the bases, and gives its private parts names of ours."""
+    """A mixin that goes before `Algorithm`, and wraps the private parts of it that we use."""
 
     _iteration: int
     _time_total: float
@@ -373,7 +373,7 @@ class AlgorithmHooks:
 
 
 class ConfigHooks:
-    """Goes before `AlgorithmConfig` among the bases, and gives its private parts names of ours."""
+    """A mixin that goes before `AlgorithmConfig`, and wraps the private parts of it that we use."""
 
     # Attributes of RLlib's config that are no settings, or that have a public name too.
     INTERNAL = frozenset(

@@ -1,4 +1,4 @@
-"""A run that is going on: what it has, and its iteration. `Trainer` and `MBMPO` each own one."""
+"""A training run and its iteration. `Trainer` and `MBMPO` each own one run."""
 
 import secrets
 import time
@@ -32,11 +32,11 @@ class Run:
     """A training run: its real steps, its learned state, its runners and its progress.
 
     Attributes:
-        held: The steps, the state and the settings. A restore replaces it.
-        runners: Collect and imagine.
-        evaluation_runners: Evaluate; the same ones, unless evaluation has envs of its own.
+        held: The real steps, the learned state and the settings. A restore replaces all three.
+        runners: Take the real steps, and imagine rollouts.
+        evaluation_runners: Run evaluations. They are `runners`, unless evaluation has envs of its own.
         learners: Share out the fit, if there are any.
-        absent: What the run was trained with, and now lacks.
+        absent: The user's code that a loaded run was trained with, and has not been given again.
         lock: Keeps other threads from the run, for a block.
         recorder: Journals and books what happens in this process.
     """
@@ -89,7 +89,7 @@ class Run:
 
     @property
     def simulator(self) -> Simulator:
-        """What learning needs to know of the env. It builds none that only a checkpoint names."""
+        """The env's spaces and known functions. An env that only a checkpoint names is not built."""
         name = self.absent.unvouched_env
         if self.runners.built or name is None:
             return self.runners.simulator
@@ -133,7 +133,7 @@ class Run:
             yield share
 
     def take_in_steps(self) -> None:
-        """Makes the new steps ready to be learned from."""
+        """Checks the new steps for lost precision, broken limits and drift, before a fit."""
         rows = self.held.ledger.dataset.rows
         if not rows.size:
             raise InputError(
@@ -157,7 +157,7 @@ class Run:
         )
 
     def fit_ensemble(self, share: float = 1.0) -> Round:
-        """Begins a round of learning. Nothing of it counts before `deploy`."""
+        """Begins a round of learning by fitting the ensemble. The run is unchanged until `deploy`."""
         held = self.held
         return Round(
             held.state,
@@ -169,11 +169,11 @@ class Run:
         )
 
     def deploy(self, learning: Round) -> None:
-        """Ends the round, and swaps its state in."""
+        """Ends the round of `learning`, and replaces the run's state by the new one."""
         self._swap_in(*learning.finish(is_reported=not self.collector.paused_at))
 
     def learn(self, share: float = 1.0) -> None:
-        """Does a whole round, and swaps its state in."""
+        """Fits the ensemble and updates the policy, with that `share` of a full round's steps."""
         learning = self.fit_ensemble(share)
         learning.take_meta_steps(self.runners.imagine)
         self.deploy(learning)

@@ -56,7 +56,7 @@ class State(nn.Module):
         return new
 
     def on_cpu(self) -> State:
-        """Returns the state where controllers need it."""
+        """Returns this state, or a copy on the CPU if it is on a GPU. Real steps are taken on the CPU."""
         return self if self.dynamics.codes.device.type == "cpu" else deepcopy(self).cpu()
 
     @own_torch_modes()
@@ -75,7 +75,7 @@ class State(nn.Module):
     ) -> Controller:
         """Returns a training episode's controller: random at first, then each adapted policy in turn.
 
-        With a `baseline` it is that, and as much of the policy as has been borne out.
+        With a `baseline`, the two controllers' actions are blended by the policy's present share.
         """
         own, seed = self.on_cpu(), derive_seed(settings.seed, Purpose.EPISODE, episode)
         agent, dynamics, window = own.agent, own.dynamics, self.window

@@ -297,7 +297,7 @@ class Trainer:
 def _read(
     keywords: Mapping[str, Any], stored: Mapping[str, Any] | None = None
 ) -> tuple[Settings, list[str]]:
-    """Returns the settings, and the labels of those that `keywords` set."""
+    """Returns the settings, and the names of the ones that `keywords` give."""
     given, reasons = options.read_keywords(keywords)
     if "initial_data" in given:
         given["initial_data"] = anchored(given["initial_data"])
@@ -309,10 +309,10 @@ def _read(
 
 
 def _drop_named_envs(stored: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, str]:
-    """Takes out of `stored` each further env that it names, since building one runs its code.
+    """Removes the stored settings that name another env, since building that env runs its code.
 
     Returns:
-        Those names, by the setting that must be given again.
+        The name of each such env, by the setting that must be given again.
     """
     named = {}
     for key in ("env_config", "evaluation_config"):

@@ -27,7 +27,7 @@ class ImaginationJob:
         policy: The meta-policy.
         context: Adapts it to each task, [T, C].
         critic: Values the rollouts' states.
-        reward_centre: The critic's; see `centred`.
+        reward_centre: The mean reward, which the critic's values leave out; see `centred`.
         starts: The states to start from, [T, R, S].
         exogenous: The real exogenous entries that followed them, [T, R, H, X].
         seed: Decides all noise. A rollout gets the same noise whichever share it is part of.
@@ -71,7 +71,7 @@ class MetaBatch:
 
     @classmethod
     def join(cls, parts: Sequence[MetaBatch]) -> MetaBatch:
-        """Undoes `ImaginationJob.split`, and gives each task's advantages mean 0 and std 1."""
+        """Concatenates the shares of one job, and gives each task's advantages mean 0 and std 1."""
         batch = Batch.join([part.batch for part in parts])
         batch = replace(batch, advantages=standardise(batch.advantages, batch.mask))
         rest = ((part.returns, part.last_states, part.goes_on) for part in parts)

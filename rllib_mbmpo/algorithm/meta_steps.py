@@ -23,9 +23,9 @@ class MetaSteps:
     """Trains an agent in place. Each inner step reuses rollouts of the meta-step before.
 
     Attributes:
-        count: How many steps there are to be.
+        count: The number of meta-steps in this round.
         done: How many have been taken.
-        before: What the next one adapts on. The first has nothing, and samples with the meta-policy.
+        before: The imagined steps for the next inner step. The first meta-step has none.
     """
 
     def __init__(self, agent: Agent, starts: Starts, settings: Settings, count: int) -> None:

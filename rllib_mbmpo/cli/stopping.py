@@ -35,7 +35,7 @@ class Stopping:
         (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
 
     def _leave_if_ray_is_gone(self) -> None:
-        """A scheduler may signal Ray's daemons too. Tune would then wait a minute for them."""
+        """Exits if Ray's daemons got the signal too. Tune would wait a minute for them."""
         silent = 0
         while silent < SILENT_POLLS:
             time.sleep(0.5)
@@ -45,7 +45,7 @@ class Stopping:
             os._exit(self.status)
 
     def say_how_to_resume(self) -> None:
-        """Prints the command that does."""
+        """Prints the command that resumes this run."""
         words = ["rllib", *(word for word in sys.argv[1:] if word != "--resume"), "--resume"]
         advice = (
             f"\nInterrupted. To continue with the data collected so far:\n  {shlex.join(words)}"

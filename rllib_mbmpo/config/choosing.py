@@ -118,14 +118,14 @@ def _filled(group: Any, **values: float) -> Any:
 
 
 def described(given: Settings, values: Settings) -> str:
-    """Lists the `values` of the settings that are automatic in `given`."""
+    """Lists as text the `values` that were chosen for the settings that `given` leaves automatic."""
     own, found = (labelled(as_options(each)) for each in (given, values))
     shown = {label: found[label] for label in AUTOMATIC if own[label] is None}
     return ", ".join(f"{k}={round(v, 4) if isinstance(v, float) else v}" for k, v in shown.items())
 
 
 def chosen_numbers(values: Settings) -> dict[str, float]:
-    """Returns the values that run, of the settings that a run may choose, for results and curves."""
+    """Returns the value in use of each automatic setting, as numbers for results and curves."""
     hiddens, found = values.dynamics.fcnet_hiddens or (), labelled(as_options(values))
     numbers = {label: found[label] or 0 for label in AUTOMATIC if label != "angles"}
     del numbers["dynamics_model['fcnet_hiddens']"]

@@ -80,7 +80,7 @@ def check_data_source(settings: Settings) -> None:
 
 
 def as_options(settings: Settings) -> dict[str, Any]:
-    """Undoes `parse`, with lists where the settings hold tuples."""
+    """Converts `settings` to the dict that `parse` reads, with lists in place of tuples."""
 
     def listed(value: Any) -> Any:
         return [listed(item) for item in value] if isinstance(value, tuple) else value
@@ -117,7 +117,7 @@ def labels(options: Mapping[str, Any]) -> list[str]:
 
 
 def labelled(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns each setting of `as_options` under its label."""
+    """Flattens the nested dicts of `options`, to keys such as `model['use_lstm']`."""
     nested = {f"{group}[{k!r}]": options[group][k] for group in NESTED for k in NESTED[group]}
     return {key: options[key] for key in FLAT} | nested
 
@@ -140,7 +140,7 @@ def continuing(
     given: Collection[str],
     traits: Collection[str],
 ) -> Settings:
-    """Returns `own` with a checkpoint's values of the shapes, automatic settings and `traits`.
+    """Returns the settings of a restored run: `own`, but with the checkpoint's shapes and `traits`.
 
     Args:
         stored: The checkpoint's settings.

@@ -74,7 +74,7 @@ def is_secret(key: Any, value: Any) -> bool:
 
 
 def withheld_entries(value: Any) -> dict[tuple[Any, ...], str]:
-    """Returns each mark in `value`, by the keys that lead to it."""
+    """Returns each placeholder for a secret or a path in `value`, by its keys."""
     leaves: dict[tuple[Any, ...], str] = {}
     _mapped(lambda leaf, keys: is_withheld(leaf) and leaves.setdefault(keys, leaf), value, ())
     return leaves
@@ -104,7 +104,7 @@ def _mapped(change: Callable[[Any, tuple[Any, ...]], Any], value: Any, keys: Any
 
 
 def names_next(item: Any, length: int) -> bool:
-    """Says whether `item` of a list of that `length` is the key of the one after it."""
+    """Says whether `item`, in a list of that `length`, is a flag or a key for the next item."""
     return isinstance(item, str) and bool(
         re.fullmatch(r"--?[\w-]+", item) or (length == 2 and PLAIN_SECRET_KEY.fullmatch(item))
     )
@@ -127,7 +127,7 @@ def _masked_leaf(value: Any, keys: tuple[Any, ...]) -> Any:
 
 
 def _is_local(text: str) -> bool:
-    """Tells a path of this machine from other text with slashes, such as a ROS topic."""
+    """Says whether `text` is a path on this machine, and not a ROS topic or the like."""
     path, home = PurePath(text.removeprefix("file://")), Path(os.path.expanduser("~"))
     is_here = path.is_absolute() and len(path.parts) > 1 and os.path.exists(Path(*path.parts[:2]))
     return is_here or (len(home.parts) > 1 and f"{home}{os.sep}" in text)

@@ -62,14 +62,14 @@ def is_minari_id(source: str) -> bool:
 
 
 def absolute(location: str | os.PathLike[str]) -> str:
-    """Anchors a path at the folder that the user started in. A Tune trial runs in one of its own."""
+    """Resolves a path from the folder where the user started. A Tune trial runs in another folder."""
     start = os.environ.get("TUNE_ORIG_WORKING_DIR", os.getcwd())
     path = os.path.expanduser(location)
     return path if "://" in path else os.path.join(start, path)
 
 
 def anchored(given: Any) -> Any:
-    """Returns `given` with each path in a form that holds in any folder. A Minari id stays as it is."""
+    """Makes each path in the description of a log absolute. A Minari id stays as it is."""
     if isinstance(given, list | tuple):
         return [anchored(item) for item in given]
     if isinstance(given, Mapping):

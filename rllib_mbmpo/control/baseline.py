@@ -25,9 +25,9 @@ class Baseline:
     def __init__(
         self, given: Any, obs: FlatSpace, action: FlatSpace, is_imagined: bool = False
     ) -> None:
-        """Builds a class or copies an object, and resets that.
+        """Makes a fresh controller from the `given` class, object or function, and resets it.
 
-        A function is the user's own, unless it `is_imagined`: then nothing is shared with it.
+        If the controller `is_imagined`, the objects that its functions refer to are copied too.
         """
         copied = isolated if is_imagined else deepcopy
         self._obs, self._action = obs, action

@@ -37,7 +37,7 @@ class Following(nn.Module):
         self.policy, self._weights, self._draws = policy, weights, draws
 
     def forward(self, state: Tensor, offset: Tensor | float = 0.0, step: int = 0) -> Tensor:
-        """See `Rule`."""
+        """Returns the policy's actions [N, A] for `state` [N, S], with the trims' `offset` added."""
         views = None if self._weights is None else self.policy.unpack(self._weights)
         return self.policy.forward(
             state + offset, self._draws.at(step) if self._draws else None, views
@@ -69,7 +69,7 @@ class Controller(nn.Module):
             window: The layout of a state.
             rule: Chooses the actions.
             tracker: Trims the set points.
-            unit: The code [K] of a fleet's unit, or what finds that of an unknown one.
+            unit: The code [K] of a fleet's unit; for an unknown unit, an `Identifier`.
             is_shared: Whether a baseline has a part in the actions. The trims then hold.
         """
         super().__init__()

@@ -51,8 +51,8 @@ def find_drift(
     is_known = (new - old[nearest]).abs().amax(1, keepdim=True) <= UNKNOWN
     is_known &= ~ensemble.is_out_of_reach(steps.state)[:, None]
     errors, band = _errors(ensemble, steps)
-    # What the models make of a new set point is a guess. So the plant has changed only if they also
-    # miss with the nearest one that they know, and if they know of more than one.
+    # The models only guess at a new set point. So an error counts as drift only if it remains with
+    # the nearest set point in the data, and if the data has more than one set point.
     before, seen = ensemble.window.latest(learned.state), ensemble.window.latest(steps.state)
     is_held = (learned.next_obs == before).float().mean(0) > 0.5
     if is_held.any():

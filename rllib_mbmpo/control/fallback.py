@@ -41,7 +41,7 @@ class GuardedPolicy(LoadedPolicy):
     @own_torch_modes()
     @torch.no_grad()
     def __call__(self, obs: Any, prev_reward: Any = None, applied_action: Any = None) -> Any:
-        """Like a plain policy's, for one observation. Afterwards `status` says who acted, and why."""
+        """Returns the action for one observation. Afterwards `status` says who acted, and why."""
         guard = self._guard
         if self.obs.batch_size(obs) is not None:
             raise InputError("A policy with a fallback takes one observation at a time.")

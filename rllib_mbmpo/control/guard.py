@@ -39,7 +39,7 @@ class Guard(nn.Module):
     Near a limit the fallback stays in charge for a while, and for longer each time that this recurs. So
     a memory row has, after that of `FrozenSensors`, the steps that are left, the length of the last
     hold, and its entries. Then comes by how much the models have lately missed each entry: the plant
-    may no longer be theirs.
+    may have changed since the fit.
     """
 
     def __init__(

@@ -45,7 +45,7 @@ class Planner:
         self._draws[:, 0] = 0
 
     def __call__(self, states: Tensor, offset: Tensor | float = 0.0, step: int = 0) -> Tensor:
-        """See `Rule`."""
+        """Returns the first action [N, A] of the best plan from each of `states` [N, S]."""
         return torch.stack([self._plan(state) for state in states + offset])
 
     def _plan(self, state: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ class Planner:
             offsets = centre + draws / 2**number
             offsets[-1] = 0  # The policy itself.
             actions, returns, violations = self._outcomes(state, self._shapes @ offsets)
-            # A lead over the policy counts as far as the members agree on it.
+            # A candidate scores its mean lead over the policy, less the members' std of that lead.
             std, lead = torch.std_mean(returns - returns[:, -1:], dim=0, correction=0)
             crossing, nearing = violations
             nearing = torch.where(crossing > crossing.min(), torch.inf, nearing)

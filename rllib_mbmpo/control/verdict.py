@@ -144,7 +144,7 @@ def compare(
 
 
 def next_share(share: float, comparison: Comparison) -> float:
-    """Returns how much of the next real actions is the policy's."""
+    """Returns the policy's weight in the next real actions, given its present `share`."""
     if comparison.verdict == WORSE:
         return 0.0
     is_favoured = comparison.verdict == BETTER or comparison.reason == UNTRIED

@@ -145,7 +145,7 @@ class ReplayBuffer:
         return np.flatnonzero(self.stored.column("unit") == (*names, unit).index(unit))
 
     def completed(self, rows: np.ndarray, window: Window) -> Transitions:
-        """Returns the steps `rows`. An unknown `next_obs` repeats the previous step's change."""
+        """Returns the steps at `rows`. An unknown `next_obs` is extrapolated from the step before."""
         steps = self[rows]
         if (unknown := steps.is_unfinished).any():
             ((before, _),) = self.behind(rows[unknown], 1)
@@ -154,7 +154,7 @@ class ReplayBuffer:
         return steps
 
     def sound(self, rows: np.ndarray) -> np.ndarray:
-        """Returns `rows` without those that a dead reading has spoilt, unless that leaves none."""
+        """Returns the `rows` that have no dead reading in their state; or all rows, if none is left."""
         kept = rows[~np.isin(rows, self.spoilt_rows)]
         return kept if len(kept) else rows
 
@@ -240,7 +240,7 @@ class ReplayBuffer:
         return self._is_in_share(rows, 0.6180339887498949, 0.0, ratio)
 
     def left_out(self, rows: np.ndarray, share: float, member: int) -> np.ndarray:
-        """Says which of `rows` one member never trains on. Each member's part follows the last one's."""
+        """Says which of `rows` a `member` never trains on. The members skip different rows."""
         return self._is_in_share(rows, 0.41421356237309515, member * share, share)
 
     def _is_in_share(

@@ -155,7 +155,7 @@ def _with_room(column: np.ndarray, capacity: int) -> np.ndarray:
 def _link(
     storage: Mapping[str, np.ndarray], rows: np.ndarray, begins: np.ndarray, last: int
 ) -> None:
-    """Fills in where one unit's new `rows` stand in their episodes. `last` is its row before them."""
+    """Links one unit's new `rows` into their episodes. `last` is the unit's previous row."""
     before = np.concatenate([[last], rows[:-1]])
     begins = begins | (before == NO_ROW)
     begins |= storage["terminated"][before] | storage["truncated"][before]

@@ -71,10 +71,10 @@ class Alarm(NamedTuple):
 
 @dataclass(slots=True)
 class Monitor:
-    """What `control.drift.watch` has seen in the steps as they came in.
+    """The violations, drift alarms and control shares that were seen in the incoming steps.
 
     Attributes:
-        watched_rows: How many it has seen.
+        watched_rows: How many rows `control.drift.watch` has checked.
         violations: The real steps that broke a limit, those of evaluation included.
         alarms: Each drift that was found.
         regimes: The regimes of a fleet's units. A regime and its code have the same index.
@@ -106,7 +106,7 @@ class Monitor:
 
 @dataclass(frozen=True)
 class Ledger:
-    """The steps, their counts, and what was seen in them. Learning only reads it."""
+    """The real steps, their counts, and the violations and drift seen in them. Learning only reads."""
 
     dataset: Dataset
     account: Account = field(default_factory=Account)
@@ -117,7 +117,7 @@ class Ledger:
         return math.inf if cap is None else max(0, cap - self.account.real_steps)
 
     def book(self, record: Record) -> None:
-        """Applies one record. `env.recorder.Recorder` describes them."""
+        """Updates the steps and their counts by one `record`. `env.recorder.Recorder` lists its keys."""
         account, unit = self.account, record.get("unit", "")
         if record.get("answers"):  # First, so that no interrupt lets the step be observed twice.
             account.pending.pop(unit, None)

@@ -9,10 +9,10 @@ from rllib_mbmpo.data.spaces import LARGEST_VALUE
 _NINES = [sign * (10.0**n - less) for sign in (-1, 1) for n in range(3, 10) for less in (1, 0.1)]
 _FULL_SCALE = [code / 10**n for code in (-32768, -32767, 32767, 65535) for n in range(3)]
 ERROR_CODES = np.array([*_NINES, *_FULL_SCALE, -99, -99.9, -99.99, -999.25, -(2**31), 2**31 - 1])
-FAR = 5.0  # In ranges of the other readings, from the nearest of them.
+FAR = 5.0  # The distance from the nearest ordinary reading, in ranges of the ordinary readings.
 ABSURD = 20.0  # In the same unit as `FAR`.
 LONGEST_SPIKE = 2
-JITTER = 1e-5  # Values this near count as one. Those of a body at rest say nothing of its range.
+JITTER = 1e-5  # Closer values count as equal, since a body at rest shows nothing of its range.
 LEAST_VALUES, MOST_STUCK_VALUES = 8, 3
 LOOSE_BOUND = 1e9  # A space's bound beyond this says nothing.
 

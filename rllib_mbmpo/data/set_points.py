@@ -7,7 +7,7 @@ from torch import Tensor
 from rllib_mbmpo.data.episodes import Transitions
 from rllib_mbmpo.data.window import Window
 
-MOSTLY = 0.5  # An angle that is found later changes some of those that were worked out before.
+MOSTLY = 0.5  # The share of rewards that must match. Finding an angle changes some of them.
 
 
 def set_points(window: Window, obs: Tensor) -> Tensor:

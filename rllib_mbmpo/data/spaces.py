@@ -217,7 +217,7 @@ def _plain(label: str) -> str:
 
 
 def _is_transposed(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
-    """Spare axes of length 1 leave no doubt about the order, and nor does a flat array."""
+    """Says whether `shape` has its axes in another order than `wanted`. Axes of 1 are ignored."""
     if shape == wanted:
         return False
     ours, theirs = ([side for side in sides if side != 1] for sides in (shape, wanted))
@@ -339,7 +339,7 @@ def space_to_json(space: spaces.Space[Any]) -> dict[str, Any]:
 
 
 def space_from_json(data: Mapping[str, Any]) -> spaces.Space[Any]:
-    """Undoes `space_to_json`."""
+    """Rebuilds a Gymnasium space from its description by `space_to_json`."""
     kind = data["type"]
     if kind == "Dict":
         return spaces.Dict([(key, space_from_json(child)) for key, child in data["items"]])

@@ -124,7 +124,7 @@ class Window:
 
     @cached_property
     def set_points(self) -> dict[int, int]:
-        """Maps each entry that is a set point or a goal to the entry that follows it."""
+        """Maps the index of each set point or goal to that of the entry which should track it."""
         return self.goals | {
             int(each.to): each.entry for each in self.targets if isinstance(each.to, str)
         }
@@ -166,7 +166,7 @@ class Window:
 
     @cached_property
     def successors(self) -> dict[int, int]:
-        """Maps each earlier observation's columns to the next one's, and a set point to its entry."""
+        """Maps a column to the one that it is encoded relative to: a newer reading, or its tracker."""
         pairs, entries = pairwise(self.obs_starts), range(len(self.obs))
         return self.set_points | {older + i: newer + i for newer, older in pairs for i in entries}
 
@@ -216,7 +216,7 @@ class Window:
         return 1 - state[..., self.masks] if self.masks else None
 
     def start(self, obs: Tensor, last_action: Tensor | None = None) -> Tensor:
-        """Returns an episode's first state: as if `obs` [..., O] had always been so.
+        """Returns an episode's first state, whose history is filled with copies of `obs` [..., O].
 
         `last_action` [..., A] is where the actuator stands. None or NaN means that this is not known.
         """

@@ -38,7 +38,7 @@ def check_functions(simulator: Simulator, buffer: ReplayBuffer, is_first: bool) 
 
 
 def advise(held: Holdings, report: FitReport, known: KnownFunctions, advised: list[str]) -> None:
-    """Warns about misleading rewards, unpredictable entries and hidden state, unless `advised` of it."""
+    """Warns about misleading rewards, unpredictable entries and hidden state, once for each topic."""
     buffer, dynamics = held.buffer(), held.state.dynamics
     topics: dict[str, Callable[[], str | None]] = {
         "reward": lambda: None if known.reward else _on_reward(report),

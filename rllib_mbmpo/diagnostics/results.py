@@ -236,7 +236,7 @@ def flattened(result: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """Undoes `flattened`."""
+    """Splits keys at "/" into nested dicts."""
     result: dict[str, Any] = {}
     for key, value in flat.items():
         *groups, name = key.split("/")

@@ -225,7 +225,7 @@ class Collector:
         done: dict[int, Episode],
         lost: list[Episode],
     ) -> None:
-        """Keeps each job's episode, or as much as the journal has of one whose runner was lost."""
+        """Files each job's episode under `done`. If its runner was lost, the journal's steps stand in."""
         no_steps = self._held.ledger.dataset.rows.steps[:0]
         for (index, job), outcome in zip(wave.items(), outcomes, strict=True):
             episode = outcome or recover(job, no_steps)

@@ -26,7 +26,7 @@ class UserFunction:
 
     Attributes:
         function: The user's code.
-        name: How messages refer to it.
+        name: The function's name in messages.
         flats: The flat form of each argument.
         dtype: The type of the function's result.
         context: Entered for each call.
@@ -56,7 +56,7 @@ class UserFunction:
         return result.astype(self.dtype)
 
     def __call__(self, *rows: Tensor) -> Tensor:
-        """Like `on_rows`, for tensors on any device."""
+        """Maps flat tensors, each [N, C] and on any device, to [N]."""
         result = self.on_rows(*(part.cpu().numpy() for part in rows))
         return torch.from_numpy(result).to(rows[0].device)
 

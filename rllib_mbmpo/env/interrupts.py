@@ -255,7 +255,7 @@ class Turns:
 
     @property
     def is_ours(self) -> bool:
-        """Whether this thread holds it."""
+        """Whether the calling thread holds the lock."""
         return self._holder == threading.get_ident()
 
     @contextmanager

@@ -28,9 +28,9 @@ class Line:
     """What is carried from step to step while one plant runs.
 
     Attributes:
-        driver: Has its last steps, and its controller.
+        driver: Holds the plant's recent steps and its controller.
         purpose: Whether that controller explores, and the state that it was built from.
-        baseline: The copy that is in step with it.
+        baseline: This plant's own copy of the baseline.
         bump: What is still added to the actions, since a new policy has taken over.
     """
 
@@ -106,7 +106,7 @@ class OwnLoop:
         return None if action is None else np.array(action)
 
     def _settle_pending(self, unit: str) -> None:
-        """Refuses once to pass over an action whose outcome is needed, and then gives it up."""
+        """Deals with an `act` that had no `observe`: an error the first time, and then a lost step."""
         pending = self._account.pending.get(unit)
         is_asked_for = self._held.settings.asks_for_history
         if pending is None or not (pending.explore or is_asked_for):
@@ -135,7 +135,7 @@ class OwnLoop:
         return held.state.explorer(held.ledger, held.settings, episode, unit, line.baseline)
 
     def _without_bump(self, line: Line, unit: str, wanted: Tensor, last: Tensor) -> np.ndarray:
-        """Starts a new policy's quantities from the last action, and lets the difference die away."""
+        """Smooths a change of policy: starts from the `last` action, and fades over to `wanted`."""
         head, bump = ActionHead(self._held.state.window.action), line.bump
         if unit in self._taking_over or bump is None:
             bump = (last - wanted) * ~head.is_category

@@ -20,11 +20,11 @@ class Journal:
         """Returns a name that sorts after all earlier ones, or None if nothing is journalled."""
 
     def own_file(self) -> JournalFile | None:
-        """Does `begin`, and returns the open file for this process's records."""
+        """Calls `begin`, and returns the open file for the steps that this process takes."""
 
 
 class Recorder:
-    """Gives each record to the journal, and then to whoever books it.
+    """Writes each record of a real step to the journal, and then books it in the ledger.
 
     A record is a dict with any of these keys, and in a fleet with its `unit`:
 

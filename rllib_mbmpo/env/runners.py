@@ -34,7 +34,7 @@ class EpisodeRunner:
 
         Args:
             make: Builds the env, given what a unit adds to `env_config`.
-            settings: The run's.
+            settings: The run's settings.
             expendable: Whether this process may be ended to get out of a hung call.
         """
         self._make, self._settings, self._expendable = make, settings, expendable
@@ -105,7 +105,7 @@ class EpisodeRunner:
             return [Episode(self.simulator.no_steps(), error=traceback.format_exc())]
 
     def imagine(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch:
-        """Does all tasks at once."""
+        """Imagines one meta-step's rollouts in this process."""
         interrupts.check()
         return imagine_here(job, model)
 
@@ -145,7 +145,7 @@ class Runners(Protocol):
         """Runs at most `available()` jobs. A job whose runner was lost gives None."""
 
     def imagine(self, job: ImaginationJob, model: LearnedModel) -> MetaBatch:
-        """Does one meta-step's sampling."""
+        """Imagines one meta-step's rollouts."""
 
     def open(self) -> object:
         """Builds the runners' envs."""

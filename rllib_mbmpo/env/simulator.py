@@ -139,9 +139,9 @@ class Simulator:
         return UserFunction(reward, "The env's compute_reward()", flats, np.float32, self.in_use)
 
     def pass_over_failing(self, real: Transitions) -> list[str]:
-        """Stops using a method of the env that fails on a batch of `real`, and says so.
+        """Stops using an env's `reward` or `done` that fails on `real` steps. Returns the warnings.
 
-        It is then a method for other ends that happens to have our name. A goal env's
+        Such a method has another purpose, and only shares the name. A goal env's
         `compute_reward` must also give the real rewards, since a wrapper may have changed those.
         """
         steps, notes = real[np.arange(TRIED_ROWS) % len(real)], []

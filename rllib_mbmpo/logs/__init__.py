@@ -157,7 +157,7 @@ def _joined(tables: list[Table], label: str) -> Table:
 
 
 def _has_dates(table: Table, source: Source) -> bool:
-    """Says whether its times hold beyond its own file, as times of day and counts do not."""
+    """Says whether a table's times are dates. Times of day and counts cannot be joined across files."""
     if table.times is None or table.times[:9].astype(TEXT).str.fullmatch(CLOCK).any():
         return False
     (times, *_), has_unit = read_stamps(table.times[:50], source)

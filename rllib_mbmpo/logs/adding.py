@@ -25,7 +25,7 @@ SAME_PERIOD = 0.1  # Two periods may differ by this share.
 
 
 def _hashes(steps: Transitions, *more: np.ndarray) -> np.ndarray:
-    """Leaves out the rewards, which another `reward_fn` changes."""
+    """Hashes each step, without its reward, which another `reward_fn` would change."""
     values = (
         c.astype(np.float32) + 0.0 for a in (steps.obs, steps.action, steps.next_obs) for c in a.T
     )

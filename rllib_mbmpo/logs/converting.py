@@ -148,7 +148,7 @@ class _Converter:
         return places
 
     def are_good(self, codes: np.ndarray) -> np.ndarray:
-        """Reads qualities. Where none is a known good one, the commonest is, unless it is a bad one."""
+        """Says which quality `codes` are good. With no known word for good, the commonest one is."""
         texts = pd.Series([*self.labels["quality"]], dtype=TEXT).str.lower().str.removesuffix(".0")
         is_good = texts.str.fullmatch(companions.GOOD).to_numpy(bool, copy=True)
         if len(codes) and not is_good[texts != ""].any():

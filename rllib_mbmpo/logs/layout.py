@@ -97,7 +97,7 @@ def usual_role(heading: object) -> str | None:
 
 
 class NoColumns(InputError):
-    """A file has none of what was asked for. In a folder, others may have it."""
+    """A file has none of the wanted columns. In a folder, other files may have them."""
 
 
 class Layout(NamedTuple):
@@ -193,7 +193,7 @@ class Request:
     def _shape(
         self, label: str, headings: Sequence[object], usual: dict[str, int]
     ) -> tuple[dict[str, str], dict[str, int]]:
-        """Tells a column for each tag from the long format, and from a file of some tags or of one.
+        """Finds the table's form: a column for each tag, the long format, or a file of only some tags.
 
         Returns:
             The headings that it must have, and the positions that are known, by our names.

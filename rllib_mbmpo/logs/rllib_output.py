@@ -77,7 +77,7 @@ def unpacked(label: str, cell: str) -> np.ndarray:
 
 
 def _decoded(value: dict[Any, Any]) -> Any:
-    """Undoes msgpack-numpy's encoding, but for arrays of objects, which it pickles."""
+    """Decodes an array of msgpack-numpy. An array of objects gives None, since it is pickled."""
     if b"nd" not in value:
         return value
     if value.get(b"kind"):
@@ -87,7 +87,7 @@ def _decoded(value: dict[Any, Any]) -> Any:
 
 
 def in_env_units(table: Table, arrays: dict[str, Any], request: Request) -> None:
-    """Undoes `normalize_actions`, under which RLlib stores a policy's draws on a scale of -1 to 1."""
+    """Scales RLlib's normalised actions, from -1 to 1, back to the env's range."""
     scaled = {
         f"action_{i}": c
         for i, c in enumerate(request.action.columns)

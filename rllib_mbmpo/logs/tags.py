@@ -34,7 +34,7 @@ class Tag:
 
     @cached_property
     def interval(self) -> float:
-        """The usual one of those."""
+        """The usual time between two samples."""
         return float(np.median(self.gaps)) if len(self.gaps) else np.inf
 
     @cached_property
@@ -86,7 +86,7 @@ def are_apart(table: Table, times: np.ndarray, source: Source) -> bool:
 def resample(
     table: Table, times: np.ndarray, source: Source, plant: Expected
 ) -> tuple[np.ndarray, float]:
-    """Gives `table` a row for each period in which anything was logged. Returns their times, and it."""
+    """Gives `table` a row for each period with any sample. Returns the rows' times and the period."""
     tags = {name: _tag(table, name, times, plant) for name in table.positions if "time" not in name}
     lead = max((tag for name, tag in tags.items() if "obs" in name), key=lambda t: len(t.times))
     scan = min((shortest_common(t.gaps) for t in tags.values() if len(t.gaps)), default=1.0)

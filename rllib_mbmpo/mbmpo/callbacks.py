@@ -17,7 +17,7 @@ EVENTS = ("episode_created", "episode_start", "episode_step", "episode_end", "sa
 
 
 class OneEnv(gym.Wrapper[Any, Any, Any, Any]):
-    """Passes all else on to the env."""
+    """Shows one env to callbacks as a vector env of size 1. Other attributes are the env's own."""
 
     num_envs = 1
 

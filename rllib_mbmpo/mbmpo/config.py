@@ -183,7 +183,7 @@ class MBMPOConfig(ray_hooks.ConfigHooks, AlgorithmConfig):
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Any:
-        """Undoes `get_state`. Settings that an older state lacks keep their defaults."""
+        """Rebuilds a config from `get_state`. Settings that an older state lacks keep their defaults."""
         config = state["class"]()
         vars(config).update(
             {key: revealed(value) for key, value in state.items() if key != "class"}

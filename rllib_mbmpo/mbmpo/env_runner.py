@@ -168,7 +168,7 @@ class MBMPOEnvRunner(EnvRunner):
     def imagine(
         self, job: ImaginationJob, shared: ray.ObjectRef[LearnedModel], are_used: Sequence[bool]
     ) -> MetaBatch:
-        """Does one meta-step's sampling for the job's rollouts, with this env's own functions."""
+        """Imagines the job's rollouts, with the reward and termination functions of this runner's env."""
         model = ray.get(shared)
         choices = zip(self.simulator.known, model.known, are_used, strict=True)
         known = KnownFunctions._make(own if is_used else sent for own, sent, is_used in choices)
@@ -187,7 +187,7 @@ class MBMPOEnvRunner(EnvRunner):
         """Takes nothing, so RLlib's own syncing cannot leave stale weights here."""
 
     def assert_healthy(self) -> None:
-        """Passes: answering is all that a runner needs to do. `prepare` tries its env."""
+        """Does nothing: a runner that answers is healthy. `prepare` tries out its env."""
 
     def stop(self) -> None:
         """Closes the env."""

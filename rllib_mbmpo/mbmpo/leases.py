@@ -1,7 +1,7 @@
 """Lets a runner step the plant only while its driver is alive and still wants the steps.
 
 Ray takes many seconds to end the actors of a killed driver, and Tune waits for an iteration to end
-after Ctrl-C. So the asker renews a lease several times a second, and the stepper looks at it.
+after Ctrl-C. So the driver renews a lease several times a second, and each runner checks that lease.
 """
 
 import threading
@@ -38,7 +38,7 @@ class Lease:
 
     @property
     def is_held(self) -> bool:
-        """Whether it is still being renewed."""
+        """Whether the lease is still being renewed."""
         return self._thread.is_alive()
 
     def end(self, revoke: bool) -> None:
@@ -68,7 +68,7 @@ def experiment_key(experiment: str) -> str:
 
 
 def hold_for(experiment: str) -> None:
-    """Takes that lease, unless this process has it."""
+    """Takes the lease for an experiment's trials, unless this process holds it already."""
     key = experiment_key(experiment)
     if key not in _of_experiments or not _of_experiments[key].is_held:
         _of_experiments[key] = Lease(key)

@@ -49,7 +49,7 @@ def shareable(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _SecretFinder(cloudpickle.CloudPickler):
-    """Sees all that a pickle would hold, such as attributes and a function's globals."""
+    """Looks for a secret in all that a pickle would hold, such as a function's globals."""
 
     def __init__(self) -> None:
         super().__init__(io.BytesIO())

@@ -258,7 +258,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         return RunnerPool(group, self.config.env_runner_health_probe_timeout_s, own)
 
     def follow_run(self) -> None:
-        """Points RLlib's module and clock at what the trainer holds now."""
+        """Points RLlib's module and iteration count at the run's present state."""
         self.set_clock(self._run.progress.iteration, self._run.progress.time_total_s)
         self._learner.adopt(self._run.held)
         self._policy = PolicyView(self._run)
@@ -408,7 +408,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
             self._persistence.restore(ours, resumed, folder)
 
     def restore(self, checkpoint_path: Any) -> None:
-        """Like `restore_from_path`. Also takes whatever `save()` returned."""
+        """Continues from a checkpoint, from a run's folder, or from whatever `save()` returned."""
         with self._persistence.to_restore(checkpoint_path) as (folder, resumed):
             self._load(folder, resumed)
 

@@ -45,7 +45,7 @@ class Trial:
 
     @property
     def is_local(self) -> bool:
-        """Whether its folder is a path here."""
+        """Whether the trial's folder is on a local file system."""
         return not is_remote(self.folder, self.filesystem)
 
     def is_retry(self, path: str, filesystem: Any, resumed: Resumption) -> bool:
@@ -95,18 +95,20 @@ class AlgorithmPersistence(Persistence):
             run, journal_folder(wanted, trial), wanted, validation.given_by_user(config)
         )
         self._algorithm, self._trial, self._is_clone = algorithm, trial, bool(config.get(IS_CLONE))
-        self.how_to_resume = None if trial else "MBMPO.from_checkpoint"  # Tune's driver says it.
+        self.how_to_resume = (
+            None if trial else "MBMPO.from_checkpoint"
+        )  # In a trial, Tune says how.
         self._found: Resumption | None = None  # In the journal; until the first step or save.
 
     def start(self, resumed: Resumption | None) -> None:
-        """See `Persistence`."""
+        """Goes on with the run in the journal, or begins a new one. Tune may restore that run again."""
         self._found = resumed
         super().start(resumed)
 
     def restore(
         self, checkpoint: Checkpoint, resumed: Resumption | None, source: Path | None = None
     ) -> None:
-        """Goes on from `checkpoint`; or from a retried trial's journal, if that set out from it."""
+        """Goes on from `checkpoint`. A retried trial that began there goes on from its journal."""
         if resumed is None and self._trial and (own := self._found):
             if checkpoint.id in (own.about.origin, own.about.checkpoint):
                 checkpoint, resumed = own.checkpoint, own
@@ -120,7 +122,7 @@ class AlgorithmPersistence(Persistence):
 
     @contextmanager
     def to_restore(self, source: Any) -> Iterator[tuple[Path, Resumption | None]]:
-        """Like `rllib_files.opened`, but knows when Tune is only retrying this trial."""
+        """Yields a checkpoint's folder and its journal. A retried trial goes on from its own journal."""
         (path, filesystem), own = rllib_files.place_of(source), self._found
         if self._trial and own and self._trial.is_retry(path, filesystem, own):
             if rllib_files.are_in(own.checkpoint):  # Tune may name an older one, or a damaged one.
@@ -172,7 +174,7 @@ class AlgorithmPersistence(Persistence):
 
     @contextmanager
     def rescuing(self) -> Iterator[None]:
-        """See `Persistence`."""
+        """Saves the run if an error or a signal ends the block. In a trial, Ctrl-C becomes an error."""
         self._found = None
         try:
             with super().rescuing():

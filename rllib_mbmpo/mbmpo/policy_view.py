@@ -50,7 +50,7 @@ class PolicyView:
             raise InputError(f"There is one policy, {DEFAULT_MODULE_ID!r}, and no {policy_id!r}.")
 
     def get_initial_state(self) -> list[np.ndarray]:
-        """Like the algorithm's."""
+        """Returns the `state` for an episode's first step; empty for a policy without memory."""
         width = self._policy.controller.memory_width
         return [np.zeros(width, dtype=np.float32)] if width else []
 
@@ -64,7 +64,7 @@ class PolicyView:
         explore: bool | None = False,
         policy_id: str = DEFAULT_MODULE_ID,
     ) -> tuple[Any, list[np.ndarray], dict[str, Any]]:
-        """Like the algorithm's, but always returns `(action, next_state, info)`."""
+        """Returns `(action, next_state, info)`. `MBMPO.compute_single_action` explains the arguments."""
         self.check_id(policy_id)
         policy, memory, network = self._policy, self._memory(state), self._run.held.settings.network
         if memory is not None and policy.obs.batch_size(obs) is not None:

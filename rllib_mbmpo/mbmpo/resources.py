@@ -76,7 +76,7 @@ def whole_cluster() -> list[Resources]:
 
 
 def shrunk_for_this_process(config: AlgorithmConfig) -> dict[str, Any]:
-    """Like `shrunk`, for an algorithm that is being built: in its trial, or on what is free now."""
+    """Returns the settings that must change to fit this trial's reservation, or the free resources."""
     if group := ray.util.get_current_placement_group():
         return shrunk(config, group.bundle_specs, in_trial=True)
     best = shrunk(config, whole_cluster(), in_trial=False)

@@ -36,9 +36,9 @@ class Findings:
     """What the fits have counted, and what they have inferred about the data.
 
     Attributes:
-        fits: How many have ended. This numbers their random streams.
+        fits: How many fits have ended. This numbers their random streams.
         fits_undone: The fits that diverged, and were undone.
-        fitted_rows: The stored steps at the last one.
+        fitted_rows: The number of stored steps at the last fit.
         divergence: That fit's `FitReport.divergence`.
         episode_limit: The episodes' length that it took as given.
         clock_length: The length of a time limit that the env reports as a termination, or 0.

@@ -29,7 +29,7 @@ GAUSSIAN_STD = math.sqrt(math.pi / 2)
 ERROR_OFFSET = 2.0
 NEVER_WRAPPED = -(2.0**100)
 SAMPLE_ROWS = 16  # This many stored steps show whether a loaded `dynamics_fn` is the run's own.
-UNSEEN_CLASS = 100.0  # A class that the data lacks counts as this many stds beyond it.
+UNSEEN_CLASS = 100.0  # A class that the data lacks counts as this many stds outside the data.
 
 
 class Examples(NamedTuple):
@@ -221,7 +221,7 @@ class Ensemble(nn.Module):
         self.high.copy_(torch.maximum(high, torch.minimum(high + margin, self.space_bounds[1])))
 
     def has_its_physics(self) -> bool:
-        """Says whether `dynamics_fn` gives the results that it gave at the last fit."""
+        """Says whether `dynamics_fn` still gives the results that it gave at the last fit."""
         if not (self.dynamics_fn and self.physics_sample.any()):
             return True
         widths = [len(self.window.obs), len(self.window.action), len(self.window.obs)]
@@ -452,7 +452,7 @@ def flag_values(obs: Tensor, next_obs: Tensor) -> Tensor:
 
 
 def snapped(next_obs: Tensor, obs: Tensor, values: Tensor) -> Tensor:
-    """Rounds each flag of `next_obs` [..., O] to the nearer of its `values`, if `obs` was at one.
+    """Rounds each two-valued entry of `next_obs` [..., O] to the nearer of its two `values`.
 
     A contact or a relay would creep between them in a rollout, where no real state lies.
     """

@@ -33,7 +33,7 @@ class Identified:
 
     Attributes:
         fit: The errors on held-out steps.
-        card: The errors on the new steps, before the members were fitted to those.
+        card: The errors on the new steps, measured before the fit.
         drifting: The entries whose drift alarms the fit has acted on.
     """
 

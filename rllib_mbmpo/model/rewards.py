@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rllib_mbmpo.data.episodes import Transitions, as_float
 
-OUTLYING = 100.0  # In ranges of the ordinary rewards, beyond them.
+OUTLYING = 100.0  # An outlier lies this many ranges of the ordinary rewards beyond them.
 REPEATED = 3
 STANDS_OUT = 3.0  # In standard deviations of the rewards.
 MAX_TERMINATIONS = 256

@@ -19,7 +19,7 @@ class Walk(NamedTuple):
 
     Attributes:
         states: What the controller saw before each step.
-        estimates: What the member worked on: the same, but with the actions that reached it.
+        estimates: What the member saw. These states hold the actions after `actuate`.
         actions: What the controller chose.
         outputs: The member's raw outputs.
         next_obs: The observation after each step.

@@ -84,7 +84,7 @@ def known_residuals(
 ) -> Tensor:
     """Returns what scales the bands: the residuals on new steps.
 
-    While those are few, the held-out steps `before` that row add theirs.
+    While the new steps are few, the residuals of held-out steps `before` that row are added.
     """
     if calibration.count >= MIN_ROWS:
         return calibration.residuals
@@ -130,7 +130,7 @@ def preview_at(
 def unseen_segment(
     model: LearnedModel, buffer: ReplayBuffer, calibration: Calibration, held_out_share: float
 ) -> Tensor:
-    """Returns the stored preview; before there is one, that of the last run of held-out rows."""
+    """Returns the report's forecast of unseen steps: the stored one, or else one of held-out rows."""
     if calibration.preview_length:
         return calibration.preview[:, : int(calibration.preview_length)]
     held_out = held_out_rows(buffer, held_out_share)
@@ -148,7 +148,7 @@ def score_new_steps(
     held_out_share: float,
     recalibrates: bool,
 ) -> Scorecard:
-    """Scores the newest `rows` with the bands as they stood, and then `recalibrates` those."""
+    """Scores the new `rows` before their fit. If it `recalibrates`, their errors scale the bands."""
     residuals = known_residuals(model, buffer, calibration, held_out_share, before=rows[0])
     card = scorecard(model, buffer, rows, residuals, are_new=True)
     preview = preview_at(model, buffer, rows, residuals)
@@ -164,7 +164,7 @@ def score_new_steps(
 def score_held_out(
     model: LearnedModel, buffer: ReplayBuffer, calibration: Calibration, held_out_share: float
 ) -> Scorecard:
-    """Stands in for `score_new_steps` where there were no new steps, or no models before them."""
+    """Scores the held-out steps. That is for a round with no new steps, or with no earlier fit."""
     rows = held_out_rows(buffer, held_out_share)
     rows = rows if len(rows) else np.arange(len(buffer))
     residuals = known_residuals(model, buffer, calibration, held_out_share)

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 Layers = list[tuple[Tensor, Tensor]]  # A matrix [K, I, O] and a bias [K, 1, O] for each layer.
 FOURIER_FREQUENCY = 1.5  # In radians per unit of a standardised input.
-# Each gets a fresh tensor, and may overwrite it.
+# An activation is given a temporary tensor, so it may work in place.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "elu": F.elu,
     "hardswish": F.hardswish,

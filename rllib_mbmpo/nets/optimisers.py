@@ -59,7 +59,7 @@ class Adam(nn.Module):
         )
 
     def resume(self) -> None:
-        """Prepares for a run of steps."""
+        """Prepares for a run of steps. Plain Adam needs nothing."""
 
     def part(self, rows: slice) -> Self:
         """Returns a copy that holds the moments of only some of the K networks."""

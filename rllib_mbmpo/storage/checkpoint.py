@@ -37,7 +37,7 @@ from rllib_mbmpo.storage import archive
 from rllib_mbmpo.storage.migrations import digest
 from rllib_mbmpo.storage.stored_settings import NETWORK_CODE, POLICY_CODE, from_stored, to_stored
 
-# These shaped what the stored networks have learned, so they stay unless the user says otherwise.
+# Settings that shaped the stored networks. A restored run keeps them unless the user gives others.
 TRAITS = {"units", "limits", "valid", "max_action_change", "action_change_cost", "exogenous"}
 LEARNED = "state/"
 POLICY, TRACKER, CODES = (
@@ -188,7 +188,7 @@ class Checkpoint:
         )
 
     def lacks_log(self, wanted: Settings) -> bool:
-        """Says whether `wanted` may have another `initial_data` than this run had."""
+        """Says whether the settings `wanted` may name another `initial_data` than this run had."""
         ours = masked(self.options.get("initial_data"))
         return bool(to_stored(wanted)[0].get("initial_data", ...) != ours)
 
@@ -222,7 +222,7 @@ class Checkpoint:
                 )
 
     def part(self, prefix: str) -> dict[str, np.ndarray]:
-        """Returns the arrays whose names start with `prefix`, without it."""
+        """Returns the arrays whose names start with `prefix`, keyed by the rest of their names."""
         return {k.removeprefix(prefix): v for k, v in self.arrays.items() if k.startswith(prefix)}
 
     def ledger(self) -> Ledger:

@@ -21,7 +21,7 @@ RLLIB_FOLDER = "learner_group"
 
 
 def keep_former(new: Checkpoint, location: str, filesystem: Any, journal: Path | None) -> None:
-    """Copies aside what is at `location`, unless `new` has grown out of it. `journal` is ours."""
+    """Backs up the checkpoint at `location`, unless that is an earlier state of the run `new`."""
     suffix = f"{FORMER}{datetime.now():%Y%m%d-%H%M%S-%f}"
     if is_remote(location, filesystem):
         is_kept = _keep_remote(new, *on_filesystem(location, filesystem), suffix)

@@ -19,12 +19,12 @@ from rllib_mbmpo.storage.segments import Segment
 
 LOCK, SOFT_LOCK = "lock", "soft-lock"
 QUIET = "quiet"  # A journal with this file is not announced: its run ended well, or it has been.
-PROBE_S = 0.2  # A reader holds the lock for far less, to see whether a writer has it.
+PROBE_S = 0.2  # A writer waits this long for the lock, which a reader may be probing.
 MOST_NAMED = 3
 
 
 class TrackedFolder:
-    """Knows a folder's path after a rename. Where the system cannot tell, it keeps the old one."""
+    """Follows a folder through renames. Without Linux's /proc, it keeps the first path."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._link = path, None

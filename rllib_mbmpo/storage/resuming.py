@@ -99,7 +99,7 @@ def _alone(path: PathLike) -> Checkpoint:
 
 
 def _follows_its_home(journal: Path) -> bool:
-    """Is False if a journal lies in a checkpoint whose file someone has replaced by another."""
+    """Says whether a journal belongs to the checkpoint that it lies in, and warns if not."""
     if not run_folders.is_attached(journal):
         return True
     if _has_last_save(journal, Checkpoint.read(journal.parent, prefixes=())):
@@ -113,10 +113,10 @@ def _has_last_save(journal: Path, checkpoint: Checkpoint) -> bool:
 
 
 def state_to_load(folder: PathLike, journal: Any = STORED) -> tuple[Checkpoint, Resumption | None]:
-    """Like `latest_state`, for a run that is to go on.
+    """Reads the state from which a run goes on: its checkpoint, plus any journalled steps.
 
-    A last save stands for its run, wherever the journal is. But the steps of a live run that set out
-    from a checkpoint are that run's alone.
+    A run's last checkpoint brings the journal's steps, wherever that journal is. The steps of a
+    run that is still going on are left to that run.
 
     Args:
         folder: A checkpoint or a run's folder.
@@ -142,14 +142,14 @@ def state_to_load(folder: PathLike, journal: Any = STORED) -> tuple[Checkpoint, 
 
 
 def journal_to_go_on_in(checkpoint: Checkpoint, resumed: Resumption | None) -> str | bool | None:
-    """Returns the `journal` of a loaded run. No folder is written to because a file names it."""
+    """Returns a loaded run's `journal` setting. A folder that only a file names is never used."""
     if resumed and not resumed.is_default:
         return str(resumed.segment.folder.parent)
     return False if checkpoint.options.get("journal") is False else None
 
 
 def _continued_elsewhere(checkpoint: Checkpoint, source: PathLike, given: Any) -> Resumption | None:
-    """Finds the journal outside a checkpoint's folder of which it is the last save."""
+    """Finds a journal outside the checkpoint's folder whose steps follow that checkpoint."""
     setting = checkpoint.options.get("journal") if given is STORED else given
     if not isinstance(setting, str | os.PathLike):
         return None

@@ -38,7 +38,7 @@ OPTIMISERS = [
 
 
 class RunJournal(Journal):
-    """Writes and locks nothing until the first step or save, so reading a run does not disturb it.
+    """A run's journal. Nothing is written or locked before the first step or save.
 
     By default the journal lies in the checkpoint that was last saved or loaded, or else in the state
     folder, and each save removes it. One that the user named stays where it is.
@@ -74,7 +74,7 @@ class RunJournal(Journal):
         return Segment(self._held.path / self._name) if self._held and self._name else None
 
     def begin(self) -> None:
-        """Makes sure that all which has been booked is on disk, even if that was deleted."""
+        """Makes sure that every booked step is on disk, even if the journal has been deleted."""
         if self._is_on and self._run.recorder.is_behind:
             self._keep_copy()
         elif self._is_on and not self._is_whole():
@@ -104,7 +104,7 @@ class RunJournal(Journal):
         return segment.folder / f"{self._files:09d}{OPEN_SUFFIX}"
 
     def own_file(self) -> JournalFile | None:
-        """Does `begin`, and returns the open file for this process's records."""
+        """Calls `begin`, and returns the open file for the steps that this process takes."""
         self.begin()
         if (self._file is None or self._file.is_closed) and (path := self.new_file()):
             self._file, self._booked_files = JournalFile(path), self._files
@@ -136,7 +136,7 @@ class RunJournal(Journal):
 
     @interrupts.held(firmly=True)  # Otherwise a lock could be taken, and forgotten.
     def _claim(self) -> HeldFolder:
-        """Returns our journal, locked: the one that we left, the one that is due, or a new one."""
+        """Locks and returns the journal's folder: the former one, the run's usual one, or a new one."""
         if self._held and not self._held.path.exists():
             self.release()
         self._take_up()
@@ -154,7 +154,7 @@ class RunJournal(Journal):
 
     @interrupts.held(firmly=True)
     def _take_up(self) -> None:
-        """Locks the journal that we resumed or closed, unless another run has written to it since."""
+        """Locks the journal that was resumed or closed, unless another run has written to it since."""
         if self._left is None:
             return
         (journal, extent), held = self._left, None
@@ -279,7 +279,7 @@ class RunJournal(Journal):
         self._close_file()
 
     def _keep_copy(self) -> None:
-        """Starts a segment that holds the present state. That of a run never saved is kept small."""
+        """Starts a segment with a copy of the present state. An unsaved run's copy has no optimisers."""
         copy, state, recorder = Checkpoint.of(self._run), self._run.held.state, self._run.recorder
         if not (state.dynamics.findings.fits or state.agent.record.updates):
             copy = copy.without(LEARNED)  # The seed gives the same networks again.

@@ -75,7 +75,7 @@ class Segment:
         Args:
             journal: Where.
             about: What its steps follow.
-            own: That checkpoint, if the segment is to hold it.
+            own: A checkpoint to store in the segment, if no saved one comes before the steps.
             carried: Files of another segment that are still being written to.
         """
         numbers = [int(s.folder.name.rpartition("-")[2]) for s in cls.all_in(journal)]

@@ -25,7 +25,7 @@ PRIVATE = ("units", "env_config", "evaluation_config", "initial_data", "journal"
 
 
 def to_stored(settings: Settings) -> tuple[dict[str, Any], dict[str, str]]:
-    """Returns the options that JSON can hold, and a name for the value of each other one."""
+    """Returns the options that JSON can hold; and for each other option, the name of its code."""
     options, code = {}, {}
     for key, value in as_options(settings).items():
         if key in NOT_STORED:
@@ -45,7 +45,7 @@ def to_stored(settings: Settings) -> tuple[dict[str, Any], dict[str, str]]:
 
 
 def from_stored(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Undoes the first part of `to_stored`. A checkpoint cannot name a function to be imported."""
+    """Restores the options that `to_stored` gave. Any function that they name is left out."""
     plain = {key: value for key, value in options.items() if key not in FUNCTIONS}
     plain |= {key: plain[key] | {"custom_model": None} for key in NESTED if key in plain}
     plain = {k: ast.literal_eval(v) if k in LITERALS else v for k, v in plain.items()}
