@@ -16,7 +16,7 @@ LEVEL = 0.9
 KEPT_STARTS = 600
 MIN_RESIDUALS = 8
 NOISY_PATHS = 6  # Per member.
-MAX_PATH_STEPS = 400_000  # Rolled out at once.
+MAX_PATH_VALUES = 2_000_000  # The most entries of states that are rolled out at once.
 UNKNOWN = -1.0
 
 
@@ -41,7 +41,8 @@ def forecast(
 
     `exogenous` [N, H, X] has the exogenous entries, if they are known.
     """
-    count = max(1, MAX_PATH_STEPS // (model.size * (1 + NOISY_PATHS) * actions.shape[1]))
+    values_per_start = model.size * (1 + NOISY_PATHS) * actions.shape[1] * starts.shape[1]
+    count = max(1, MAX_PATH_VALUES // values_per_start)
     shares = [slice(first, first + count) for first in range(0, len(starts), count)]
     parts = [
         _forecast(model, starts[s], actions[s], None if exogenous is None else exogenous[s])

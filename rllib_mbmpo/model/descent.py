@@ -18,7 +18,7 @@ from rllib_mbmpo.model.loss import ModelLoss
 from rllib_mbmpo.nets.compiling import compiled
 from rllib_mbmpo.nets.optimisers import LIGHT_DECAY, Adam, Learned, minimise
 
-WEIGHT_DECAY, CODE_LR = 0.3, 0.06
+MOST_DECAY, CODE_LR = 0.3, 0.06
 
 
 class TrainingSet(NamedTuple):
@@ -116,7 +116,9 @@ class FitJob:
             return losses.mean(1).sum()
 
         step_loss = compiled(batch_loss) if self.is_compiled else batch_loss
-        learned = [Learned(weights, self.optimiser, self.lr, WEIGHT_DECAY)]
+        # The more often a fit sees each step, the more the members must be kept from memorising it.
+        epochs = self.picks[0].numel() / len(self.data.inputs)
+        learned = [Learned(weights, self.optimiser, self.lr, min(MOST_DECAY, LIGHT_DECAY * epochs))]
         learned += [] if codes is None else [Learned(codes, Adam(codes), CODE_LR, LIGHT_DECAY)]
         batches = self.picks.unbind(1)
         loss = minimise(lambda picks: step_loss(self.data.batch(picks)), batches, *learned)

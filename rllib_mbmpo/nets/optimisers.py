@@ -18,7 +18,7 @@ BETAS, EPSILON = (0.9, 0.99), 1e-5
 # The moments of a dead unit would decay to subnormal numbers, on which a CPU is 30 times as slow.
 LEAST_GRADIENT = 1e-15
 WARM_UP_STEPS = 10
-LIGHT_DECAY = 0.05  # The weight decay of parts that are too small to overfit.
+LIGHT_DECAY = 0.05  # The weight decay where there is little risk of overfitting.
 STEPS_PER_SAMPLE = 4
 STEPS_PER_TURN = 100
 EARLY_TURNS = (0, 10, 30)
