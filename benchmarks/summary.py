@@ -88,7 +88,8 @@ def main() -> None:
     curves = load("pendulum")
     shown = {label: curves[method] for method, label in PLOTTED.items()}
     plot("pendulum", shown, ROOT.parent / "docs" / "images" / "pendulum.png")
-    for table in (tables.suite, tables.gymnasium, tables.equal_time, tables.fleets):
+    suite = (tables.suite, tables.suite_change)
+    for table in (*suite, tables.gymnasium, tables.equal_time, tables.fleets):
         print(f"\n{table()}")
 
 

@@ -66,6 +66,12 @@ def suite() -> str:
     )
 
 
+def suite_change() -> str:
+    """Gives the mean over tasks of today's return less that of the last release."""
+    changes = pd.Series([_ends(task)[1] - _ends(task, RELEASE)[1] for task in BRO])
+    return f"Today's return less that of {RELEASE}: {_interval(changes)}"
+
+
 def gymnasium() -> str:
     """Gives the last returns on the larger Gymnasium tasks, for each version that has run them."""
     rows = (
