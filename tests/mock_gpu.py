@@ -2,10 +2,12 @@
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 GPU = torch.device("cuda", 0)
 CROSSING = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "_parse_to"}
 AS_THE_FIRST = {"expand_as", "view_as"}
+READING_BACK = {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "masked_select", "equal"}
 
 
 def is_on_gpu(tensor):
@@ -63,6 +65,34 @@ class MockGPU(TorchFunctionMode):
         for tensor in tensors_in(result) if on_gpu else ():
             tensor.untyped_storage().is_on_gpu = True
         return result
+
+
+class MockGraph(TorchDispatchMode):
+    """Records operations as a CUDA graph does, and refuses those that would wait for the host."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.has_just_run = [], True
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        name, kwargs = operation.overloadpacket.__name__, kwargs or {}
+        has_mask = name.startswith("index") and any(
+            x.dtype == torch.bool for x in tensors_in(args[1])
+        )
+        if name in READING_BACK or has_mask or (name == "lift_fresh" and args[0].dim()):
+            raise RuntimeError(f"{name} cannot be recorded.")
+        result = operation(*args, **kwargs)
+        self.calls.append((operation, args, kwargs, result))
+        return result
+
+    def replay(self):
+        calls, self.has_just_run = [] if self.has_just_run else self.calls, False
+        with torch._C.DisableTorchFunction(), torch.inference_mode():
+            for operation, args, kwargs, result in calls:
+                results = tensors_in(result), tensors_in(operation(*args, **kwargs))
+                for old, new in zip(*results, strict=True):
+                    if old.data_ptr() != new.data_ptr():
+                        old.copy_(new)
 
 
 def tensors_in(value):

@@ -7,11 +7,13 @@ import torch
 from torch import nn
 
 from benchmarks.tasks import TASKS
-from rllib_mbmpo import Trainer, load_model, load_policy
+from rllib_mbmpo import Trainer, load_model, load_policy, model_loss, policy_loss
 from rllib_mbmpo.cli.tables import write_log
 from rllib_mbmpo.nets.optimisers import PreconditionedAdam
-from tests.helpers import JUDGED, Run, arrays_of, small, steps_to
-from tests.mock_gpu import MockGPU
+from rllib_mbmpo.nets.replay import Replay
+from tests.env.test_contracts import Masked
+from tests.helpers import JUDGED, Run, arrays_of, small, small_config, steps_to
+from tests.mock_gpu import MockGPU, MockGraph
 from tests.toy_envs import SPACES, AnySpaces, Follower, Lag, NoisyPoint, Point, sluggish
 
 HAS_GPU = torch.cuda.is_available()
@@ -24,6 +26,8 @@ def gpu(monkeypatch):
         return
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "manual_seed_all", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", MockGraph)
+    monkeypatch.setattr(torch.cuda, "graph", lambda graph, **_: graph)
     with MockGPU():
         yield
 
@@ -36,11 +40,32 @@ def rare_reward():
     return gym.wrappers.TransformReward(Point(), lambda reward: float(reward > -0.1))
 
 
+def crashing():
+    env = gym.make("CartPole-v1")
+    return gym.wrappers.TransformReward(
+        env, lambda _: -100.0 * (env.unwrapped.steps_beyond_terminated is not None)
+    )
+
+
+def reward_on_a_gpu(obs, action, next_obs):
+    assert torch.cuda.memory_allocated()
+    return -np.abs(next_obs[:, 0])
+
+
+def checked(loss):
+    """A user's loss may read values back, which no CUDA graph can."""
+    return lambda *steps: loss(*steps) * bool(loss(*steps).isfinite().all())
+
+
 LSTM = {"use_lstm": True, "lstm_use_prev_action": True, "lstm_use_prev_reward": True}
 OWN = {"custom_model": network}
 PLANT = {"obs_names": ["level", "target"], "track": {"level": "target"}, "effort": 0.2}
 LIMITS = {"limits": {0: (-1.5, 1.5)}, "max_action_change": 0.5, "action_change_cost": 0.01}
 CASES = {
+    "own losses": (Point, small(model_loss=checked(model_loss), policy_loss=checked(policy_loss))),
+    "masks": (Masked, small()),
+    "crashes": (crashing, small(train_batch_size=200)),
+    "moves": (Follower, small(exogenous=[1], **LIMITS)),
     "plain": (Point, small()),
     "lstm": (Point, small(network=LSTM)),
     "functions": ("rllib_mbmpo.env.mbmpo_env.CartPoleWrapper", small(history_length=2)),
@@ -73,6 +98,30 @@ def test_a_run_learns_as_on_the_cpu(case, tmp_path, monkeypatch):
     assert on_gpu.train()["training_iteration"] == 2
     on_gpu.trained().evaluate()
     assert on_gpu.saved(tmp_path).is_dir()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_replayed_graphs_learn_what_the_plain_code_learns(case, monkeypatch):
+    def learned():
+        return arrays_of(Run(*CASES[case], num_gpus=1, num_maml_steps=5).trained())
+
+    replayed = learned()
+    monkeypatch.setattr(Replay, "__call__", lambda _, function, *arguments: function(*arguments))
+    plain = learned()
+    for name in ("dynamics.ensemble", "agent.policy", "agent.critic"):
+        key = f"state/{name}.weights"
+        np.testing.assert_allclose(replayed[key], plain[key], atol=1e-5)
+
+
+def test_a_replay_runs_no_python_and_takes_new_arguments():
+    replay, total, calls = Replay(is_allowed=True), torch.zeros(2, device="cuda"), []
+
+    def add(x):
+        calls.append(x)
+        return total.add_(x) * 2
+
+    results = [replay(add, torch.full((2,), x, device="cuda"))[0].item() for x in range(1, 5)]
+    assert (results, len(calls)) == ([2, 6, 12, 20], 2)
 
 
 def test_a_run_moves_between_devices_and_acts_in_a_loop_of_the_users(tmp_path):
@@ -115,6 +164,22 @@ class TestOnARealGPU:
             arrays_of(each.trained())["state/agent.policy.weights"] for each in (run, resumed)
         )
         np.testing.assert_array_equal(first, second)
+
+    def test_an_algorithm_with_runners_trains_on_it_and_is_restored(self, build, tmp_path):
+        config = small_config(num_maml_steps=5).resources(num_gpus=1)
+        algo, restored = (build(config.env_runners(num_env_runners=n)) for n in (2, 0))
+        algo.train()
+        restored.restore(algo.save(tmp_path))
+        assert restored.train()["training_iteration"] == 2
+        assert all(x.trainer._run.held.state.agent.policy.weights.is_cuda for x in (algo, restored))
+
+    def test_a_tune_trial_gets_it(self, ray_cluster, tmp_path):
+        from ray import tune
+
+        config = small_config(num_maml_steps=5, reward_fn=reward_on_a_gpu).resources(num_gpus=1)
+        run = tune.RunConfig(stop={"training_iteration": 2}, storage_path=str(tmp_path), verbose=0)
+        (result,) = tune.Tuner("MBMPO", param_space=config, run_config=run).fit()
+        assert (result.error, result.metrics["training_iteration"]) == (None, 2)
 
     def test_it_learns_in_the_background(self):
         run = Run(num_gpus=1).trained()

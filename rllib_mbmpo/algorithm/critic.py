@@ -40,20 +40,19 @@ class Critic(nn.Module):
         return (errors.square() * batch.mask).sum() / batch.mask.sum().clamp(min=1)
 
     @torch.no_grad()
-    def rescale(self, targets: Tensor) -> None:
-        """Moves the scale towards that of `targets` [N]. An `MLP`'s values stay as they are."""
-        if not len(targets):
-            return
-        std, mean = torch.std_mean(targets, correction=0)
+    def rescale(self, targets: Tensor, mask: Tensor) -> None:
+        """Moves the scale towards that of the valid `targets`. An `MLP`'s values stay as they are."""
+        mean = (targets * mask).sum() / mask.sum()
+        std = (((targets - mean) * mask).square().sum() / mask.sum()).sqrt()
         std = std.clamp(min=1e-3 * mean.abs() + 1e-12)
-        if self.scale > 0:
-            mean, std = self.mean.lerp(mean, SCALE_RATE), self.scale.lerp(std, SCALE_RATE)
-        if self.scale > 0 and isinstance(self.network, MLP):
+        is_first = self.scale == 0
+        old_mean, old_std = mean.where(is_first, self.mean), std.where(is_first, self.scale)
+        self.mean.copy_(old_mean.lerp(mean, SCALE_RATE))
+        self.scale.copy_(old_std.lerp(std, SCALE_RATE))
+        if isinstance(self.network, MLP):
             matrix, bias = self.network.unpack(self.weights)[-1]
-            matrix *= self.scale / std
-            bias.copy_((bias * self.scale + self.mean - mean) / std)
-        self.mean.copy_(mean)
-        self.scale.copy_(std)
+            matrix *= old_std / self.scale
+            bias.copy_((bias * old_std + (old_mean - self.mean)) / self.scale)
 
 
 def centred(rewards: Tensor, terminated: Tensor, centre: float, gamma: float) -> Tensor:

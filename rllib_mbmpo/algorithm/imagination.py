@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -15,6 +16,7 @@ from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.config.settings import MetaSettings
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.model.learned_model import LearnedModel, Paths
+from rllib_mbmpo.nets.replay import Replay
 
 SIBLINGS = 4  # Rollouts that share a start state and the members' noise.
 
@@ -32,6 +34,7 @@ class ImaginationJob:
         exogenous: The real exogenous entries that followed them, [T, R, H, X].
         seed: Decides all noise. A rollout gets the same noise whichever share it is part of.
         settings: The discount and the advantages' lambda.
+        replay: Runs the round's jobs on a GPU.
         rollouts: Which of each task's rollouts to do.
     """
 
@@ -43,6 +46,7 @@ class ImaginationJob:
     exogenous: Tensor
     seed: int
     settings: MetaSettings
+    replay: Replay = field(default_factory=Replay)
     rollouts: slice = field(default_factory=lambda: slice(None))
 
     def split(self, count: int) -> list[ImaginationJob]:
@@ -122,17 +126,23 @@ def imagine_share(job: ImaginationJob, model: LearnedModel) -> MetaBatch:
 
     `MetaBatch.join` finishes the work, even of one share.
     """
-    policy, gamma, generator = job.policy, job.settings.gamma, torch_generator(job.seed)
-    weights = policy.with_context(policy.weights, job.context)
+    generator = torch_generator(job.seed)
     tasks, count, length, _ = job.exogenous.shape
     # Siblings meet common random numbers, so that their actions alone set them apart.
     common = model.ensemble.noise((tasks, count // SIBLINGS, length), generator)
-    noises = (
-        common.repeat_interleave(SIBLINGS, 1),
-        policy.head.noise((tasks, count, length), generator),
-    )
-    own = (x[:, job.rollouts] for x in (job.starts, job.exogenous, *noises))
-    paths, outputs, samples = imagine(model, policy, weights, *own)
+    action_noise = job.policy.head.noise((tasks, count, length), generator)
+    inputs = (job.starts, job.exogenous, common.repeat_interleave(SIBLINGS, 1), action_noise)
+    own = [each[:, job.rollouts].to(model.device, non_blocking=True) for each in inputs]
+    replay = Replay() if model.runs_user_code else job.replay
+    return replay(partial(_scored_rollouts, job, model), job.context, *own)
+
+
+def _scored_rollouts(
+    job: ImaginationJob, model: LearnedModel, context: Tensor, *inputs: Tensor
+) -> MetaBatch:
+    policy, gamma = job.policy, job.settings.gamma
+    weights = policy.with_context(policy.weights, context)
+    paths, outputs, samples = imagine(model, policy, weights, *inputs)
     features, valid = policy.encoder(paths.states), paths.valid
     values = job.critic(features)
     rewards = centred(paths.rewards, paths.terminated, job.reward_centre, gamma) + paths.bonus

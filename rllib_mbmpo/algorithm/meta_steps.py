@@ -1,22 +1,34 @@
 """The meta-steps that follow one fit, and what each hands to the next."""
 
-from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.algorithm.batches import Batch
 from rllib_mbmpo.algorithm.imagination import ImaginationJob, MetaBatch
 from rllib_mbmpo.algorithm.objective import adapt, policy_loss
 from rllib_mbmpo.algorithm.starts import Starts
-from rllib_mbmpo.algorithm.update import minibatches, step_critic, step_policy
+from rllib_mbmpo.algorithm.update import minibatches, step_policy
 from rllib_mbmpo.config.settings import Settings
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.errors import TrainingError, warn
+from rllib_mbmpo.nets.optimisers import Descent, Learned
+from rllib_mbmpo.nets.replay import Replay
 
 MAX_FAILED_UPDATES = 10
 INNER_ROLLOUTS = 6  # Each task's next inner step learns from this many rollouts.
+
+
+class _Step(NamedTuple):
+    """An outer step's metrics and minibatches, and the data and outcome of the inner step after it."""
+
+    metrics: dict[str, Tensor]
+    batches: list[Batch]
+    adapted_on: Batch
+    context: Tensor
 
 
 class MetaSteps:
@@ -36,6 +48,11 @@ class MetaSteps:
         self._context = agent.policy.zero_context(
             len(agent.adapted), settings.meta.inner_parameters
         )
+        is_ours = not settings.network.custom_model
+        self._replay_rollouts = Replay(is_ours)
+        self._replay_update = Replay(is_ours and not settings.policy_loss)
+        critic = Learned(agent.critic.weights, agent.critic_optimiser, settings.meta.critic_lr)
+        self._critic_descent = Descent(agent.critic.loss, critic, can_replay=is_ours)
 
     def _seed(self, purpose: Purpose) -> int:
         record = self._agent.record
@@ -46,7 +63,9 @@ class MetaSteps:
         agent, seed = self._agent, self._seed(Purpose.IMAGINE)
         starts, exogenous = self._starts.draw(self._last, np.random.default_rng(seed))
         networks = (agent.policy, self._context, agent.critic, agent.record.reward_centre)
-        return ImaginationJob(*networks, starts, exogenous, seed, self._settings.meta)
+        return ImaginationJob(
+            *networks, starts, exogenous, seed, self._settings.meta, self._replay_rollouts
+        )
 
     def update(self, sampled: MetaBatch) -> dict[str, float]:
         """Takes the outer step on `sampled`, and adapts anew. Returns no metrics if the step diverged.
@@ -55,29 +74,38 @@ class MetaSteps:
         real env is not a noisy one.
         """
         agent, after, meta = self._agent, sampled.batch, self._settings.meta
-        policy, record, loss = agent.policy, agent.record, self._settings.policy_loss or policy_loss
-        meta = replace(meta, lr=meta.lr * min(1.0, 2 * (1 - self.done / self.count)))
-        self.done, self._last, present = self.done + 1, sampled, agent.state_dict()
+        record, present = agent.record, agent.state_dict()
         former = {name: tensor.clone() for name, tensor in present.items()}
+        lr = after.mask.new_full((), meta.lr * min(1.0, 2 * (1 - self.done / self.count)))
+        self.done, self._last = self.done + 1, sampled
+        generator = torch_generator(self._seed(Purpose.UPDATE))
+        order = torch.randperm(after.mask.shape[1], generator=generator)
+        order = order.to(lr.device, non_blocking=True)
+        step = self._replay_update(self._outer_step, self.before, after, order, lr)
+        critic_losses = [self._critic_descent.step(batch) for batch in step.batches]
+        metrics = step.metrics | {"vf_loss": critic_losses[-1]}
+        # Any infinity or NaN makes this sum NaN, and it is quicker than `isfinite`.
+        has_diverged = sum(tensor.mul(0).sum() for tensor in present.values()) != 0
         record.imagined_steps += int(after.mask.sum())
-        agent.critic.rescale(after.value_targets[after.mask > 0])
-        batches = minibatches(
-            after, meta.maml_optimizer_steps, torch_generator(self._seed(Purpose.UPDATE))
-        )
-        metrics = step_policy(policy, agent.policy_optimiser, self.before, batches, meta, loss)
-        metrics["vf_loss"] = step_critic(
-            agent.critic, agent.critic_optimiser, batches, meta.critic_lr
-        )
-        before = after.map(lambda column: column[:, : INNER_ROLLOUTS * meta.rollout_length].clone())
-        context = adapt(policy, policy.weights, before, meta)
-        agent.adapted.copy_(policy.with_context(policy.weights.detach(), context))
-        if sum(tensor.mul(0).sum() for tensor in present.values()) != 0:  # Quicker than `isfinite`.
+        if has_diverged:
             agent.load_state_dict(former)
             self._count_failure(after)
             return {}
         record.updates, record.failed_updates_in_a_row = record.updates + 1, 0
-        self.before, self._context = before if meta.inner_adaptation_steps else None, context
+        self.before = step.adapted_on.map(torch.clone) if meta.inner_adaptation_steps else None
+        self._context = step.context.clone()
         return dict(zip(metrics, torch.stack([*metrics.values()]).tolist(), strict=True))
+
+    def _outer_step(self, before: Batch | None, after: Batch, order: Tensor, lr: Tensor) -> _Step:
+        agent, policy, meta = self._agent, self._agent.policy, self._settings.meta
+        agent.critic.rescale(after.value_targets, after.mask)
+        batches = minibatches(after, order, meta.maml_optimizer_steps)
+        loss = self._settings.policy_loss or policy_loss
+        metrics = step_policy(policy, agent.policy_optimiser, before, batches, meta, loss, lr)
+        first = after.map(lambda column: column[:, : INNER_ROLLOUTS * meta.rollout_length].clone())
+        context = adapt(policy, policy.weights, first, meta)
+        agent.adapted.copy_(policy.with_context(policy.weights.detach(), context))
+        return _Step(metrics, batches, first, context)
 
     def _count_failure(self, batch: Batch) -> None:
         record, meta = self._agent.record, self._settings.meta

@@ -13,7 +13,7 @@ from rllib_mbmpo.nets.actions import ActionHead
 from rllib_mbmpo.nets.custom import CustomNetwork, Network
 from rllib_mbmpo.nets.encoder import Encoder
 from rllib_mbmpo.nets.networks import MLP, Layers, derived, lstm_summary
-from rllib_mbmpo.nets.optimisers import Adam, Learned, minimise
+from rllib_mbmpo.nets.optimisers import Adam, Descent, Learned
 
 INITIAL_LOG_STD, MIN_LOG_STD = -0.3, -2.0
 CLONING_STEPS, CLONING_LR, CLONED_LOG_STD = 400, 5e-3, -1.2
@@ -57,7 +57,7 @@ class Policy(nn.Module):
 
         self.history_features = num_features(window.columns[: window.history_width])
         # Each entry of a mask is one-hot, and its first class is "forbidden".
-        self._forbidden = [num_features(window.obs[:index]) for index in window.masks]
+        self.forbidden = derived([num_features(window.obs[:i]) for i in window.masks], torch.long)
 
         width, lstm_weights = self.encoder.width, torch.zeros(1, 0)
         self.lstm: MLP | None = None
@@ -127,7 +127,7 @@ class Policy(nn.Module):
             summary = lstm_summary(weights.lstm[0], inputs)
             newest, rest = features[..., : self.obs_width], features[..., self.history_features :]
             seen = torch.cat([newest, summary, rest], dim=-1)
-        forbidden = features[..., self._forbidden] if self._forbidden else None
+        forbidden = features.index_select(-1, self.forbidden) if self.window.masks else None
         return self.head.masked(self.network(weights.layers, seen), forbidden)
 
     def forward(
@@ -157,6 +157,6 @@ def clone(policy: Policy, states: Tensor, actions: Tensor, generator: torch.Gene
 
     batches = torch.randint(len(states), (CLONING_STEPS, 256), generator=generator)
     learned = Learned(policy.weights, Adam(policy.weights), CLONING_LR)
-    minimise(loss, batches.to(states.device).unbind(), learned)
+    Descent(loss, learned).run(batches.to(states.device).unbind())
     with torch.no_grad():
         policy.unpack(policy.weights).log_std.fill_(CLONED_LOG_STD)

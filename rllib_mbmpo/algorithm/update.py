@@ -1,4 +1,4 @@
-"""The outer step: PPO on the meta-policy, and regression for the critic."""
+"""The outer step: PPO on the meta-policy."""
 
 import math
 from functools import partial
@@ -7,18 +7,16 @@ import torch
 from torch import Tensor
 
 from rllib_mbmpo.algorithm.batches import Batch
-from rllib_mbmpo.algorithm.critic import Critic
 from rllib_mbmpo.algorithm.objective import PolicyLoss, adapt, meta_loss
 from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.config.settings import MetaSettings
-from rllib_mbmpo.nets.optimisers import Adam
+from rllib_mbmpo.nets.optimisers import Adam, Rate
 
 MINIBATCHES = 4
 
 
-def minibatches(batch: Batch, count: int, generator: torch.Generator) -> list[Batch]:
-    """Shuffles each task's steps into `MINIBATCHES` parts, and cycles through them `count` times."""
-    order = torch.randperm(batch.mask.shape[1], generator=generator).to(batch.mask.device)
+def minibatches(batch: Batch, order: Tensor, count: int) -> list[Batch]:
+    """Splits each task's steps, in that `order`, into `MINIBATCHES` parts; cycles to `count` parts."""
     parts = [
         batch.map(partial(torch.index_select, dim=1, index=rows))
         for rows in order.split(math.ceil(len(order) / MINIBATCHES))
@@ -33,6 +31,7 @@ def step_policy(
     batches: list[Batch],
     settings: MetaSettings,
     step_loss: PolicyLoss,
+    lr: Rate,
 ) -> dict[str, Tensor]:
     """Takes a step on each of `batches`, which the policies sampled after adapting on `before`.
 
@@ -51,16 +50,7 @@ def step_policy(
         norm = torch.linalg.vector_norm(gradient)
         if settings.grad_clip is not None:
             gradient = gradient * (settings.grad_clip / norm).clamp(max=1.0)
-        optimiser.step(policy.weights, gradient, settings.lr)
+        optimiser.step(policy.weights, gradient, lr)
         policy.limit_std(settings.max_log_std)
     losses = {"total_loss": loss.total.detach(), "policy_loss": loss.policy}
     return losses | {"entropy": loss.entropy, "gradient_norm": norm}
-
-
-def step_critic(critic: Critic, optimiser: Adam, batches: list[Batch], lr: float) -> Tensor:
-    """Takes a step on each of `batches`, and returns the last one's loss."""
-    optimiser.resume()
-    for batch in batches:
-        loss = critic.loss(batch)
-        optimiser.step(critic.weights, torch.autograd.grad(loss, critic.weights)[0], lr)
-    return loss.detach()

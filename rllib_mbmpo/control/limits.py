@@ -92,6 +92,5 @@ def move_sizes(window: Window, states: Tensor, actions: Tensor) -> Tensor:
     remembered = window.last_action(states)
     assert remembered is not None
     last, has_acted = remembered.tensor_split([-1], dim=-1)
-    is_category = torch.tensor([bool(c.classes) for c in window.action], device=actions.device)
-    moves = (actions - last).abs()
-    return (torch.where(is_category, moves.sign(), moves) * has_acted).sum(-1)
+    moves = zip(window.action, ((actions - last).abs() * has_acted).unbind(-1), strict=True)
+    return torch.stack([move.sign() if column.classes else move for column, move in moves]).sum(0)

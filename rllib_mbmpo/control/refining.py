@@ -22,7 +22,7 @@ from rllib_mbmpo.model.forecasting import evenly
 from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.model.rollout import Walk, rollout
 from rllib_mbmpo.model.units import mixed_codes
-from rllib_mbmpo.nets.optimisers import Learned, PreconditionedAdam, minimise
+from rllib_mbmpo.nets.optimisers import Descent, Learned, PreconditionedAdam
 
 BLOCK_STEPS, MOST_BLOCKS, LR, STARTS = 50, 10, 1e-2, 64
 PROGRESS = 0.003  # The share of the cost that a block of steps must save.
@@ -102,7 +102,9 @@ class Refiner:
         weights.register_hook(lambda gradient: F.normalize(gradient.nan_to_num(0, 0, 0)))
         optimiser, lr = PreconditionedAdam(weights, self.policy.block_shapes).to(best.device), LR
         for block in torch.arange(math.ceil(total)).split(BLOCK_STEPS):
-            minimise(lambda _: self._step(weights), block.unbind(), Learned(weights, optimiser, lr))
+            Descent(lambda _: self._step(weights), Learned(weights, optimiser, lr)).run(
+                block.unbind()
+            )
             new = self._tested(weights, test)
             saved = self._loss(outcome) - self._loss(new)
             if saved > 0:

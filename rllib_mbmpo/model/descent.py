@@ -14,9 +14,10 @@ from torch import Tensor
 from rllib_mbmpo.data.columns import num_features
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.model.ensemble import Ensemble
-from rllib_mbmpo.model.loss import ModelLoss
+from rllib_mbmpo.model.loss import ModelLoss, model_loss
 from rllib_mbmpo.nets.compiling import compiled
-from rllib_mbmpo.nets.optimisers import LIGHT_DECAY, Adam, Learned, minimise
+from rllib_mbmpo.nets.networks import MLP
+from rllib_mbmpo.nets.optimisers import LIGHT_DECAY, Adam, Descent, Learned
 
 MOST_DECAY, CODE_LR = 0.3, 0.06
 
@@ -53,7 +54,7 @@ class TrainingSet(NamedTuple):
         if self.unfinished is None:
             return outputs
         is_dynamics = torch.ones_like(outputs[0, 0], dtype=torch.bool)
-        is_dynamics[[ensemble.num_quantities, -1]] = False
+        is_dynamics[ensemble.num_quantities] = is_dynamics[-1] = False
         return torch.where(self.unfinished[..., None] & is_dynamics, outputs.detach(), outputs)
 
 
@@ -120,8 +121,9 @@ class FitJob:
         epochs = self.picks[0].numel() / len(self.data.inputs)
         learned = [Learned(weights, self.optimiser, self.lr, min(MOST_DECAY, LIGHT_DECAY * epochs))]
         learned += [] if codes is None else [Learned(codes, Adam(codes), CODE_LR, LIGHT_DECAY)]
-        batches = self.picks.unbind(1)
-        loss = minimise(lambda picks: step_loss(self.data.batch(picks)), batches, *learned)
+        is_ours = self.loss is model_loss and isinstance(ensemble.network, MLP)
+        descent = Descent(lambda x: step_loss(self.data.batch(x)), *learned, can_replay=is_ours)
+        loss = descent.run(self.picks.unbind(1))
         return Fitted(weights.detach(), self.optimiser, loss)
 
     def run_on(self, learners: Learners | None) -> Tensor:

@@ -13,6 +13,7 @@ from rllib_mbmpo.model.bonus import Bonus
 from rllib_mbmpo.model.ensemble import Ensemble
 from rllib_mbmpo.model.rewards import TerminalRewards
 from rllib_mbmpo.model.rollout import PerStep, Walk, rollout
+from rllib_mbmpo.nets.custom import CustomNetwork
 
 
 class Paths(NamedTuple):
@@ -68,6 +69,12 @@ class LearnedModel:
     def device(self) -> torch.device:
         """Where the members are."""
         return self.ensemble.weights.device
+
+    @property
+    def runs_user_code(self) -> bool:
+        """Whether a rollout calls a known function, known physics or a custom network."""
+        is_custom = isinstance(self.ensemble.network, CustomNetwork)
+        return any(self.known) or bool(self.ensemble.dynamics_fn) or is_custom
 
     @torch.inference_mode()  # The loop is bound by the cost per call, not by arithmetic.
     def walk(

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from rllib_mbmpo.data.columns import Columns
 from rllib_mbmpo.nets.encoder import FEATURE_LIMIT, Encoder, mean_and_std
 from rllib_mbmpo.nets.networks import MLP
-from rllib_mbmpo.nets.optimisers import LIGHT_DECAY, Learned, PreconditionedAdam, minimise
+from rllib_mbmpo.nets.optimisers import LIGHT_DECAY, Descent, Learned, PreconditionedAdam
 
 HIDDENS, BATCH_SIZE, LR = (64, 64), 256, 1e-2
 
@@ -60,4 +60,4 @@ class Outcomes(nn.Module):
 
         batches = torch.randint(len(targets), (num_steps, BATCH_SIZE), generator=generator)
         learned = Learned(self.weights, self.optimiser, LR, LIGHT_DECAY)
-        minimise(loss, batches.to(targets.device).unbind(), learned)
+        Descent(loss, learned, can_replay=True).run(batches.to(targets.device).unbind())

@@ -78,6 +78,11 @@ class TerminalRewards:
         return cls(*(as_float(part).to(device) for part in parts))
 
     def at(self, reached: Tensor, terminated: Tensor) -> Tensor:
-        """Returns the jump of each step, [...], that has `terminated` at `reached` [..., O]."""
-        nearest = torch.cdist(reached[terminated] / self.std, self.places).argmin(-1)
-        return torch.zeros_like(reached[..., 0]).masked_scatter(terminated, self.jumps[nearest])
+        """Returns each step's jump, [..., H], for rollouts through `reached` [..., H, O].
+
+        A rollout ends at its first termination, so only that place is looked up.
+        """
+        first = terminated.float().argmax(-1, keepdim=True)
+        ends = reached.take_along_dim(first[..., None], dim=-2).flatten(0, -2)
+        nearest = torch.cdist(ends / self.std, self.places).argmin(-1)
+        return self.jumps[nearest].view_as(first) * terminated

@@ -8,11 +8,14 @@ the weights.
 import math
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from typing import NamedTuple, Self
+from itertools import count
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
+
+from rllib_mbmpo.nets.replay import Replay
 
 BETAS, EPSILON = (0.9, 0.99), 1e-5
 # The moments of a dead unit would decay to subnormal numbers, on which a CPU is 30 times as slow.
@@ -28,6 +31,8 @@ MOST_AXES = 256
 TIE_BREAK = 1e-4
 NEGLIGIBLE = 1e-9  # Products of smaller numbers would be subnormal, and slow.
 
+Rate = float | Tensor  # A `Replay` needs a tensor for a learning rate that changes.
+
 
 class Adam(nn.Module):
     """Holds the running moments of one weight tensor's gradient. All but `steps` are [K, ...]."""
@@ -39,7 +44,7 @@ class Adam(nn.Module):
         self.steps = nn.Buffer(like.new_zeros(()))
 
     @torch.no_grad()
-    def step(self, weights: Tensor, gradient: Tensor, lr: float, decay: float = 0.0) -> None:
+    def step(self, weights: Tensor, gradient: Tensor, lr: Rate, decay: float = 0.0) -> None:
         """Moves `weights` in place against `gradient`."""
         adamw(
             [weights],
@@ -58,8 +63,8 @@ class Adam(nn.Module):
             maximize=False,
         )
 
-    def resume(self) -> None:
-        """Prepares for a run of steps. Plain Adam needs nothing."""
+    def track(self, gradient: Tensor, number: int) -> None:
+        """Learns from the `gradient` of the step with that `number`. Plain Adam needs nothing."""
 
     def part(self, rows: slice) -> Self:
         """Returns a copy that holds the moments of only some of the K networks."""
@@ -75,10 +80,10 @@ class Adam(nn.Module):
 class _Axes(nn.Module):
     """The running covariance of one layer's gradient columns, and its eigenvectors; [K, I, I]."""
 
-    def __init__(self, count: int, size: int) -> None:
+    def __init__(self, networks: int, size: int) -> None:
         super().__init__()
-        self.covariance = nn.Buffer(torch.zeros(count, size, size, dtype=torch.float64))
-        self.basis = nn.Buffer(torch.eye(size).repeat(count, 1, 1))
+        self.covariance = nn.Buffer(torch.zeros(networks, size, size, dtype=torch.float64))
+        self.basis = nn.Buffer(torch.eye(size).repeat(networks, 1, 1))
 
     def turn(self) -> Tensor:
         """Renews the basis, and returns the matrices that take old coordinates to new ones."""
@@ -107,7 +112,6 @@ class PreconditionedAdam(Adam):
             for rows, columns in block_shapes
             for part in torch.arange(rows).chunk(math.ceil(rows / MOST_AXES))
         ]
-        self._number = 0
         self._axes = [_Axes(len(like), rows) for rows, _ in self._shapes]
         self.axes = nn.ModuleList(self._axes)
 
@@ -117,15 +121,9 @@ class PreconditionedAdam(Adam):
         return [piece.view(-1, *shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
 
     @torch.no_grad()
-    def step(self, weights: Tensor, gradient: Tensor, lr: float, decay: float = 0.0) -> None:
+    def step(self, weights: Tensor, gradient: Tensor, lr: Rate, decay: float = 0.0) -> None:
         """Rotates `gradient` into the layers' axes, takes Adam's step there, and rotates it back."""
-        number, self._number = self._number, self._number + 1
-        layers = list(zip(self._axes, self._blocks(gradient + LEAST_GRADIENT), strict=True))
-        if number % STEPS_PER_SAMPLE == 0:
-            for axes, block in layers:
-                axes.covariance.baddbmm_(block.double(), block.double().mT, beta=MEMORY)
-        if number % STEPS_PER_TURN == 0 or number in EARLY_TURNS:
-            self._turn()
+        layers = zip(self._axes, self._blocks(gradient + LEAST_GRADIENT), strict=True)
         rotated = torch.cat([axes.basis.mT.bmm(block).flatten(1) for axes, block in layers], dim=1)
         move = torch.zeros_like(weights)
         super().step(move, rotated, lr)
@@ -133,9 +131,17 @@ class PreconditionedAdam(Adam):
         for axes, own, block in zip(self._axes, *map(self._blocks, (weights, move)), strict=True):
             own.add_(axes.basis.bmm(block))
 
-    def resume(self) -> None:
-        """Reads the count of steps once, so that no step has to wait for a GPU."""
-        self._number = int(self.steps)
+    def track(self, gradient: Tensor, number: int) -> None:
+        """Adds every few gradients to the layers' covariances, and now and then renews their axes."""
+        if number % STEPS_PER_SAMPLE == 0:
+            blocks = self._blocks(gradient.double() + LEAST_GRADIENT)
+            for axes, block in zip(self._axes, blocks, strict=True):
+                axes.covariance.baddbmm_(block, block.mT, beta=MEMORY)
+        if number % STEPS_PER_TURN == 0 or number in EARLY_TURNS:
+            self._turn()
+        if number == 0:  # That step knew no axes, so its large moments would now leak into all.
+            self.first.zero_()
+            self.second.zero_()
 
     def _turn(self) -> None:
         moments = map(self._blocks, (self.first, self.second))
@@ -154,25 +160,40 @@ class Learned(NamedTuple):
     decay: float = 0.0
 
 
-def minimise(
-    loss: Callable[[Tensor], Tensor], batches: Sequence[Tensor], *learned: Learned
-) -> Tensor:
-    """Takes one step for each batch, at a rate that warms up and then falls to 0.
+class Descent:
+    """Takes gradient steps on a loss. The `learned` weights change in place.
 
     Args:
         loss: Maps a batch to a scalar.
-        batches: The indices of each step's examples.
-        *learned: The weights that the loss depends on. They change in place.
-
-    Returns:
-        The last batch's loss.
+        *learned: The weights that the loss depends on.
+        can_replay: Whether `loss` keeps to the rules of a `Replay`.
     """
-    for each in learned:
-        each.optimiser.resume()
-    for step, batch in enumerate(batches):
-        value = loss(batch)
-        gradients = torch.autograd.grad(value, [each.weights for each in learned])
-        share = min((step + 1) / WARM_UP_STEPS, 1.0) * (1.01 - step / len(batches))
-        for (weights, optimiser, lr, decay), gradient in zip(learned, gradients, strict=True):
+
+    def __init__(
+        self, loss: Callable[[Any], Tensor], *learned: Learned, can_replay: bool = False
+    ) -> None:
+        self._loss, self._learned, self._replay = loss, learned, Replay(can_replay)
+        # Counted here, so that no step waits to read its number from a GPU.
+        self._numbers = [count(int(each.optimiser.steps)) for each in learned]
+
+    def step(self, batch: object, share: Rate = 1.0) -> Tensor:
+        """Takes one step on `batch`, at a `share` of the peak rates. Returns the loss before it."""
+        value, gradients = self._replay(self._move, batch, share)
+        for each, gradient, numbers in zip(self._learned, gradients, self._numbers, strict=True):
+            each.optimiser.track(gradient, next(numbers))
+        return value
+
+    def _move(self, batch: object, share: Rate) -> tuple[Tensor, Sequence[Tensor]]:
+        value = self._loss(batch)
+        gradients = torch.autograd.grad(value, [each.weights for each in self._learned])
+        for (weights, optimiser, lr, decay), gradient in zip(self._learned, gradients, strict=True):
             optimiser.step(weights, gradient, lr * share, decay)
-    return value.detach()
+        return value.detach(), gradients
+
+    def run(self, batches: Sequence[object]) -> Tensor:
+        """Takes a step on each batch, at a rate that warms up and falls to 0. Returns the last loss."""
+        steps = torch.arange(len(batches), device=self._learned[0].weights.device)
+        shares = ((steps + 1) / WARM_UP_STEPS).clamp(max=1) * (1.01 - steps / len(batches))
+        for batch, share in zip(batches, shares, strict=True):
+            value = self.step(batch, share)
+        return value

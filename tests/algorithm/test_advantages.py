@@ -47,8 +47,8 @@ def test_centring_shifts_every_return_by_the_same_constant():
 
 def test_rescaling_the_critic_keeps_its_values():
     critic, features = Critic(2, NetworkSettings(), torch.Generator()), torch.randn(5, 2)
-    critic.rescale(torch.tensor([1.0, 2.0]))
+    critic.rescale(torch.tensor([1.0, 2.0]), torch.ones(2))
     before = critic(features)
-    critic.rescale(torch.tensor([-50.0, 200.0]))
-    assert critic.scale > 30
+    critic.rescale(torch.tensor([-50.0, 200.0, 1e6]), torch.tensor([1.0, 1.0, 0.0]))
+    assert 30 < critic.scale < 50
     torch.testing.assert_close(critic(features), before, atol=1e-4, rtol=0)

@@ -156,7 +156,9 @@ def test_the_outer_step_reads_the_post_adaptation_rollouts():
         settings = MetaSettings(entropy_coeff=0.0)
         start = policy.weights.detach().clone()
         policy.limit_std = lambda *_: None
-        step_policy(policy, Adam(policy.weights), before, [after] * 4, settings, policy_loss)
+        step_policy(
+            policy, Adam(policy.weights), before, [after] * 4, settings, policy_loss, settings.lr
+        )
         return (policy.weights - start).abs().max()
 
     assert movement(pre_scale=1, post_scale=0) < 1e-8  # Adam adds a tiny constant.
@@ -188,9 +190,8 @@ def test_adaptation_wins_on_tasks_whose_best_actions_conflict():
         before, return_before = sample(weights)
         context = adapt(policy, policy.weights, before, settings)
         after, return_after = sample(policy.with_context(policy.weights, context))
-        step_policy(
-            policy, optimiser, before, minibatches(after, 4, generator), settings, policy_loss
-        )
+        batches = minibatches(after, torch.randperm(128, generator=generator), 4)
+        step_policy(policy, optimiser, before, batches, settings, policy_loss, settings.lr)
         returns.append((return_before, return_after))
     before, after = torch.tensor(returns[-10:]).mean(0)
     # No single policy can beat -0.49, and the first adaptation gains little: the rest is learned.

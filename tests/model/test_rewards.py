@@ -15,10 +15,8 @@ def episodes(ends):
 
 
 def jumps_at(steps, places):
-    reached = torch.tensor(places)[:, None]
-    return (
-        TerminalRewards.of(steps, "cpu").at(reached, torch.ones(len(places), dtype=bool)).tolist()
-    )
+    reached, terminated = torch.tensor(places).view(-1, 1, 1), torch.ones(len(places), 1) > 0
+    return TerminalRewards.of(steps, "cpu").at(reached, terminated).flatten().tolist()
 
 
 @pytest.mark.parametrize(("rare", "common"), [(100, -100), (-100, 100), (1, 0)])

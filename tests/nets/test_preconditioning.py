@@ -19,6 +19,7 @@ def error_on_correlated_inputs(make_optimiser):
         loss = (network(network.unpack(weights), inputs) - hidden).square().mean()
         (gradient,) = torch.autograd.grad(loss, weights)
         optimiser.step(weights, gradient, 0.3 * (1 - step / 300))
+        optimiser.track(gradient, step)
     return loss.item()
 
 
