@@ -1,11 +1,10 @@
-"""The wall-clock time of a round of learning: on one core, on two threads, and on a GPU.
+"""The wall-clock time of an iteration: on one core, on two threads, and on a GPU.
 
     python -m benchmarks.devices one-core-1 gpu-1 --seeds 0
 
-A case's number is its `effort`. Each round has the same 3,000 random steps of HalfCheetah-v5.
+A case's number is its `effort`. An iteration is one episode of HalfCheetah-v5 and one round.
 """
 
-import time
 from functools import partial
 from statistics import median
 from typing import Any
@@ -22,20 +21,16 @@ DEVICES: dict[str, dict[str, int]] = {
 }
 
 
-def timed_rounds(device: str, effort: int, seed: int) -> dict[str, Any]:
-    """Returns the seconds of a first round, which loads the kernels, and the median of three more."""
+def timed_iterations(device: str, effort: int, seed: int) -> dict[str, Any]:
+    """Returns the seconds of the first iteration, and the median of the next three."""
     if device == "gpu" and not torch.cuda.is_available():
         raise SystemExit("This case needs a GPU.")
-    settings = {"train_batch_size": 3_000, "effort": effort, "seed": seed, **DEVICES[device]}
+    settings = {"learn_every": 0, "effort": effort, "seed": seed, **DEVICES[device]}
     with Trainer("HalfCheetah-v5", journal=False, **settings) as trainer:
-        first, seconds = trainer.train()["time_this_iter_s"], []
-        for _ in range(3):
-            start = time.perf_counter()
-            trainer.learn()
-            seconds.append(time.perf_counter() - start)
+        first, *seconds = (trainer.train()["time_this_iter_s"] for _ in range(4))
     return {"first": first, "seconds": median(seconds)}
 
 
 if __name__ == "__main__":
-    cases = {f"{d}-{e}": partial(timed_rounds, d, e) for d in DEVICES for e in (1, 4, 16)}
+    cases = {f"{d}-{e}": partial(timed_iterations, d, e) for d in DEVICES for e in (1, 4, 16)}
     run_cases("devices", cases, __doc__)

@@ -94,7 +94,7 @@ def evaluate(
                 controller = load_controller(folder, unit, reset_seed, **code)
             job = EpisodeJob(reset_seed, allowance, controller)
             episode = run_episode(simulator, job, observer=recorder.observe)
-            episode.check()
+            episode.check(f"Episode {len(returns) + 1}")
             recorder.tables.append(episode.transitions)
             taken += episode.num_steps
             if not episode.complete:

@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 from rllib_mbmpo.errors import InputError
 
@@ -23,6 +22,8 @@ def location_of(path: PathLike, filesystem: Any = None) -> str:
     if is_remote(text, filesystem):
         return text
     if text.startswith("file://"):
+        from urllib.request import url2pathname  # It is slow to import.
+
         parts = urlsplit(text)
         if parts.netloc not in ("", "localhost"):
             raise InputError(

@@ -90,12 +90,12 @@ class Episode:
         paid = sum(each.get(name, 0) for each in counts for name in PAID)
         return paid + sum("step" in record for record in self.records)
 
-    def check(self) -> None:
+    def check(self, name: str = "A real episode") -> None:
         """Raises what has ended the episode early, if anything has."""
         if self.interrupted:
             raise KeyboardInterrupt
         if problem := self.error or self.bad_value:
-            raise TrainingError(f"A real episode failed.\n{problem}")
+            raise TrainingError(f"{name} failed.\n{problem}")
 
 
 def write_episode(path: Path, episode: Episode) -> None:

@@ -95,9 +95,8 @@ class AlgorithmPersistence(Persistence):
             run, journal_folder(wanted, trial), wanted, validation.given_by_user(config)
         )
         self._algorithm, self._trial, self._is_clone = algorithm, trial, bool(config.get(IS_CLONE))
-        self.how_to_resume = (
-            None if trial else "MBMPO.from_checkpoint"
-        )  # In a trial, Tune says how.
+        # In a trial, Tune says how to resume.
+        self.how_to_resume = None if trial else "MBMPO.from_checkpoint"
         self._found: Resumption | None = None  # In the journal; until the first step or save.
 
     def start(self, resumed: Resumption | None) -> None:

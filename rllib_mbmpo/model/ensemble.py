@@ -128,7 +128,7 @@ class Ensemble(nn.Module):
         """Adds what is known of each entry, and where it lies among the outputs."""
         obs, limited = self.window.obs, self.window.limited
         self.is_exogenous = derived([column.exogenous for column in obs])
-        self.exogenous = derived(self.window.exogenous, torch.long)
+        self.exogenous_entries = derived(self.window.exogenous, torch.long)
         self.is_category = derived([bool(column.classes) for column in obs])
         self.column_order = derived(torch.tensor(quantities + categories).argsort())
         self.limited = derived(limited, torch.long)

@@ -17,7 +17,7 @@ from rllib_mbmpo.data.spaces import LARGEST_VALUE
 from rllib_mbmpo.errors import InputError
 from rllib_mbmpo.model.regression import CLEARLY, ridge
 
-LEAST_SCALE = 0.05  # A smaller std of a standardised value counts as this one.
+LEAST_STD = 0.05  # A smaller std of a standardised value counts as this one.
 INSIDE = 0.95  # The share of the data where the networks count in full.
 DRAWS = 16
 
@@ -67,10 +67,10 @@ class LinearPrior(nn.Module):
         self.weights.copy_(posterior.mean)
         self.deviations.copy_(posterior.deviations(DRAWS))
         self.noise_std.copy_(posterior.residual_std)
-        self.scale.copy_(posterior.residual_std.clamp(LEAST_SCALE, 1.0))
+        self.scale.copy_(posterior.residual_std.clamp(LEAST_STD, 1.0))
         self.trust.fill_(1.0)
         variances, axes = torch.linalg.eigh((inputs.T @ inputs).double() / len(inputs))
-        whitening = (axes / (variances.clamp(min=0) + LEAST_SCALE**2).sqrt()).to(inputs)
+        whitening = (axes / (variances.clamp(min=0) + LEAST_STD**2).sqrt()).to(inputs)
         radius = (inputs @ whitening).norm(dim=-1).quantile(INSIDE)
         self.whitening.copy_(whitening / radius.clamp(min=1.0))
 
@@ -88,7 +88,7 @@ def inputs_that_matter(inputs: Tensor, changes: Tensor, is_plants: Tensor) -> Te
     """
     errors = []
     for seen in (inputs, inputs * is_plants):
-        errors.append(ridge(F.pad(seen, (0, 1), value=1.0), changes).residual_std + LEAST_SCALE)
+        errors.append(ridge(F.pad(seen, (0, 1), value=1.0), changes).residual_std + LEAST_STD)
     return is_plants.maximum((errors[1] > CLEARLY * errors[0]).any())
 
 

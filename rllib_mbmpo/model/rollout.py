@@ -86,7 +86,7 @@ def rollout(
             next_obs = snapped(next_obs, window.latest(state), ensemble.flag_values)
         if exogenous is not None and window.exogenous:
             real = exogenous[..., step, :].expand(*next_obs.shape[:2], -1)
-            next_obs = next_obs.index_copy(-1, ensemble.exogenous, real)
+            next_obs = next_obs.index_copy(-1, ensemble.exogenous_entries, real)
         if bias is not None:
             next_obs = next_obs + bias
         steps.append((state, estimate, action, outputs, next_obs))

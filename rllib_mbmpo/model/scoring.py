@@ -52,10 +52,8 @@ def forecast_at(
     """
     later, is_real = buffer.ahead(rows, length)
     steps, device = buffer.data[later], model.device
-    starts, exogenous = (
-        buffer.states(rows, model.window),
-        buffer.exogenous(rows, length, model.window),
-    )
+    starts = buffer.states(rows, model.window)
+    exogenous = buffer.exogenous(rows, length, model.window)
     predicted = bands.forecast(model, starts, as_float(steps.action), exogenous)
     real = as_float(steps.next_obs).to(device)
     if model.ensemble.encoder.has_angles:

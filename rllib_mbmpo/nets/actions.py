@@ -184,8 +184,7 @@ class ActionHead(nn.Module):
             terms.append(((self._mean(outputs).abs() - 1).relu().square() * self.bounded).sum(-1))
         if self.num_categories:
             log_probs = self._logits(outputs).log_softmax(-1)
-            below = (math.log(RAREST / self.max_classes) - log_probs).relu() * (
-                log_probs > MASKED / 2
-            )
+            is_allowed = log_probs > MASKED / 2
+            below = (math.log(RAREST / self.max_classes) - log_probs).relu() * is_allowed
             terms.append(below.square().mean(-1).sum(-1))
         return sum(terms[1:], terms[0])

@@ -36,6 +36,16 @@ def test_a_fit_is_bounded_and_continues_from_the_last():
     assert np.mean(report.member_errors) < first / 3
 
 
+def test_the_weight_decay_fades_as_the_data_grows():
+    def shrinkage(steps):
+        no_loss = {"model_loss": lambda prediction, _: 0 * prediction.mean.sum(-1)}
+        run = Run(settings=small(dynamics={"lr": 0.01}, train_batch_size=steps, **no_loss))
+        before = run.ensemble.weights.norm().item()
+        return 1 - run.fit().ensemble.weights.norm().item() / before
+
+    assert shrinkage(300) > 2 * shrinkage(3_000) > 0
+
+
 def test_the_one_hot_width_comes_from_the_space():
     encoder = Encoder((Column(-1, 2, classes=4), Column()), {})
     assert encoder(torch.tensor([[-1.0, 3.0]])).tolist() == [[1, 0, 0, 0, 3]]

@@ -5,10 +5,27 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from rllib_mbmpo.model import bands
+from rllib_mbmpo.model.learned_model import LearnedModel
 from tests.helpers import Run, small
 from tests.toy_envs import NoisyPoint, Point
 
 FITTED = small(train_batch_size=200, dynamics={"train_steps": 150})
+
+
+def test_a_forecast_of_many_starts_is_made_in_parts_with_the_same_result(monkeypatch):
+    model, generator = Run(NoisyPoint).fit().model, torch.Generator().manual_seed(0)
+    starts, actions = (torch.rand(*shape, 1, generator=generator) for shape in [(40,), (40, 10)])
+    whole, walk, sizes = bands.forecast(model, starts, actions), LearnedModel.walk, []
+
+    def measured(*arguments):
+        sizes.append((result := walk(*arguments)).states.numel())
+        return result
+
+    monkeypatch.setattr(LearnedModel, "walk", measured)
+    monkeypatch.setattr(bands, "MAX_PATH_VALUES", 1_000)
+    torch.testing.assert_close(bands.forecast(model, starts, actions), whole)
+    assert len(sizes) > 1 and max(sizes) <= 1_000
 
 
 def test_new_steps_are_scored_before_the_models_are_fitted_to_them():
