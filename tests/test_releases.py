@@ -90,6 +90,16 @@ def test_format_1_needs_its_env_to_train_and_says_what_it_cannot_know(tmp_path):
         Trainer.load(again, "Pendulum-v1", horizon=20)
 
 
+def test_a_run_of_0_3_trains_on_with_its_own_members_and_critic(tmp_path):
+    folder = shutil.copytree(DATA / "format-3" / "plant", tmp_path / "copy")
+    trainer = Trainer.load(folder, "Pendulum-v1", horizon=20)
+    before = arrays_of(trainer)
+    trainer.train()
+    for name in ("dynamics.optimiser", "agent.critic_optimiser"):
+        key = f"state/{name}.steps"
+        assert arrays_of(trainer)[key] == 1.5 * before[key] > 0  # A third round follows two.
+
+
 def test_format_1_keeps_the_defaults_of_its_time():
     shapes = Checkpoint.read(DATA / "format-1" / "plain").shapes
     assert shapes.member_hiddens == (64, 64) and not shapes.architecture.process_noise

@@ -201,6 +201,7 @@ class Ensemble(nn.Module):
             given = self.window.latest(examples.state)[rows], examples.action[rows]
             with seeded_globals(0):
                 self.physics_sample.copy_(torch.cat([*given, self.dynamics_fn(*given)], dim=1))
+        self.gain.fill_(1.0)
         self.can_terminate.copy_(examples.terminated.any())
         self.flag_values.copy_(flag_values(self.window.latest(examples.state), examples.next_obs))
         _note_flags(self)

@@ -170,7 +170,7 @@ def _from_format_3(old: Description, units: np.ndarray | None) -> Description:
         "format_version": 4,
         "horizon": counters["episode_limit"] or None,
         "settings": _todays_settings(old["settings"], counters["left_open"] or []),
-        "shapes": _shapes(old["settings"]),
+        "shapes": _shapes(old["settings"], old["observation_space"]),
         "account": part(ACCOUNT) | {"scores": scores, "pending": old["pending_actions"]},
         "monitor": part(["watched_rows", "violations"])
         | {"alarms": [[counters["drift_row"], drifting]] * alarms}
@@ -208,15 +208,19 @@ def _todays_settings(stored: Description, left_open: Sequence[str]) -> Descripti
     return {key: value for key, value in stored.items() if is_kept(key)} | nested
 
 
-def _shapes(settings: Description) -> Description:
-    members = settings["dynamics_model"]
+def _shapes(settings: Description, obs_space: Description) -> Description:
+    members, network = settings["dynamics_model"], settings["model"]
     architecture = {new: members[old] for new, old in ARCHITECTURE.items()}
+    # A part that the run has no use for is not lacking. Otherwise good networks would be replaced.
+    has_history = settings["history_length"] > 1 or network["use_lstm"]
+    obs = FlatSpace(space_from_json(obs_space), "obs")
+    architecture["held_action"] = not has_history
+    architecture["goals"] = all(column.goal_of is None for column in obs.columns)
     return {
         "member_hiddens": members["fcnet_hiddens"] or [],
         "history_length": settings["history_length"],
         "angles": [*(ast.literal_eval(settings["angles"]) or {}).items()],
-        "architecture": architecture
-        | {"layer_norm": settings["model"]["layer_norm"], "held_action": False, "goals": False},
+        "architecture": architecture | {"layer_norm": network["layer_norm"]},
         "linear_prior": False,
     }
 
