@@ -85,32 +85,23 @@ CASES = {
 }
 
 
+def trained(case, num_gpus):
+    """The third meta-step is recorded as a graph, and the fourth replays it."""
+    return Run(*CASES[case], num_gpus=num_gpus, num_maml_steps=4).trained()
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_a_run_learns_as_on_the_cpu(case, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         # After a few steps, most principal axes are down to rounding, which differs by device.
         patch.setattr(PreconditionedAdam, "_turn", lambda _: None)
-        on_cpu, on_gpu = (Run(*CASES[case], num_gpus=gpus).trained() for gpus in (0, 1))
+        on_cpu, on_gpu = (trained(case, num_gpus=gpus) for gpus in (0, 1))
     assert on_gpu.dynamics.codes.device.type == "cuda"
     for name in ("state/dynamics.ensemble.weights", "state/agent.policy.weights"):
         assert np.quantile(np.abs(arrays_of(on_cpu)[name] - arrays_of(on_gpu)[name]), 0.99) < 1e-3
-    on_gpu = Run(*CASES[case], num_gpus=1).trained()
     assert on_gpu.train()["training_iteration"] == 2
-    on_gpu.trained().evaluate()
+    on_gpu.evaluate()
     assert on_gpu.saved(tmp_path).is_dir()
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_replayed_graphs_learn_what_the_plain_code_learns(case, monkeypatch):
-    def learned():
-        return arrays_of(Run(*CASES[case], num_gpus=1, num_maml_steps=5).trained())
-
-    replayed = learned()
-    monkeypatch.setattr(Replay, "__call__", lambda _, function, *arguments: function(*arguments))
-    plain = learned()
-    for name in ("dynamics.ensemble", "agent.policy", "agent.critic"):
-        key = f"state/{name}.weights"
-        np.testing.assert_allclose(replayed[key], plain[key], atol=1e-5)
 
 
 def test_a_replay_runs_no_python_and_takes_new_arguments():
@@ -156,6 +147,17 @@ class TestOnARealGPU:
     def test_it_solves_pendulum(self):
         trainer = Trainer("Pendulum-v1", seed=7, num_gpus=1, **JUDGED)
         assert steps_to(trainer, -200, 1_500) <= 1_500
+
+    @pytest.mark.parametrize("case", CASES)
+    def test_replayed_graphs_learn_what_the_plain_code_learns(self, case, monkeypatch):
+        replayed = arrays_of(trained(case, num_gpus=1))
+        monkeypatch.setattr(
+            Replay, "__call__", lambda _, function, *arguments: function(*arguments)
+        )
+        plain = arrays_of(trained(case, num_gpus=1))
+        for name in ("dynamics.ensemble", "agent.policy", "agent.critic"):
+            key = f"state/{name}.weights"
+            np.testing.assert_allclose(replayed[key], plain[key], atol=1e-5)
 
     def test_resume_is_exact(self, tmp_path):
         run = Run(num_gpus=1).trained()
