@@ -18,12 +18,13 @@ DEVICES: dict[str, dict[str, int]] = {
     "one-core": {},
     "two-threads": {"num_cpus_for_main_process": 2},
     "gpu": {"num_gpus": 1},
+    "gpu-replayed": {"num_gpus": 1, "torch_compile_learner": True},
 }
 
 
 def timed_iterations(device: str, effort: int, seed: int) -> dict[str, Any]:
     """Returns the seconds of the first iteration, and the median of the next three."""
-    if device == "gpu" and not torch.cuda.is_available():
+    if "num_gpus" in DEVICES[device] and not torch.cuda.is_available():
         raise SystemExit("This case needs a GPU.")
     settings = {"learn_every": 0, "effort": effort, "seed": seed, **DEVICES[device]}
     with Trainer("HalfCheetah-v5", journal=False, **settings) as trainer:

@@ -9,6 +9,7 @@ from torch import nn
 from benchmarks.tasks import TASKS
 from rllib_mbmpo import Trainer, load_model, load_policy, model_loss, policy_loss
 from rllib_mbmpo.cli.tables import write_log
+from rllib_mbmpo.model import descent
 from rllib_mbmpo.nets.optimisers import PreconditionedAdam
 from rllib_mbmpo.nets.replay import Replay
 from tests.env.test_contracts import Masked
@@ -28,6 +29,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "manual_seed_all", lambda _: None)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", MockGraph)
     monkeypatch.setattr(torch.cuda, "graph", lambda graph, **_: graph)
+    monkeypatch.setattr(descent, "compiled", lambda function: function)
     with MockGPU():
         yield
 
@@ -87,7 +89,8 @@ CASES = {
 
 def trained(case, num_gpus):
     """The third meta-step is recorded as a graph, and the fourth replays it."""
-    return Run(*CASES[case], num_gpus=num_gpus, num_maml_steps=4).trained()
+    replays = {"torch_compile_learner": bool(num_gpus), "num_maml_steps": 4}
+    return Run(*CASES[case], num_gpus=num_gpus, **replays).trained()
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -102,6 +105,16 @@ def test_a_run_learns_as_on_the_cpu(case, tmp_path, monkeypatch):
     assert on_gpu.train()["training_iteration"] == 2
     on_gpu.evaluate()
     assert on_gpu.saved(tmp_path).is_dir()
+
+
+@pytest.mark.parametrize(("setting", "count"), [(None, 0), (True, 5)])
+def test_on_request_both_fits_the_rollouts_and_both_updates_are_recorded(
+    setting, count, monkeypatch
+):
+    graphs, graph = [], torch.cuda.graph
+    monkeypatch.setattr(torch.cuda, "graph", lambda g, **how: graphs.append(g) or graph(g, **how))
+    Run(num_gpus=1, num_maml_steps=6, torch_compile_learner=setting).train()
+    assert len(graphs) == count
 
 
 def test_a_replay_runs_no_python_and_takes_new_arguments():

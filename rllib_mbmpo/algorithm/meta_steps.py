@@ -48,11 +48,11 @@ class MetaSteps:
         self._context = agent.policy.zero_context(
             len(agent.adapted), settings.meta.inner_parameters
         )
-        is_ours = not settings.network.custom_model
-        self._replay_rollouts = Replay(is_ours)
-        self._replay_update = Replay(is_ours and not settings.policy_loss)
+        replays = bool(settings.torch_compile_learner) and not settings.network.custom_model
+        self._replay_rollouts = Replay(replays)
+        self._replay_update = Replay(replays and not settings.policy_loss)
         critic = Learned(agent.critic.weights, agent.critic_optimiser, settings.meta.critic_lr)
-        self._critic_descent = Descent(agent.critic.loss, critic, can_replay=is_ours)
+        self._critic_descent = Descent(agent.critic.loss, critic, can_replay=replays)
 
     def _seed(self, purpose: Purpose) -> int:
         record = self._agent.record

@@ -392,7 +392,7 @@ class Settings:
     torch_compile_learner: Flag | None = setting(
         None,
         "Whether the ensemble's fit [is compiled](clusters.md#compiling). With None, it is once the run"
-        " is long enough to repay that.",
+        " is long enough to repay that. On a GPU, True also [replays CUDA graphs](clusters.md#gpus).",
         "framework",
     )
     restart_failed_sub_environments: Flag = setting(

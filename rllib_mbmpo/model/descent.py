@@ -91,6 +91,7 @@ class FitJob:
         loss: Scores each step.
         lr: The peak rate.
         is_compiled: Whether the loss and its gradient run under `torch.compile`.
+        may_replay: Whether a GPU may replay the steps as a CUDA graph.
         codes: A fleet's codes, [U, C], which are learned too.
     """
 
@@ -102,6 +103,7 @@ class FitJob:
     loss: ModelLoss
     lr: float
     is_compiled: bool
+    may_replay: bool
     codes: Tensor | None = None
 
     def run(self) -> Fitted:
@@ -121,8 +123,8 @@ class FitJob:
         epochs = self.picks[0].numel() / len(self.data.inputs)
         learned = [Learned(weights, self.optimiser, self.lr, min(MOST_DECAY, LIGHT_DECAY * epochs))]
         learned += [] if codes is None else [Learned(codes, Adam(codes), CODE_LR, LIGHT_DECAY)]
-        is_ours = self.loss is model_loss and isinstance(ensemble.network, MLP)
-        descent = Descent(lambda x: step_loss(self.data.batch(x)), *learned, can_replay=is_ours)
+        replays = self.may_replay and self.loss is model_loss and isinstance(ensemble.network, MLP)
+        descent = Descent(lambda x: step_loss(self.data.batch(x)), *learned, can_replay=replays)
         loss = descent.run(self.picks.unbind(1))
         return Fitted(weights.detach(), self.optimiser, loss)
 

@@ -171,18 +171,18 @@ def fit(
     data = TrainingSet(inputs, targets, regimes, unknown if unknown.any() else None)
     picks = _batches(buffer, train_rows, (ensemble.size, steps, batch_size), rng)
     batches = torch.from_numpy(picks).to(device)
+    may_replay = is_compiled is True
     if is_compiled is None:
         is_compiled = int(optimiser.steps) + steps >= STEPS_TO_COMPILE
     # While the data is smaller than a batch, each fit has a new shape and would compile again.
     is_compiled = is_compiled and batch_size == settings.batch_size
-    job = FitJob(
-        ensemble, ensemble.weights, optimiser, data, batches, loss, settings.lr, is_compiled, codes
-    )
-    last_loss = job.run_on(learners)
+    how = (loss, settings.lr, is_compiled, may_replay, codes)
+    last_loss = FitJob(ensemble, ensemble.weights, optimiser, data, batches, *how).run_on(learners)
     if ensemble.outcomes:
         whole_steps = (inputs, ensemble.window.latest(train.state), train.next_obs)
         generator = torch_generator(int(rng.integers(2**31)))
-        ensemble.outcomes.fit(whole_steps, ensemble.outcome_part(targets), steps, generator)
+        outcomes = ensemble.outcome_part(targets)
+        ensemble.outcomes.fit(whole_steps, outcomes, steps, generator, may_replay)
     if codes is not None:
         buffer = replace(buffer, codes=codes.cpu())
     settle_trust(ensemble, buffer, validation_rows)

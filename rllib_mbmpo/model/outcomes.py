@@ -43,6 +43,7 @@ class Outcomes(nn.Module):
         targets: Tensor,
         num_steps: int,
         generator: torch.Generator,
+        may_replay: bool,
     ) -> None:
         """Continues training on `steps`, the arguments of `forward`, towards `targets` [N, 2]."""
         _, obs, next_obs = steps
@@ -60,4 +61,4 @@ class Outcomes(nn.Module):
 
         batches = torch.randint(len(targets), (num_steps, BATCH_SIZE), generator=generator)
         learned = Learned(self.weights, self.optimiser, LR, LIGHT_DECAY)
-        Descent(loss, learned, can_replay=True).run(batches.to(targets.device).unbind())
+        Descent(loss, learned, can_replay=may_replay).run(batches.to(targets.device).unbind())
