@@ -18,7 +18,7 @@ test: docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --disable-warnings -m "not thorough"
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --disable-warnings -m "not thorough"
 
 test-all: test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --disable-warnings -m thorough

@@ -34,6 +34,12 @@ settings.register_profile("long", max_examples=500, deadline=None, derandomize=F
 settings.load_profile("quick")
 
 CPUS = 4
+LONGEST_FILES = ("test_docs.py", "test_learning.py", "test_tracking.py", "test_train.py")
+
+
+def pytest_collection_modifyitems(items):
+    """Starts with the longest files, so that no worker is left with one of them at the end."""
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
 
 
 @pytest.fixture(autouse=True)
