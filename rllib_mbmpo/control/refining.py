@@ -24,14 +24,13 @@ from rllib_mbmpo.model.rollout import Walk, rollout
 from rllib_mbmpo.model.units import mixed_codes
 from rllib_mbmpo.nets.optimisers import Descent, Learned, PreconditionedAdam
 
-BLOCK_STEPS, MOST_BLOCKS, LR, STARTS = 50, 10, 1e-2, 64
-PROGRESS = 0.003  # The share of the cost that a block of steps must save.
+STEPS, LR, STARTS = 100, 1e-2, 64
 LEAST_LENGTH, STEPS_PER_FRAME, MOST_LENGTH = 24, 7, 80
 NEW_SET_POINT_SHARE, ONWARD_SHARE = 0.4, 0.4
 # The plant may have changed: in this share of rollouts, the actuators are off by a gain and a load.
 CHANGED_SHARE, GAIN_STD, LOAD_STD = 0.1, 0.15, 0.3
 OVERSHOOT_COST, LIMIT_COST = 0.1, 20.0
-BACK_OFF_RATE, MOST_BACK_OFF = 0.03, 2.0
+BACK_OFF_RATE, MOST_BACK_OFF = 0.06, 3.0
 # The least error alone is had by amplifying the sensor's noise. So moves cost this share of the
 # error, but at most so many stds of the reward for each half range.
 MOVES_SHARE, MOST_MOVE_COST = 0.15, 2.0
@@ -91,28 +90,21 @@ class Refiner:
     _ends: Tensor | None = None
 
     def refined(self, candidates: Tensor, effort: float) -> Tensor:
-        """Returns the best of the weights `candidates` [C, P], improved as far as that pays; [1, P].
+        """Takes gradient steps from the best of the weights `candidates` [C, P].
 
-        Blocks of gradient steps follow each other until two have gained nothing on test scenarios.
+        Returns:
+            The new weights [1, P]; or that candidate, if it does better on test scenarios.
         """
-        test, total = self._scenarios(4 * STARTS), effort * MOST_BLOCKS * BLOCK_STEPS
+        test = self._scenarios(4 * STARTS)
         tried = [(weights, self._tested(weights, test)) for weights in candidates.split(1)]
-        best, outcome = min(tried, key=lambda pair: self._loss(pair[1]).item())
-        weights = best.clone().requires_grad_()
+        start, before = min(tried, key=lambda pair: self._loss(pair[1]).item())
+        weights = start.clone().requires_grad_()
         weights.register_hook(lambda gradient: F.normalize(gradient.nan_to_num(0, 0, 0)))
-        optimiser, lr = PreconditionedAdam(weights, self.policy.block_shapes).to(best.device), LR
-        for block in torch.arange(math.ceil(total)).split(BLOCK_STEPS):
-            Descent(lambda _: self._step(weights), Learned(weights, optimiser, lr)).run(
-                block.unbind()
-            )
-            new = self._tested(weights, test)
-            saved = self._loss(outcome) - self._loss(new)
-            if saved > 0:
-                best, outcome = weights.detach().clone(), new
-            weights.detach().copy_(best)
-            if not saved > PROGRESS * outcome.cost.abs() and (lr := lr / 2) < LR / 2:
-                break
-        return best
+        optimiser = PreconditionedAdam(weights, self.policy.block_shapes).to(start.device)
+        descent = Descent(lambda _: self._step(weights), Learned(weights, optimiser, LR))
+        descent.run(range(math.ceil(effort * STEPS)))
+        has_gained = self._loss(self._tested(weights, test)) < self._loss(before)
+        return weights.detach() if has_gained else start
 
     def _loss(self, outcome: Outcome) -> Tensor:
         depth = (outcome.intrusion + self.back_off).relu().sum(-1).mean()
