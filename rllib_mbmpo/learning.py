@@ -29,7 +29,7 @@ from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.ledger import Ledger
 from rllib_mbmpo.data.plant import Plant
 from rllib_mbmpo.data.progress import Comparison
-from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
+from rllib_mbmpo.data.seeds import Purpose, derive_seed
 from rllib_mbmpo.model.bonus import choose_bonus
 from rllib_mbmpo.model.descent import Learners
 from rllib_mbmpo.model.dynamics import Dynamics
@@ -170,17 +170,24 @@ class Round:
         return None if given is None else Baseline(given, plant.obs, plant.action, is_imagined=True)
 
     def _start_policy(self, old: State) -> None:
-        """Clones the baseline, or else the `old` policy, into the new policy's network."""
+        """Clones the baseline, or else the `old` policy, into the new policy's network.
+
+        A new critic is cloned from the `old` one, or its first advantages would undo that policy.
+        """
         agent, buffer, device = self._state.agent, self._buffer, old.dynamics.codes.device
         rows = np.arange(max(0, len(buffer) - SAMPLED_ROWS), len(buffer))
-        if baseline := self._baseline():
-            actions = as_float(baseline.answers(buffer, rows, self._state.window)).to(device)
-        elif old.agent.record.updates:
-            actions = old.agent.policy(buffer.states(rows, old.window).to(device)).detach()
-        else:
+        baseline = self._baseline()
+        if not (baseline or old.agent.record.updates):
             return
-        states = buffer.states(rows, self._state.window).to(device)
-        clone(agent.policy, states, actions, torch_generator(self._seed(Purpose.CLONE)))
+        former, states = (buffer.states(rows, x.window).to(device) for x in (old, self._state))
+        if baseline:
+            actions = as_float(baseline.answers(buffer, rows, self._state.window)).to(device)
+        else:
+            actions = old.agent.policy(former).detach()
+        clone(agent.policy, states, actions)
+        if old.agent.critic.scale and not agent.critic.scale:
+            values = old.agent.critic(old.agent.policy.encoder(former))
+            agent.critic.clone(agent.policy.encoder(states), values)
         agent.start_from_policy()
 
     def _learned_model(self, report: FitReport) -> LearnedModel:

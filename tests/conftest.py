@@ -34,7 +34,7 @@ settings.register_profile("long", max_examples=500, deadline=None, derandomize=F
 settings.load_profile("quick")
 
 CPUS = 4
-LONGEST_FILES = ("test_docs.py", "test_learning.py", "test_tracking.py", "test_train.py")
+LONGEST_FILES = ("test_docs.py", "test_learning.py", "test_cuda.py", "test_train.py")
 
 
 def pytest_collection_modifyitems(items):

@@ -100,7 +100,8 @@ def test_a_run_learns_as_on_the_cpu(case, tmp_path, monkeypatch):
         patch.setattr(PreconditionedAdam, "_turn", lambda _: None)
         on_cpu, on_gpu = (trained(case, num_gpus=gpus) for gpus in (0, 1))
     assert on_gpu.dynamics.codes.device.type == "cuda"
-    for name in ("state/dynamics.ensemble.weights", "state/agent.policy.weights"):
+    for part in ("dynamics.ensemble", "agent.policy", "agent.critic"):
+        name = f"state/{part}.weights"
         assert np.quantile(np.abs(arrays_of(on_cpu)[name] - arrays_of(on_gpu)[name]), 0.99) < 1e-3
     assert on_gpu.train()["training_iteration"] == 2
     on_gpu.evaluate()

@@ -2,14 +2,17 @@
 
 import json
 import shutil
+import zipfile
 
 import numpy as np
 import pytest
 
 from rllib_mbmpo import MBMPO, MBMPOConfig, Trainer, load_model, load_policy
+from rllib_mbmpo.data.spaces import space_to_json
 from rllib_mbmpo.errors import InputError, MBMPOWarning
 from rllib_mbmpo.storage.checkpoint import Checkpoint
-from rllib_mbmpo.storage.migrations import renamed
+from rllib_mbmpo.storage.migrations import migrated, renamed
+from tests.env.test_goals import Reach
 from tests.helpers import DATA, arrays_of, assert_same_arrays
 
 # Each folder holds 2 iterations of 20 Pendulum steps. actions.json has what its writer did.
@@ -98,6 +101,18 @@ def test_a_run_of_0_3_trains_on_with_its_own_members_and_critic(tmp_path):
     for name in ("dynamics.optimiser", "agent.critic_optimiser"):
         key = f"state/{name}.steps"
         assert arrays_of(trainer)[key] == 1.5 * before[key] > 0  # A third round follows two.
+
+
+@pytest.mark.parametrize(("history_length", "has_goal"), [(1, False), (3, False), (1, True)])
+def test_a_run_of_0_3_lacks_only_the_new_parts_that_it_would_use(history_length, has_goal):
+    with zipfile.ZipFile(DATA / "format-3" / "plant" / "mbmpo_state.npz") as archive:
+        old = json.loads(archive.read("description.json"))
+    old["settings"]["history_length"] = history_length
+    if has_goal:
+        old["observation_space"] = space_to_json(Reach.observation_space)
+    parts = migrated(old, None)["shapes"]["architecture"]
+    lacking = [name for name, is_there in parts.items() if not is_there]
+    assert lacking == ["held_action"] * (history_length > 1) + ["goals"] * has_goal
 
 
 def test_format_1_keeps_the_defaults_of_its_time():

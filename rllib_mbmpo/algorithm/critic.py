@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from rllib_mbmpo.algorithm.batches import Batch, task_mean
-from rllib_mbmpo.algorithm.policy import network_of
+from rllib_mbmpo.algorithm.policy import fit_clone, network_of
 from rllib_mbmpo.config.settings import NetworkSettings
 from rllib_mbmpo.nets.networks import MLP
 
@@ -53,6 +53,16 @@ class Critic(nn.Module):
             matrix, bias = self.network.unpack(self.weights)[-1]
             matrix *= old_std / self.scale
             bias.copy_((bias * old_std + (old_mean - self.mean)) / self.scale)
+
+    def clone(self, features: Tensor, values: Tensor) -> None:
+        """Fits an untrained critic in place to another one's `values` [N] at `features` [N, F]."""
+        self.rescale(values, torch.ones_like(values))
+
+        def loss(picks: Tensor) -> Tensor:
+            outputs = self.network(self.network.unpack(self.weights), features[picks])[:, 0]
+            return (outputs - (values[picks] - self.mean) / self.scale).square().mean()
+
+        fit_clone(loss, self.weights, len(values))
 
 
 def centred(rewards: Tensor, terminated: Tensor, centre: float, gamma: float) -> Tensor:

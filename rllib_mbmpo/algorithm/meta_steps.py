@@ -102,7 +102,7 @@ class MetaSteps:
         batches = minibatches(after, order, meta.maml_optimizer_steps)
         loss = self._settings.policy_loss or policy_loss
         metrics = step_policy(policy, agent.policy_optimiser, before, batches, meta, loss, lr)
-        first = after.map(lambda column: column[:, : INNER_ROLLOUTS * meta.rollout_length].clone())
+        first = after.map(lambda column: column[:, : INNER_ROLLOUTS * meta.rollout_length])
         context = adapt(policy, policy.weights, first, meta)
         agent.adapted.copy_(policy.with_context(policy.weights.detach(), context))
         return _Step(metrics, batches, first, context)

@@ -1,5 +1,6 @@
 """The policy network, defined once for real steps, imagined steps, learning and export."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch.nn import functional as F
 
 from rllib_mbmpo.config.settings import NetworkSettings
 from rllib_mbmpo.data.columns import num_features
+from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.data.window import Window
 from rllib_mbmpo.nets.actions import ActionHead
 from rllib_mbmpo.nets.custom import CustomNetwork, Network
@@ -145,7 +147,13 @@ class Policy(nn.Module):
         self.parts(self.weights)[-1].clamp_(min(MIN_LOG_STD, max_log_std), max_log_std)
 
 
-def clone(policy: Policy, states: Tensor, actions: Tensor, generator: torch.Generator) -> None:
+def fit_clone(loss: Callable[[Tensor], Tensor], weights: Tensor, count: int) -> None:
+    """Moves `weights` in place to minimise `loss`, which takes a batch of indices below `count`."""
+    batches = torch.randint(count, (CLONING_STEPS, 256), generator=torch_generator(0))
+    Descent(loss, Learned(weights, Adam(weights), CLONING_LR)).run([*batches.to(weights.device)])
+
+
+def clone(policy: Policy, states: Tensor, actions: Tensor) -> None:
     """Fits `policy` in place to take `actions` [N, A] in `states` [N, S], with little noise."""
     head, features = policy.head, policy.encoder(states)
     samples = head.from_env(actions, policy.window.last_action(states))
@@ -155,8 +163,6 @@ def clone(policy: Policy, states: Tensor, actions: Tensor, generator: torch.Gene
         log_std = outputs.new_tensor(CLONED_LOG_STD)
         return -head.log_prob(outputs, log_std, samples[None, picks]).mean()
 
-    batches = torch.randint(len(states), (CLONING_STEPS, 256), generator=generator)
-    learned = Learned(policy.weights, Adam(policy.weights), CLONING_LR)
-    Descent(loss, learned).run(batches.to(states.device).unbind())
+    fit_clone(loss, policy.weights, len(states))
     with torch.no_grad():
         policy.unpack(policy.weights).log_std.fill_(CLONED_LOG_STD)

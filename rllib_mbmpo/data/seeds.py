@@ -25,7 +25,6 @@ class Purpose(IntEnum):
     DIAGNOSE = 6
     ACT = 7
     GLOBAL = 8
-    CLONE = 10
     COMPARE = 11
     REFINE = 13
 

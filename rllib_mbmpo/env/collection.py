@@ -256,7 +256,7 @@ class Collector:
             self._set_aside(unit, episode.error or episode.bad_value or "")
             return
         if episode.error and not settings.restart_failed_sub_environments:
-            raise TrainingError(f"A real episode failed.\n{episode.error}")
+            episode.check()
         # An episode that fails late still brings data, and training can go on like that.
         self._failures_in_a_row = 0 if len(episode.transitions) else self._failures_in_a_row + 1
         if self._failures_in_a_row >= settings.num_consecutive_env_runner_failures_tolerance:

@@ -24,7 +24,9 @@ from rllib_mbmpo.model.regression import CLEARLY, MAX_ROWS, MIN_ROWS, MOST_INPUT
 REBUILT_EFFORT = 2.0  # Networks that start afresh have the earlier rounds to make up for.
 FITS_TO_FIND_ANGLES = 6
 SEARCH_GROWTH = 1.4  # The data grows by this factor between two searches for a history.
-LOSER_WAIT = 3  # A rival costs two fits, so after a worse one the data must grow this much more.
+LOSER_WAIT = (
+    3  # A rival costs several fits, so after a worse one the data must grow this much more.
+)
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ def identify(
     if settings.environment.angles is None:
         shapes = replace(shapes, angles=_angles(dynamics, buffer) | shapes.angles)
     if shapes != old.shapes:
-        dynamics, effort = _rebuilt(dynamics, settings, shapes), REBUILT_EFFORT * settings.effort
+        dynamics, effort = _rebuilt(dynamics, settings, shapes), _catching_up(old, settings)
     dynamics, report = fitted(dynamics, ledger, settings, effort, learners)
     if len(buffer) >= SEARCH_GROWTH * max(found.searched_rows, MIN_ROWS):
         dynamics, report = _best_structure(dynamics, report, ledger, settings, learners)
@@ -95,6 +97,11 @@ def _rebuilt(old: Dynamics, settings: Settings, shapes: Shapes) -> Dynamics:
     new = Dynamics(window, settings, shapes).to(old.codes.device)
     new.findings, new.codes = deepcopy(old.findings), old.codes
     return new
+
+
+def _catching_up(old: Dynamics, settings: Settings) -> float:
+    """Returns the effort of new members' first fit. It grows with the fits that `old` has had."""
+    return REBUILT_EFFORT * settings.effort * max(1, old.findings.fits / 2) ** 0.5
 
 
 def linear_model(
@@ -158,7 +165,7 @@ def _best_structure(
     else:
         return dynamics, report
     rival.findings.fits -= 1  # The rival's fit replaces the one that has just ended.
-    rival, its_report = fitted(rival, ledger, settings, REBUILT_EFFORT * settings.effort, learners)
+    rival, its_report = fitted(rival, ledger, settings, _catching_up(rival, settings), learners)
     its_error = error(rival.ensemble)
     if its_error < needed:
         return rival, its_report

@@ -36,8 +36,8 @@ class Replay:
 
     def __call__(self, function: Callable[..., Result], *arguments: object) -> Result:
         """Returns `function(*arguments)`. The next call may overwrite the result's tensors."""
-        tensors = list(_tensors(*arguments))
-        if not (self._is_allowed and tensors[0].is_cuda):
+        tensors = list(_tensors(*arguments)) if self._is_allowed else []
+        if not (tensors and tensors[0].is_cuda):
             return function(*arguments)
         shapes = tuple(tensor.shape for tensor in tensors)
         if shapes not in self._by_shapes:  # The first call loads, and may compile, the kernels.

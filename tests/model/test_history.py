@@ -38,6 +38,21 @@ def test_a_needless_history_is_dropped_later(monkeypatch):
     assert run.train()["dynamics"]["history_length"] == 1
 
 
+def test_a_late_change_of_structure_keeps_what_the_policy_and_the_critic_have_learned(monkeypatch):
+    run = Run("Pendulum-v1", {"num_maml_steps": 10}).trained(3)
+    rows = np.arange(len(run.buffer))
+
+    def answers():
+        states, agent = run.buffer.states(rows, run.window), run.agent
+        return agent.policy(states)[:, 0].detach(), agent.critic(agent.policy.encoder(states))
+
+    before = answers()
+    monkeypatch.setattr("rllib_mbmpo.model.identification._angles", lambda *_: {2: 100.0})
+    assert run.fit().window.obs[2].period == 100
+    for old, new in zip(before, answers(), strict=True):
+        assert (new - old).abs().mean() < 0.15 * old.std()
+
+
 def test_a_given_length_stays():
     run = Run(Lag, QUICK, {"delay": 4}, history_length=1)
     with pytest.warns(Warning, match="history_length"):

@@ -23,3 +23,10 @@ def jumps_at(steps, places):
 def test_a_rare_kind_of_end_outlasts_any_run_of_the_other(rare, common):
     steps = episodes([(5.0, rare)] + [(-5.0, common)] * 2 * MAX_TERMINATIONS)
     assert jumps_at(steps, [4.9, -4.9]) == [rare, common]
+
+
+def test_a_rollout_takes_its_jump_from_where_it_first_terminates():
+    rewards = TerminalRewards.of(episodes([(5.0, 100), (-5.0, -100)]), "cpu")
+    reached = torch.tensor([[5.0, -5.0, 5.0], [-5.0, -5.0, 5.0], [5.0, 5.0, 5.0]])[..., None]
+    terminated = torch.tensor([[0, 1, 0], [0, 0, 1], [0, 0, 0]]) > 0
+    assert rewards.at(reached, terminated).tolist() == [[0, -100, 0], [0, 0, 100], [0, 0, 0]]
