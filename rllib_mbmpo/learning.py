@@ -11,8 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_mbmpo.algorithm.episodes import imagined_episodes
-from rllib_mbmpo.algorithm.imagination import ImaginationJob, MetaBatch, imagine_share
+from rllib_mbmpo.algorithm.imagination import (
+    ImaginationJob,
+    MetaBatch,
+    imagine_share,
+    imagined_episodes,
+)
 from rllib_mbmpo.algorithm.meta_steps import MetaSteps
 from rllib_mbmpo.algorithm.policy import clone
 from rllib_mbmpo.algorithm.starts import Starts

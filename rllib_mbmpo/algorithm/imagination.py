@@ -7,13 +7,16 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.algorithm.batches import Batch
 from rllib_mbmpo.algorithm.critic import Critic, advantages, beside_siblings, centred, standardise
 from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.config.settings import MetaSettings
+from rllib_mbmpo.data.buffer import ReplayBuffer
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.model.learned_model import LearnedModel, Paths
 from rllib_mbmpo.nets.replay import Replay
@@ -158,3 +161,17 @@ def _scored_rollouts(
     )
     goes_on = valid[..., -1] & ~paths.terminated[..., -1]
     return MetaBatch(batch, paths.rewards.sum(-1), paths.states[:, :, -1].clone(), goes_on)
+
+
+def imagined_episodes(
+    model: LearnedModel, agent: Agent, buffer: ReplayBuffer, length: int, seed: int
+) -> Paths:
+    """Imagines the last five real episodes anew, with each adapted policy and its noise."""
+    tasks, generator = len(agent.adapted), torch_generator(seed)
+    rows = np.tile(buffer.episode_starts[-5:], tasks)
+    shape = (tasks, len(rows) // tasks, length)
+    noises = model.ensemble.noise(shape, generator), agent.policy.head.noise(shape, generator)
+    real = buffer.states(rows, model.window), buffer.exogenous(rows, length, model.window)
+    starts, exogenous = (x.unflatten(0, shape[:2]) for x in real)
+    model = replace(model, bonus=None, costs=None)
+    return imagine(model, agent.policy, agent.adapted, starts, exogenous, *noises)[0]

@@ -1,5 +1,7 @@
 """The meta-steps that follow one fit, and what each hands to the next."""
 
+import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,16 +11,16 @@ from torch import Tensor
 from rllib_mbmpo.algorithm.agent import Agent
 from rllib_mbmpo.algorithm.batches import Batch
 from rllib_mbmpo.algorithm.imagination import ImaginationJob, MetaBatch
-from rllib_mbmpo.algorithm.objective import adapt, policy_loss
+from rllib_mbmpo.algorithm.objective import PolicyLoss, adapt, meta_loss, policy_loss
+from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.algorithm.starts import Starts
-from rllib_mbmpo.algorithm.update import minibatches, step_policy
-from rllib_mbmpo.config.settings import Settings
+from rllib_mbmpo.config.settings import MetaSettings, Settings
 from rllib_mbmpo.data.seeds import Purpose, derive_seed, torch_generator
 from rllib_mbmpo.errors import TrainingError, warn
-from rllib_mbmpo.nets.optimisers import Descent, Learned
+from rllib_mbmpo.nets.optimisers import Adam, Descent, Learned, Rate
 from rllib_mbmpo.nets.replay import Replay
 
-MAX_FAILED_UPDATES = 10
+MAX_FAILED_UPDATES, MINIBATCHES = 10, 4
 INNER_ROLLOUTS = 6  # Each task's next inner step learns from this many rollouts.
 
 
@@ -121,3 +123,44 @@ class MetaSteps:
         if record.failed_updates_in_a_row >= MAX_FAILED_UPDATES:
             raise TrainingError(f"{MAX_FAILED_UPDATES} policy updates in a row failed: {cause}.")
         warn(f"A policy update was undone: {cause}.")
+
+
+def minibatches(batch: Batch, order: Tensor, count: int) -> list[Batch]:
+    """Splits each task's steps, in that `order`, into `MINIBATCHES` parts; cycles to `count` parts."""
+    parts = [
+        batch.map(partial(torch.index_select, dim=1, index=rows))
+        for rows in order.split(math.ceil(len(order) / MINIBATCHES))
+    ]
+    return [parts[step % len(parts)] for step in range(count)]
+
+
+def step_policy(
+    policy: Policy,
+    optimiser: Adam,
+    before: Batch | None,
+    batches: list[Batch],
+    settings: MetaSettings,
+    step_loss: PolicyLoss,
+    lr: Rate,
+) -> dict[str, Tensor]:
+    """Takes a step on each of `batches`, which the policies sampled after adapting on `before`.
+
+    The first step differentiates through the adaptation, and the others keep its outcome.
+
+    Returns:
+        The metrics of the last step.
+    """
+    context = None
+    if before is not None:
+        context = adapt(policy, policy.weights, before, settings, differentiable=True)
+    for after in batches:
+        loss = meta_loss(policy, policy.weights, context, after, settings, step_loss)
+        context = None if context is None else context.detach()
+        (gradient,) = torch.autograd.grad(loss.total, policy.weights)
+        norm = torch.linalg.vector_norm(gradient)
+        if settings.grad_clip is not None:
+            gradient = gradient * (settings.grad_clip / norm).clamp(max=1.0)
+        optimiser.step(policy.weights, gradient, lr)
+        policy.limit_std(settings.max_log_std)
+    losses = {"total_loss": loss.total.detach(), "policy_loss": loss.policy}
+    return losses | {"entropy": loss.entropy, "gradient_norm": norm}

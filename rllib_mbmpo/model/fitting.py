@@ -185,7 +185,7 @@ def fit(
         ensemble.outcomes.fit(whole_steps, outcomes, steps, generator, may_replay)
     if codes is not None:
         buffer = replace(buffer, codes=codes.cpu())
-    settle_trust(ensemble, buffer, validation_rows)
+    settle_trust(ensemble, buffer, validation_rows, settings.valid_split_ratio)
     if ensemble.can_terminate:  # The repeats have raised the odds of a termination by this factor.
         repeated, plain = (buffer.data.terminated[x].mean() for x in (train_rows, plain_rows))
         factor = max(1.0, repeated / max(plain, 1 / len(buffer)))

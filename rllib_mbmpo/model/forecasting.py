@@ -28,14 +28,19 @@ def free_run(ensemble: Ensemble, buffer: ReplayBuffer, rows: np.ndarray, length:
     return rollout(ensemble, starts, open_loop(actions), length, None, exogenous).next_obs
 
 
-def forecast_errors(ensemble: Ensemble, buffer: ReplayBuffer, rows: np.ndarray) -> Tensor:
+def forecast_errors(
+    ensemble: Ensemble, buffer: ReplayBuffer, rows: np.ndarray, held_out_share: float = 0.0
+) -> Tensor:
     """Returns the mean absolute error at each of `STEPS_AHEAD`, [horizons, O].
 
     Its unit is the error of the forecast that nothing changes. Where no episode goes that far, or the
-    entry stands still, it is NaN.
+    entry stands still, it is NaN. Given `held_out_share`, a forecast ends at its first training row.
     """
     rows, ahead = evenly(rows, MAX_STARTS), np.array(STEPS_AHEAD) - 1
-    later, is_real = (x[:, ahead] for x in buffer.ahead(rows, STEPS_AHEAD[-1]))
+    later, is_real = buffer.ahead(rows, STEPS_AHEAD[-1])
+    if held_out_share:
+        is_real &= buffer.held_out(later, held_out_share).cumprod(1) > 0
+    later, is_real = later[:, ahead], is_real[:, ahead]
     predicted = ensemble.mean_obs(free_run(ensemble, buffer, rows, STEPS_AHEAD[-1]))[:, ahead]
     given = (buffer.data.next_obs[later], buffer.data.obs[rows, None], is_real[..., None])
     real, first, counts = (as_float(x).to(predicted) for x in given)
@@ -62,17 +67,22 @@ def margin(count: int) -> float:
     return float(1 + 1.3 / max(count, 1) ** 0.5)
 
 
-def settle_trust(ensemble: Ensemble, buffer: ReplayBuffer, held_out: np.ndarray) -> None:
-    """Sets how much the networks add to the linear prior, by their forecasts from `held_out` rows."""
+def settle_trust(
+    ensemble: Ensemble, buffer: ReplayBuffer, held_out: np.ndarray, share: float
+) -> None:
+    """Sets how much the networks add to the linear prior, by their forecasts of `held_out` rows.
+
+    A forecast that ran on into training rows would credit the networks for the noise that they recall.
+    """
     rows = np.sort(buffer.with_history(held_out, ensemble.window.length))
     if not (ensemble.prior and len(rows)):
         return
     tried = []
     for trust in TRUSTS:
         ensemble.prior.trust.fill_(trust)
-        tried.append(forecast_errors(ensemble, buffer, rows)[:, ensemble.quantities])
+        tried.append(forecast_errors(ensemble, buffer, rows, share)[:, ensemble.quantities])
     errors, trusts = torch.stack(tried), ensemble.prior.trust.new_tensor(TRUSTS)
-    scores = errors.log().nanmean(1).nan_to_num() + trusts[:, None] * np.log(margin(len(rows)))
-    best = scores.argmin(0)
+    handicap = (trusts[:, None] > 0) * np.log(margin(len(rows))) / 2
+    best = (errors.log().nanmean(1).nan_to_num() + handicap).argmin(0)
     ratio = errors[:, 0].gather(0, best[None])[0] / errors[0, 0]
     ensemble.prior.accept(trusts[best], ratio.nan_to_num(1.0).clamp(max=1))

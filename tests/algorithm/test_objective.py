@@ -10,9 +10,9 @@ from torch.distributions import Categorical, Normal
 
 from rllib_mbmpo.algorithm.batches import Batch
 from rllib_mbmpo.algorithm.critic import standardise
+from rllib_mbmpo.algorithm.meta_steps import minibatches, step_policy
 from rllib_mbmpo.algorithm.objective import adapt, meta_loss, policy_loss
 from rllib_mbmpo.algorithm.policy import Policy
-from rllib_mbmpo.algorithm.update import minibatches, step_policy
 from rllib_mbmpo.config.settings import MetaSettings, NetworkSettings
 from rllib_mbmpo.data.columns import Column
 from rllib_mbmpo.data.window import Window

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from benchmarks.identification import PLANTS, free_run
 from rllib_mbmpo import load_model
 from tests.helpers import Run
 from tests.toy_envs import Lag
@@ -57,3 +58,10 @@ def test_a_given_length_stays():
     run = Run(Lag, QUICK, {"delay": 4}, history_length=1)
     with pytest.warns(Warning, match="history_length"):
         assert run.train()["dynamics"]["history_length"] == 1
+
+
+@pytest.mark.parametrize("seed", [12, 14])
+def test_networks_get_no_credit_for_the_noise_that_they_recall(seed):
+    """The plant is linear, and its log is of a closed loop with a load that no sensor shows."""
+    figures = free_run(PLANTS["coupled-loops"], seed)
+    assert figures["error"] < 1.2 * figures["arx"]
