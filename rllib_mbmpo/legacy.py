@@ -119,7 +119,7 @@ class DynamicsEnsembleCustomModel:
 
 
 def current_env_path(name: str) -> str:
-    """Points a path to one of Ray's former example envs at ours."""
+    """Rewrites the import path of one of Ray's former example envs to this package's version."""
     for module in _OLD_ENV_MODULES:
         name = name.replace(module, "rllib_mbmpo.env.mbmpo_env.")
     return name

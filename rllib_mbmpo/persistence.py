@@ -49,7 +49,7 @@ class Persistence:
     def __init__(
         self, run: Run, journal: JournalSetting, wanted: Settings, given: Collection[str]
     ) -> None:
-        """A restored run goes on with the settings `wanted`. `given` names those that the user set."""
+        """A restored run goes on with the settings `wanted`. `given` labels the user's explicit ones."""
         self.run, self.journal = run, RunJournal(journal, run)
         self._wanted, self._given = wanted, given
         self._initial_logs: list[Reading] = []  # Kept until training, for a restore to add again.

@@ -1,6 +1,6 @@
 """Every private part of Ray that we use, and every hook into Ray. Each has its reason and a test.
 
-Importing this file imports no Ray. These are why the package pins Ray's minor version.
+Importing this file imports no Ray. The package pins Ray's minor version because of these hooks.
 """
 
 import functools
@@ -117,8 +117,8 @@ def show_trials_to_algorithms() -> None:
 def daemons_in_their_own_groups() -> Iterator[None]:
     """Keeps a signal to our process group from the daemons that `ray.init` starts in this block.
 
-    They would end at once, and take the trials with them before those have closed their envs. On
-    Linux the kernel ends them with this process anyway. Elsewhere Ray needs the group for that.
+    The daemons would exit at once, and end the trials before the trials have closed their envs. On
+    Linux they still end with this process. Elsewhere Ray needs the shared group to end them.
     """
     from ray._private import services
 
@@ -144,7 +144,7 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 def without_idle_daemons() -> Iterator[None]:
     """Keeps `ray.init` from starting the autoscaler's monitor and the dashboard's server.
 
-    It has no argument for that. Without a dashboard they do nothing for a local run, and add two
+    `ray.init` has no such option. Without a dashboard, both are idle in a local run, and add two
     seconds to its start and end.
     """
     from ray._private.node import Node
@@ -179,7 +179,7 @@ def on_this_machine() -> Iterator[None]:
 def seeding_plainly() -> Iterator[None]:
     """Keeps RLlib's seeding from turning on `torch.use_deterministic_algorithms` for the process.
 
-    It does so where torch has no CUDA. That imports torch's compiler, for two seconds, and slows
+    RLlib does so where torch has no CUDA. The mode imports torch's compiler, for two seconds, and slows
     every operation. A seeded run of ours repeats without that mode.
     """
     import torch
@@ -275,7 +275,7 @@ def free_resources() -> list[dict[str, float]]:
 
 
 def mark_unhealthy(group: Any, runner_id: int) -> None:
-    """Takes a silent runner out of service. RLlib only does that for one that has raised."""
+    """Takes a silent runner out of service. RLlib only removes a runner that has raised."""
     group._worker_manager.set_actor_state(runner_id, healthy=False)
 
 
@@ -402,5 +402,5 @@ class ConfigHooks:
         return self._train_batch_size_per_learner
 
     def has_custom_module(self: Any) -> bool:
-        """Says whether the user gave an RLModule. The public property falls back to ours."""
+        """Says whether the user gave an RLModule. The public property would return our default."""
         return self._rl_module_spec is not None

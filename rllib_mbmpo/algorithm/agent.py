@@ -90,7 +90,7 @@ class Agent(nn.Module):
         mean = F.pad(new.mean[:shared], (0, 1))[: own.width]
         scale = F.pad(new.scale[:shared], (0, 1), value=1)[: own.width]
         if own.mean.any() and isinstance(policy.network, MLP) and not policy.lstm:
-            # An entry that has only now begun to vary is better forgotten than magnified.
+            # The weights of an entry that has only now begun to vary are untrained, and must not grow.
             ratio = (scale / own.scale).clamp(max=MOST_RESCALING)
             shift = (mean - own.mean) / scale * ratio
             firsts = [

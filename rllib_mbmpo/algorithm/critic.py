@@ -68,7 +68,7 @@ class Critic(nn.Module):
 def centred(rewards: Tensor, terminated: Tensor, centre: float, gamma: float) -> Tensor:
     """Returns rewards whose values are those of `rewards`, less b = centre / (1 - gamma).
 
-    That is r - (1 - gamma) * b - gamma * b * terminated. It changes no policy's rank, and spares the
+    r' = r - (1 - gamma) * b - gamma * b * terminated. Centring changes no policy's rank, and spares the
     critic from building up b by bootstrapping (Naik et al., 2024).
     """
     baseline = centre / max(1 - gamma, 1e-3)

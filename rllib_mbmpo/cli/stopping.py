@@ -35,7 +35,7 @@ class Stopping:
         (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
 
     def _leave_if_ray_is_gone(self) -> None:
-        """Exits if Ray's daemons got the signal too. Tune would wait a minute for them."""
+        """Exits if Ray's daemons got the signal too. Tune would wait a minute for an answer."""
         silent = 0
         while silent < SILENT_POLLS:
             time.sleep(0.5)

@@ -146,7 +146,7 @@ def continuing(
         stored: The checkpoint's settings.
         built: The checkpoint's settings, with the network shapes that its run has chosen.
         own: The settings to go on with.
-        given: Labels those that the user has set, which stay. A shape among them must match.
+        given: The labels of the settings that the user has set. A network shape among them must match.
         traits: Labels further settings to keep.
     """
     theirs, real, ours = (labelled(as_options(each)) for each in (stored, built, own))

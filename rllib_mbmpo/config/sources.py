@@ -26,7 +26,7 @@ FLAGS = ("dayfirst", "hold", "late_actions", "normalized_actions")
 
 @dataclass(frozen=True)
 class Source:
-    """One log, and what the user says of it. docs/logged-data.md describes each field."""
+    """One log and its options. docs/logged-data.md describes each field."""
 
     path: Any
     obs: Headings = ()

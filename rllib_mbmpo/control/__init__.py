@@ -1,1 +1,1 @@
-"""Acts on a plant: the controllers, their limits, and what watches over them."""
+"""Acts on a plant: the controllers, the limits that they keep, and the checks on their actions."""

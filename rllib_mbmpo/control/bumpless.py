@@ -36,7 +36,7 @@ def in_step(
 ) -> Any:
     """Returns a copy of `controller` that would answer `obs` [O] with about `applied` [A].
 
-    That is None if it has no state that helps: then it acts as its author wrote it.
+    Returns None if the controller has no state to wind up, or cannot be copied.
     """
     try:
         if deepcopy(controller) is controller:

@@ -23,7 +23,7 @@ OVERRULED = 0.1
 REMEMBERED_STEPS = 256  # The longest history.
 
 # Maps states [N, S], the trims that a policy is to add to them, and the step's number to actions.
-# Its randomness rests on a seed and that number alone, so it can be built anew in mid-episode.
+# A rule's randomness depends only on a seed and the step, so a rule can be rebuilt in mid-episode.
 Rule = Callable[[Tensor, Tensor | float, int], Tensor]
 
 

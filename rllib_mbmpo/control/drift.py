@@ -99,7 +99,7 @@ def watch(
 ) -> None:
     """Checks the rows since the last call for broken limits and drift. `is_logged` rows are a log's.
 
-    What it finds goes into the ledger's monitor. `names` are those of the observation's entries.
+    The findings go into the ledger's monitor. `names` labels the observation's entries.
     """
     monitor, rows, window = ledger.monitor, ledger.dataset.rows, dynamics.window
     if window.code_size:

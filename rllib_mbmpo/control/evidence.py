@@ -1,4 +1,4 @@
-"""What the real steps show: what each controller has earned, and how far the models stray from them."""
+"""Evidence from real steps: each controller's reward, and the models' error in replays."""
 
 from typing import NamedTuple
 
@@ -39,7 +39,7 @@ Intervals = dict[str, list[float]]
 def real_figures(
     buffer: ReplayBuffer, monitor: Monitor, obs: Columns, share: float | None
 ) -> tuple[Intervals, int]:
-    """Sums up the stored steps since the last drift in which the policy had `share`; None is a log."""
+    """Sums up the stored steps since the last drift at a policy `share` of control; None means logs."""
     data, rows = buffer.data, rows_at(monitor, len(buffer), share)
     if not len(rows):
         return {}, 0

@@ -53,7 +53,7 @@ def comes_near(ensemble: Ensemble, first: Tensor, later: Tensor) -> Tensor:
 def limit_penalty(ensemble: Ensemble, reached: Tensor, doubt: Tensor) -> Tensor:
     """Returns what a step costs for coming near a limit, from 0 to `MOST_PENALTY`, [...].
 
-    It grows from two margins before the limit. A margin covers the models' usual error, and `doubt`
+    The cost begins two margins before the limit. A margin covers the models' usual error, and `doubt`
     [..., O], which is by how much two members differ about `reached` [..., O].
     """
     past = excess(ensemble, reached) + 2 * doubt.index_select(-1, ensemble.limited)

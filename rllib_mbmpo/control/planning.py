@@ -67,7 +67,7 @@ class Planner:
     def _outcomes(self, state: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the candidates' first actions [C, A], returns [E, C] and worst violations [2, C].
 
-        Those are of the limits less the usual error, and of the limits less their margins.
+        Violations are measured with the limits tightened by the usual error, and then by the margin.
         """
         policy, model, (count, length, _) = self._policy, self._model, offsets.shape
         weights, window, ensemble = policy.unpack(policy.weights), policy.window, model.ensemble

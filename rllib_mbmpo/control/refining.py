@@ -73,7 +73,7 @@ class Refiner:
 
     Attributes:
         policy: The network. Its own weights are not changed.
-        model: A user's reward function has no gradient. It judges, and the learned one is followed.
+        model: Gradients follow the learned reward, since a `reward_fn` has none. Tests use `reward_fn`.
         buffer: The real steps, from which rollouts start.
         move_cost: The setting `action_change_cost`.
         rng: Draws the scenarios.

@@ -84,7 +84,7 @@ class Tracker(nn.Module):
         trim, lag, before = memory.chunk(3, dim=-1)
         error, wanted = errors(self.window, obs, obs), set_points(self.window, obs)
         lag = (1 - self.rate) * (lag + wanted - before)
-        lag = lag.minimum(error.relu()).maximum(-(-error).relu())  # It keeps up with the plant.
+        lag = lag.minimum(error.relu()).maximum(-(-error).relu())  # The lag is at most the error.
         is_blocked = self._is_blocked(error.sign(), obs, action) | ~is_free
         bands = obs.new_tensor([each.band for each in self.window.targets])
         unexcused = (error.abs() - bands - TRANSIENT * lag.abs()).relu()

@@ -52,7 +52,7 @@ class Evidence(NamedTuple):
     findings: Findings
 
     def steps_at(self, *shares: float) -> int:
-        """Counts the steps since the last drift in which the policy had one of those shares."""
+        """Counts the steps since the last drift at any of the policy's `shares` of control."""
         return sum(len(rows_at(self.ledger.monitor, len(self.buffer), share)) for share in shares)
 
     @property

@@ -17,7 +17,7 @@ from rllib_mbmpo.errors import warn
 
 EARLY = 0.3  # The part of an episode that counts as its start.
 BLOCK = 10  # Steps are held out in runs, since a step's neighbours give it away.
-# A few short episodes may well be equally long by chance.
+# A time limit is inferred only from enough steps: a few short episodes may be equally long by chance.
 CONVINCING_STEPS, LEAST_LENGTH = 60, 5
 
 
@@ -110,7 +110,7 @@ class ReplayBuffer:
         """Follows each of `rows` through its episode, whose last row repeats once it is reached.
 
         Returns:
-            `length` rows from each on, [N, H], and which of those are no such repeat.
+            `length` rows from each start on, [N, H], and a mask that is False past the episode's end.
         """
         later = np.repeat(rows[None], length, axis=0)
         for step in range(1, length):

@@ -16,7 +16,7 @@ class Column:
         integer: Whether a quantity takes whole values only.
         period: A full turn of an angle, or 0.
         limits: What an observed entry must keep within.
-        valid: Outside this, a reading of it is dead. None leaves that to `outliers`.
+        valid: The range outside which a reading is dead. With None, `outliers` judges the readings.
         exogenous: Whether no action influences it.
         max_change: An action's largest move per step.
         is_mask: Whether it says that a class of the action is allowed.

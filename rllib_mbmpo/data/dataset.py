@@ -62,7 +62,7 @@ class Rows:
 
     @property
     def steps(self) -> Transitions:
-        """All steps. A row's end flags are those that it came with."""
+        """All steps, with their end flags as they were given."""
         return Transitions(*(self.column(each.name) for each in fields(Transitions)))
 
 
@@ -82,7 +82,7 @@ class Dataset:
         return self.rows.size
 
     def check_room(self, count: int) -> None:
-        """Refuses if `count` more steps would pass the limit. Ask before taking them."""
+        """Refuses if `count` more steps would pass the limit. Call this before stepping the env."""
         columns = self.rows.storage.values()
         row_bytes = sum(
             column.itemsize * np.prod(column.shape[1:], dtype=int) for column in columns
@@ -120,7 +120,7 @@ class Dataset:
 
         Args:
             steps: N steps.
-            units: The places among those of each unit's steps.
+            units: The indices in `steps` of each unit's steps.
             begins: Whether each begins an episode, [N]. After an end flag a step always does.
         """
         old, stop = self.rows, len(self) + len(steps)

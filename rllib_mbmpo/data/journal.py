@@ -31,7 +31,7 @@ _START = len(b'{"crc":"XXXXXXXX","record":')
 class JournalFile:
     """Appends records, each with one system call. What has been written survives any kill.
 
-    It is forced onto the disk as well, at most every `SYNC_EVERY_S`: so each step of a slow plant is.
+    The file is also synced, at most every `SYNC_EVERY_S`, so a slow plant's steps survive a power cut.
     """
 
     def __init__(self, path: Path) -> None:

@@ -34,7 +34,7 @@ class PendingAction:
 
 @dataclass(slots=True)
 class Account:
-    """The lifetime counts of real steps and episodes. Those of episodes also number their seeds.
+    """The lifetime counts of real steps and episodes. Episode counts also number the seeds.
 
     Attributes:
         longest_truncated: The most steps of an episode that did not terminate.

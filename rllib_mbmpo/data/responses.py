@@ -15,7 +15,7 @@ from rllib_mbmpo.data.spaces import FlatSpace
 LEAST_ROWS, MOST_ROWS, MOST_FEATURES = 100, 3_000, 64
 LONGEST_DELAY = 40
 LEAST_FREEDOM = 0.003  # The share of an action's variance that the observation leaves open.
-DOUBT = 1.3  # What a score must exceed the largest of chance by, in standard deviations.
+DOUBT = 1.3  # A score must exceed the expected maximum of chance scores by this many stds.
 EXPLAINS_MUCH, EXPLAINS_LITTLE = 0.3, 0.85  # The shares of a residual that are left.
 PAST_STEPS = 4
 JUMP = 4.0  # In changes that four steps in five stay within.

@@ -7,7 +7,7 @@ from torch import Tensor
 from rllib_mbmpo.data.episodes import Transitions
 from rllib_mbmpo.data.window import Window
 
-MOSTLY = 0.5  # The share of rewards that must match. Finding an angle changes some of them.
+MOSTLY = 0.5  # The share of rewards that must match. A newly found angle changes some rewards.
 
 
 def set_points(window: Window, obs: Tensor) -> Tensor:

@@ -110,7 +110,7 @@ class FlatSpace:
         return rows
 
     def _by_label(self, value: Any) -> Any:
-        """Reads a table or a row whose labels are our names by those, and not by position."""
+        """Reorders a pandas table or row by its labels, if the labels are the entries' names."""
         if isinstance(value, list | tuple) and value and all(map(_labels, value)):
             if isinstance(self.space, spaces.Box):
                 return [self._by_label(item) for item in value]
@@ -305,7 +305,7 @@ def read_back(
 ) -> np.ndarray:
     """Flattens `applied`, with the entry of `asked` wherever the readback is missing or dead.
 
-    It is dead if it is NaN, or lies further outside the space than that is wide.
+    A readback is dead if it is NaN, or lies outside the space by more than the space's width.
     """
     if applied is None or (isinstance(applied, float) and np.isnan(applied)):
         return asked

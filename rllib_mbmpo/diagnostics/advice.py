@@ -28,7 +28,7 @@ BARELY = 0.85
 
 
 def check_functions(simulator: Simulator, buffer: ReplayBuffer, is_first: bool) -> None:
-    """Tries the user's functions on the first real steps, and compares them with those."""
+    """Checks the user's reward and termination functions against the first real steps."""
     steps = buffer[:MUCH_DATA]
     messages = simulator.pass_over_failing(steps)
     if is_first:
@@ -158,7 +158,7 @@ def _on_history(held: Holdings, buffer: ReplayBuffer) -> str | None:
 def unpredictable_entries(ensemble: Ensemble, buffer: ReplayBuffer, rows: np.ndarray) -> list[int]:
     """Returns the entries on which, at the held-out `rows`, the models barely beat a mean.
 
-    That is the mean value, or the last value plus the mean change, whichever is better.
+    The naive forecast is the mean value, or the last value plus the mean change, whichever is better.
     """
     if len(rows) < MIN_HELD_OUT_ROWS:
         return []

@@ -1,6 +1,6 @@
 """Lays out one iteration's result. Every key is in every result; what is not known yet is NaN.
 
-That keeps stop criteria, schedulers and CSV columns working from the first iteration.
+Fixed keys keep stop criteria, schedulers and CSV columns working from the first iteration.
 docs/metrics.md explains each key.
 """
 

@@ -53,7 +53,7 @@ def _step_tests_on(steps: Transitions, window: Window, is_kept: np.ndarray) -> S
 
 
 def missing_tests(steps: Transitions, action: FlatSpace, unidentified: Sequence[int]) -> str | None:
-    """Names the test moves that would show the effect of those entries of the action."""
+    """Names the test moves that would show the effect of the unidentified actions."""
     if not unidentified:
         return None
     untried = untried_classes(action.columns, steps.action)

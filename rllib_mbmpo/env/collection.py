@@ -167,7 +167,7 @@ class Collector:
             for record in episode.records:
                 ledger.book(record)
             self._recorder.is_behind |= bool(episode.records) and not episode.is_journalled
-            if is_evaluation:  # `watch` counts those of the stored steps.
+            if is_evaluation:  # `watch` counts the violations of stored steps.
                 reached = episode.transitions.next_obs
                 ledger.monitor.violations += int(
                     violated(self._held.state.window.obs, reached).sum()

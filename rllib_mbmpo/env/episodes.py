@@ -53,7 +53,7 @@ def run_episode(
         job: What to do.
         watchdog: Times each call into the env.
         observer: Is shown the reset and each step.
-        permit: Is called before each of them. It may wait, or raise what ends the episode.
+        permit: Is called before the reset and each step. It may wait, or raise to end the episode.
 
     Returns:
         The steps taken, and whatever went wrong. Only a signal's exception is raised.

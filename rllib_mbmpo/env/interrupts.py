@@ -20,7 +20,7 @@ GRACE_S = 2.0
 
 
 ENDING = (signal.SIGINT, signal.SIGTERM)
-# Programs also save, or run their loop, in handlers of these. Windows has none of them.
+# A program may also save or step in a handler of these signals, which Windows lacks.
 OTHERS = [
     signal.Signals[n] for n in ("SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2") if hasattr(signal, n)
 ]
@@ -66,7 +66,7 @@ class _Deferral:
             try:
                 if (handler := self._handlers[signal.Signals(number)]) == signal.SIG_DFL:
                     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
-                handler(number, frame)  # One of the user's that raises nothing lets the work go on.
+                handler(number, frame)  # If the user's handler raises nothing, the work goes on.
             except BaseException as error:
                 self.pending = error
                 self._repeat_later(number)

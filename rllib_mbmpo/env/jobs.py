@@ -66,7 +66,7 @@ class Episode:
         records: All that happened, for the ledger. See `Recorder`.
         is_journalled: Whether the job's file has all of those records.
         complete: Whether the env or the horizon ended it, so that its return is meaningful.
-        success: What its last info said of that, as 0 or 1.
+        success: The last info's `is_success` or `success`, as 0 or 1.
         bad_value: Describes the NaN or infinity that ended it early.
         error: The traceback of the exception that ended it early.
         interrupted: Whether Ctrl-C or another signal ended it.

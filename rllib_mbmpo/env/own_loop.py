@@ -44,7 +44,7 @@ class OwnLoop:
     """Pairs each `act` with its `observe`, for each unit. Outside a fleet, the one unit is "".
 
     A stored episode ends at the horizon, at added data and at a reading that differs from the last.
-    The plant runs on through all of those, and so do its actuator, its history and its baseline.
+    The plant keeps running across such an end, so its last action, history and baseline carry over.
     """
 
     def __init__(self, held: Holdings, recorder: Recorder) -> None:

@@ -55,7 +55,7 @@ class Recorder:
         self.note(unit, step=step, **marks)
 
     def note(self, unit: str = "", **record: Any) -> None:
-        """Keeps what has happened. It is booked even if the journal fails, whose error is raised."""
+        """Journals and books an event. If the journal fails, the event is booked and the error raised."""
         self._keep(record, unit, has_happened=True)
 
     def _keep(self, record: Record, unit: str, has_happened: bool) -> None:

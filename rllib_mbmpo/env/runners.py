@@ -46,7 +46,7 @@ class EpisodeRunner:
 
     @property
     def simulator(self) -> Simulator:
-        """What is known about the env. That still holds while the env is closed."""
+        """The env's spaces and known functions, which stay available while the env is closed."""
         return self.built or self.open()
 
     def open(self) -> Simulator:

@@ -31,7 +31,7 @@ MAX_SPARE_COLUMNS = 100  # Right of the last one that was named, among which a t
 
 @contextmanager
 def _reading(label: str, kind: str) -> Iterator[None]:
-    """Names the file in a library's error. Those raise anything, depending on the byte that is hit."""
+    """Names the file in a library's error. A damaged file can cause any kind of exception."""
     try:
         yield
     except InputError:
@@ -121,7 +121,7 @@ def read_labview(path: Path, label: str, request: Request) -> Table:
 
 
 def _channels(segment: dict[str, Any]) -> Iterator[pd.DataFrame]:
-    """Yields each one's rows of time, tag and value. Its header stands in the same column."""
+    """Yields each channel's rows of time, tag and value. A channel's header is in its own column."""
     names, times = segment["Channel names"], None
     for place, (name, values) in enumerate(zip(names, segment["data"].T, strict=False)):
         if name == "X_Value":
@@ -193,7 +193,7 @@ def read_frame(frame: pd.DataFrame, request: Request) -> Table:
 
 
 def from_arrays(label: str, arrays: Mapping[str, Any], request: Request) -> Table:
-    """Converts arrays with a row per step. One with more axes counts as numbered columns."""
+    """Converts arrays with a row per step. An array with more axes becomes numbered columns."""
     flat: list[tuple[str, Any]] = []
     for name, array in arrays.items():
         array = _widened(label, name, array, request)

@@ -14,7 +14,7 @@ from rllib_mbmpo.errors import InputError, suggestion
 from rllib_mbmpo.logs.cells import TEXT
 
 OURS = re.compile(r"episode|reward|terminated|truncated|(obs|action|next_obs)_\d+")
-# What D4RL, RLlib and others call them. These count only where our own name is missing.
+# The columns' names in D4RL, RLlib and other tools. An alias counts only if our own name is missing.
 OTHER_NAMES = {
     "obs": "observation observations",
     "action": "actions",

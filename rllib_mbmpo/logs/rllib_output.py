@@ -67,7 +67,7 @@ def is_packed(cell: Any) -> bool:
 
 
 def unpacked(label: str, cell: str) -> np.ndarray:
-    """Returns the array in a packed cell. Its pickle can name no function of its own."""
+    """Returns the array in a packed cell. The unpickler refuses everything but arrays."""
     try:
         packed = base64.b64decode(cell)
         data = lz4.frame.LZ4FrameDecompressor().decompress(packed, MAX_UNPACKED_BYTES)

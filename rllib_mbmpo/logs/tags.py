@@ -21,7 +21,7 @@ CLOCK_CHANGE_S, MOST_ROWS_PER_SAMPLE = 3_600, 1_000
 
 @dataclass
 class Tag:
-    """One tag's samples in time order, with their rows. A dead one is infinite."""
+    """One tag's samples in time order, with their rows. A dead sample's value is infinite."""
 
     times: np.ndarray
     values: np.ndarray
@@ -156,7 +156,7 @@ def _long_silence(gaps: np.ndarray) -> float:
 
 
 def _tag(table: Table, name: str, times: np.ndarray, plant: Expected) -> Tag:
-    """Sorts one tag's samples. Those that contradict one another are dead."""
+    """Sorts one tag's samples. Samples that contradict one another count as dead."""
     if "tag" in table.columns:
         values, is_own = table.columns["value"], table.columns["tag"] == table.positions[name]
     else:

@@ -136,7 +136,7 @@ class MBMPOEnvRunner(EnvRunner):
     ) -> list[SingleAgentEpisode]:
         """Runs whole episodes with the meta-policy, by default one, for a custom evaluation.
 
-        They are not learned from. The arguments are RLlib's, and every episode begins with a reset.
+        These episodes are not stored. The arguments are RLlib's, and every episode begins with a reset.
         """
         if self.controller_for is None:
             raise InputError("A remote runner has the policy only in a custom_evaluation_function.")

@@ -81,7 +81,7 @@ def revoke_for(experiment: str) -> None:
 
 
 class Permit:
-    """A call that returns while all of some leases hold. It waits while one has lapsed."""
+    """A callable that returns at once while all its leases hold, and waits while any has lapsed."""
 
     def __init__(self, keys: Sequence[str]) -> None:
         self.keys, self._checked_at = list(keys), -RENEWAL_S

@@ -92,7 +92,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         result["fault_tolerance/num_healthy_workers"] = group.num_healthy_remote_workers()
         result["fault_tolerance/num_remote_worker_restarts"] = group.num_remote_worker_restarts()
         whole = nested(flattened(self.metrics.compile()) | result)
-        for key in PEEKED:  # For `metrics.peek`. Compiling has just emptied them.
+        for key in PEEKED:  # For `metrics.peek`. `metrics.compile` has just cleared these keys.
             self.metrics.log_value(tuple(key.split("/")), result[key], reduce="item")
         former = {key: whole["env_runners"].get(key) for key in ("custom_metrics", "hist_stats")}
         return whole | {key: logged for key, logged in former.items() if logged}
@@ -340,7 +340,7 @@ class MBMPO(ray_hooks.AlgorithmHooks, Algorithm):
         return self._learner.module.get(module_id)
 
     def set_weights(self, weights: dict[str, Any]) -> None:
-        """Replaces the meta-policy with what `get_weights` returned. It takes the next real steps."""
+        """Replaces the meta-policy with what `get_weights` returned. The next real steps use it."""
         self.learner_group.set_weights(weights)
         agent = self._run.held.state.agent
         agent.start_from_policy()

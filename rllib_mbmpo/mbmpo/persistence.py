@@ -1,4 +1,4 @@
-"""Where an algorithm keeps its journal, when its saves take over those steps, and when a restore does."""
+"""Saves and restores an `MBMPO` with its journal, under Tune's retries and clones too."""
 
 import zlib
 from collections.abc import Callable, Iterator
@@ -51,8 +51,8 @@ class Trial:
     def is_retry(self, path: str, filesystem: Any, resumed: Resumption) -> bool:
         """Says whether Tune, in restoring `path`, means this trial to go on from where it was.
 
-        It does if that is one of the trial's own checkpoints, or the one that the trial set out from.
-        Any other is a clone's.
+        True if `path` is one of the trial's own checkpoints, or the checkpoint that it started from.
+        Any other checkpoint means that a scheduler is cloning another trial.
         """
         first = run_folders.first_folder
         is_own = first(Path(path).parent) == first(Path(self.folder))

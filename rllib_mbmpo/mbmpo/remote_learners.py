@@ -26,7 +26,7 @@ class _Learner:
 
 
 class RemoteLearners:
-    """Actors of one CPU each. They keep no state, so a lost one's job is simply done here."""
+    """Actors of one CPU each. They keep no state, so this process can do a lost actor's job."""
 
     def __init__(self, count: int) -> None:
         """Returns once all are up, or says why one cannot start."""

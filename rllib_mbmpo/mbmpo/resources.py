@@ -1,4 +1,4 @@
-"""Fits a request for runners, CPUs and GPUs to what the cluster has. Ray would wait forever."""
+"""Shrinks a request for runners, CPUs and GPUs to fit the cluster, where Ray would wait forever."""
 
 import time
 from collections.abc import Mapping, Sequence

@@ -65,7 +65,7 @@ def _shareable(text: str) -> str:
 
 
 def _own_text(text: str) -> str:
-    """Puts back a path that was text. One that was a `Path` comes back with the config."""
+    """Restores a masked path that was a string. `MBMPOConfig.from_state` restores `Path` objects."""
     return found if isinstance(found := revealed(text), str) else text
 
 

@@ -34,7 +34,7 @@ class RunnerPool:
     """Runs jobs on the remote runners that answer, or in this process if none does."""
 
     def __init__(self, group: EnvRunnerGroup, probe_timeout_s: float, leases: list[str]) -> None:
-        """`leases` are those under which this process itself works."""
+        """This process may step an env only while all of `leases` hold."""
         self._permit = Permit(leases)
         self.group, self._probe_timeout_s = group, probe_timeout_s
         self.faults = Counter[str]()
@@ -101,7 +101,7 @@ class RunnerPool:
         return list(self.group.probe_unhealthy_env_runners(timeout_seconds=0.2))
 
     def available(self) -> int:
-        """Asks who is there, so that no real step is charged to a runner that was already dead."""
+        """Counts the runners that answer, so that no real step is charged to one that was dead before."""
         self._ping(self._probe_timeout_s)
         return len(self._incarnations) or 1
 

@@ -36,7 +36,7 @@ def check_our_keys(keys: Collection[str], config: AlgorithmConfig) -> None:
     defaults = vars(type(config)())
     hooks = [name for name in defaults if name.startswith(("callbacks_", "custom_evaluation"))]
     if all(vars(config)[name] is defaults[name] for name in hooks):
-        keys = [key for key in keys if not key.startswith(ENTRIES)]  # Only the env knows those.
+        keys = [key for key in keys if not key.startswith(ENTRIES)]  # These depend on the env.
         check_result_keys(keys, result_keys(settings_of(config)))
 
 

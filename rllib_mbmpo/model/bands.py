@@ -118,7 +118,7 @@ def _widths(residuals: np.ndarray, level: float, length: int) -> np.ndarray:
     for ahead, column in zip(STEPS_AHEAD, residuals.transpose(1, 0, 2), strict=True):
         known = column[column[:, 0] != UNKNOWN]
         # A few forecasts can show that a band is too narrow, but not that it is too wide.
-        # None narrow the members' own band: they may be of earlier fits, whose stds were wider.
+        # No residuals narrow the members' own band: they may be of earlier fits, with wider stds.
         least = width if len(known) < MIN_RESIDUALS * ahead else normal
         if len(known) >= MIN_RESIDUALS:
             # Forecasts from neighbouring starts share most of their steps, and count as one.

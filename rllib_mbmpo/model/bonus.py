@@ -11,7 +11,7 @@ from rllib_mbmpo.model.ensemble import Ensemble, Examples
 from rllib_mbmpo.model.fitting import FitReport
 
 OFFLINE_WEIGHT, FLAT_WEIGHT = -0.3, 10.0  # In standard deviations of the reward.
-FLAT_SHARE = 0.02  # A reward whose std the state explains less of gives nothing to climb.
+FLAT_SHARE = 0.02  # A reward is flat if the state explains less than this share of its std.
 
 
 @dataclass(frozen=True)

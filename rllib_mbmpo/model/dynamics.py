@@ -46,7 +46,7 @@ class Findings:
         lacks_rewards: Whether a stored reward of 0 stands for the tracking reward.
         outliers: The rows with a dead reading.
         alarms_seen: The drift alarms that have been acted on.
-        stale_rows: The first rows, if they are of a plant that has changed since.
+        stale_rows: The number of leading rows that date from before the plant's last drift.
         searched_rows: The next search for a history waits until the data has outgrown these.
         order: The length that an ARX model called for in the last search.
         is_noisy: Whether members without a history have shown sensor noise.

@@ -154,7 +154,7 @@ class Ensemble(nn.Module):
     def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         """Draws what `shape` steps need, on the CPU: normal, Gumbel and logistic noise.
 
-        The logistic noise decides termination. That of a rollout's first step also picks its draw
+        The logistic noise decides termination. A rollout's first value also picks its draw
         from the prior's posterior.
         """
         normal = torch.randn(*shape, self.num_noisy, generator=generator)

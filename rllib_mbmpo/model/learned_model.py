@@ -1,4 +1,4 @@
-"""The one door through which the rest of the package predicts."""
+"""Predicts states, rewards and terminations from the ensemble and the user's known functions."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,6 +1,6 @@
 """Learns the reward and termination from a whole step, the observation that it led to included.
 
-That is what an env computes them from. The members must guess that observation first, so they blur a
+An env computes both from those inputs. The members must guess that observation first, so they blur a
 goal's edge, and can pay for progress that their own next state does not make.
 """
 

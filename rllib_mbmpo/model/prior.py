@@ -84,7 +84,7 @@ class LinearPrior(nn.Module):
 def inputs_that_matter(inputs: Tensor, changes: Tensor, is_plants: Tensor) -> Tensor:
     """Returns the mask `is_plants` [I], or ones if the other `inputs` clearly help predict `changes`.
 
-    Those are set points. Under feedback they move with the actions, and would take their credit.
+    The other inputs are set points. Under feedback they could pass for the cause of an action's effect.
     """
     errors = []
     for seen in (inputs, inputs * is_plants):

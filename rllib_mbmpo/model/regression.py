@@ -1,4 +1,4 @@
-"""Linear regression: for the prior, and as a stand-in that is too small to learn data by heart."""
+"""Ridge regression for the linear prior, and on random features for the tests of structure."""
 
 from typing import NamedTuple
 

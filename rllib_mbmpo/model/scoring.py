@@ -162,7 +162,7 @@ def score_new_steps(
 def score_held_out(
     model: LearnedModel, buffer: ReplayBuffer, calibration: Calibration, held_out_share: float
 ) -> Scorecard:
-    """Scores the held-out steps. That is for a round with no new steps, or with no earlier fit."""
+    """Scores the held-out steps, for a round that has no new steps or no earlier fit."""
     rows = held_out_rows(buffer, held_out_share)
     rows = rows if len(rows) else np.arange(len(buffer))
     residuals = known_residuals(model, buffer, calibration, held_out_share)

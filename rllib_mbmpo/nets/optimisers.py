@@ -139,7 +139,9 @@ class PreconditionedAdam(Adam):
                 axes.covariance.baddbmm_(block, block.mT, beta=MEMORY)
         if number % STEPS_PER_TURN == 0 or number in EARLY_TURNS:
             self._turn()
-        if number == 0:  # That step knew no axes, so its large moments would now leak into all.
+        if (
+            number == 0
+        ):  # The first step had no axes yet, so its moments would leak into every axis.
             self.first.zero_()
             self.second.zero_()
 

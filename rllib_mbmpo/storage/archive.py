@@ -73,7 +73,7 @@ def read(folder: Path, prefixes: tuple[str, ...]) -> tuple[dict[str, Any], dict[
 
 
 def _listed_names(archive: zipfile.ZipFile) -> list[str]:
-    """Lists the arrays of format 1, from the ZIP's directory. That has no checksum, so it is checked."""
+    """Lists the arrays of format 1, from the ZIP's directory. Only the members have checksums."""
     _, *members = archive.infolist()
     for member in members:
         archive.open(member).close()  # Compares the name with the member's own.

@@ -1,4 +1,4 @@
-"""A copy of all that a run has learned and collected, and the way back from it."""
+"""Captures all that a run has learned and collected, and restores a run from that copy."""
 
 from __future__ import annotations
 
@@ -148,7 +148,7 @@ class Checkpoint:
 
     @property
     def account(self) -> Account:
-        """The counts of real steps. Whoever loads the run may know no outcome of a pending action."""
+        """The counts of real steps. A pending action may lapse, since its outcome may be unknown."""
         stored = deepcopy(self.description["account"])
         pending = stored["pending"].items()
         stored["pending"] = {u: PendingAction(**each | {"may_lapse": True}) for u, each in pending}
@@ -202,7 +202,7 @@ class Checkpoint:
         )
 
     def check_spaces(self, obs: FlatSpace, action: FlatSpace) -> None:
-        """Refuses spaces in whose entries its numbers would mean something else."""
+        """Refuses spaces whose entries differ from the checkpoint's, in kind or in order."""
         stored = self.spaces()
         for theirs, ours in zip(stored, (obs, action), strict=True):
             paths = [[str(path) for path, _ in flat.leaves] for flat in (theirs, ours)]

@@ -37,7 +37,7 @@ def keep_former(new: Checkpoint, location: str, filesystem: Any, journal: Path |
 def _is_foreign(folder: Path, new: Checkpoint) -> bool:
     try:
         return not new.descends_from(Checkpoint.read(folder, prefixes=()))
-    except InputError:  # One that we cannot read may still be of use.
+    except InputError:  # An unreadable checkpoint may still be of use to its owner.
         return (folder / FILE_NAME).exists()
 
 

@@ -1,4 +1,4 @@
-"""A journal's folder: its one writer, where it has been moved to, and those that were left behind."""
+"""Locks a journal's folder, follows it through renames, and finds the journals of runs that died."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ class HeldFolder(TrackedFolder):
         self._lock.release()
 
     def remove(self, *folders: str) -> None:
-        """Deletes its segments, those of `folders` that it has, and then itself if that was all."""
+        """Deletes the journal's segments and the named `folders`, and then the journal if it is empty."""
         path = self.path
         for segment in Segment.all_in(path):
             segment.delete()

@@ -16,7 +16,7 @@ from rllib_mbmpo.env import interrupts
 from rllib_mbmpo.storage.archive import FILE_NAME
 from rllib_mbmpo.storage.run_folders import find_checkpoint
 
-# These show a file only once its upload has been completed. Azure empties it at the start.
+# These stores show a file only after a complete upload. Azure empties the file when the upload starts.
 COMPLETING_STORES = ("s3", "gcs")
 ABANDONED_S = 3_600
 
@@ -47,7 +47,7 @@ def folder_for(
 ) -> Iterator[Path]:
     """Yields an empty folder. Once `make_way` has run, each of its files replaces that at `path`.
 
-    That takes one step for each, and the archive comes last: with it, a folder is a checkpoint.
+    Each file is replaced atomically. The archive comes last, since it marks a folder as a checkpoint.
     """
     folder = None if is_remote(path, filesystem) else Path(location_of(path))
     made = [level for level in (folder, *folder.parents) if not level.exists()] if folder else []

@@ -1,7 +1,7 @@
 """Brings older checkpoints and journals up to today's format. Arrays that they lack start afresh.
 
 A stored run keeps its networks and the settings that its user gave, and trains on with today's learner.
-That replaces networks of an earlier architecture in its first round.
+The first round of learning replaces any networks of an earlier architecture.
 """
 
 import ast
@@ -27,7 +27,7 @@ FORMAT_1_DEFAULTS: dict[str, Any] = {"angles": "{}", "learn_every": 0, "mask_act
 FORMAT_1_DYNAMICS = dict.fromkeys(("probabilistic", "separate_endings", "skip_connection"), False)
 # Format 1 holds these only in RLlib's pickle.
 FORMAT_1_UNKNOWN = ["env_config", "horizon", "reward_fn", "termination_fn", "evaluation_interval"]
-# What format 2's rules set, unless the user did. One stage's values would not suit the next.
+# Format 2 chose these settings by stage of training. Unless the user gave them, they are dropped.
 FORMAT_2_CHOICES = {"lambda_", "lr", "reset_start_share"}
 # Format 3's settings of the members, by the parts of `Architecture` that they stood for.
 ARCHITECTURE = {

@@ -32,7 +32,7 @@ class Resumption:
         checkpoint: The last good one, with the journal's steps added.
         location: Where that checkpoint was read.
         segment: The part of the journal that follows it.
-        about: What that segment says of itself.
+        about: That segment's header.
         extent: How far the journal had been written.
     """
 

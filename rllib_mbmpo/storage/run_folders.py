@@ -102,9 +102,9 @@ def find_checkpoint(path: PathLike) -> Path:
 
 
 def _holding(path: Path, pattern: str) -> list[Path]:
-    """Lists the folders below `path` that hold `pattern`, but for those that stand for no run.
+    """Lists the folders below `path` that hold `pattern`, and belong to a run.
 
-    Those are unfinished saves, former checkpoints, and all that lies in a checkpoint's own journal.
+    Unfinished saves, former checkpoints and the contents of a checkpoint's own journal are left out.
     """
 
     def counts(folder: Path) -> bool:
@@ -156,7 +156,7 @@ def _journal_of_newest(run: Path) -> Path | None:
 
 
 def _of_one_trial(path: Path, found: list[Path]) -> list[Path]:
-    """Keeps those of `found`, each in a trial's folder, that belong to the latest run under `path`."""
+    """Keeps the folders in `found` that belong to the latest run. Refuses a run with several trials."""
     if len({folder.parent.parent for folder in found}) == 1:
         stamp = latest_stamp(folder.parent for folder in found) or ""
         found = [folder for folder in found if stamp in folder.parent.name]

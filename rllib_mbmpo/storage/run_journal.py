@@ -41,7 +41,7 @@ class RunJournal(Journal):
     """A run's journal. Nothing is written or locked before the first step or save.
 
     By default the journal lies in the checkpoint that was last saved or loaded, or else in the state
-    folder, and each save removes it. One that the user named stays where it is.
+    folder, and each save removes it. A journal that the user named stays where it is.
 
     Attributes:
         saved_age: The run's `age` when its state was last saved or loaded.
@@ -243,9 +243,9 @@ class RunJournal(Journal):
     def _next_segment(
         self, checkpoint: Checkpoint, location: str | None, is_last_save: object
     ) -> Iterator[None]:
-        """Has the next segment there before a save begins, and the last one until it has ended.
+        """Creates the next segment before a save, and deletes the last segment only after the save.
 
-        So a kill at any moment leaves one whose checkpoint is whole.
+        So a kill at any moment leaves a segment whose checkpoint is whole.
         """
         old, journal = self._segment, self._claim().path
         about = About(
@@ -292,9 +292,9 @@ class RunJournal(Journal):
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """Surrounds a change that is no journalled step, and then keeps a copy of the whole state.
+        """Surrounds a change other than a step, such as an added log, and then journals the whole state.
 
-        A run that has no journal and no folder yet has nothing to lose but what its user still has.
+        A run with no journal or checkpoint yet is not copied, since its user still has the logs.
         """
         recorder, age = self._run.recorder, self._run.age
         was_behind, recorder.is_behind = recorder.is_behind, True

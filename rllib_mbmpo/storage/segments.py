@@ -31,12 +31,12 @@ Extent = list[tuple[str, int]]
 
 @dataclass(frozen=True)
 class About:
-    """What a segment's steps follow. Checkpoints are given by their ids.
+    """Identifies the checkpoint that a segment's steps follow. Checkpoints are given by their ids.
 
     Attributes:
-        checkpoint: The one that they follow.
-        places: Where it was saved: from the journal's folder, and in full.
-        replaces: The segment whose steps that checkpoint holds. It goes once the save has ended.
+        checkpoint: The checkpoint that the steps follow.
+        places: That checkpoint's path, relative to the journal's folder and absolute.
+        replaces: The segment whose steps that checkpoint holds. A finished save deletes that segment.
         last_save: The last checkpoint that the user saved, as opposed to a rescue.
         origin: The checkpoint of another run, or of an earlier time, that this run set out from.
         failed_saves: The saves since `last_save` that raised, and may have been written all the same.
@@ -73,8 +73,8 @@ class Segment:
         """Adds the newest segment in one step.
 
         Args:
-            journal: Where.
-            about: What its steps follow.
+            journal: The journal's folder.
+            about: The checkpoint that the segment's steps follow.
             own: A checkpoint to store in the segment, if no saved one comes before the steps.
             carried: Files of another segment that are still being written to.
         """
@@ -113,7 +113,7 @@ class Segment:
 
     @property
     def is_empty(self) -> bool:
-        """Whether it holds no step, in a file or in a checkpoint of its own."""
+        """Whether the segment holds no step, in a file or in a checkpoint of its own."""
         return not (self.files or (self.folder / FILE_NAME).exists())
 
     def reopen(self) -> int:

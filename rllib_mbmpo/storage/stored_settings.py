@@ -15,10 +15,10 @@ from rllib_mbmpo.env.making import name_of
 # The spaces are stored by themselves. The others describe a machine, not the run.
 NOT_STORED = ("observation_space", "action_space", "num_gpus")
 FUNCTIONS = ("reward_fn", "termination_fn", "baseline", "dynamics_fn", "policy_loss", "model_loss")
-# Without these, the networks cannot be built.
+# The user's code without which the networks cannot be built.
 POLICY_CODE = "model['custom_model']"
 NETWORK_CODE = ("dynamics_fn", "dynamics_model['custom_model']", POLICY_CODE)
-# These hold any values, which JSON would change: tuples, or keys that are no text.
+# These settings are stored as Python literals, since JSON would change tuples and non-text keys.
 LITERALS = ("angles", "limits", "valid", "track", "units", "env_config", "evaluation_config")
 # These may hold a secret or a local path.
 PRIVATE = ("units", "env_config", "evaluation_config", "initial_data", "journal")
