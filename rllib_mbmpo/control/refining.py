@@ -6,6 +6,7 @@ actions are continuous and episodes do not terminate, the exact gradient can be 
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,9 @@ from rllib_mbmpo.algorithm.policy import Policy
 from rllib_mbmpo.control.limits import RISK, intrusion, move_sizes
 from rllib_mbmpo.control.tracking import TrackingReward
 from rllib_mbmpo.data.buffer import ReplayBuffer
+from rllib_mbmpo.data.episodes import as_float
 from rllib_mbmpo.data.seeds import torch_generator
+from rllib_mbmpo.model.fitting import MAX_WORKING_ROWS
 from rllib_mbmpo.model.forecasting import evenly
 from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.model.rollout import Walk, rollout
@@ -31,6 +34,7 @@ NEW_SET_POINT_SHARE, ONWARD_SHARE = 0.4, 0.4
 CHANGED_SHARE, GAIN_STD, LOAD_STD = 0.1, 0.15, 0.3
 OVERSHOOT_COST, LIMIT_COST = 0.1, 20.0
 BACK_OFF_RATE, MOST_BACK_OFF = 0.06, 3.0
+UNSEEN_SHARE = 0.1  # The models may be wrong by this share of the way from the data to a limit.
 # The least error alone is had by amplifying the sensor's noise. So moves cost this share of the
 # error, but at most so many stds of the reward for each half range.
 MOVES_SHARE, MOST_MOVE_COST = 0.15, 2.0
@@ -105,6 +109,13 @@ class Refiner:
         descent.run(range(math.ceil(effort * STEPS)))
         has_gained = self._loss(self._tested(weights, test)) < self._loss(before)
         return weights.detach() if has_gained else start
+
+    @cached_property
+    def _unseen(self) -> Tensor:
+        """What each margin gains because no real step has come near it, in stds of its entry, [L]."""
+        rows = self.buffer.sound(np.arange(len(self.buffer))[-MAX_WORKING_ROWS:])
+        seen = as_float(self.buffer.data.next_obs[rows]).to(self.model.device)
+        return UNSEEN_SHARE * intrusion(self.model.ensemble, seen).amax(0).neg().relu()
 
     def _loss(self, outcome: Outcome) -> Tensor:
         depth = (outcome.intrusion + self.back_off).relu().sum(-1).mean()
@@ -196,7 +207,8 @@ class Refiner:
         price = (MOVES_SHARE * cost.abs() / (chatter + 1e-9)).detach().clamp(max=MOST_MOVE_COST)
         overshoot = policy.head.overshoot(torch.stack(outputs)).mean()
         cost = cost + price * chatter + OVERSHOOT_COST * overshoot
-        return Outcome(cost, intrusion(ensemble, walk.next_obs), walk.last_state.detach())
+        depth = intrusion(ensemble, walk.next_obs) + self._unseen
+        return Outcome(cost, depth, walk.last_state.detach())
 
     def _costs(self, walk: Walk) -> Tensor:
         """Returns by how much each step's reward falls short of the best real one, [E, N, H]."""

@@ -5,9 +5,10 @@ import torch
 
 from rllib_mbmpo import Trainer, load_model, load_policy
 from rllib_mbmpo.control.onnx_export import export_onnx
+from rllib_mbmpo.control.refining import Refiner
 from rllib_mbmpo.data.dataset import Logs
 from rllib_mbmpo.errors import InputError
-from tests.helpers import Run
+from tests.helpers import Run, small
 from tests.toy_envs import Lag, errors_of
 
 TRACK = {"obs_names": ["level", "target"], "track": {"level": "target"}}
@@ -63,6 +64,19 @@ def test_refining_makes_the_policy_more_precise(saved, monkeypatch, tmp_path):
         for folder in (saved, Run(Lag, TRACK).trained(2).saved(tmp_path))
     )
     assert refined < 0.7 * plain
+
+
+def test_a_limit_far_beyond_the_data_is_approached_with_more_care():
+    def intrusion_of_one_policy(limit):
+        run = Run(Lag, small(**TRACK), limits={"level": (None, limit)}).fit()
+        refiner = Refiner(run.agent.policy, run.model, run.buffer, 0.0, np.random.default_rng(0))
+        outcome = refiner._outcome(run.agent.policy.weights, refiner._scenarios(8))
+        return (outcome.intrusion.mean() * run.ensemble.obs_stds()[0]).item()
+
+    # The limit moves away by 2, and a tenth of that is added to the margin.
+    assert intrusion_of_one_policy(6.0) - intrusion_of_one_policy(8.0) == pytest.approx(
+        1.8, abs=1e-3
+    )
 
 
 class SlowLag(Lag):
