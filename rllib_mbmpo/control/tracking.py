@@ -21,7 +21,7 @@ from rllib_mbmpo.model.rollout import Act, Walk, closed_loop
 from rllib_mbmpo.nets.networks import derived
 
 STARTS, SETTLING_STEPS, RESPONSE_STEPS = 8, 60, 80
-TEST_STEP, REACH, LEAST_CLIP = 0.3, 3.0, 0.05  # In standard deviations of the entry.
+TEST_STEP, REACH = 0.3, 3.0  # In standard deviations of the entry.
 # Integral gain times response time. A policy with a history has integral action of its own.
 LOOP_GAIN, LOOP_GAIN_WITH_HISTORY = 0.5, 0.15
 LEAST_GAIN, LEAST_TIME = 0.5, 2.0
@@ -42,8 +42,6 @@ class Tracker(nn.Module):
         rate: The share of its way that a reference goes in a step, [K]. It is 0 until `tune`.
         gain: The integrator's, [K].
         reach: The largest trim, [K].
-        clip: The integrator takes at most this much of an error, plus the size of the trim, [K].
-            So a passing disturbance hardly moves the trim, and a lasting one moves it ever faster.
         moves: Each action's signed share in raising each entry, [K, A].
         pushes: 1 where raising an entry raises a limited one, and -1 where it lowers it, [K, L].
         near: Each limited entry's limits, less their margins, [2, L].
@@ -58,7 +56,6 @@ class Tracker(nn.Module):
         self.rate = nn.Buffer(torch.zeros(count))
         self.gain = nn.Buffer(torch.zeros(count))
         self.reach = nn.Buffer(torch.zeros(count))
-        self.clip = nn.Buffer(torch.full((count,), LARGEST_VALUE))
         self.moves = nn.Buffer(torch.zeros(count, len(window.action)))
         self.pushes = nn.Buffer(torch.zeros(count, len(window.limited)))
         self.near = nn.Buffer(torch.zeros(2, len(window.limited)))
@@ -87,8 +84,7 @@ class Tracker(nn.Module):
         lag = lag.minimum(error.relu()).maximum(-(-error).relu())  # The lag is at most the error.
         is_blocked = self._is_blocked(error.sign(), obs, action) | ~is_free
         bands = obs.new_tensor([each.band for each in self.window.targets])
-        unexcused = (error.abs() - bands - TRANSIENT * lag.abs()).relu()
-        change = error.sign() * unexcused.minimum(self.clip + trim.abs())
+        change = error.sign() * (error.abs() - bands - TRANSIENT * lag.abs()).relu()
         trim = trim + torch.where(is_blocked, 0.0, self.gain * change)
         trim = trim.minimum(self.reach).maximum(-self.reach)
         return torch.cat([trim, torch.where(is_blocked, error, lag), wanted], dim=-1)
@@ -153,7 +149,6 @@ class Tracker(nn.Module):
             self.rate[k] = 1 / (PATIENCE * time)
             self.gain[k] = loop_gain / (gain * time)
             self.reach[k] = REACH * stds[entry]
-            self.clip[k] = max(ensemble.usual_errors[entry] / 2, LEAST_CLIP * stds[entry])
             self.moves[k] = F.normalize(taken.mean(0) / spans, p=1, dim=0)
             self.pushes[k] = reached.mean(0)[window.limited].sign()
         self.near.copy_(ensemble.limits + margins(ensemble) * stds.new_tensor([[1.0], [-1.0]]))

@@ -36,16 +36,6 @@ def test_a_saturated_pump_winds_nothing_up(saved):
     assert max(levels) < 0.1 and abs(levels[-1] - env.target) < 0.03
 
 
-def test_a_passing_error_moves_the_trim_little_and_a_lasting_one_ever_faster(saved):
-    tracker = load_policy(saved).controller.tracker
-    memory, trims = torch.zeros(1, 3), []
-    for _ in range(4):  # The set point is 0, and the level lies far below it.
-        memory = tracker(memory, torch.tensor([[-1.0, 0.0]]), torch.zeros(1, 1), torch.tensor(True))
-        trims.append(memory[0, 0].item())
-    assert 0 < trims[0] < 0.1 * tracker.gain.item()
-    assert (np.diff(trims, 2) > 0).all()
-
-
 def test_onnx_has_the_integral_action(saved, tmp_path):
     served = load_policy(saved)
     export_onnx(served.controller, served.obs, served.action, Logs(), tmp_path / "p.onnx")
