@@ -30,6 +30,9 @@ from rllib_mbmpo.nets.optimisers import Descent, Learned, PreconditionedAdam
 STEPS, LR, STARTS = 100, 1e-2, 64
 LEAST_LENGTH, STEPS_PER_FRAME, MOST_LENGTH = 24, 7, 80
 NEW_SET_POINT_SHARE, ONWARD_SHARE = 0.4, 0.4
+# A new set point lies up to this many gaps between two real ones beyond them. A policy learns a limit
+# only from set points that press against it, and the data may have none.
+BEYOND, BEYOND_WITH_LIMITS = 0.5, 1.5
 # The plant may have changed: in this share of rollouts, the actuators are off by a gain and a load.
 CHANGED_SHARE, GAIN_STD, LOAD_STD = 0.1, 0.15, 0.3
 OVERSHOOT_COST, LIMIT_COST = 0.1, 20.0
@@ -143,17 +146,18 @@ class Refiner:
         return Outcome((first.cost + second.cost) / 2, both, second.ends)
 
     def _scenarios(self, count: int) -> Scenarios:
-        """Draws real states. In some the set points have just moved, also a little beyond the data."""
+        """Draws real states. In some the set points have just moved, also beyond the data."""
         model, buffer, rng, window = self.model, self.buffer, self.rng, self.model.window
         shape = (model.size, math.ceil(count / model.size))
         length = min(LEAST_LENGTH + STEPS_PER_FRAME * (window.length - 1), MOST_LENGTH)
         rows = buffer.draw_starts(math.prod(shape), 1.0, 0.05, rng)
         starts, exogenous = buffer.states(rows, window), buffer.exogenous(rows, length, window)
         sample = buffer.data[evenly(np.arange(len(buffer)), 1_000)]
+        beyond = BEYOND_WITH_LIMITS if window.limited else BEYOND
         for entry in window.set_points:
             is_moved = torch.from_numpy(rng.random(len(rows)) < NEW_SET_POINT_SHARE)
             one, other = starts.new_tensor(rng.choice(sample.obs[:, entry], (2, len(rows))))
-            moved = one.lerp(other, one.new_tensor(rng.uniform(-0.5, 0.5, len(rows))))[is_moved]
+            moved = one.lerp(other, one.new_tensor(rng.uniform(-beyond, 0.5, len(rows))))[is_moved]
             starts[is_moved, entry] = moved
             exogenous[is_moved, :, window.exogenous.index(entry)] = moved[:, None]
         if window.code_size:

@@ -69,6 +69,15 @@ def test_a_limit_far_beyond_the_data_is_approached_with_more_care():
     )
 
 
+def test_with_limits_the_practised_set_points_reach_further_beyond_the_data():
+    def highest(**limits):
+        run = Run(Lag, small(**TRACK, train_batch_size=400), **limits).fit()
+        refiner = Refiner(run.agent.policy, run.model, run.buffer, 0.0, np.random.default_rng(0))
+        return refiner._scenarios(1_000).starts[..., 1].max()
+
+    assert highest() < 2 < highest(limits={"level": (None, 8.0)})  # Real set points are below 1.
+
+
 class SlowLag(Lag):
     """Its sensor's noise is as large as what the pump does in a step."""
 
