@@ -50,6 +50,8 @@ def find_drift(
     gaps, nearest = torch.cdist(new, old).min(1)
     is_known = (new - old[nearest]).abs().amax(1, keepdim=True) <= UNKNOWN
     is_known &= ~ensemble.is_out_of_reach(steps.state)[:, None]
+    has_history = buffer.positions(rows) >= ensemble.window.length - 1
+    is_known &= torch.from_numpy(has_history).to(new.device)[:, None]
     errors, band = _errors(ensemble, steps)
     # The models only guess at a new set point. So an error counts as drift only if it remains with
     # the nearest set point in the data, and if the data has more than one set point.

@@ -106,7 +106,8 @@ def replay_errors(
 ) -> ReplayErrors:
     """Replays up to `length` steps from `first_row` on: as they were, and under the policy's feedback."""
     window, device = model.window, model.device
-    rows = evenly(buffer.sound(np.arange(first_row, len(buffer))), REPLAYS)
+    rows = buffer.with_history(buffer.sound(np.arange(first_row, len(buffer))), window.length)
+    rows = evenly(rows, REPLAYS)
     later, is_real = buffer.ahead(rows, length)
     is_real &= ~np.isin(later, buffer.spoilt_rows).cumsum(1).astype(bool)
     steps, states = buffer.data[later.ravel()], buffer.states(later.ravel(), window).to(device)

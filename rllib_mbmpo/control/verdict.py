@@ -33,13 +33,14 @@ from rllib_mbmpo.model.learned_model import LearnedModel, Paths
 from rllib_mbmpo.model.rollout import Act, closed_loop
 from rllib_mbmpo.nets.actions import ActionHead
 
-STARTS, LONGEST = 32, 100
+STARTS, RESET_SHARE, LONGEST = 32, 0.25, 100
 SHARE_STEP = 0.5
 CHANCE = 5.0  # From so few starts, a rare event's share may be off by this factor.
 SETTLING_STEPS = 200
 LEAST_SETTINGS = 5  # The values that an exogenous entry must take in turn for the data to count.
 NOVEL, MOST_NOVEL_SHARE = 1.0, 0.2
 LEAST_TRIED, UNTRIED = 200, "the models favour the policy, but it has hardly acted on the plant yet"
+UNSEEN = "the models favour the policy, but it leads further than the data reaches"
 BETTER, WORSE, UNCLEAR = "better", "worse", "unclear"
 
 
@@ -109,7 +110,7 @@ def compare(
     """
     buffer, window, size = evidence.buffer, model.window, model.size
     model, length = replace(model, bonus=None, costs=None), min(evidence.plant.horizon, LONGEST)
-    rows = buffer.draw_starts(STARTS, 1.0, 0.25, np.random.default_rng(seed))
+    rows = _start_rows(buffer, window.length, np.random.default_rng(seed))
     starts, exogenous = buffer.states(rows, window), buffer.exogenous(rows, length, window)
     noise = model.ensemble.noise((size, STARTS, length), torch_generator(seed))
     errors = replay_errors(model, buffer, evidence.findings.stale_rows, policy, length, seed)
@@ -147,8 +148,18 @@ def next_share(share: float, comparison: Comparison) -> float:
     """Returns the policy's weight in the next real actions, given its present `share`."""
     if comparison.verdict == WORSE:
         return 0.0
+    if comparison.reason == UNSEEN:  # The baseline alone would never gather the missing steps.
+        return SHARE_STEP
     is_favoured = comparison.verdict == BETTER or comparison.reason == UNTRIED
     return min(1.0, max(0.0, share + (SHARE_STEP if is_favoured else -SHARE_STEP)))
+
+
+def _start_rows(buffer: ReplayBuffer, history_length: int, rng: np.random.Generator) -> np.ndarray:
+    """Draws real steps, but none with a filled-in history: the linear prior is not fitted to those."""
+    if history_length == 1:
+        return buffer.draw_starts(STARTS, 1.0, RESET_SHARE, rng)
+    whole = buffer.with_history(np.arange(len(buffer)), history_length)
+    return buffer.draw_starts(STARTS, 1.0, 0.0, rng, among=whole)
 
 
 def _acting(model: LearnedModel, baselines: list[Baseline]) -> Act:
@@ -211,7 +222,7 @@ def _verdict(
         return WORSE, "in some member it breaks a limit more often"
     if high < 0:
         return WORSE, "it earns less in every member"
-    if (novel := ours.novel.mean()) > MOST_NOVEL_SHARE:
+    if SHARE_STEP * (novel := ours.novel.mean()) > MOST_NOVEL_SHARE:  # Too far even for a blend.
         return UNCLEAR, f"{novel:.0%} of its steps lie far outside the data"
     if ours.alive.mean() < theirs.alive.mean() and theirs.reward.mean() < 0:
         return UNCLEAR, "its episodes terminate sooner, and a termination stops the costs"
@@ -248,6 +259,8 @@ def _doubt(
         return "in the models, the baseline does not behave as it does on the plant"
     if ours.risk.mean() > max(CHANCE * RISK, theirs.risk.mean()):
         return "it comes nearer to a limit than the models can predict"
+    if ours.novel.mean() > MOST_NOVEL_SHARE:
+        return UNSEEN
     if window.length > 1 and evidence.ledger.account.sampled_steps:
         return UNTRIED if evidence.steps_at(0.5, 1.0, IN_SERVICE) < LEAST_TRIED else None
     return None

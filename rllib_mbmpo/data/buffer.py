@@ -159,7 +159,10 @@ class ReplayBuffer:
         return kept if len(kept) else rows
 
     def with_history(self, rows: np.ndarray, length: int) -> np.ndarray:
-        """Keeps the `rows` whose last `length` observations are real; or all rows, if few are."""
+        """Keeps the `rows` whose last `length` observations are real; or all rows, if few are.
+
+        An episode's first steps have a filled-in history, so errors there say little about a model.
+        """
         whole = rows[self.positions(rows) >= length - 1]
         return whole if len(whole) >= len(rows) / 2 else rows
 

@@ -105,7 +105,8 @@ def _on_entries(held: Holdings, buffer: ReplayBuffer) -> str | None:
     # One fit on little data may simply be a poor one. A log alone gets no more data.
     if held.state.dynamics.findings.fits <= 1 and len(buffer) < MUCH_DATA:
         return None
-    rows = evenly(held_out_rows(buffer, held.settings.dynamics.valid_split_ratio), MUCH_DATA)
+    rows = held_out_rows(buffer, held.settings.dynamics.valid_split_ratio)
+    rows = evenly(buffer.with_history(rows, held.state.window.length), MUCH_DATA)
     if not (entries := unpredictable_entries(held.state.dynamics.ensemble, buffer, rows)):
         return None
     names = [held.obs.names[entry] for entry in entries]

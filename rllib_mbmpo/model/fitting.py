@@ -192,7 +192,7 @@ def fit(
         ensemble.termination_scale.copy_(torch.tensor([1.0, -math.log(factor)]))
 
     checked = validation_rows if len(validation_rows) else train_rows[:MAX_ROWS]
-    examples = gather(buffer, checked, ensemble)
+    examples = gather(buffer, buffer.with_history(checked, ensemble.window.length), ensemble)
     return _report(ensemble, examples, last_loss.item() / ensemble.size, len(validation_rows))
 
 

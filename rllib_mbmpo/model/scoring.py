@@ -96,7 +96,7 @@ def scorecard(
     model: LearnedModel, buffer: ReplayBuffer, rows: np.ndarray, residuals: Tensor, are_new: bool
 ) -> Scorecard:
     """Scores one-step predictions at `rows`, with bands that `residuals` scale."""
-    picked = evenly(rows, MAX_ROWS)
+    picked = evenly(buffer.with_history(rows, model.window.length), MAX_ROWS)
     predicted, real, _ = forecast_at(model, buffer, picked, 1)
     low, high = bands.band(model, predicted, residuals, LEVEL)
 

@@ -190,3 +190,28 @@ def test_with_a_history_a_policy_must_have_acted_to_be_called_better():
     assert doubt(run, level, level, 1.0) == verdict.UNTRIED
     run.ledger.monitor.shares = [[0, 0.0], [100, 0.5]]
     assert doubt(run, level, level, 1.0) is None
+
+
+def test_a_policy_that_leads_beyond_the_data_gets_half_the_control_to_gather_steps_there():
+    run = fitted(delay=0)
+    level = verdict.Figures(*np.zeros((6, 3, 16)), np.ones((3, 16)))
+    reason = doubt(run, level._replace(novel=0.3 * level.alive), level, 1.0)
+    unclear = run._run.progress.comparison._replace(verdict="unclear", reason=reason)
+    assert [verdict.next_share(share, unclear) for share in (0.0, 0.5, 1.0)] == [0.5] * 3
+
+
+def test_the_filled_in_history_of_a_new_episode_counts_as_neither_model_error_nor_drift(recwarn):
+    class Cold(Basin):
+        """Starts far below where the middle of the action's range would hold it."""
+
+        def reset(self, **options):
+            super().reset(**options)
+            self.level = 1.0
+            self.pipe = deque([10.0] * self.delay)
+            return np.array([self.level, self.target]), {}
+
+    settings = small(train_batch_size=400, dynamics={"train_steps": 100}, history_length=20)
+    run = Run(Cold, settings, {"delay": 16}, baseline=Integrating, **PLANT).trained(2)
+    assert run.ensemble.usual_errors[0] < 0.01
+    assert not run.ledger.monitor.alarms
+    assert not [w for w in recwarn if "barely beat" in str(w.message)]
