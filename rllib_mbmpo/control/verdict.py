@@ -38,7 +38,9 @@ SHARE_STEP = 0.5
 CHANCE = 5.0  # From so few starts, a rare event's share may be off by this factor.
 SETTLING_STEPS = 200
 LEAST_SETTINGS = 5  # The values that an exogenous entry must take in turn for the data to count.
-NOVEL, MOST_NOVEL_SHARE = 1.0, 0.2
+NOVEL = 1.0  # A step lies far outside the data from this many stds on.
+# The most of a policy's steps that may lie there: for it to be called better, and to be tried at all.
+MOST_NOVEL_SHARE, MOST_EXPLORED_SHARE = 0.2, 0.4
 LEAST_TRIED, UNTRIED = 200, "the models favour the policy, but it has hardly acted on the plant yet"
 UNSEEN = "the models favour the policy, but it leads further than the data reaches"
 BETTER, WORSE, UNCLEAR = "better", "worse", "unclear"
@@ -148,9 +150,8 @@ def next_share(share: float, comparison: Comparison) -> float:
     """Returns the policy's weight in the next real actions, given its present `share`."""
     if comparison.verdict == WORSE:
         return 0.0
-    if comparison.reason == UNSEEN:  # The baseline alone would never gather the missing steps.
-        return SHARE_STEP
-    is_favoured = comparison.verdict == BETTER or comparison.reason == UNTRIED
+    # Only the policy's own steps can settle these two doubts.
+    is_favoured = comparison.verdict == BETTER or comparison.reason in (UNTRIED, UNSEEN)
     return min(1.0, max(0.0, share + (SHARE_STEP if is_favoured else -SHARE_STEP)))
 
 
@@ -222,7 +223,7 @@ def _verdict(
         return WORSE, "in some member it breaks a limit more often"
     if high < 0:
         return WORSE, "it earns less in every member"
-    if SHARE_STEP * (novel := ours.novel.mean()) > MOST_NOVEL_SHARE:  # Too far even for a blend.
+    if (novel := ours.novel.mean()) > MOST_EXPLORED_SHARE:
         return UNCLEAR, f"{novel:.0%} of its steps lie far outside the data"
     if ours.alive.mean() < theirs.alive.mean() and theirs.reward.mean() < 0:
         return UNCLEAR, "its episodes terminate sooner, and a termination stops the costs"

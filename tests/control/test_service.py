@@ -192,12 +192,12 @@ def test_with_a_history_a_policy_must_have_acted_to_be_called_better():
     assert doubt(run, level, level, 1.0) is None
 
 
-def test_a_policy_that_leads_beyond_the_data_gets_half_the_control_to_gather_steps_there():
+def test_a_policy_that_leads_beyond_the_data_gets_a_share_of_control_to_gather_steps_there():
     run = fitted(delay=0)
     level = verdict.Figures(*np.zeros((6, 3, 16)), np.ones((3, 16)))
     reason = doubt(run, level._replace(novel=0.3 * level.alive), level, 1.0)
     unclear = run._run.progress.comparison._replace(verdict="unclear", reason=reason)
-    assert [verdict.next_share(share, unclear) for share in (0.0, 0.5, 1.0)] == [0.5] * 3
+    assert [verdict.next_share(share, unclear) for share in (0.0, 0.5, 1.0)] == [0.5, 1.0, 1.0]
 
 
 def test_the_filled_in_history_of_a_new_episode_counts_as_neither_model_error_nor_drift(recwarn):
