@@ -207,11 +207,13 @@ def scale(family: Family, seed: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    quick = partial(compare, with_rivals=False)
+    kinds: dict[str, Any] = {"": compare, "quick-": quick, "outside-": outside, "scale-": scale}
     cases = {
         prefix + name: partial(case, family)
-        for prefix, case in {"": compare, "outside-": outside, "scale-": scale}.items()
+        for prefix, case in kinds.items()
         for name, family in FAMILIES.items()
     }
     plain = FAMILIES["pendulum"]._replace(settings={"inner_adaptation_steps": 0})
-    cases["no-inner-step"] = partial(compare, plain, with_rivals=False)
+    cases["no-inner-step"] = partial(quick, plain)
     run_cases("fleets", cases, __doc__)
