@@ -28,6 +28,7 @@ from rllib_mbmpo.model.units import mixed_codes
 from rllib_mbmpo.nets.optimisers import Descent, Learned, PreconditionedAdam
 
 STEPS, LR, STARTS = 100, 1e-2, 64
+MOST_GRADIENT = 1.0  # Of a rollout's loss, with respect to one output of the policy in one step.
 LEAST_LENGTH, STEPS_PER_FRAME, MOST_LENGTH = 24, 7, 80
 NEW_SET_POINT_SHARE, ONWARD_SHARE = 0.4, 0.4
 # A new set point lies up to this many gaps between two real ones beyond them. A policy learns a limit
@@ -100,18 +101,20 @@ class Refiner:
         """Takes gradient steps from the best of the weights `candidates` [C, P].
 
         Returns:
-            The new weights [1, P]; or that candidate, if it does better on test scenarios.
+            The new weights [1, P]; or a candidate that does better on test scenarios, by the
+            `back_off` that the steps have found.
         """
         test = self._scenarios(4 * STARTS)
         tried = [(weights, self._tested(weights, test)) for weights in candidates.split(1)]
-        start, before = min(tried, key=lambda pair: self._loss(pair[1]).item())
-        weights = start.clone().requires_grad_()
+        weights = self._best(tried).clone().requires_grad_()
         weights.register_hook(lambda gradient: F.normalize(gradient.nan_to_num(0, 0, 0)))
-        optimiser = PreconditionedAdam(weights, self.policy.block_shapes).to(start.device)
+        optimiser = PreconditionedAdam(weights, self.policy.block_shapes).to(weights.device)
         descent = Descent(lambda _: self._step(weights), Learned(weights, optimiser, LR))
         descent.run(range(math.ceil(effort * STEPS)))
-        has_gained = self._loss(self._tested(weights, test)) < self._loss(before)
-        return weights.detach() if has_gained else start
+        return self._best([*tried, (weights.detach(), self._tested(weights, test))])
+
+    def _best(self, tried: list[tuple[Tensor, Outcome]]) -> Tensor:
+        return min(tried, key=lambda pair: self._loss(pair[1]).item())[0]
 
     @cached_property
     def _unseen(self) -> Tensor:
@@ -192,11 +195,15 @@ class Refiner:
         # Late actions are not learned from. The rollout ends before their whole effect shows, so on a
         # plant with an inverse response they would learn to move the wrong way.
         early, late = policy.unpack(weights), policy.unpack(weights.detach())
+        # In a loop that oscillates, one rollout's gradient would grow until it drowns all others.
+        steepest = MOST_GRADIENT / given.starts.shape[:2].numel()
 
         def act(states: Tensor, step: int) -> Tensor:
             features = policy.encoder.forward(states).flatten(0, 1)[None]
             views = early if step < length / 2 else late
             outputs.append(policy.outputs(views, features).view(*states.shape[:2], -1))
+            if outputs[-1].requires_grad:
+                outputs[-1].register_hook(lambda gradient: gradient.clamp(-steepest, steepest))
             return policy.head.to_env(outputs[-1], window.last_action(states))
 
         def actuate(action: Tensor, _: int) -> Tensor:

@@ -5,7 +5,7 @@ import torch
 
 from rllib_mbmpo import Trainer, load_model, load_policy
 from rllib_mbmpo.control.onnx_export import export_onnx
-from rllib_mbmpo.control.refining import Refiner
+from rllib_mbmpo.control.refining import Outcome, Refiner
 from rllib_mbmpo.data.dataset import Logs
 from rllib_mbmpo.errors import InputError
 from tests.helpers import Run, small
@@ -76,6 +76,41 @@ def test_with_limits_the_practised_set_points_reach_further_beyond_the_data():
         return refiner._scenarios(1_000).starts[..., 1].max()
 
     assert highest() < 2 < highest(limits={"level": (None, 8.0)})  # Real set points are below 1.
+
+
+def test_a_chaotic_loop_does_not_blow_up_the_gradient(monkeypatch):
+    run = Run(Lag, small(**TRACK, train_batch_size=400, dynamics={"train_steps": 150})).fit()
+    outputs = run.agent.policy.outputs
+
+    def wavy(weights, features):
+        return outputs(weights, features) + (20 * features[..., :1]).sin()
+
+    monkeypatch.setattr(run.agent.policy, "outputs", wavy)
+
+    def gradient():
+        refiner = Refiner(run.agent.policy, run.model, run.buffer, 0.0, np.random.default_rng(0))
+        weights = run.agent.policy.weights.detach().requires_grad_()
+        return torch.autograd.grad(refiner._step(weights), weights)[0].norm()
+
+    clipped = gradient()
+    monkeypatch.setattr("rllib_mbmpo.control.refining.MOST_GRADIENT", 1e30)
+    assert clipped < 1e-3 * gradient()
+
+
+def test_if_refining_fails_the_candidate_that_keeps_the_back_off_is_kept(monkeypatch):
+    run = Run(Lag, small(**TRACK), limits={"level": (None, 8.0)}).fit()
+    refiner = Refiner(run.agent.policy, run.model, run.buffer, 0.0, np.random.default_rng(0))
+    # The cost and the intrusion of a bold candidate, a careful one, and a failed result.
+    results = iter(torch.tensor([[1.0, -0.1], [2.0, -3.0], [9.0, 1.0]]))
+
+    def step(weights):
+        refiner.back_off = 2.0
+        return weights.sum()
+
+    monkeypatch.setattr(refiner, "_tested", lambda *_: Outcome(*next(results), None))
+    monkeypatch.setattr(refiner, "_step", step)
+    candidates = run.agent.policy.weights.detach() + torch.tensor([[0.0], [1.0]])
+    assert refiner.refined(candidates, 0.01).equal(candidates[1:])
 
 
 class SlowLag(Lag):
