@@ -24,9 +24,8 @@ from rllib_mbmpo.model.regression import CLEARLY, MAX_ROWS, MIN_ROWS, MOST_INPUT
 REBUILT_EFFORT = 2.0  # Networks that start afresh have the earlier rounds to make up for.
 FITS_TO_FIND_ANGLES = 6
 SEARCH_GROWTH = 1.4  # The data grows by this factor between two searches for a history.
-LOSER_WAIT = (
-    3  # A rival costs several fits, so after a worse one the data must grow this much more.
-)
+# A rival costs several fits, so after a worse one the data must grow this much more.
+LOSER_WAIT = 3
 
 
 @dataclass(frozen=True)
@@ -166,7 +165,7 @@ def _best_structure(
         return dynamics, report
     rival.findings.fits -= 1  # The rival's fit replaces the one that has just ended.
     rival, its_report = fitted(rival, ledger, settings, _catching_up(rival, settings), learners)
-    its_error = error(rival.ensemble)
+    its_error = error(rival.ensemble, buffer=rival.view(ledger))  # With a fleet's new codes.
     if its_error < needed:
         return rival, its_report
     if its_error > own:

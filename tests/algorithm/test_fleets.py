@@ -5,8 +5,10 @@ import onnxruntime
 import pandas as pd
 import pytest
 
+from examples.oven import Oven
 from rllib_mbmpo import Trainer, load_model, load_policy
 from rllib_mbmpo.errors import InputError, MBMPOWarning
+from rllib_mbmpo.model import identification
 from tests.helpers import Run, arrays_of, assert_same_arrays, rllib, small, small_config
 from tests.toy_envs import Lag, errors_of
 
@@ -114,3 +116,18 @@ def test_units_are_spread_over_rays_runners(build):
     config = small_config(Lag, units=UNITS, train_batch_size=160).env_runners(num_env_runners=2)
     units = build(config).train()["units"]
     assert [unit["num_steps"] for unit in units.values()] == [40] * 4
+
+
+def test_members_with_a_history_are_judged_with_the_codes_that_they_have_learned(monkeypatch):
+    judged_with, error = [], identification.forecast_error
+
+    def noting(ensemble, buffer, rows):
+        judged_with.append(buffer.codes)
+        return error(ensemble, buffer, rows)
+
+    monkeypatch.setattr(identification, "forecast_error", noting)
+    units = {"weak": {"gain": 0.6, "dead_time": 3}, "strong": {"gain": 1.1}}
+    settings = small(train_batch_size=200, horizon=100, dynamics={"train_steps": 150})
+    run = Run(Oven, settings, units=units, exogenous=[1], history_length=None).fit()
+    assert run.window.length > 1
+    assert run.buffer.codes.equal(judged_with[-1]) and not run.buffer.codes.equal(judged_with[0])

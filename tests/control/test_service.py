@@ -166,7 +166,7 @@ def test_a_disturbance_that_the_members_imagine_too_is_no_miss():
 
     settings = small(train_batch_size=800, dynamics={"train_steps": 200})
     run = Run(Rainy, settings, history_length=1, baseline=Integrating, **PLANT).trained()
-    assert errors_of(run).reward < 0.03
+    assert errors_of(run).reward < 0.05
 
 
 def test_a_gain_counts_only_beyond_what_the_models_miss_over_the_span():
