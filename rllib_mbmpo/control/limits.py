@@ -80,7 +80,7 @@ def _costs(
 ) -> Tensor:
     costs = torch.zeros_like(walk.actions[..., 0])
     if ensemble.window.limited and others is not None:
-        reached = (ensemble.next_obs(x, walk.estimates) for x in (walk.outputs, others))
+        reached = (ensemble.next_obs(x, walk.states) for x in (walk.outputs, others))
         costs = unit * limit_penalty(ensemble, walk.next_obs, ensemble.difference(*reached).abs())
     if move_cost:
         costs = costs + move_cost * move_sizes(ensemble.window, walk.states, walk.actions)

@@ -35,7 +35,8 @@ NEW_SET_POINT_SHARE, ONWARD_SHARE = 0.4, 0.4
 # only from set points that press against it, and the data may have none.
 BEYOND, BEYOND_WITH_LIMITS = 0.5, 1.5
 # The plant may have changed: in this share of rollouts, the actuators are off by a gain and a load.
-CHANGED_SHARE, GAIN_STD, LOAD_STD = 0.1, 0.15, 0.3
+# The change covers the start's history too, so the policy practises the changed plant's steady state.
+CHANGED_SHARE, GAIN_STD, LOAD_STD = 0.25, 0.15, 0.3
 OVERSHOOT_COST, LIMIT_COST = 0.1, 20.0
 BACK_OFF_RATE, MOST_BACK_OFF = 0.06, 3.0
 UNSEEN_SHARE = 0.1  # The models may be wrong by this share of the way from the data to a limit.
@@ -45,7 +46,10 @@ MOVES_SHARE, MOST_MOVE_COST = 0.15, 2.0
 
 
 class Scenarios(NamedTuple):
-    """Each member's starts [E, N, S], exogenous entries and noise [E, N, H, ...], and actuators."""
+    """Each member's starts [E, N, S], exogenous entries and noise [E, N, H, ...], and actuators.
+
+    A member gets `gains * action + loads`, both [E, N, A], where the policy has chosen `action`.
+    """
 
     starts: Tensor
     exogenous: Tensor
@@ -166,14 +170,16 @@ class Refiner:
         if window.code_size:
             starts = window.with_code(starts, mixed_codes(window.code(starts), buffer.codes, rng))
         generator = torch_generator(int(rng.integers(2**31)))
-        gains, loads = torch.randn(2, *shape, len(window.action), generator=generator)
+        normal = torch.randn(2, *shape, len(window.action), generator=generator)
         is_changed = torch.rand(*shape, 1, generator=generator) < CHANGED_SHARE
+        gains, loads = (GAIN_STD * normal[0] * is_changed).exp(), LOAD_STD * normal[1] * is_changed
+        std, mean = torch.std_mean(as_float(sample.action), dim=0, correction=0)
         parts = (
             starts.unflatten(0, shape),
             exogenous.unflatten(0, shape),
             model.ensemble.noise((*shape, length), generator),
-            1 + GAIN_STD * gains * is_changed,
-            LOAD_STD * loads * is_changed * starts.new_tensor(sample.action.std(0)),
+            gains,
+            std * loads + mean * (1 - gains),
         )
         return Scenarios._make(part.to(model.device) for part in parts)
 
@@ -191,27 +197,26 @@ class Refiner:
 
     def _outcome(self, weights: Tensor, given: Scenarios) -> Outcome:
         policy, ensemble, window = self.policy, self.model.ensemble, self.model.window
-        length, outputs, first = given.noise.shape[2], list[Tensor](), list[Tensor]()
+        starts, exogenous, noise, gains, loads = given
+        length, outputs = noise.shape[2], list[Tensor]()
+        # The members' states hold the actions that they got, and the policy's those that it chose.
+        scale, shift = 1 + window.action_offset(1 / gains - 1), window.action_offset(-loads / gains)
         # Late actions are not learned from. The rollout ends before their whole effect shows, so on a
         # plant with an inverse response they would learn to move the wrong way.
         early, late = policy.unpack(weights), policy.unpack(weights.detach())
         # In a loop that oscillates, one rollout's gradient would grow until it drowns all others.
-        steepest = MOST_GRADIENT / given.starts.shape[:2].numel()
+        steepest = MOST_GRADIENT / starts.shape[:2].numel()
 
         def act(states: Tensor, step: int) -> Tensor:
-            features = policy.encoder.forward(states).flatten(0, 1)[None]
+            seen = shift.addcmul(states, scale)
+            features = policy.encoder.forward(seen).flatten(0, 1)[None]
             views = early if step < length / 2 else late
             outputs.append(policy.outputs(views, features).view(*states.shape[:2], -1))
             if outputs[-1].requires_grad:
                 outputs[-1].register_hook(lambda gradient: gradient.clamp(-steepest, steepest))
-            return policy.head.to_env(outputs[-1], window.last_action(states))
+            return loads.addcmul(policy.head.to_env(outputs[-1], window.last_action(seen)), gains)
 
-        def actuate(action: Tensor, _: int) -> Tensor:
-            first.append(action.detach())
-            return first[0].lerp(action, given.gains) + given.loads
-
-        starts, exogenous, noise, *_ = given
-        walk = rollout(ensemble, starts, act, length, noise, exogenous, actuate=actuate)
+        walk = rollout(ensemble, starts, act, length, noise, exogenous)
         moves = walk.actions.diff(dim=2) / policy.head.half_ranges.clamp(min=1e-12)
         chatter = F.smooth_l1_loss(moves, 0 * moves, reduction="none", beta=0.01).sum(-1).mean()
         cost = self._costs(walk).mean() / ensemble.target_std[-1]
@@ -224,7 +229,9 @@ class Refiner:
     def _costs(self, walk: Walk) -> Tensor:
         """Returns by how much each step's reward falls short of the best real one, [E, N, H]."""
         model, ensemble, window = self.model, self.model.ensemble, self.model.window
-        known, steps = model.known.reward, (window.latest(walk.states), walk.actions, walk.next_obs)
+        # A load may take an action beyond the bounds within which a `reward_fn` is defined.
+        allowed = self.policy.head.limited(walk.actions, None)
+        known, steps = model.known.reward, (window.latest(walk.states), allowed, walk.next_obs)
         if isinstance(known, TrackingReward):
             costs = known.offset - model.known.batched_reward(*steps)
         elif known and not torch.is_grad_enabled():

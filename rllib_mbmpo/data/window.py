@@ -211,6 +211,12 @@ class Window:
         whole = torch.cat([change, *[frame] * (self.length - 1)], dim=-1)
         return F.pad(whole, (0, len(self.columns) - self.history_width))
 
+    def action_offset(self, change: Tensor) -> Tensor:
+        """Returns what adds `change` [..., A] to every action of a state, [..., S]."""
+        frames = F.pad(change, (len(self.obs), self.with_rewards)).tile(self.length - 1)
+        plant = F.pad(frames, (len(self.obs), self.code_size))
+        return torch.cat([plant, F.pad(change, (0, 1))], -1) if self.with_last_action else plant
+
     def forbidden(self, state: Tensor) -> Tensor | None:
         """Returns 1 for each class of the action that is masked, if there is a mask."""
         return 1 - state[..., self.masks] if self.masks else None

@@ -107,8 +107,8 @@ class LearnedModel:
         members = torch.arange(self.size, device=self.device) if members is None else members
         noise = noise if noise is None else noise.to(self.device)
         walk = self.walk(starts, act, length, noise, exogenous, members)
-        states, estimates, actions, outputs, next_obs = walk[:5]
-        outcome = ensemble.outcome(outputs, estimates, actions, next_obs)
+        states, actions, outputs, next_obs, last_state = walk
+        outcome = ensemble.outcome(outputs, states, actions, next_obs)
         if self.known.reward is None:
             rewards = ensemble.reward(outcome)
         else:
@@ -122,7 +122,7 @@ class LearnedModel:
         bonus, others = torch.zeros_like(rewards), None
         if self.bonus or window.limited:
             neighbours = ensemble.members((members + 1) % ensemble.size)
-            others = ensemble(neighbours, estimates.flatten(1, 2), actions.flatten(1, 2))
+            others = ensemble(neighbours, states.flatten(1, 2), actions.flatten(1, 2))
             others = others.view_as(outputs)
             if self.bonus:
                 bonus = self.bonus(ensemble.disagreement(outputs, others))
@@ -131,7 +131,7 @@ class LearnedModel:
         # A user's reward may be undefined in states that only the model reaches: stop before them.
         valid = (terminated.cumsum(-1) == terminated) & (rewards.isfinite().cumprod(-1) > 0)
         return Paths(
-            states=torch.cat([states, walk.last_state.unsqueeze(2)], dim=2),
+            states=torch.cat([states, last_state.unsqueeze(2)], dim=2),
             actions=actions.clone(),
             rewards=torch.where(valid, rewards, 0.0),
             bonus=bonus,

@@ -18,8 +18,7 @@ class Walk(NamedTuple):
     """What K members predict over H steps from N starts each. A field is [K, N, H, ...] if not stated.
 
     Attributes:
-        states: What the controller saw before each step.
-        estimates: What the member saw. These states hold the actions after `actuate`.
+        states: The state before each step.
         actions: What the controller chose.
         outputs: The member's raw outputs.
         next_obs: The observation after each step.
@@ -27,7 +26,6 @@ class Walk(NamedTuple):
     """
 
     states: Tensor
-    estimates: Tensor
     actions: Tensor
     outputs: Tensor
     next_obs: Tensor
@@ -53,7 +51,6 @@ def rollout(
     exogenous: Tensor | None = None,
     members: Tensor | None = None,
     bias: Tensor | None = None,
-    actuate: PerStep | None = None,
     reward_fn: Reward | None = None,
 ) -> Walk:
     """Feeds each member its own predictions. Gradients flow through all steps, if they are enabled.
@@ -67,7 +64,6 @@ def rollout(
         exogenous: The exogenous entries after each step, [N, H, X] or [K, N, H, X]; by default forecast.
         members: Which K members to use. They may repeat. By default, each is used once.
         bias: Is added to each predicted observation, [N, O].
-        actuate: Changes each action on its way to the members. The controller does not see that.
         reward_fn: Replaces the learned reward, in states that hold rewards.
     """
     window, layers, device = ensemble.window, ensemble.members(members), ensemble.weights.device
@@ -76,12 +72,11 @@ def rollout(
     draws = None
     if ensemble.prior and noise is not None and ensemble.num_noisy:
         draws = (noise[:, :, 0, -1].sigmoid() * DRAWS).long().clamp(max=DRAWS - 1)
-    state, estimate, reward, steps = starts, starts, starts[..., 0], []
+    state, reward, steps = starts, starts[..., 0], []
     for step, step_noise in enumerate([None] * length if noise is None else noise.unbind(2)):
         action = act(state, step)
-        applied = actuate(action, step) if actuate else action
-        outputs = ensemble.forward(layers, estimate, applied, draws)
-        next_obs = ensemble.next_obs(outputs, estimate, step_noise)
+        outputs = ensemble.forward(layers, state, action, draws)
+        next_obs = ensemble.next_obs(outputs, state, step_noise)
         if ensemble.has_flags:
             next_obs = snapped(next_obs, window.latest(state), ensemble.flag_values)
         if exogenous is not None and window.exogenous:
@@ -89,12 +84,11 @@ def rollout(
             next_obs = next_obs.index_copy(-1, ensemble.exogenous_entries, real)
         if bias is not None:
             next_obs = next_obs + bias
-        steps.append((state, estimate, action, outputs, next_obs))
+        steps.append((state, action, outputs, next_obs))
         if window.with_rewards and reward_fn:
-            reward = reward_fn(window.latest(state), applied, next_obs)
+            reward = reward_fn(window.latest(state), action, next_obs)
         elif window.with_rewards:
-            reward = ensemble.reward(ensemble.outcome(outputs, estimate, applied, next_obs))
+            reward = ensemble.reward(ensemble.outcome(outputs, state, action, next_obs))
         state = window.shift(state, action, reward, next_obs)
-        estimate = window.shift(estimate, applied, reward, next_obs) if actuate else state
     columns = (torch.stack(column, dim=2) for column in zip(*steps, strict=True))
     return Walk._make([*columns, state])

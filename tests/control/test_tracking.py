@@ -78,6 +78,26 @@ def test_with_limits_the_practised_set_points_reach_further_beyond_the_data():
     assert highest() < 2 < highest(limits={"level": (None, 8.0)})  # Real set points are below 1.
 
 
+@pytest.mark.parametrize("settings", [{}, {"max_action_change": 0.3}])
+def test_a_changed_actuator_shows_in_the_whole_history(settings, monkeypatch):
+    monkeypatch.setattr("rllib_mbmpo.control.refining.CHANGED_SHARE", 1.0)
+    run = Run(Lag, small(**TRACK, history_length=3, **settings)).fit()
+    policy, seen = run.agent.policy, []
+    refiner = Refiner(policy, run.model, run.buffer, 0.0, np.random.default_rng(0))
+    given, encode = refiner._scenarios(8), policy.encoder.forward
+    monkeypatch.setattr(
+        policy.encoder, "forward", lambda states: seen.append(states) or encode(states)
+    )
+    refiner._outcome(policy.weights, given)
+
+    # A state is [level, target], two frames of [level, target, action], and perhaps the last action.
+    actions = [4, 7, 8][: 2 + len(settings)]
+    expected = given.starts.clone()
+    expected[..., actions] = (expected[..., actions] - given.loads) / given.gains
+    assert given.loads.ne(0).all() and torch.allclose(seen[0], expected, atol=1e-6)
+    assert seen[-1][..., actions].abs().max() < 1 + 1e-6  # Its own actions, which are in bounds.
+
+
 def test_a_chaotic_loop_does_not_blow_up_the_gradient(monkeypatch):
     run = Run(Lag, small(**TRACK, train_batch_size=400, dynamics={"train_steps": 150})).fit()
     outputs = run.agent.policy.outputs
