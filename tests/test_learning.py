@@ -19,6 +19,8 @@ pytestmark = pytest.mark.slow
         ("mountaincar", 1_500),
         ("pendulum", 800),
         pytest.param("messy-pendulum", 1_000, marks=pytest.mark.thorough),
+        ("delayed-pendulum", 1_200),  # It needs a history, and is far from linear.
+        pytest.param("blind-pendulum", 1_600, marks=pytest.mark.thorough),
         pytest.param("blind-cartpole", 2_000, marks=pytest.mark.thorough),
         pytest.param("noisy-pendulum", 2_400, marks=pytest.mark.thorough),
     ],

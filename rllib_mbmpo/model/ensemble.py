@@ -24,8 +24,6 @@ from rllib_mbmpo.nets.custom import CustomNetwork, Network
 from rllib_mbmpo.nets.encoder import Encoder, mean_and_std
 from rllib_mbmpo.nets.networks import MLP, Layers, derived
 
-# A Gaussian's standard deviation, in mean absolute errors.
-GAUSSIAN_STD = math.sqrt(math.pi / 2)
 ERROR_OFFSET = 2.0
 NEVER_WRAPPED = -(2.0**100)
 SAMPLE_ROWS = 16  # This many stored steps show whether a loaded `dynamics_fn` is the run's own.
@@ -195,7 +193,7 @@ class Ensemble(nn.Module):
             inputs = inputs * self.is_seen
         self.input_range.copy_(torch.stack(inputs.aminmax(dim=0)))
         if self.prior:
-            self.prior.fit(inputs, changes, is_whole)
+            self.prior.fit(inputs, changes, is_whole, self.window.length > 1)
         if self.dynamics_fn:
             rows = torch.linspace(0, len(inputs) - 1, SAMPLE_ROWS).long()
             given = self.window.latest(examples.state)[rows], examples.action[rows]
@@ -360,7 +358,7 @@ class Ensemble(nn.Module):
         n = self.num_quantities
         change = outputs[..., :n]
         if noise is not None and self.num_noisy:
-            std = GAUSSIAN_STD * self._expected_error(outputs)
+            std = math.sqrt(math.pi / 2) * self._expected_error(outputs)  # As of a Gaussian.
             if self.prior:  # A network with so many inputs learns part of the noise by heart.
                 std = torch.where(self.prior.noise_std > 0, self.prior.noise_std, std)
             change = change.addcmul(std, noise[..., :n])

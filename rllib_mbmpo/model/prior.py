@@ -15,11 +15,13 @@ from torch.nn import functional as F
 
 from rllib_mbmpo.data.spaces import LARGEST_VALUE
 from rllib_mbmpo.errors import InputError
-from rllib_mbmpo.model.regression import CLEARLY, ridge
+from rllib_mbmpo.model.loss import LEAST_SCALE
+from rllib_mbmpo.model.regression import CLEARLY, random_features, ridge
 
 LEAST_STD = 0.05  # A smaller std of a standardised value counts as this one.
 INSIDE = 0.95  # The share of the data where the networks count in full.
 DRAWS = 16
+CURVED_PENALTY = 0.03  # With less, the linear fit of a curved plant only extrapolates its past.
 
 
 class LinearPrior(nn.Module):
@@ -61,9 +63,12 @@ class LinearPrior(nn.Module):
         fading = (1 - distance).clamp(max=0).exp()
         return torch.cat([linear.addcmul(changes, self.trust * self.scale * fading), rest], dim=-1)
 
-    def fit(self, inputs: Tensor, changes: Tensor, is_whole: Tensor) -> None:
+    def fit(self, inputs: Tensor, changes: Tensor, is_whole: Tensor, has_past: bool) -> None:
         """Solves for `changes` [N, Q] from `inputs` [N, I], on the rows that `is_whole` picks."""
-        posterior = ridge(F.pad(inputs[is_whole], (0, 1), value=1.0), changes[is_whole])
+        features, changes = F.pad(inputs[is_whole], (0, 1), value=1.0), changes[is_whole]
+        curved = ridge(random_features(inputs[is_whole]), changes).residual_std
+        is_curved = ridge(features, changes).residual_std > CLEARLY * curved.clamp(min=LEAST_SCALE)
+        posterior = ridge(features, changes, CURVED_PENALTY * has_past * is_curved)
         self.weights.copy_(posterior.mean)
         self.deviations.copy_(posterior.deviations(DRAWS))
         self.noise_std.copy_(posterior.residual_std)

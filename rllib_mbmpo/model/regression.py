@@ -42,7 +42,7 @@ class Posterior(NamedTuple):
         return torch.cat([half, -half]).transpose(0, 1)
 
 
-def ridge(features: Tensor, targets: Tensor) -> Posterior:
+def ridge(features: Tensor, targets: Tensor, least_penalty: Tensor | float = 0.0) -> Posterior:
     """Fits `targets` [N, D], each with the penalty that generalised cross-validation chooses."""
     x, y, count = features.double(), targets.double(), len(features)
     variances, axes = torch.linalg.eigh((x.T @ x / count).nan_to_num(0, 0, 0))
@@ -51,7 +51,7 @@ def ridge(features: Tensor, targets: Tensor) -> Posterior:
     explained = (2 * inverses - variances * inverses.square()) @ covariances.square()
     freedom = 1 - 2 * (variances * inverses).sum(1, keepdim=True) / count
     scores = (y.square().mean(0) - explained) / freedom.clamp(min=1e-3).square()
-    chosen = inverses[scores.argmin(0)].T
+    chosen = inverses[scores.argmin(0)].T.clamp(max=1 / (variances[:, None] + least_penalty))
     mean = axes @ (chosen * covariances)
     spare_rows = (count - variances @ chosen).clamp(min=1)
     residual_std = ((y - x @ mean).square().sum(0) / spare_rows).sqrt()

@@ -8,7 +8,7 @@ INPUTS = torch.randn(400, 2, generator=torch.Generator().manual_seed(0))
 
 def fitted(changes):
     prior = LinearPrior(2, 1)
-    prior.fit(INPUTS, changes, slice(None))
+    prior.fit(INPUTS, changes, slice(None), has_past=True)
     return prior
 
 
@@ -22,7 +22,7 @@ def test_the_network_counts_within_the_data_and_the_line_alone_beyond_it():
 def test_the_draws_differ_where_two_inputs_have_only_moved_together():
     together, prior = INPUTS[:, :1] + 0.01 * INPUTS, LinearPrior(2, 1)
     noise = 0.1 * torch.randn(400, 1, generator=torch.Generator().manual_seed(1))
-    prior.fit(together, INPUTS[:, :1] + noise, slice(None))
+    prior.fit(together, INPUTS[:, :1] + noise, slice(None), has_past=True)
     along, across = (
         prior(torch.zeros(DRAWS, 1), torch.tensor([at] * DRAWS), torch.arange(DRAWS)).std()
         for at in ([1.0, 1.0], [1.0, -1.0])
