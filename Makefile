@@ -32,7 +32,7 @@ test-oldest:
 
 benchmarks: .venv/installed-dev
 	$(INSTALL) stable-baselines3 sbx-rl dm_control shimmy box2d highway-env gymnasium-robotics gym-electric-motor
-	$(BIN)/pip install --quiet --upgrade --no-deps --target build/mujoco-3 mujoco==3.3.0 metaworld==3.1.2  # Fetch and Meta-World need MuJoCo 3.
+	$(BIN)/pip install --quiet --upgrade --no-deps --target build/mujoco-3 mujoco==3.3.0  # For the Fetch envs.
 	PATH="$(CURDIR)/$(BIN):$$PATH" benchmarks/run-all
 
 install-check: .venv/installed-dev
