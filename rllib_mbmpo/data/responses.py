@@ -41,6 +41,8 @@ def responses(steps: Transitions, obs: Columns, action: Columns) -> list[Respons
     if len(steps) < max(LEAST_ROWS, 4 * state.shape[1]) or state.shape[1] > MOST_FEATURES:
         return None
     change = _without_jumps(_features(steps.next_obs, obs) - state)
+    outcomes = np.column_stack([change, steps.reward])
+    past_changes = [_earlier(change, steps, 1 + lag) for lag in range(PAST_STEPS)]
     beyond_state = _residuals(state)
     centred, found = state - state.mean(0), []
     for index, column in enumerate(action):
@@ -53,13 +55,13 @@ def responses(steps: Transitions, obs: Columns, action: Columns) -> list[Respons
         # An effect may be even, or change its sign with the state.
         others = np.hstack([own**2, (own[:, :, None] * centred[:, None]).reshape(len(own), -1)])
         # What the other actions explain is no chance, and would pass for this one's effect.
-        rivals = _features(steps.action, action, without=index)
-        beyond_rest = _residuals(np.hstack([state, rivals]))
-        outcomes = _unit(beyond_rest(np.column_stack([change, steps.reward])))
-        tried = _unit(beyond_rest(np.hstack([*lagged, others])))
-        scores = np.abs(tried.T @ outcomes) / _inflation(tried, outcomes)
-        chance = (np.sqrt(2 * np.log(scores.size)) + DOUBT) / np.sqrt(len(steps))
-        found.append(Response(True, bool(scores.max() > chance)))
+        known = np.hstack([state, _features(steps.action, action, without=index)])
+        tried = np.hstack([*lagged, others])
+        # Past changes stand in for a velocity that no sensor shows, but can hide a slow action.
+        has_effect = _correlate(tried, outcomes, known) or _correlate(
+            tried, outcomes, np.hstack([known, *past_changes])
+        )
+        found.append(Response(True, has_effect))
     return found
 
 
@@ -108,6 +110,15 @@ def is_logged_late(steps: Transitions, obs: Columns, action: Columns) -> bool | 
     if needs_later.any() and needs_past.any():
         return None if (left(later, known, past) > EXPLAINS_LITTLE * taken.var(0)).all() else False
     return bool(needs_later.any())
+
+
+def _correlate(causes: np.ndarray, outcomes: np.ndarray, known: np.ndarray) -> bool:
+    """Says whether any cause and outcome correlate beyond chance, apart from what `known` explains."""
+    beyond_known = _residuals(known)
+    causes, outcomes = _unit(beyond_known(causes)), _unit(beyond_known(outcomes))
+    scores = np.abs(causes.T @ outcomes) / _inflation(causes, outcomes)
+    freedom = max(len(known) - known.shape[1], 1)
+    return bool(scores.max() > (np.sqrt(2 * np.log(scores.size)) + DOUBT) / np.sqrt(freedom))
 
 
 def _without_jumps(change: np.ndarray) -> np.ndarray:

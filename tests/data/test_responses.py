@@ -1,3 +1,4 @@
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -21,6 +22,17 @@ def test_the_effect_on_a_noisy_lag_is_found(delay):
     for action in np.append(np.zeros(delay), ACTIONS)[:STEPS]:
         levels.append(0.8 * levels[-1] + 0.2 * action + rng.normal(0, 0.01))
     assert response(levels) == Response(varies=True, has_effect=True)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_hidden_velocity_does_not_hide_the_effect(seed):
+    env, actions = gym.make("Pendulum-v1"), np.random.default_rng(seed).uniform(-2, 2, (200, 2))
+    first, _ = env.reset(seed=seed)
+    obs = np.array([first, *(env.step(action[:1])[0] for action in actions)])[:, :2]
+    is_last = np.arange(200) == 199
+    steps = Transitions(obs[:-1], actions, np.zeros(200), obs[1:], is_last & False, is_last)
+    torque, loose = responses(steps, (Column(),) * 2, (Column(),) * 2)
+    assert torque.has_effect and not loose.has_effect
 
 
 def test_a_clock_shows_no_effect_unless_the_reward_does():
