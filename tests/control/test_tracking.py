@@ -27,13 +27,18 @@ def test_no_offset_remains_on_a_plant_that_has_changed(saved, change, plan):
 
 
 def test_a_saturated_pump_winds_nothing_up(saved):
-    policy, env = load_policy(saved), Lag(load=0.6)
-    assert errors_of(policy, env, 300)[-1] > 0.3
-    env.load, obs, levels = 0.0, [env.level, env.target], []
-    for _ in range(30):
-        levels.append((obs := env.step(policy(obs))[0])[0])
-    # One more step at full power gives a level of 0.08. A wound-up trim would take several.
-    assert max(levels) < 0.1 and abs(levels[-1] - env.target) < 0.03
+    def overshoot_after(policy):
+        env = Lag(load=0.6)
+        assert errors_of(policy, env, 300)[-1] > 0.3
+        env.load, obs, levels = 0.0, [env.level, env.target], []
+        for _ in range(30):
+            levels.append((obs := env.step(policy(obs))[0])[0])
+        return np.array(levels) - env.target
+
+    unaware = load_policy(saved)
+    unaware.controller.tracker.bounds *= 10  # Its trim never finds the pump at a bound.
+    overshoot, wound_up = overshoot_after(load_policy(saved)), overshoot_after(unaware)
+    assert overshoot.sum() < 0.6 * wound_up.sum() and abs(overshoot[-1]) < 0.03
 
 
 def test_onnx_has_the_integral_action(saved, tmp_path):
