@@ -57,7 +57,8 @@ def responses(steps: Transitions, obs: Columns, action: Columns) -> list[Respons
         # What the other actions explain is no chance, and would pass for this one's effect.
         known = np.hstack([state, _features(steps.action, action, without=index)])
         tried = np.hstack([*lagged, others])
-        # Past changes stand in for a velocity that no sensor shows, but can hide a slow action.
+        # Past changes stand in for a velocity that no sensor shows. With many readings and few
+        # steps they would explain everything, so the test without them counts too.
         has_effect = _correlate(tried, outcomes, known) or _correlate(
             tried, outcomes, np.hstack([known, *past_changes])
         )

@@ -35,6 +35,17 @@ def test_a_hidden_velocity_does_not_hide_the_effect(seed):
     assert torque.has_effect and not loose.has_effect
 
 
+@pytest.mark.parametrize("width", [16, 24])
+def test_with_many_readings_and_few_steps_only_the_real_effect_is_found(width):
+    rng, is_last = np.random.default_rng(0), np.arange(100) == 99
+    changes, actions = rng.normal(size=(101, width)), rng.normal(size=(100, 4))
+    changes[1:, 0] += 2 * actions[:, 0]
+    obs = changes.cumsum(0)
+    steps = Transitions(obs[:-1], actions, np.zeros(100), obs[1:], is_last & False, is_last)
+    found = responses(steps, (Column(),) * width, (Column(),) * 4)
+    assert [each.has_effect for each in found] == [True, False, False, False]
+
+
 def test_a_clock_shows_no_effect_unless_the_reward_does():
     clock = np.arange(STEPS + 1)
     assert response(clock) == Response(varies=True, has_effect=False)

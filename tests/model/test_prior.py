@@ -30,6 +30,17 @@ def test_the_draws_differ_where_two_inputs_have_only_moved_together():
     assert along < 0.01 and across > 10 * along
 
 
+@pytest.mark.parametrize(
+    ("curve", "has_past", "is_damped"), [(1.0, True, True), (0.0, True, False), (1.0, False, False)]
+)
+def test_only_a_curved_plant_with_a_history_is_kept_from_extrapolating(curve, has_past, is_damped):
+    now, speed = INPUTS.T
+    inputs, prior = torch.stack([now, now - 0.1 * speed], dim=1), LinearPrior(2, 1)
+    prior.fit(inputs, (0.1 * speed + 0.1 * curve * now**2)[:, None], slice(None), has_past)
+    kept_speed = -prior.weights[1, 0]
+    assert kept_speed < 0.5 if is_damped else kept_speed > 0.8
+
+
 @pytest.mark.parametrize(("effect", "seen"), [(0.0, [1, 0]), (1.0, [1, 1])])
 def test_a_set_point_is_an_input_only_if_it_moves_the_plant(effect, seen):
     changes = INPUTS @ torch.tensor([[1.0], [effect]])
