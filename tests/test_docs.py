@@ -15,7 +15,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglo
 YAML = re.compile(r"^```yaml\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # What the policy that a page trains and then runs must reach.
 LEAST_RETURN = {"README": -200, "deployment": 195, "logged-data": -300, "rllib-and-tune": -400}
-LONG_PAGES = ("clusters", "command-line", "logged-data")
+LONG_PAGES = "clusters command-line deployment fleets logged-data own-parts rllib-and-tune".split()
 
 
 @pytest.fixture

@@ -149,6 +149,7 @@ class SlowLag(Lag):
         return obs, -abs(obs[0] - self.target), False, False, {}
 
 
+@pytest.mark.thorough
 def test_the_cost_on_moves_lessens_the_chatter_on_a_noisy_reading(monkeypatch, tmp_path):
     def move(name):
         run = Run(SlowLag, TRACK, history_length=1).trained(2)
