@@ -24,14 +24,6 @@ class Batch:
     value_targets: Tensor
     mask: Tensor
 
-    def __post_init__(self) -> None:
-        for name, tensor in vars(self).items():
-            if tensor.shape[:2] != self.mask.shape:
-                raise ValueError(
-                    f"{name} has shape {tuple(tensor.shape)}, but must start with "
-                    f"[tasks, steps] = {tuple(self.mask.shape)}."
-                )
-
     def map(self, function: Callable[[Tensor], Tensor]) -> Batch:
         """Applies `function` to every field."""
         return Batch(**{name: function(tensor) for name, tensor in vars(self).items()})

@@ -8,12 +8,11 @@ from torch import Tensor, nn
 
 from rllib_mbmpo.data.seeds import torch_generator
 from rllib_mbmpo.model.ensemble import Ensemble
-from rllib_mbmpo.model.forecasting import NEGLIGIBLE_ERROR, STEPS_AHEAD
+from rllib_mbmpo.model.forecasting import MAX_STARTS, NEGLIGIBLE_ERROR, STEPS_AHEAD
 from rllib_mbmpo.model.learned_model import LearnedModel
 from rllib_mbmpo.model.rollout import open_loop
 
 LEVEL = 0.9
-KEPT_STARTS = 600
 MIN_RESIDUALS = 8
 NOISY_PATHS = 6  # Per member.
 MAX_PATH_VALUES = 2_000_000  # The most entries of states that are rolled out at once.
@@ -136,14 +135,14 @@ class Calibration(nn.Module):
     """Forecast residuals on the newest steps, each taken before the models were fitted to that step.
 
     Attributes:
-        residuals: The last `KEPT_STARTS` forecasts' errors, oldest first; `UNKNOWN` past an episode.
+        residuals: The errors of two full rounds of forecasts, oldest first; `UNKNOWN` past an episode.
         preview: The real values, the mean and the band over one such stretch, [4, steps, O].
         preview_length: How many of those steps are in use.
     """
 
     def __init__(self, obs_width: int) -> None:
         super().__init__()
-        shape = (KEPT_STARTS, len(STEPS_AHEAD), obs_width)
+        shape = (2 * MAX_STARTS, len(STEPS_AHEAD), obs_width)
         self.residuals = nn.Buffer(torch.full(shape, UNKNOWN))
         self.preview = nn.Buffer(torch.zeros(4, STEPS_AHEAD[-1], obs_width))
         self.preview_length = nn.Buffer(torch.tensor(0))
@@ -155,4 +154,4 @@ class Calibration(nn.Module):
 
     def add(self, residuals: Tensor) -> None:
         """Appends new residuals, and drops the oldest if there is no room."""
-        self.residuals.copy_(torch.cat([self.residuals, residuals])[-KEPT_STARTS:])
+        self.residuals.copy_(torch.cat([self.residuals, residuals])[len(residuals) :])

@@ -19,7 +19,7 @@ from rllib_mbmpo.nets.compiling import compiled
 from rllib_mbmpo.nets.networks import MLP
 from rllib_mbmpo.nets.optimisers import LIGHT_DECAY, Adam, Descent, Learned
 
-MOST_DECAY, CODE_LR = 0.3, 0.06
+CODE_LR = 0.06
 
 
 class TrainingSet(NamedTuple):
@@ -90,6 +90,7 @@ class FitJob:
         picks: Each member's batch for each step, [K, steps, B].
         loss: Scores each step.
         lr: The peak rate.
+        decay: The weight decay.
         is_compiled: Whether the loss and its gradient run under `torch.compile`.
         may_replay: Whether a GPU may replay the steps as a CUDA graph.
         codes: A fleet's codes, [U, C], which are learned too.
@@ -102,6 +103,7 @@ class FitJob:
     picks: Tensor
     loss: ModelLoss
     lr: float
+    decay: float
     is_compiled: bool
     may_replay: bool
     codes: Tensor | None = None
@@ -119,9 +121,7 @@ class FitJob:
             return losses.mean(1).sum()
 
         step_loss = compiled(batch_loss) if self.is_compiled else batch_loss
-        # The more often a fit sees each step, the more the members must be kept from memorising it.
-        epochs = self.picks[0].numel() / len(self.data.inputs)
-        learned = [Learned(weights, self.optimiser, self.lr, min(MOST_DECAY, LIGHT_DECAY * epochs))]
+        learned = [Learned(weights, self.optimiser, self.lr, self.decay)]
         learned += [] if codes is None else [Learned(codes, Adam(codes), CODE_LR, LIGHT_DECAY)]
         replays = self.may_replay and self.loss is model_loss and isinstance(ensemble.network, MLP)
         descent = Descent(lambda x: step_loss(self.data.batch(x)), *learned, can_replay=replays)

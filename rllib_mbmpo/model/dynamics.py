@@ -40,6 +40,7 @@ class Findings:
         fits_undone: The fits that diverged, and were undone.
         fitted_rows: The number of stored steps at the last fit.
         divergence: That fit's `FitReport.divergence`.
+        noise: Its `FitReport.noise`.
         episode_limit: The episodes' length that it took as given.
         clock_length: The length of a time limit that the env reports as a termination, or 0.
         batch_length: The length of episodes that end by a clock in the observation, or 0.
@@ -60,6 +61,7 @@ class Findings:
     fits_undone: int = 0
     fitted_rows: int = 0
     divergence: float = 0.0
+    noise: float = 0.0
     episode_limit: int = 0
     clock_length: int = 0
     batch_length: int = 0
@@ -160,12 +162,13 @@ def fitted(
         if settings.is_fleet:
             _identify_new_units(new, new.view(ledger))
         found, buffer = new.findings, new.view(ledger)
-        codes = new.codes if settings.is_fleet else None
-        how = (learners, codes, settings.model_loss or model_loss, settings.torch_compile_learner)
+        codes, loss = new.codes if settings.is_fleet else None, settings.model_loss or model_loss
+        how = (found.noise, learners, codes, loss, settings.torch_compile_learner)
         report = fit(new.ensemble, new.optimiser, buffer, own, rng, found.stale_rows, *how)
         if not report.has_diverged and all(x.isfinite().all() for x in new.state_dict().values()):
             found.fits, found.fitted_rows = found.fits + 1, len(buffer)
             found.fits_undone, found.divergence = found.fits_undone + failures, report.divergence
+            found.noise = report.noise
             return new, report
         warn(f"The dynamics fit diverged at lr={own.lr:g} and was undone.")
         own = replace(own, lr=own.lr / 10)

@@ -18,11 +18,12 @@ from rllib_mbmpo.model.loss import ModelLoss, model_loss
 from rllib_mbmpo.model.regression import MAX_ROWS
 from rllib_mbmpo.model.rewards import rare_rewards, reward_bounds, terminal_jumps
 from rllib_mbmpo.nets.compiling import STEPS_TO_COMPILE
-from rllib_mbmpo.nets.optimisers import Adam
+from rllib_mbmpo.nets.optimisers import LIGHT_DECAY, Adam
 
 MAX_WORKING_ROWS = 50_000
 RARE_SHARE, MOST_REPEATS = 0.04, 10
 STALE_SHARE = 0.1
+CLEAN_DECAY, NOISE_DECAY = 0.3, 3_000
 LEFT_OUT_SHARE = 0.1  # Each member skips another such part of the data, so that they differ.
 GOOD, POOR = 0.04, 0.12  # Held-out disagreements, in standard deviations of a step's change.
 
@@ -38,6 +39,7 @@ class FitReport:
         disagreement: Mean disagreement of neighbouring members on held-out data.
         usual_disagreement: The 95th percentile of that disagreement.
         divergence: The median gap between their predictions, in standard deviations of the observation.
+        noise: Each reading's median squared error, averaged. A median leaves out contacts and surprises.
         num_validation_rows: How many held-out rows these rest on; with 0, training rows stand in.
     """
 
@@ -47,6 +49,7 @@ class FitReport:
     disagreement: float
     usual_disagreement: float
     divergence: float
+    noise: float
     num_validation_rows: int
 
     @property
@@ -137,6 +140,7 @@ def fit(
     settings: DynamicsSettings,
     rng: np.random.Generator,
     stale_rows: int = 0,
+    noise: float = 0.0,
     learners: Learners | None = None,
     codes: Tensor | None = None,
     loss: ModelLoss = model_loss,
@@ -145,7 +149,8 @@ def fit(
     """Continues training every member from its present weights, each on its own batches.
 
     The first `stale_rows`, if the plant changed after them, make up little of those batches. A
-    fleet's `codes` are learned too, in place. `is_compiled` is the setting `torch_compile_learner`.
+    fleet's `codes` are learned too, in place. `noise` is the last fit's `FitReport.noise`, and
+    `is_compiled` the setting `torch_compile_learner`.
     """
     device = ensemble.weights.device
     plain_rows, validation_rows = split_rows(buffer, settings.valid_split_ratio, rng)
@@ -176,7 +181,10 @@ def fit(
         is_compiled = int(optimiser.steps) + steps >= STEPS_TO_COMPILE
     # While the data is smaller than a batch, each fit has a new shape and would compile again.
     is_compiled = is_compiled and batch_size == settings.batch_size
-    how = (loss, settings.lr, is_compiled, may_replay, codes)
+    # Members memorise the steps that they see often. Few, noisy steps need more decay, as in ridge.
+    epochs = steps * batch_size / len(train_rows)
+    decay = min(LIGHT_DECAY * epochs, max(CLEAN_DECAY, NOISE_DECAY * noise / len(train_rows)))
+    how = (loss, settings.lr, decay, is_compiled, may_replay, codes)
     last_loss = FitJob(ensemble, ensemble.weights, optimiser, data, batches, *how).run_on(learners)
     if ensemble.outcomes:
         whole_steps = (inputs, ensemble.window.latest(train.state), train.next_obs)
@@ -205,6 +213,7 @@ def _report(ensemble: Ensemble, examples: Examples, loss: float, held_out: int) 
     gaps = ensemble.difference(predicted, predicted.roll(1, 0)) / ensemble.obs_stds()
     residuals = ensemble.difference(examples.next_obs, ensemble.mean_obs(predicted)).abs()
     ensemble.usual_errors.copy_(residuals.nan_to_num().quantile(0.9, dim=0))
+    medians = (residuals.median(0).values / ensemble.change_stds())[ensemble.window.readings]
     outcome = ensemble.outcome(outputs.mean(0), examples.state, examples.action, examples.next_obs)
     reward = outcome[:, 0] * (ensemble.target_std[-1] > 0)
     return FitReport(
@@ -214,5 +223,6 @@ def _report(ensemble: Ensemble, examples: Examples, loss: float, held_out: int) 
         disagreement=disagreement.mean().item(),
         usual_disagreement=disagreement.quantile(0.95).item(),
         divergence=gaps.square().mean(-1).sqrt().median().item(),
+        noise=medians.nan_to_num(0, 0).clamp(max=1).square().mean().nan_to_num().item(),
         num_validation_rows=held_out,
     )

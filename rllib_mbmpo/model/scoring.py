@@ -154,7 +154,7 @@ def score_new_steps(
     calibration.preview_length.fill_(preview.shape[1])
     if recalibrates:
         # Forecasts from neighbouring rows say nearly the same, so a full record needs only some.
-        is_full = calibration.count == bands.KEPT_STARTS
+        is_full = calibration.count == len(calibration.residuals)
         calibration.add(residuals_at(model, buffer, rows[::4] if is_full else rows))
     return card
 

@@ -46,6 +46,25 @@ def test_the_weight_decay_fades_as_the_data_grows():
     assert shrinkage(300) > 2 * shrinkage(3_000) > 0
 
 
+def test_the_members_do_not_learn_a_few_noisy_steps_by_heart(monkeypatch):
+    class Buffeted(Point):
+        def step(self, action):
+            self.x = self.x + np.float32(self.np_random.normal(0, 0.5))
+            return super().step(action)
+
+    def error():
+        members = {"train_steps": 200, "fcnet_hiddens": (64, 64), "ensemble_size": 1}
+        run = Run(Buffeted, small(dynamics=members, history_length=1, train_batch_size=150)).fit()
+        dynamics, _ = fitted(run.dynamics, run.ledger, run.settings, 1.0)
+        state, action = torch.cartesian_prod(torch.linspace(-2, 2, 20), torch.linspace(-1, 1, 20)).T
+        reached = dynamics.ensemble.mean_next_obs(state[:, None], action[:, None])[:, 0]
+        return (reached - state - 0.5 * action).square().mean()
+
+    regularised = error()
+    monkeypatch.setattr("rllib_mbmpo.model.fitting.NOISE_DECAY", 0)
+    assert regularised < 0.8 * error()
+
+
 def test_the_one_hot_width_comes_from_the_space():
     encoder = Encoder((Column(-1, 2, classes=4), Column()), {})
     assert encoder(torch.tensor([[-1.0, 3.0]])).tolist() == [[1, 0, 0, 0, 3]]
