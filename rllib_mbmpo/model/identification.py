@@ -94,7 +94,8 @@ def _rebuilt(old: Dynamics, settings: Settings, shapes: Shapes) -> Dynamics:
     """Returns untrained members of other `shapes`, with the findings and the codes of `old`."""
     window = Window.of(old.window.obs, old.window.action, settings, shapes)
     new = Dynamics(window, settings, shapes).to(old.codes.device)
-    new.findings, new.codes = deepcopy(old.findings), old.codes
+    # What the old members took for noise, other shapes may explain.
+    new.findings, new.codes = replace(deepcopy(old.findings), noise=0.0), old.codes
     return new
 
 
